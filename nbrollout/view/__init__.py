@@ -1,0 +1,1 @@
+"""Snapshots in; text, HTML and pictures out."""

@@ -1,0 +1,98 @@
+"""Figures as people read them, and other people's text made safe to show."""
+
+import html
+import math
+import re
+
+from nbrollout.runtime.status import Report
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+# Control characters are not allowed in SVG, and a lone surrogate can't be encoded for the browser.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: object) -> str:
+    return _UNPRINTABLE.sub("\ufffd", _TERMINAL_CODES.sub("", str(text)).replace("\r", ""))
+
+
+def escape(text: object) -> str:
+    """Text for HTML or SVG, in an element or a quoted attribute."""
+    return html.escape(printable(text))
+
+
+def literal(text: object) -> str:
+    """Text for an HTML element in a notebook, where MathJax would otherwise typeset `$x$` and `\\(x\\)`."""
+    # MathJax never matches a delimiter across elements.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", escape(text))
+
+
+def number(value: float) -> str:
+    """Three or four figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
+    size = abs(value)
+    if not math.isfinite(value) or size >= 999.5e12:
+        return f"{value:.3g}"
+    for scale, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if size >= 0.9995 * scale:
+            return f"{value / scale:.3g}{suffix}"
+    if size >= 9999.5:
+        return f"{value / 1e3:.3g}k"
+    return f"{value:,.0f}" if size >= 100 else f"{value:.3g}"
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    return (2**30, "GiB") if size >= 1000 * 2**20 else (2**20, "MiB")
+
+
+def memory(size: float) -> str:
+    scale, unit = byte_unit(size)
+    return f"{number(size / scale)} {unit}" if scale > 2**20 else f"{size / scale:.0f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def facts(report: Report) -> list[str]:
+    """What the workers are, in a few phrases."""
+    envs = sum(worker.envs for worker in report.workers)
+    hosts = {worker.host for worker in report.workers if worker.host}
+    phrases = [
+        counted(len(report.workers), "worker"),
+        counted(len(hosts), "host") if hosts else "",
+        counted(envs, "env") if envs else "",
+        f"{report.backend} backend",
+        f"{report.engine} engine" if report.engine else "",
+    ]
+    return [phrase for phrase in phrases if phrase]
+
+
+def report_text(report: Report) -> str:
+    """The table of workers, for a terminal."""
+    rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
+    rows += [
+        [
+            str(worker.index),
+            str(worker.state),
+            worker.host or "",
+            str(worker.pid or "-"),
+            str(worker.envs or ""),
+            f"{worker.steps:,}",
+            number(worker.steps_per_second),
+            f"{worker.cpu_percent:.0f}%",
+            memory(worker.memory_bytes),
+            str(worker.restarts),
+        ]
+        for worker in report.workers
+    ]
+    columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in zip(*rows) if any(column[1:])]
+    lines = [f"{report.title}: {', '.join(facts(report))}", *("  ".join(row) for row in zip(*columns))]
+    if report.last_error:
+        lines += ["Last error:", report.last_error.rstrip()]
+    return printable("\n".join(lines))
