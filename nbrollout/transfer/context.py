@@ -1,0 +1,89 @@
+"""What the rules share while an object is taken apart (`Walk`) and while it is put together again (`Opening`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbrollout.transfer.streams import Streams
+
+Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave the object to pickle.
+
+
+class Refusal(Exception):
+    """Raised by a rule for what must not travel. The pickler adds the way to it."""
+
+    def __init__(self, what: str, advice: str) -> None:
+        super().__init__(what, advice)
+        self.what, self.advice = what, advice
+
+
+class Call:
+    """Loads as `function(*args)`. Used twice in a message, it is called once and its result is shared."""
+
+    __slots__ = ("args", "function")
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> Reduction:
+        return self.function, self.args
+
+
+def nothing(*args: Any) -> None:
+    """Loads as None; in a fingerprint, which is never loaded, it holds whatever should count."""
+
+
+def last(*args: Any) -> Any:
+    return args[-1]
+
+
+def staged(function: Callable[..., Any], args: tuple[Any, ...], *steps: Call) -> Reduction:
+    """Build an object, then take `steps` in order. They may refer to the object, which `args` may not."""
+    return function, args, steps, None, None, nothing
+
+
+class Walk:
+    """One pass over an object, to pack it or to take its fingerprint."""
+
+    def __init__(self, *, hashing: bool = False, watching: bool = False) -> None:
+        self.hashing = hashing
+        self.watching = watching  # For a `Sender`: variables' values travel apart, and training state stays behind.
+        self.shared: dict[int, tuple[object, Call]] = {}
+        self.methods: set[int] = set()  # Functions whose class sends their globals.
+        self.modules: set[str] = set()
+        self.strings: set[str] = set()
+        self.makes_envs = False
+        self.sources: dict[str, list[str]] = {}
+        self.variables: list[Any] = []
+        self.owners: dict[int, Any] = {}  # The Keras variable around a TensorFlow one.
+        self.unwatched: set[int] = set()
+        self.left_out: set[int] = set()
+
+    def stand_in(self, obj: object, function: Callable[..., Any], *args: Any) -> Call:
+        """The one new object that takes the place of `obj` everywhere in this message."""
+        if id(obj) not in self.shared:
+            self.shared[id(obj)] = obj, Call(function, *args)
+        return self.shared[id(obj)][1]
+
+    def trouble_with(self, obj: object, owner: object) -> Exception | None:
+        """What packing `obj` would raise, leaving aside its references to `owner`."""
+        return None
+
+
+@dataclass
+class Opening:
+    """One load of a parcel."""
+
+    at_home: bool
+    streams: Streams | None
+    refill: bool
+    blobs: Mapping[bytes, bytes]
+    values: Sequence[Any]
+    last_steps: list[Callable[[], None]] = field(default_factory=list)  # Run once every cycle is complete.
+
+
+opening: ContextVar[Opening] = ContextVar("opening")

@@ -1,0 +1,32 @@
+"""Room for objects nested more deeply than the recursion limit allows."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_FRAMES = 100_000
+_STACK_BYTES = 255 * 2**20  # Windows allows just under 256 MB.
+_lock = threading.RLock()
+
+
+def with_room(work: Callable[[], T]) -> T:
+    """Call `work`; if it runs out of depth, call it again on a larger stack."""
+    try:
+        return work()
+    except RecursionError:
+        pass
+    from concurrent.futures import ThreadPoolExecutor
+
+    # A higher limit alone would overflow the caller's C stack and crash the kernel.
+    with _lock:
+        limit, size = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES)
+        sys.setrecursionlimit(max(limit, _FRAMES))
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(work).result()
+        finally:
+            threading.stack_size(size)
+            sys.setrecursionlimit(limit)

@@ -1,0 +1,193 @@
+"""Functions, their globals and closures, and modules."""
+
+import builtins
+import contextlib
+import importlib
+import marshal
+import sys
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbrollout.errors import TransferError
+from nbrollout.transfer import source
+from nbrollout.transfer.bytecode import identifiers, references
+from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, staged
+from nbrollout.transfer.identity import token
+from nbrollout.transfer.modules import goes_by_name, is_importable, is_local
+
+_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+_ENV_MAKERS = frozenset({"make", "make_vec", "spec", "make_vec_env", "make_atari_env", "RolloutPool"})
+
+
+def note_code(walk: Walk, code: CodeType) -> None:
+    """Record the modules and env ids that running `code` may ask for."""
+    found = references(code)
+    walk.modules |= found.imports
+    walk.strings |= found.strings
+    walk.makes_envs |= not _ENV_MAKERS.isdisjoint(found.names)
+
+
+def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
+    if goes_by_name(function):
+        module = function.__module__
+        walk.modules.add(module)
+        walk.makes_envs |= function.__name__ in _ENV_MAKERS
+        if is_local(module):
+            note_code(walk, function.__code__)
+        return NotImplemented
+
+    code, namespace = function.__code__, function.__globals__
+    if library := _library_of(function):
+        walk.modules.add(library)
+        new_namespace = walk.stand_in(namespace, _module_namespace, library)
+    else:
+        basics = tuple((key, namespace[key]) for key in ("__name__", "__package__", "__file__") if key in namespace)
+        new_namespace = walk.stand_in(namespace, _new_namespace, basics)
+        note_code(walk, code)
+        if not walk.hashing and code.co_filename not in walk.sources:
+            walk.sources[code.co_filename] = source.lines_of(code.co_filename)
+
+    cells = tuple(walk.stand_in(cell, _new_cell) for cell in function.__closure__ or ())
+    steps = [
+        Call(_set_attributes, function, {name: getattr(function, name) for name in _ATTRIBUTES}),
+        Call(_fill_closure, function, _closure_of(function)),
+        Call(_set_attributes, function, vars(function)),
+    ]
+    if id(function) not in walk.methods:
+        steps += globals_of(walk, function)
+    return staged(_new_function, (code, new_namespace, cells), *steps)
+
+
+def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
+    """The steps that give the copy of `function` the globals it names."""
+    if _library_of(function):
+        return ()
+    found, namespace = references(function.__code__), function.__globals__
+    values = {name: namespace[name] for name in found.globals if name in namespace}
+    reached = [*values.values(), *_closure_of(function).values(), *(function.__defaults__ or ())]
+    texts = [value for value in reached if type(value) is str]
+    walk.strings.update(texts)
+    if found.evaluates:
+        values |= {name: namespace[name] for name in identifiers([*found.strings, *texts]) if name in namespace}
+    steps = [Call(_fill_globals, function, values)]
+    if not walk.hashing:
+        if submodules := tuple(_submodules(reached, found.names)):
+            steps.insert(0, Call(_import_all, submodules))
+        if found.evaluates:
+            steps.append(Call(_guard_globals, function, " ".join(map(str, namespace))))
+    return tuple(steps)
+
+
+def _library_of(function: FunctionType) -> str | None:
+    """The installed module whose globals this closure uses: those are that library's business, not ours to copy."""
+    name = function.__globals__.get("__name__", "")
+    if is_importable(name) and not is_local(name) and vars(sys.modules[name]) is function.__globals__:
+        return name
+    return None
+
+
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # Not yet assigned.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[str]:
+    """After `import a.b`, code names only `a`, and importing that alone wouldn't give it `a.b`."""
+    pending = [vars(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
+    while pending:
+        parent = pending.pop()
+        children = sorted(child for name in names if is_importable(child := f"{parent}.{name}"))
+        pending += children
+        yield from children
+
+
+def reduce_code(walk: Walk, code: CodeType) -> Reduction:
+    return (nothing, (token(code),)) if walk.hashing else (marshal.loads, (marshal.dumps(code),))
+
+
+def reduce_method(walk: Walk, method: MethodType) -> Reduction:
+    if type(method.__func__).__name__ == "cython_function_or_method":
+        return getattr, (method.__self__, method.__name__)
+    return _bind, (method.__func__, method.__self__)
+
+
+def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
+    name = vars(module).get("__name__", "")
+    if module is sys.modules.get("__main__"):
+        raise Refusal("the notebook's whole namespace, __main__", "Name the variables that you need instead.")
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow is not None and module is vars(tensorflow).get("keras"):  # A lazy loader that renames itself.
+        return getattr, (tensorflow, "keras")
+    if sys.modules.get(name) is not module:
+        name = next((key for key, other in list(sys.modules.items()) if other is module), name)
+    is_lazy = type(module) is not ModuleType and name not in sys.modules
+    if is_lazy or is_importable(name):
+        walk.modules.add(name)
+        return importlib.import_module, (name,)
+    skipped = ("__builtins__", "__spec__", "__loader__")
+    values = {key: value for key, value in vars(module).items() if key not in skipped}
+    return staged(ModuleType, (name,), Call(_set_attributes, module, values))
+
+
+def _bind(function: Any, instance: object) -> MethodType:
+    return MethodType(function, instance)
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _new_namespace(basics: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return dict(basics, __builtins__=builtins)
+
+
+def _module_namespace(name: str) -> dict[str, Any]:
+    return vars(importlib.import_module(name))
+
+
+def _new_function(code: CodeType, namespace: dict[str, Any], cells: tuple[CellType, ...]) -> FunctionType:
+    return FunctionType(code, namespace, closure=cells)
+
+
+def _set_attributes(obj: object, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(obj, name, value)
+
+
+def _fill_closure(function: FunctionType, values: dict[str, Any]) -> None:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        if name in values:
+            cell.cell_contents = values[name]
+
+
+def _fill_globals(function: FunctionType, values: dict[str, Any]) -> None:
+    function.__globals__.update(values)
+
+
+def _import_all(names: Iterable[str]) -> None:
+    for name in names:
+        with contextlib.suppress(ImportError):  # An alias that only its package can make.
+            importlib.import_module(name)
+
+
+class _GuardedBuiltins(dict[str, Any]):
+    """The last place where `eval` looks for a name, and so the place to say that it stayed in the notebook."""
+
+    notebook_names: frozenset[str]
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.notebook_names:
+            raise KeyError(name)
+        raise TransferError(
+            f"The notebook's variable `{name}` wasn't sent, because it is only reached through eval or exec. "
+            f'Name it in the function, as in eval(text, {{"{name}": {name}}}).'
+        )
+
+
+def _guard_globals(function: FunctionType, notebook_names: str) -> None:
+    function.__globals__["__builtins__"] = guard = _GuardedBuiltins(vars(builtins))
+    guard.notebook_names = frozenset(notebook_names.split())

@@ -1,0 +1,50 @@
+"""Names for objects and for this process that, unlike `id()` and the pid, are never used twice."""
+
+import itertools
+import os
+import weakref
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class IdentityMap(Generic[T]):
+    """Values kept for as long as their keys live. Keys need not be hashable, as TensorFlow's variables aren't."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: object) -> T | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def put(self, key: object, value: T) -> T:
+        address, entries = id(key), self._entries
+        entries[address] = weakref.ref(key, lambda _: entries.pop(address, None)), value
+        return value
+
+
+_tokens: IdentityMap[int] = IdentityMap()
+_counter = itertools.count(1)
+_process = os.urandom(12).hex()
+
+
+def token(obj: object) -> int:
+    """A number that stands for `obj` in this process."""
+    try:
+        return _tokens.get(obj) or _tokens.put(obj, next(_counter))
+    except TypeError:  # It can't be weakly referenced.
+        return -id(obj)
+
+
+def this_process() -> str:
+    return _process
+
+
+def _rename_process() -> None:
+    global _process
+    _process = os.urandom(12).hex()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_rename_process)

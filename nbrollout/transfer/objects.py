@@ -1,0 +1,163 @@
+"""Objects of the standard library and NumPy that plain pickle refuses or gets wrong."""
+
+import copyreg
+import dataclasses
+import functools
+import io
+import os
+import sys
+import threading
+import typing
+import weakref
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, opening
+from nbrollout.transfer.modules import goes_by_name
+
+
+def reduce_instance(walk: Walk, obj: Any) -> Reduction:
+    """What pickle would do, made safe for classes that pass unknown attributes on to something they hold."""
+    cls = type(obj)
+    reducer = copyreg.dispatch_table.get(cls)
+    reduction = reducer(obj) if reducer else cls.__reduce_ex__(obj, 4)
+    if isinstance(reduction, str):
+        return NotImplemented
+    if forwards_attributes(cls) and 3 <= len(reduction) <= 5:
+        # Pickle would ask the still empty copy for `__setstate__`, and `__getattr__` would recurse without end.
+        return (*reduction, *[None] * (5 - len(reduction)), set_state)
+    return reduction
+
+
+def forwards_attributes(cls: type) -> bool:
+    return hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__")
+
+
+def set_state(obj: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(obj).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
+def has_own_constructor(cls: type[BaseException]) -> bool:
+    """Pickle calls an exception's class with its `args`, which such a constructor may not take, or may reword."""
+    written = [isinstance(getattr(cls, name), FunctionType) for name in ("__init__", "__new__", "__reduce__")]
+    return (written[0] or written[1]) and not written[2]
+
+
+def reduce_exception(walk: Walk, error: BaseException) -> Reduction:
+    if not has_own_constructor(type(error)):
+        return reduce_instance(walk, error)
+    _, args, *state = error.__reduce__()
+    return _new_exception, (type(error), args), *state
+
+
+def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def reduce_file(walk: Walk, file: Any) -> Reduction:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    if not isinstance(file, io.TextIOWrapper | io.BufferedReader | io.BufferedWriter | io.BufferedRandom | io.FileIO):
+        return reduce_instance(walk, file)
+    if file.closed:
+        return _closed_file, ()
+    name = getattr(file, "name", None)
+    if file.writable():
+        raise Refusal(
+            f"a file open for writing ({name!r})",
+            "Open it inside the function that writes, under a name of each worker's own, or return the data instead.",
+        )
+    raw = getattr(file, "buffer", file)
+    if not (isinstance(name, str) and os.path.isfile(name) and isinstance(getattr(raw, "raw", raw), io.FileIO)):
+        raise Refusal("an open stream", "Read it in the notebook, or open it inside the function that reads it.")
+    text = (file.encoding, file.errors) if isinstance(file, io.TextIOWrapper) else None
+    return _reopen, (os.path.abspath(name), file.tell(), text)
+
+
+def _closed_file() -> io.StringIO:
+    with io.StringIO() as file:
+        return file
+
+
+def _reopen(path: str, position: int, text: tuple[str, str] | None) -> Any:
+    file = open(path, encoding=text[0], errors=text[1]) if text else open(path, "rb")  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
+def reduce_lock(walk: Walk, lock: object) -> Reduction:
+    return _new_lock, (type(lock).__name__ == "RLock",)
+
+
+def _new_lock(reentrant: bool) -> object:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def reduce_thread_local(walk: Walk, local: Any) -> Reduction:
+    return type(local), (), dict(vars(local))
+
+
+def reduce_cached_function(walk: Walk, function: Any) -> Reduction:
+    if goes_by_name(function):
+        walk.modules.add(function.__module__)
+        return NotImplemented
+    options = function.cache_parameters()
+    return _cached, (function.__wrapped__, options["maxsize"], options["typed"])
+
+
+def _cached(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def reduce_weak_reference(walk: Walk, reference: Any) -> Reduction:
+    kind = weakref.WeakMethod if isinstance(reference, weakref.WeakMethod) else weakref.ref
+    return _weak_reference, (kind, reference())
+
+
+def _weak_reference(kind: Any, target: object) -> Any:
+    return weakref.ref(set()) if target is None else kind(target)
+
+
+def reduce_weak_mapping(walk: Walk, mapping: Any) -> Reduction:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def reduce_dataclass_marker(walk: Walk, marker: object) -> Reduction:
+    return getattr, (dataclasses, next(name for name, value in vars(dataclasses).items() if value is marker))
+
+
+def reduce_new_type(walk: Walk, alias: Any) -> Reduction:
+    return (
+        NotImplemented if goes_by_name(alias) else (typing.NewType, (alias.__name__, alias.__supertype__), vars(alias))
+    )
+
+
+def reduce_forward_reference(walk: Walk, reference: Any) -> Reduction:
+    return typing.ForwardRef, (reference.__forward_arg__,)
+
+
+def is_plain_array(obj: object) -> bool:
+    return type(obj) is np.ndarray and not obj.dtype.hasobject and obj.dtype.itemsize > 0
+
+
+def reduce_array(array: np.ndarray, data: bytes | Call) -> Reduction:
+    """`data` gives `array.tobytes("A")`."""
+    return _new_array, (data, array.dtype, array.shape, "F" if np.isfortran(array) else "C")
+
+
+def _new_array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, data, order=order).copy(order)
+
+
+def blob(key: bytes) -> bytes:
+    return opening.get().blobs[key]

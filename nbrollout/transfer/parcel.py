@@ -1,0 +1,102 @@
+"""An object packed for another process."""
+
+import pickle
+import types
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbrollout.errors import TransferError, WorkerWarning
+from nbrollout.transfer import modules, source
+from nbrollout.transfer.context import Opening, opening
+from nbrollout.transfer.depth import with_room
+from nbrollout.transfer.identity import this_process
+from nbrollout.transfer.streams import Streams
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """An object as it was when it was packed. Plain pickle can carry this."""
+
+    name: str
+    needs_tensorflow: bool
+    sender: str = field(repr=False)
+    data: bytes = field(repr=False)
+    blobs: Mapping[bytes, bytes] = field(repr=False)  # The contents of large arrays.
+    sources: Mapping[str, list[str]] = field(repr=False)
+    reloads: tuple[tuple[str, int], ...] = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) + sum(map(len, self.blobs.values()))
+
+    def open(self, streams: Streams | None = None, *, refill: bool = True) -> Any:
+        """Make a new, independent copy.
+
+        Carried generators come from `streams`, or keep their state without it. A class from a cell exists once per
+        process: `refill=False` leaves one that is already here as it is, along with the globals its methods read.
+        """
+        return unpack(self, streams, refill=refill)[0]
+
+
+def unpack(
+    parcel: Parcel, streams: Streams | None, *, refill: bool, values: Sequence[Any] = ()
+) -> tuple[Any, tuple[Any, ...]]:
+    """The copy, and its watched variables, which start from `values`."""
+    at_home = parcel.sender == this_process()
+    if not at_home:
+        modules.follow_reloads(parcel.sender, parcel.reloads)
+        source.install(parcel.sources)
+    this = Opening(at_home, streams, refill, parcel.blobs, values)
+    previous = opening.set(this)
+    try:
+        loaded = pickle.loads(parcel.data)
+        for step in this.last_steps:
+            step()
+    finally:
+        opening.reset(previous)
+    return loaded
+
+
+def pack(obj: object, name: str) -> Parcel:
+    """Pack `obj` with everything it needs from the notebook. `name` starts the way that an error shows."""
+    return pack_with_variables(obj, name)[0]
+
+
+def pack_with_variables(
+    obj: object, name: str, *, watching: bool = False, large_data_expected: bool = False
+) -> tuple[Parcel, tuple[Any, ...]]:
+    from nbrollout.transfer.pickler import Pickler, way_through
+
+    def attempt() -> tuple[Pickler, bytes]:
+        pickler = Pickler(watching=watching)
+        return pickler, pickler.pack(obj, name)
+
+    try:
+        pickler, data = with_room(attempt)
+    except RecursionError:
+        raise TransferError(
+            f"Can't send {name}: it is nested too deeply. Keep long chains of objects in a list."
+        ) from None
+    for trail, size in pickler.large:
+        is_named_by_code = any(type(each) is types.FunctionType or issubclass(type(each), type) for each in trail)
+        if is_named_by_code or not large_data_expected:
+            _warn_of_size(way_through(name, trail), size)
+    walk = pickler.walk
+    needs_tensorflow = modules.lead_to_tensorflow(walk.modules)
+    parcel = Parcel(name, needs_tensorflow, this_process(), data, pickler.blobs, walk.sources, modules.reloads())
+    return parcel, pickler.variables()
+
+
+def _warn_of_size(way: str, size: int) -> None:
+    if way not in _warned:
+        _warned.add(way)
+        warnings.warn(
+            f"{way} takes {size / 1e6:,.0f} MB, and every worker gets a copy. If the code needs only a part of it, "
+            "put that part in a variable of its own; or load it in the worker with np.load(path, mmap_mode='r').",
+            WorkerWarning,
+            stacklevel=4,
+        )

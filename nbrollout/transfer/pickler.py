@@ -1,0 +1,161 @@
+"""Our dill pickler: it applies the rules, and knows at every moment the way from the root to where it is."""
+
+import hashlib
+import io
+import itertools
+import pickle
+import types
+import weakref
+from typing import Any
+
+import dill
+
+from nbrollout.errors import TransferError
+from nbrollout.transfer import envs, objects
+from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
+from nbrollout.transfer.rules import rule_for
+
+LARGE_BYTES = 100 * 10**6
+_BLOB_BYTES = 2**16
+_LONGEST_ID = 200
+
+_Stock: Any = pickle._Pickler
+_ATOMS = frozenset({type(None), bool, int, float})
+
+# Importing dill rewrites the stock table too, so pickle's own savers are named one by one.
+_PLAIN = {
+    type(None): _Stock.save_none,
+    bool: _Stock.save_bool,
+    int: _Stock.save_long,
+    float: _Stock.save_float,
+    bytes: _Stock.save_bytes,
+    str: _Stock.save_str,
+    tuple: _Stock.save_tuple,
+    list: _Stock.save_list,
+    dict: _Stock.save_dict,
+    set: _Stock.save_set,
+    frozenset: _Stock.save_frozenset,
+}
+_LEFT_TO_DILL = {
+    kind: dill.Pickler.dispatch[kind]
+    for kind in (super, types.CellType, weakref.ProxyType, weakref.CallableProxyType, types.ClassMethodDescriptorType)
+    if kind in dill.Pickler.dispatch
+}
+
+
+class _Packing(Walk):
+    def trouble_with(self, obj: object, owner: object) -> Exception | None:
+        trial = Pickler(watching=False)
+        trial.walk.left_out = self.left_out | {id(owner)}
+        try:
+            trial.dump(obj)
+        except Exception as error:
+            return error
+        return None
+
+
+class _Rest:
+    """What is only known once the object itself has been walked."""
+
+
+class Pickler(dill.Pickler):
+    dispatch = _PLAIN | _LEFT_TO_DILL | {types.FunctionType: lambda self, obj: self.save_global(obj)}
+
+    def __init__(self, *, watching: bool) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=4)
+        self.walk = _Packing(watching=watching)
+        self.blobs: dict[bytes, bytes] = {}
+        self.large: list[tuple[list[object], int]] = []
+        self.trail: list[object] = []  # Left as it stands when something fails.
+        self._blob_bytes = 0
+        self._registered: set[str] = set()
+
+    def pack(self, obj: object, name: str) -> bytes:
+        """Bytes that load as `(obj, variables)`."""
+        try:
+            self.dump((obj, _Rest()))
+        except (RecursionError, MemoryError):
+            raise
+        except Refusal as refusal:
+            way = way_through(name, self.trail)
+            raise TransferError(f"Can't send {way}: it is {refusal.what}. {refusal.advice}") from None
+        except Exception as error:
+            kind = type(self.trail[-1]).__name__ if self.trail else "object"
+            raise TransferError(
+                f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
+                f"({error}). Create it inside the code that runs in the worker, or leave it out with __getstate__."
+            ) from error
+        return self.file.getvalue()
+
+    def variables(self) -> tuple[Any, ...]:
+        return tuple(self.walk.owners.get(id(variable), variable) for variable in self.walk.variables)
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        # Not dill's `save`: it registers, for the whole process, reducers that lose parts of NumPy's dtypes and arrays.
+        kind = type(obj)
+        if kind in _ATOMS or (kind is str and len(obj) < _LONGEST_ID):
+            if kind is str:
+                self.walk.strings.add(obj)
+            _Stock.save(self, obj)
+            return
+        before, found = self.file.tell() + self._blob_bytes, len(self.large)
+        self.trail.append(obj)
+        _Stock.save(self, obj)
+        size = self.file.tell() + self._blob_bytes - before
+        if size > LARGE_BYTES and len(self.large) == found:
+            self.large.append((list(self.trail), size))
+        self.trail.pop()
+
+    def reducer_override(self, obj: Any) -> Reduction:
+        kind = type(obj)
+        if kind in _PLAIN or kind in _LEFT_TO_DILL:
+            return NotImplemented
+        if id(obj) in self.walk.left_out:
+            return nothing, ()
+        if kind is _Rest:
+            return self._rest()
+        if objects.is_plain_array(obj):
+            return objects.reduce_array(obj, self._stored(obj.tobytes("A")))
+        return rule_for(kind)(self.walk, obj)
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        module = pickle.whichmodule(obj, name or obj.__qualname__)
+        if module == "__main__":
+            raise pickle.PicklingError("it can only be found by its name in the notebook")
+        self.walk.modules.add(module)
+        _Stock.save_global(self, obj, name)
+
+    def _stored(self, data: bytes) -> bytes | Call:
+        if len(data) < _BLOB_BYTES:
+            return data
+        # Named by content where a later parcel may leave out what the receiver has.
+        key = hashlib.sha256(data).digest() if self.walk.watching else b"%d" % len(self.blobs)
+        self.blobs[key] = data
+        self._blob_bytes += len(data)
+        return Call(objects.blob, key)
+
+    def _rest(self) -> Reduction:
+        # A registered env's own code may name further ids, and further variables.
+        if steps := envs.registrations(self.walk, self._registered):
+            return last, (*steps, _Rest())
+        return last, (self.variables(),)
+
+
+def way_through(name: str, trail: list[object]) -> str:
+    """`policy → act → logger`. Rules keep their own plumbing in tuples, so only dicts, lists and classes show."""
+    steps = [name]
+    for parent, child in itertools.pairwise(trail):
+        if type(parent) is dict:
+            key = next((key for key, value in parent.items() if value is child), None)
+            if key is not None:
+                steps.append(key if isinstance(key, str) else f"[{key!r}]")
+        elif type(parent) is list:
+            steps[-1] += f"[{next(index for index, value in enumerate(parent) if value is child)}]"
+        elif issubclass(type(parent), type) and steps[-1] != parent.__name__:  # type: ignore[attr-defined]
+            steps.append(parent.__name__)  # type: ignore[attr-defined]
+        elif type(parent) is types.FunctionType and len(steps) == 1 and parent.__name__ not in (name, "<lambda>"):
+            steps.append(parent.__name__)
+    if len(steps) > 12:
+        steps[6:-5] = ["…"]
+    return " → ".join(steps)

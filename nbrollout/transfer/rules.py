@@ -1,0 +1,123 @@
+"""Which rule takes which object apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nbrollout.transfer import classes, envs, functions, layers, objects, streams, tensors
+from nbrollout.transfer.context import Reduction, Refusal, Walk
+from nbrollout.transfer.identity import IdentityMap
+from nbrollout.transfer.modules import package_of
+
+Rule = Callable[[Walk, Any], Reduction]
+
+
+def _refuse(what: str, advice: str) -> Rule:
+    def rule(walk: Walk, obj: object) -> Reduction:
+        raise Refusal(what.format(type(obj).__name__), advice)
+
+    return rule
+
+
+_stays = _refuse(
+    "a {}, which stays in the notebook",
+    "Put the value that you need from it in a variable of its own, and have the code use that.",
+)
+_running = _refuse(
+    "a running {}, whose position can't be copied",
+    "Create it inside the code that runs in the worker, or use a list, or a class with __next__.",
+)
+_live = _refuse("a {}, which belongs to this process", "Create it inside the code that runs in the worker.")
+
+# By package and class name, so that no library is imported just to recognise its objects. Subclasses inherit a rule.
+_RULES: dict[str, dict[str, Rule]] = {
+    "builtins": {
+        "type": classes.reduce_class,
+        "function": functions.reduce_function,
+        "method": functions.reduce_method,
+        "code": functions.reduce_code,
+        "module": functions.reduce_module,
+        "BaseException": objects.reduce_exception,
+        "generator": _running,
+        "coroutine": _running,
+        "async_generator": _running,
+    },
+    "_io": {"_IOBase": objects.reduce_file},
+    "_thread": {"lock": objects.reduce_lock, "RLock": objects.reduce_lock, "_local": objects.reduce_thread_local},
+    "threading": {"Thread": _live},
+    "socket": {"socket": _live},
+    "subprocess": {"Popen": _live},
+    "multiprocessing": {"Pool": _live, "BaseProcess": _live, "_ConnectionBase": _live},
+    "multiprocess": {"Pool": _live, "BaseProcess": _live, "_ConnectionBase": _live},
+    "concurrent": {"Executor": _stays},
+    "functools": {"_lru_cache_wrapper": objects.reduce_cached_function},
+    "weakref": {
+        "ReferenceType": objects.reduce_weak_reference,
+        "WeakKeyDictionary": objects.reduce_weak_mapping,
+        "WeakValueDictionary": objects.reduce_weak_mapping,
+    },
+    "dataclasses": dict.fromkeys(
+        ("_MISSING_TYPE", "_KW_ONLY_TYPE", "_HAS_DEFAULT_FACTORY_CLASS", "_FIELD_BASE"), objects.reduce_dataclass_marker
+    ),
+    "typing": {"NewType": objects.reduce_new_type, "ForwardRef": objects.reduce_forward_reference},
+    "random": {"Random": streams.reduce_python_random},
+    "numpy": {
+        "Generator": streams.reduce_generator,
+        "BitGenerator": streams.reduce_bit_generator,
+        "RandomState": streams.reduce_random_state,
+    },
+    "ipywidgets": {"Widget": _refuse("a widget ({})", "Copy its `.value` to a variable, and have the code use that.")},
+    "IPython": {"InteractiveShell": _stays},
+    "gymnasium": {
+        "EnvSpec": envs.reduce_spec,
+        "WrapperSpec": envs.reduce_wrapper_spec,
+        "EzPickle": envs.reduce_ezpickle,
+        "MujocoRenderer": envs.reduce_renderer,
+    },
+    "tensorflow": {
+        "BaseResourceVariable": tensors.reduce_variable,
+        "RefVariable": tensors.refuse_graph_object,
+        "EagerTensor": tensors.reduce_tensor,
+        "SymbolicTensor": tensors.reduce_tensor,
+        "Function": tensors.reduce_tf_function,
+        "ConcreteFunction": tensors.refuse_traced,
+        "FuncGraph": tensors.refuse_traced,
+        "BaseSession": tensors.refuse_graph_object,
+        "Graph": tensors.refuse_graph_object,
+        "Operation": tensors.refuse_graph_object,
+        "Generator": streams.reduce_tensorflow_generator,
+        "_DefaultDistributionStrategy": tensors.reduce_default_strategy,
+        "AutoTrackable": tensors.reduce_trackable,
+    },
+    "keras": {
+        "Layer": layers.reduce_operation,
+        "Operation": layers.reduce_operation,
+        "Variable": layers.reduce_keras_variable,
+        "Metric": layers.reduce_metric,
+        "Optimizer": layers.reduce_optimizer,
+        "KerasSaveable": tensors.reduce_trackable,
+        "SeedGenerator": streams.reduce_seed_generator,
+        "Tracker": layers.reduce_tracker,
+        **dict.fromkeys(("TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet"), layers.reduce_tracked),
+    },
+}
+
+_chosen: IdentityMap[Rule] = IdentityMap()
+
+
+def rule_for(cls: type) -> Rule:
+    return _chosen.get(cls) or _chosen.put(cls, _choose(cls))
+
+
+def _choose(cls: type) -> Rule:
+    if getattr(cls, "_nbrollout_stays", False):
+        return _stays
+    for base in cls.__mro__:
+        if rule := _RULES.get(package_of(str(base.__module__)), {}).get(base.__name__):
+            return rule
+    if package_of(str(cls.__module__)) in ("builtins", "logging", "typing", "_weakrefset", "abc"):
+        import cloudpickle
+
+        # Properties, static and class methods, dict views, loggers, type variables and the like.
+        if reducer := cloudpickle.Pickler._dispatch_table.get(cls):
+            return lambda walk, obj: reducer(obj)
+    return objects.reduce_instance

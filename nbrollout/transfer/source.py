@@ -1,0 +1,33 @@
+"""The text and the names of notebook cells."""
+
+import linecache
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+def shell() -> Any:
+    """The running IPython shell, or None."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
+def source_label(filename: str) -> str | None:
+    """What the notebook calls the cell compiled under `filename`, such as "Cell In[4]"; None for other files."""
+    compiler = getattr(shell(), "compile", None)
+    number = getattr(compiler, "_filename_map", {}).get(filename)
+    return None if number is None else f"Cell In[{number}]"
+
+
+def lines_of(filename: str) -> list[str]:
+    # Unrelated pieces of code share these two names.
+    return [] if filename in ("<string>", "<stdin>") else linecache.getlines(filename)
+
+
+def install(sources: Mapping[str, list[str]]) -> None:
+    """Let tracebacks and AutoGraph find code that has no file here."""
+    for filename, lines in sources.items():
+        if lines and not os.path.exists(filename):
+            # With no modification time, `linecache.checkcache` keeps the entry.
+            linecache.cache[filename] = sum(map(len, lines)), None, lines, filename

@@ -1,0 +1,91 @@
+"""Requests and replies: plain pickle, with large arrays as frames of their own, wherever that is right."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from nbrollout.transfer import modules, objects
+from nbrollout.transfer.context import Call, Reduction
+from nbrollout.transfer.parcel import Parcel, pack_with_variables
+from nbrollout.transfer.rules import rule_for
+
+_FRAME_BYTES = 2**14
+
+# By id, for speed. Only what installed modules define is listed, and it is kept alive so that the id stays its own.
+_plain_types: dict[int, type] = {id(BuiltinFunctionType): BuiltinFunctionType}
+_plain_names: dict[int, object] = {}
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Reduction:
+        kind = type(obj)
+        if id(kind) in _plain_types or id(obj) in _plain_names:
+            return NotImplemented
+        if kind is np.ndarray:
+            # A read-only array would arrive read-only, and a strided one would be copied into the first frame.
+            flags = obj.flags
+            return NotImplemented if flags.writeable and flags.forc else obj.copy().__reduce_ex__(5)
+        if kind is FunctionType or issubclass(kind, type):
+            _check_name(obj)
+        else:
+            _check_type(kind)
+        return NotImplemented
+
+
+def _check_name(obj: Any) -> None:
+    if not modules.goes_by_name(obj) or obj.__module__ == "gymnasium.envs.registration":
+        raise _NotPlain
+    if not modules.is_local(obj.__module__):
+        _plain_names[id(obj)] = obj
+    elif type(obj) is FunctionType or modules.reloads():  # It may need registered ids, or a reload, on arrival.
+        raise _NotPlain
+
+
+def _check_type(cls: type) -> None:
+    _check_name(cls)
+    rule = rule_for(cls)
+    if rule is objects.reduce_exception:
+        plain = not objects.has_own_constructor(cls)
+    else:
+        plain = rule is objects.reduce_instance and not objects.forwards_attributes(cls)
+    if not plain:
+        raise _NotPlain
+    if id(cls) in _plain_names:
+        _plain_types[id(cls)] = cls
+
+
+def encode(obj: object, name: str) -> list[bytes | memoryview]:
+    """Frames for `decode`. Those after the first are views of `obj`'s arrays: send them before changing it."""
+    frames: list[bytes | memoryview] = [b""]
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes < _FRAME_BYTES:
+            return True
+        frames.append(view)
+        return False
+
+    file = io.BytesIO()
+    try:
+        _PlainPickler(file, 5, buffer_callback=in_band).dump(obj)
+    except Exception:  # Our pickler either manages, or says where the trouble is.
+        parcel, _ = pack_with_variables(obj, name, large_data_expected=True)
+        return [pickle.dumps(Call(Parcel.open, parcel), 5)]
+    frames[0] = file.getvalue()
+    return frames
+
+
+def decode(frames: Sequence[Any]) -> Any:
+    """The object that `encode` was given. Its arrays are writable: views of writable frames, copies of others."""
+    if len(frames) == 1:
+        return pickle.loads(frames[0])
+    buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]
+    return pickle.loads(frames[0], buffers=buffers)
