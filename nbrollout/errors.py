@@ -1,5 +1,9 @@
 """The errors and the warning that nbrollout raises."""
 
+import os
+import sys
+import warnings
+
 
 class WorkerError(RuntimeError):
     """Your code raised in a worker. The text says where; the original exception is `__cause__`."""
@@ -29,3 +33,11 @@ class WorkerWarning(RuntimeWarning):
     """The work went on, but not as planned: a worker was replaced, or a slower route was taken."""
 
     __module__ = "nbrollout"
+
+
+def warn(text: str) -> None:
+    """Gives a `WorkerWarning` at the user's own line, and again when the same thing happens again."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        frame = frame.f_back
+    warnings.warn_explicit(text, WorkerWarning, frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,43 @@
+"""Checks of arguments, with errors that say what would be right."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+
+def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number:,}.")
+    if most is not None and number > most:
+        raise ValueError(f"{name}={number:,} is over the limit of {most:,}.")
+    return number
+
+
+def number(name: str, value: Any, *, least: float = -math.inf, most: float = math.inf) -> float:
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        result = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, not {value!r}.") from None
+    if not (least <= result <= most and math.isfinite(result)):
+        raise ValueError(f"{name} must be a finite number from {least:g} to {most:g}, not {result:g}.")
+    return result
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None or value == math.inf:
+        return None
+    if (result := number(name, value)) <= 0:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit, not {result:g}.")
+    return result
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return str(value)

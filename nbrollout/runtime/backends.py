@@ -1,0 +1,107 @@
+"""Chooses a backend and a number of workers, and sets the surroundings that workers start in."""
+
+import os
+import sys
+
+from nbrollout import checks
+from nbrollout.runtime import limits
+from nbrollout.runtime.link import Opener
+
+BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
+IN_PROCESS = ("thread", "inline")
+_MOST_LOCAL_WORKERS = 256
+# A little under what workers measure, so that only what can't possibly fit is refused.
+_LEAST_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
+_ONE_THREAD = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("OPENCV_FOR_THREADS_NUM", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+)
+
+
+def resolve(backend: str, *, needs_tensorflow: bool) -> str:
+    if backend == "fork":
+        raise ValueError(
+            'backend="fork" is refused: a fork copies TensorFlow\'s locks but not the threads that hold them, so the '
+            'worker hangs. Use backend="auto", which sees your cells all the same.'
+        )
+    checks.choice("backend", backend, BACKENDS)
+    if backend == "forkserver" and sys.platform != "linux":
+        raise ValueError('backend="forkserver" needs Linux. Use backend="spawn", or leave it at "auto".')
+    if backend != "auto":
+        return backend
+    return "forkserver" if needs_tensorflow and sys.platform == "linux" else "spawn"
+
+
+def opener(backend: str) -> Opener:
+    if backend == "spawn":
+        from nbrollout.runtime import spawn
+
+        return spawn.ProcessLink
+    if sys.platform == "linux" and backend == "forkserver":
+        from nbrollout.runtime import forkserver
+
+        return forkserver.open_link
+    from nbrollout.runtime import local
+
+    return {"thread": local.ThreadLink, "inline": local.InlineLink}[backend]
+
+
+def count_workers(
+    asked: int | None, *, backend: str, most: int | None, needs_tensorflow: bool, name: str = "num_workers"
+) -> int:
+    """How many workers to start, given that more than `most` would have nothing to do."""
+    cap = limits.worker_cap()
+    if asked is not None:
+        asked = checks.count(name, asked)
+        if asked > _MOST_LOCAL_WORKERS:
+            raise ValueError(
+                f"{name}={asked:,} is over the limit of {_MOST_LOCAL_WORKERS} workers on one machine, and this one "
+                f'gives you {limits.cpus()} CPUs. Leave {name} out, or use backend="ray" on a cluster.'
+            )
+        if cap is not None and min(asked, most or asked) > cap and backend != "inline":
+            raise ValueError(
+                f"{name}={asked} is over the limit of {cap} that NBROLLOUT_MAX_WORKERS sets on this machine. "
+                f"Ask for {cap} or fewer, or leave {name} out."
+            )
+    wanted = asked or (1 if backend == "inline" else min(limits.cpus(), 8, cap or 8))
+    wanted = min(wanted, most or wanted)
+    if backend in IN_PROCESS:
+        return wanted
+    each = _LEAST_BYTES.get((backend, needs_tensorflow)) or _LEAST_BYTES["forkserver"]
+    memory = limits.memory()
+    fit = memory.free // each
+    if fit < (wanted if asked else 1):
+        raise ValueError(
+            f"{wanted} workers need at least {limits.show_bytes(wanted * each)}, and {limits.show_bytes(memory.free)} "
+            f"of {limits.show_bytes(memory.limit)} ({memory.source}) is free: the limit is {fit} workers. "
+            'Ask for fewer, close other pools, or use backend="inline".'
+        )
+    return min(wanted, fit)
+
+
+def worker_settings(*, gpu: bool) -> dict[str, str]:
+    """Environment variables for one math thread, no GPU unless asked, and no greetings from libraries."""
+    return {
+        **dict.fromkeys(_ONE_THREAD, "1"),
+        **({"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if gpu else {"CUDA_VISIBLE_DEVICES": "-1"}),
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+        "MPLBACKEND": "agg",
+        # Keras imports pandas, and so Arrow, whose allocator would start a thread that rules out forking.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    }
+
+
+def search_path() -> tuple[str, ...]:
+    return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+
+
+def warm_up() -> None:
+    """Starts the fork server in the background, so that a later pool that needs TensorFlow starts at once.
+
+    Call it at the top of a notebook. It does nothing on macOS and Windows.
+    """
+    if sys.platform == "linux":
+        from nbrollout.runtime import forkserver
+
+        forkserver.warm_up({**os.environ, **worker_settings(gpu=False)}, search_path())

@@ -1,0 +1,240 @@
+"""Samples the workers from a thread of its own, and keeps a bounded history of them."""
+
+import dataclasses
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any
+
+from nbrollout.runtime import limits
+from nbrollout.runtime.gauge import Gauge
+from nbrollout.runtime.seat import Seat, Worker
+from nbrollout.runtime.status import Call, Report, Sample, State, TimeSpent, WorkerStatus
+from nbrollout.runtime.transcript import Transcript
+from nbrollout.runtime.watchdog import Watchdog
+from nbrollout.worker.messages import PULSE_SECONDS
+
+_MOST_SAMPLES = 300
+_ACTIVE_SECONDS = 1.0
+_monitors: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
+
+
+@dataclasses.dataclass
+class Progress:
+    """The call under way. `done` counts finished requests; the workers' own counts are added to it."""
+
+    number: int
+    name: str
+    total: int | None
+    unit: str
+    began: float
+    done: int = 0
+
+
+class Monitor:
+    """Refers to no pool, so a dashboard that holds it keeps no process alive."""
+
+    def __init__(self, seats: list[Seat], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
+        self.transcript = Transcript()
+        self.engine: str | None = None
+        self.last_error: str | None = None
+        self.progress: Progress | None = None
+        self.worked_at = monotonic()
+        self.closed = False
+        self._seats, self._watchdog = seats, watchdog
+        self._title, self._backend, self._unit = title, backend, unit
+        self._began = self._sampled_at = monotonic()
+        self._samples: list[Sample] = []
+        self._spacing = 0.25
+        self._returns: deque[tuple[float, int]] = deque(maxlen=100_000)
+        self._trails: dict[int, deque[tuple[float, int, float]]] = {}
+        self._kernel, self._kernel_bytes = Gauge(os.getpid()), 0
+        self._cpus, self._memory = limits.cpus(), limits.memory()
+        self._nudges: SimpleQueue[None] = SimpleQueue()
+        self._resting = False
+        self._thread = threading.Thread(target=self._watch, name="nbrollout_monitor", daemon=True)
+        _monitors.add(self)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        """Notes that there is work."""
+        self.worked_at = monotonic()
+        if self._resting:
+            self._resting = False
+            self._nudges.put(None)
+
+    def close(self) -> None:
+        if self._active():
+            self._sample()
+        self.closed = True
+        self._nudges.put(None)
+
+    def join(self) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(1.0)
+
+    def add_returns(self, returns: Sequence[float] | Any) -> None:
+        if len(returns):
+            self._returns.append((float(sum(returns)), len(returns)))
+
+    def workers(self) -> tuple[WorkerStatus, ...]:
+        return tuple(self._status(seat) for seat in self._seats)
+
+    def history(self) -> list[dict[str, Any]]:
+        """A row per worker and sample."""
+        rows = []
+        for sample in list(self._samples):
+            for status in sample.workers:
+                fields = dataclasses.asdict(status)
+                spent = {f"{name}_seconds": value for name, value in fields.pop("time_spent").items()}
+                shared = {"kernel_bytes": sample.kernel_bytes, "episode_return": sample.episode_return}
+                rows.append({"time": sample.time, "worker": fields.pop("index"), **fields, **spent, **shared})
+        return rows
+
+    def report(self) -> Report:
+        call = None
+        if (p := self.progress) is not None:
+            under_way = sum(seat.worker.counters.done for seat in self._seats if seat.worker.busy)
+            done = min(p.done + under_way, p.total or sys.maxsize)
+            call = Call(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
+        return Report(
+            title=self._title,
+            backend=self._backend,
+            engine=self.engine,
+            unit=self._unit,
+            workers=self.workers(),
+            samples=tuple(self._samples),
+            cpus=self._cpus,
+            kernel_bytes=self._kernel_bytes,
+            memory_limit=self._memory.limit,
+            memory_limit_source=self._memory.source,
+            output=tuple(self.transcript.recent.copy()),
+            last_error=self.last_error,
+            call=call,
+            active=self._active(),
+            closed=self.closed,
+        )
+
+    def measure(self, worker: Worker) -> None:
+        if worker.link is not None and worker.how_ended is None:
+            worker.usage = worker.link.poll()
+
+    def _active(self) -> bool:
+        if self.closed:
+            return False
+        return any(seat.worker.busy for seat in self._seats) or monotonic() - self.worked_at < _ACTIVE_SECONDS
+
+    def _watch(self) -> None:
+        looked = monotonic()
+        while not self.closed:
+            workers = [seat.worker for seat in self._seats]
+            if any(worker.busy for worker in workers):
+                self.worked_at = monotonic()
+            for worker in workers:
+                self.measure(worker)
+            self._kernel_bytes = self._kernel.read().memory_bytes
+            self._memory = limits.memory(self._kernel_bytes + sum(each._local_bytes() for each in _living_monitors()))
+            now = monotonic()
+            self._watchdog.inspect(workers, min(now - looked, 0.5), self._memory)
+            looked = now
+            self._follow(now)
+            active = self._active()
+            if active and now - self._sampled_at >= self._spacing:
+                self._sample()
+            self._resting = not active
+            # With many workers, looking less often keeps this thread's share of a CPU small.
+            _rest(self._nudges.get, max(PULSE_SECONDS, len(workers) / 100) if active else 1.0)
+            if not active:
+                looked = monotonic()
+
+    def _local_bytes(self) -> int:
+        local = [s.worker for s in self._seats if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
+        return sum(worker.usage.memory_bytes for worker in local)
+
+    def _follow(self, now: float) -> None:
+        for index, seat in enumerate(self._seats):
+            trail = self._trails.setdefault(index, deque(maxlen=10))
+            trail.append((now, _steps(seat), seat.worker.usage.cpu_seconds))
+
+    def _sample(self) -> None:
+        now = self._sampled_at = monotonic()
+        ended = [self._returns.popleft() for _ in range(len(self._returns))]
+        mean = sum(total for total, _ in ended) / sum(count for _, count in ended) if ended else None
+        samples = [*self._samples, Sample(now - self._began, self.workers(), self._kernel_bytes, mean)]
+        if len(samples) > _MOST_SAMPLES:
+            samples = [*map(_merged, samples[0:-1:2], samples[1::2]), samples[-1]]
+            self._spacing *= 2
+        self._samples = samples
+
+    def _status(self, seat: Seat) -> WorkerStatus:
+        worker, now = seat.worker, monotonic()
+        if worker.pid and not worker.usage.memory_bytes and self._backend not in ("thread", "inline"):
+            self.measure(worker)
+        gone = self.closed or worker.how_ended is not None
+        rate = cpu = 0.0
+        if (trail := self._trails.get(worker.index)) and not gone:
+            points = trail.copy()
+            then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
+            rate = max(0, _steps(seat) - steps) / max(now - then, PULSE_SECONDS)
+            cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, PULSE_SECONDS)
+        spent = [a + b for a, b in zip(seat.earlier[3:6], worker.counters[3:6])]
+        return WorkerStatus(
+            index=worker.index,
+            pid=worker.pid,
+            state=self._state(seat),
+            steps=_steps(seat),
+            steps_per_second=rate,
+            memory_bytes=0 if gone else worker.usage.memory_bytes,
+            restarts=seat.restarts,
+            envs=seat.envs,
+            cpu_percent=cpu,
+            host=worker.link.host if worker.link else None,
+            time_spent=TimeSpent(*spent, seat.waited),
+        )
+
+    def _state(self, seat: Seat) -> State:
+        worker = seat.worker
+        if self.closed or (worker.how_ended is not None and worker.dismissal is not None):
+            return State.CLOSED
+        if worker.how_ended is not None:
+            return State.FAILED
+        if worker.pid is None or (worker.busy and worker.patient and not worker.answered):
+            return State.RESTARTING if seat.restarts else State.STARTING
+        if worker.busy:
+            return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
+        return State.IDLE
+
+
+def _living_monitors() -> list[Monitor]:
+    return [each for ref in _monitors.data.copy() if (each := ref()) and not each.closed]  # type: ignore[attr-defined]
+
+
+def _rest(wait: Callable[..., None], seconds: float) -> None:
+    try:
+        wait(timeout=seconds)
+    except Empty:
+        return
+
+
+def _steps(seat: Seat) -> int:
+    return seat.earlier.steps + seat.worker.counters.steps
+
+
+def _merged(first: Sample, second: Sample) -> Sample:
+    workers = tuple(
+        dataclasses.replace(
+            b,
+            steps_per_second=(a.steps_per_second + b.steps_per_second) / 2,
+            cpu_percent=(a.cpu_percent + b.cpu_percent) / 2,
+        )
+        for a, b in zip(first.workers, second.workers)
+    )
+    returns = [each.episode_return for each in (first, second) if each.episode_return is not None]
+    return Sample(second.time, workers, second.kernel_bytes, sum(returns) / len(returns) if returns else None)

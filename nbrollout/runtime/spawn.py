@@ -1,0 +1,202 @@
+"""The spawn backend: each worker is a fresh interpreter, reached through connections that have no address.
+
+    caller ── small packets ─────────────▶ work connection ──▶ serve loop
+       └── big ones ──▶ writer thread ───▶
+    listener ◀──────── keeper thread ◀──── work connection ◀── replies, pulses, printed lines
+             ◀──────── output thread ◀──── pipe ◀───────────── native output, crash dumps
+
+Only the threads ever wait on a connection, and no interrupt reaches a thread, so no message is left half sent or read.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+import multiprocess.connection
+import psutil
+
+from nbrollout import system
+from nbrollout.runtime.gauge import Gauge
+from nbrollout.runtime.link import Listener, Usage
+from nbrollout.worker import messages
+from nbrollout.worker.messages import Greeting, Kind, Packet
+from nbrollout.worker.output import last_redraw
+
+ENTRY_POINT = (sys.executable, "-P", "-m", "nbrollout.worker")
+_lifelines: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Child(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int | None: ...
+
+
+Launcher = Callable[[Greeting, list[int], int, int, Callable[[], bool]], Child | None]
+"""From the connections' handles, the lifeline, the output pipe and "is it still wanted?" to a process."""
+
+
+def new_lifeline() -> tuple[int, Any]:
+    """A pipe whose first end is for `system.tether`. Closing the second ends the process."""
+    theirs, ours = os.pipe()
+    held = os.fdopen(ours, "wb", buffering=0)
+    _lifelines.add(held)
+    return theirs, held
+
+
+def _drop_lifelines() -> None:
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+# A process that the user forks from the kernel must not keep our workers alive.
+system.in_forked_children(_drop_lifelines)
+
+
+def start_environment(environ: Mapping[str, str], path: tuple[str, ...]) -> dict[str, str]:
+    """Lets a new interpreter find nbrollout and its libraries wherever the kernel did, but not the user's modules."""
+    homes = {os.path.dirname(module.__path__[0]) for module in (sys.modules["nbrollout"], multiprocess, psutil)}
+    kept = [entry for entry in path if entry in homes or entry.startswith((sys.prefix, sys.base_prefix))]
+    asked = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return {**environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys([*asked, *kept, *sorted(homes)]))}
+
+
+def launch(greeting: Greeting, handles: list[int], lifeline: int, output: int, wanted: Callable[[], bool]) -> Child:
+    command = [*ENTRY_POINT, "serve", *map(str, handles)]
+    return system.launch(command, start_environment(greeting.environ, greeting.path), handles, lifeline, output)
+
+
+class ProcessLink:
+    host = None
+
+    def __init__(self, greeting: Greeting, listener: Listener, launcher: Launcher = launch) -> None:
+        self._listener = listener
+        self._outbox: SimpleQueue[Packet | None] = SimpleQueue()
+        self._outbox.put(Packet(Kind.GREETING, parts=[[pickle.dumps(greeting)]]))
+        # Re-entrant, because garbage collection can close a pool from inside any of these methods.
+        self._sending, self._controlling = threading.RLock(), threading.RLock()
+        self._child: Child | None = None
+        self._gauge: Gauge | None = None
+        self._work: Any = None
+        self._control: Any = None
+        self._wanted, self._ready = True, False
+        self._keeper = _start_thread(self._keep, greeting, launcher)
+
+    def send(self, packet: Packet) -> None:
+        if self._ready and packet.is_small and self._sending.acquire(blocking=False):
+            try:
+                messages.write(self._work, packet)
+            except OSError:
+                pass  # The keeper is about to report the death.
+            finally:
+                self._sending.release()
+        else:
+            self._outbox.put(packet)
+
+    def cancel(self, number: int) -> None:
+        with self._controlling, contextlib.suppress(OSError):
+            if self._control is not None:
+                self._control.send_bytes(b"%d" % number)
+
+    def stop(self) -> None:
+        if self._ready:
+            self._outbox.put(Packet(Kind.STOP))
+        else:
+            self.kill()
+
+    def kill(self) -> None:
+        self._wanted = False
+        if (child := self._child) is not None:
+            with contextlib.suppress(psutil.Error):
+                if child.poll() is None:
+                    process = psutil.Process(child.pid)
+                    for member in [*process.children(recursive=True), process]:
+                        with contextlib.suppress(psutil.Error):
+                            member.kill()
+            system.kill_group(child.pid)
+
+    def join(self, seconds: float) -> bool:
+        if self._keeper is not threading.current_thread():
+            self._keeper.join(seconds)
+        return not self._keeper.is_alive()
+
+    def poll(self) -> Usage:
+        if (child := self._child) is not None and child.poll() is not None:
+            self.kill()  # The worker's own children may hold its connection open.
+        return self._gauge.read() if self._gauge else Usage()
+
+    def _keep(self, greeting: Greeting, launcher: Launcher) -> None:
+        try:
+            with contextlib.ExitStack() as held:
+                how = self._live(held, greeting, launcher)
+        except Exception as error:
+            how = f"could not be started or reached ({error})"
+        self._listener.ended(how)
+
+    def _live(self, held: contextlib.ExitStack, greeting: Greeting, launcher: Launcher) -> str:
+        with contextlib.ExitStack() as theirs:
+            self._work, their_work = multiprocess.connection.Pipe()
+            held.callback(self._close, self._work, self._sending)
+            theirs.enter_context(their_work)
+            self._control, their_control = multiprocess.connection.Pipe()
+            held.callback(self._close, self._control, self._controlling)
+            theirs.enter_context(their_control)
+            their_lifeline, lifeline = new_lifeline()
+            held.enter_context(lifeline)
+            theirs.callback(os.close, their_lifeline)
+            output, their_output = os.pipe()
+            theirs.callback(os.close, their_output)
+            held.callback(_start_thread(self._relay, output).join, 0.5)
+            handles = [their_work.fileno(), their_control.fileno()]
+            self._child = child = launcher(greeting, handles, their_lifeline, their_output, lambda: self._wanted)
+        if child is None:
+            return "was stopped"
+        held.callback(_start_thread(self._write).join, 0.5)
+        held.callback(self._outbox.put, None)
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while self._wanted:
+                    self._take(messages.read(self._work))
+        finally:
+            self._ready = False
+            self.kill()
+            code, self._child = child.wait(), None
+        return system.describe_exit(code)
+
+    def _take(self, packet: Packet) -> None:
+        if packet.kind == Kind.READY:
+            self._gauge, self._ready = Gauge(packet.number), True
+        self._listener.received(packet)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (packet := self._outbox.get()) is not None:
+                with self._sending:
+                    messages.write(self._work, packet)
+                del packet
+
+    def _relay(self, output: int) -> None:
+        with open(output, "rb") as lines:
+            while line := lines.readline(4096):
+                self._listener.printed(last_redraw(line.rstrip(b"\n")))
+
+    @staticmethod
+    def _close(connection: Any, lock: Any) -> None:
+        # Under the lock, so that no write can land on a descriptor whose number was given out again.
+        if lock.acquire(timeout=1):
+            connection.close()
+            lock.release()
+
+
+def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=f"nbrollout{target.__name__}", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,150 @@
+"""Every call that differs between Linux, macOS and Windows. The fork server, which is Linux-only, has its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+
+def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], lifeline: int, output: int) -> Any:
+    """Starts a process that inherits only `handles`, has `lifeline` as its input and never sees the kernel's Ctrl-C."""
+    common: dict[str, Any] = {"env": env, "stdin": lifeline, "stdout": output, "stderr": output}
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        process = subprocess.Popen(
+            command,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
+            **common,
+        )
+        _put_in_job(process)
+        return process
+    return subprocess.Popen(command, pass_fds=handles, start_new_session=True, **common)
+
+
+def connection(handle: int) -> Any:
+    """The worker's end of a `multiprocess.Pipe`, from the handle that it inherited."""
+    import multiprocess.connection
+
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return multiprocess.connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return multiprocess.connection.Connection(handle)
+
+
+def read_into(link: Any, target: memoryview) -> None:
+    """Fills `target` with what `write_from` sent."""
+    while target:
+        if sys.platform == "win32":
+            count = link.recv_bytes_into(target)
+        else:
+            # `recv_bytes_into` copies everything twice more, which shows with images.
+            count = os.readv(link.fileno(), [target[: 1 << 30]])
+        if not count:
+            raise EOFError
+        target = target[count:]
+
+
+def write_from(link: Any, source: memoryview) -> None:
+    while source:
+        if sys.platform == "win32":
+            count = min(len(source), 1 << 20)
+            link.send_bytes(source[:count])
+        else:
+            count = os.write(link.fileno(), source[: 1 << 30])
+        source = source[count:]
+
+
+def tether(*, by_signal: bool = sys.platform == "linux") -> None:
+    """Makes this process and its children die when the other end of standard input closes, as it does with the kernel.
+
+    No Python runs for it, so it works while native code holds the GIL. `PR_SET_PDEATHSIG` would not do: it fires
+    when the parent's *thread* ends, and it leaves grandchildren.
+    """
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    if sys.platform == "win32":
+        return  # The job object made in `launch` does this.
+    if sys.platform == "linux" and by_signal:
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            with contextlib.suppress(BlockingIOError):
+                os.read(lifeline, 1)
+                exit_with_children()  # It closed before the signal was set up.
+            return
+    guard = ["/bin/sh", "-c", "read line; kill -9 0"]
+    os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, lifeline, 0)])
+
+
+def volunteer_for_oom() -> None:
+    """Asks Linux to end this process, and not the kernel, if memory runs out."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+
+
+def exit_with_children() -> NoReturn:
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def kill_group(pid: int) -> None:
+    """Ends a process made by `launch` or the fork server, with the children that stayed in its group."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def in_forked_children(action: Any) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=action)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code < 0:
+        with contextlib.suppress(ValueError):
+            return f"was killed by signal {signal.Signals(-code).name} ({-code})"
+        return f"was killed by signal {-code}"
+    return f"exited with code {code:#x}" if code > 0xFFFF else f"exited with code {code}"
+
+
+if sys.platform == "win32":
+
+    def _put_in_job(process: Any) -> None:
+        """Ties the process's tree to a handle that closes when `process` is dropped or this process dies."""
+        import ctypes
+        import weakref
+        from ctypes import wintypes
+
+        class ExtendedLimits(ctypes.Structure):
+            _fields_ = (
+                ("user_time_limits", ctypes.c_int64 * 2),
+                ("flags", wintypes.DWORD),
+                ("working_set_sizes", ctypes.c_size_t * 2),
+                ("active_process_limit", wintypes.DWORD),
+                ("affinity", ctypes.c_size_t),
+                ("classes", wintypes.DWORD * 2),
+                ("io_counters", ctypes.c_uint64 * 6),
+                ("memory_limits", ctypes.c_size_t * 4),
+            )
+
+        kill_on_close, extended_limit_information = 0x2000, 9
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = wintypes.HANDLE
+        job = wintypes.HANDLE(kernel.CreateJobObjectW(None, None))
+        limits = ExtendedLimits(flags=kill_on_close)
+        kernel.SetInformationJobObject(job, extended_limit_information, ctypes.byref(limits), ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, wintypes.HANDLE(int(process._handle)))
+        weakref.finalize(process, kernel.CloseHandle, job).atexit = False

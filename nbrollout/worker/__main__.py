@@ -1,0 +1,25 @@
+"""`python -m nbrollout.worker`: where every process comes from, so that none imports the user's `__main__`."""
+
+import sys
+
+from nbrollout import system
+
+
+def _main(arguments: list[str]) -> None:
+    match arguments:
+        case ["serve", work, control]:
+            system.tether()
+            from nbrollout.worker import process
+
+            process.run(int(work), int(control))
+        case ["fork", socket, idle_seconds, *modules]:
+            system.tether()
+            from nbrollout.worker import forkserver
+
+            forkserver.run(int(socket), float(idle_seconds), modules)
+        case _:
+            sys.exit("nbrollout starts this module itself. To see workers run, try: nbrollout demo")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1:])

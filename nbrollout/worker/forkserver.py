@@ -1,0 +1,87 @@
+"""The fork server (Linux): imports TensorFlow once, never runs it, and forks a worker whenever it is asked."""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from nbrollout import system
+from nbrollout.worker import process
+
+assert sys.platform == "linux"
+
+
+def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
+    """Each request is five descriptors. The last gets two lines: the worker's pid, or 0 for none; then its exit code."""
+    requests = socket.socket(fileno=handle)
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # Or the children's collectors would touch, and so copy, every page.
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake)
+    statuses: dict[int, int] = {}
+    waiting = select.poll()
+    waiting.register(handle, select.POLLIN)
+    waiting.register(woken, select.POLLIN)
+    while ready := dict(waiting.poll(None if statuses else idle_seconds * 1000)):
+        if woken in ready:
+            os.read(woken, 4096)
+            _reap(statuses)
+        if handle in ready:
+            message, fds, _, _ = socket.recv_fds(requests, 1, 5)
+            if not message:
+                break
+            *inherited, status = fds
+            clean = _is_clean()
+            pid = os.fork() if clean else 0
+            if clean and pid == 0:
+                for fd in (requests.detach(), woken, wake, status, *statuses.values()):
+                    os.close(fd)
+                _become_worker(*inherited)
+            _tell(status, pid)
+            if clean:
+                statuses[pid] = status
+            for fd in inherited if clean else fds:
+                os.close(fd)
+    os._exit(0)
+
+
+def _is_clean() -> bool:
+    """A fork copies locks but not the threads that hold them, so it is safe only with one thread and no runtime."""
+    from tensorflow.python.eager import context
+
+    runtime = context.context_safe()
+    return len(os.listdir("/proc/self/task")) == 1 and (runtime is None or not runtime._initialized)
+
+
+def _reap(statuses: dict[int, int]) -> None:
+    for pid in list(statuses):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            _tell(statuses[pid], os.waitstatus_to_exitcode(status))
+            os.close(statuses.pop(pid))
+
+
+def _tell(status: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(status, b"%d\n" % number)
+
+
+def _become_worker(work: int, control: int, lifeline: int, output: int) -> NoReturn:
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for source, target in ((lifeline, 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    os.close(lifeline)
+    os.close(output)
+    system.tether()
+    sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork; NumPy doesn't.
+    process.run(work, control)

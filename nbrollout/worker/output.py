@@ -1,0 +1,91 @@
+"""Sends what a worker prints to its supervisor, at a bounded rate."""
+
+import io
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from nbrollout.worker.messages import Kind, Packet
+
+_BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
+
+
+class Outlet:
+    """The worker's one way out. Printed lines go ahead of the next packet, so they show in the cell that caused them."""
+
+    def __init__(self, write: Callable[[Packet], None]) -> None:
+        self._write = write
+        self._lock = threading.Lock()
+        self._lines: deque[str] = deque(maxlen=10)
+        self._held = 0
+        self._allowance, self._allowance_at = float(_BURST), monotonic()
+
+    def capture(self) -> None:
+        """Takes over `sys.stdout` and `sys.stderr`."""
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(_Lines(self, fd), "utf-8", "backslashreplace", write_through=True) for fd in (1, 2)
+        )
+
+    def send(self, packet: Packet) -> None:
+        with self._lock:
+            if self._lines:
+                self._flush()
+            self._write(packet)
+
+    def flush(self) -> None:
+        # A finaliser can print in the middle of a send, so this never waits for the lock.
+        if self._lines and self._lock.acquire(blocking=False):
+            try:
+                self._flush()
+            finally:
+                self._lock.release()
+
+    def print(self, line: str) -> None:
+        self._lines.append(line[:_LONGEST_LINE])
+        self._held += 1
+        now = monotonic()
+        self._allowance = min(_BURST, self._allowance + (now - self._allowance_at) * _LINES_PER_SECOND)
+        self._allowance_at = now
+        if self._allowance >= 1:
+            self._allowance -= 1
+            self.flush()  # At once, because the next line of code may crash the process.
+
+    def _flush(self) -> None:
+        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        skipped, self._held = max(0, self._held - len(lines)), 0
+        self._write(Packet(Kind.OUTPUT, skipped, text="\n".join(lines)))
+
+
+class _Lines(io.RawIOBase):
+    def __init__(self, outlet: Outlet, fd: int) -> None:
+        self._outlet, self._fd, self._pid = outlet, fd, os.getpid()
+        self._unfinished = b""
+        self.name = "<stdout>" if fd == 1 else "<stderr>"
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def write(self, data: Any) -> int:
+        if os.getpid() != self._pid:  # A forked child must keep off its parent's connection.
+            return os.write(self._fd, data)
+        *lines, rest = (self._unfinished + bytes(data)).split(b"\n")
+        self._unfinished = rest[-_LONGEST_LINE:]
+        for line in lines:
+            self._outlet.print(last_redraw(line))
+        return len(data)
+
+    def flush(self) -> None:
+        if self._unfinished and b"\r" not in self._unfinished:
+            self.write(b"\n")
+
+
+def last_redraw(line: bytes) -> str:
+    """A line as a terminal would end up showing it, for progress bars that redraw after a carriage return."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_LINE].decode("utf-8", "replace")

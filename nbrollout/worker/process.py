@@ -1,0 +1,85 @@
+"""The life of a worker that has a process to itself."""
+
+import faulthandler
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, NoReturn
+
+from nbrollout import system
+from nbrollout.place import Sharing
+from nbrollout.worker import messages
+from nbrollout.worker.messages import PULSE_SECONDS, Greeting, Kind, Packet
+from nbrollout.worker.output import Outlet
+from nbrollout.worker.serve import Server
+
+
+def run(work_handle: int, control_handle: int) -> NoReturn:
+    """Serves on two inherited connections: one for requests and replies, one for cancelling."""
+    work, control = system.connection(work_handle), system.connection(control_handle)
+    system.volunteer_for_oom()
+    try:
+        greeting = pickle.loads(messages.read(work).parts[0][0])
+        _adopt(greeting)
+        serve(
+            greeting,
+            partial(messages.read, work),
+            partial(messages.write, work),
+            lambda seconds: int(control.recv_bytes()) if control.poll(seconds) else None,
+        )
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+    system.exit_with_children()
+
+
+def serve(
+    greeting: Greeting,
+    receive: Callable[[], Packet],
+    write: Callable[[Packet], None],
+    next_cancel: Callable[[float], int | None],
+) -> None:
+    """Takes over this process's output and answers requests until told to stop."""
+    outlet = Outlet(write)
+    server = Server(greeting.index, greeting.restarts, Sharing.OWN_PROCESS, outlet.send)
+    faulthandler.enable(2, all_threads=False)
+    outlet.capture()
+    threading.Thread(target=_report, args=(server, outlet, next_cancel, greeting.timeout), daemon=True).start()
+    outlet.send(Packet(Kind.READY, os.getpid()))
+    server.serve(receive)
+    outlet.flush()
+
+
+def _adopt(greeting: Greeting) -> None:
+    os.environ.clear()
+    os.environ.update(greeting.environ)
+    sys.path[:] = greeting.path
+    if os.path.isdir(greeting.cwd):
+        os.chdir(greeting.cwd)
+    sys.path_importer_cache.clear()
+    sys.argv[1:] = []
+
+
+def _report(server: Server, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
+    fuse = None if timeout is None else min(max(0.9 * timeout, 3 * PULSE_SECONDS), 1e6)
+    lit = -1e9
+    try:
+        while True:
+            # While native code holds the GIL this thread can't run to relight the fuse, and faulthandler, which
+            # needs no GIL, prints where the worker stands shortly before the supervisor gives up on it.
+            if fuse is not None and monotonic() - lit > fuse / 4:
+                faulthandler.dump_traceback_later(fuse, file=2)
+                lit = monotonic()
+            if (number := next_cancel(PULSE_SECONDS)) is not None:
+                server.cancel(number)
+            outlet.flush()
+            server.pulse()
+    except (EOFError, OSError):
+        system.exit_with_children()
