@@ -23,6 +23,8 @@ _LETTER = 6.4
 """A generous width for one letter, in pixels."""
 _GRID = 1000
 """Paths are in whole thousandths of the plot."""
+_HUGE = 1e300
+"""Beyond this, the length of an axis would overflow."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ def _points(series: Sequence[Series], stacked: bool) -> list[tuple[np.ndarray, n
             lines.append((x, np.where(np.isfinite(y), y, 0) + (lines[-1][1] if lines else 0)))
         else:
             kept = np.isfinite(x) & np.isfinite(y)
-            lines.append((x[kept], y[kept]))
+            lines.append((x[kept].clip(-_HUGE, _HUGE), y[kept].clip(-_HUGE, _HUGE)))
     return lines
 
 

@@ -44,7 +44,7 @@ class Progress:
 
 
 def _open(call: Call) -> Any:
-    bar = _bar_class()(
+    bar = bar_class()(
         desc=call.name,
         total=call.total,
         unit=f" {call.unit}",
@@ -61,7 +61,7 @@ def _open(call: Call) -> Any:
 
 
 @cache
-def _bar_class() -> Any:
+def bar_class() -> Any:
     # The text bar, in notebooks too: the widget one is "model not found" once the notebook is reopened.
     from tqdm import tqdm
 
