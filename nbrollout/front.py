@@ -1,0 +1,45 @@
+"""What the pool, the vector envs and the executor have in common: workers that show themselves and end with them."""
+
+import weakref
+from typing import Any
+
+from nbrollout import leftovers
+from nbrollout.runtime.status import WorkerStatus
+from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.view.watch import Watch
+
+
+class Front:
+    """Nothing that the supervisor holds may refer back to this object, or dropping it would not end the workers."""
+
+    _nbrollout_stays = True
+    _supervisor: Supervisor
+
+    def _start(self, supervisor: Supervisor, *, progress: bool = True) -> None:
+        self._supervisor = supervisor
+        self._watch = supervisor.observer = Watch(supervisor.monitor.report, progress=progress)
+        weakref.finalize(self, supervisor.close)
+        leftovers.follow(self, supervisor)
+        supervisor.start()
+
+    @property
+    def workers(self) -> tuple[WorkerStatus, ...]:
+        """A snapshot of each worker. Any thread may read it, also during a call."""
+        return self._supervisor.monitor.workers()
+
+    @property
+    def backend(self) -> str:
+        """The backend that runs, never "auto"."""
+        return self._supervisor.backend
+
+    @property
+    def dashboard(self) -> Any:
+        """The live widget."""
+        return self._watch.widget
+
+    def history(self) -> list[dict[str, Any]]:
+        """The dashboard's samples: a row per worker and moment, ready for `pandas.DataFrame`."""
+        return self._supervisor.monitor.history()
+
+    def _ipython_display_(self, **_: Any) -> None:
+        self._watch.display()

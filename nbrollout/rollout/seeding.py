@@ -1,0 +1,95 @@
+"""Every seed comes from the pool's, by purpose and by env or episode, and never by worker where that can be helped."""
+
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from nbrollout import transfer
+from nbrollout.place import Sharing
+
+_ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
+
+
+class Use(IntEnum):
+    RESET = 0
+    NOISE = 1
+    GLOBALS = 2
+    CONSTRUCTOR = 3
+    ENV_GENERATORS = 4
+    POLICY_GENERATORS = 5
+    EPISODES = 6
+    UNSEEDED_CALL = 7
+
+
+def sequence(seed: int, use: Use, *key: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(use), *key))
+
+
+def first_seed(seed: int, use: Use, *key: int) -> int:
+    return int(sequence(seed, use, *key).generate_state(1)[0]) % _ENV_SEEDS
+
+
+def nth_seed(first: int, index: int) -> int:
+    """Counting on from a hashed start, unlike hashing each, never gives two envs or episodes the same seed."""
+    return (first + index) % _ENV_SEEDS
+
+
+class Streams(transfer.Streams):
+    def mark(self) -> list[Any]:
+        return [kind.save(generator) for kind, generator in self._live.values()]
+
+
+class Globals:
+    """NumPy's and `random`'s global generators as one worker sees them. Threads must leave them alone."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+        self._own: Any = None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inline, the worker's state stands in for the notebook's for the length of a task."""
+        if self._sharing is not Sharing.TAKES_TURNS:
+            yield
+            return
+        with self.borrowed():
+            if self._own is not None:
+                self._restore(self._own)
+            try:
+                yield
+            finally:
+                self._own = self._save()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        saved = self._save()
+        try:
+            yield
+        finally:
+            self._restore(saved)
+
+    def seed(self, seed: np.random.SeedSequence) -> None:
+        if self._sharing is not Sharing.CONCURRENT:
+            words = seed.generate_state(9)
+            np.random.seed(words[:4])
+            random.seed(words[4:8].tobytes())
+            if self._sharing is Sharing.OWN_PROCESS and "torch" in sys.modules:
+                sys.modules["torch"].manual_seed(int(words[8]))
+
+    def mark(self, streams: Sequence[Streams] = ()) -> bytes:
+        """Differs from an earlier mark if anything has drawn from these generators, or from `streams`, in between."""
+        return pickle.dumps([self._save(), *[each.mark() for each in streams]])
+
+    def _save(self) -> Any:
+        return None if self._sharing is Sharing.CONCURRENT else (np.random.get_state(legacy=False), random.getstate())
+
+    def _restore(self, state: Any) -> None:
+        if state is not None:
+            np.random.set_state(state[0])
+            random.setstate(state[1])

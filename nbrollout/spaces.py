@@ -1,0 +1,137 @@
+"""A Gymnasium space as a flat list of arrays, which is how the step loop and the networks want it."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_GUESSED_OBJECT_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A part of a space that is neither Dict nor Tuple. A ragged one has shape () and holds objects."""
+
+    path: tuple[Any, ...]
+    space: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.dtype.hasobject
+
+    def name(self, whole: str) -> str:
+        return whole + "".join(f"[{key!r}]" for key in self.path)
+
+    def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> Any:
+        """`value` in this leaf's shape and type. Assigning it as it is would broadcast or round without a word."""
+        if self.is_ragged:
+            return _objects(value, lead[0], self.name(what)) if lead else copy.deepcopy(value)
+        array, shape = np.asarray(value), lead + self.shape
+        if array.shape != shape:
+            if math.prod(self.shape) != 1 or array.size != math.prod(shape) or array.shape[: len(lead)] != lead:
+                raise ValueError(f"{self.name(what)} has shape {array.shape}, but {self.space} needs shape {shape}.")
+            array = array.reshape(shape)
+        if array.dtype == self.dtype:
+            return array
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{self.name(what)} is {value!r:.80}, but {self.space} needs numbers.")
+        if self.dtype.kind == "f":
+            return array.astype(self.dtype)
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(self.dtype)
+        if (cast != array).any():
+            raise ValueError(
+                f"{self.name(what)} holds {array[cast != array].flat[0]}, which the {self.dtype} of {self.space} "
+                "can't hold. Change the value, or the space's dtype."
+            )
+        return cast
+
+
+def _objects(values: Any, count: int, what: str) -> np.ndarray:
+    if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
+        raise ValueError(f"{what} must be a sequence with one entry for each of {count} envs, not {values!r:.80}.")
+    return np.fromiter(map(copy.deepcopy, values), object, count)
+
+
+class Layout:
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.leaves = tuple(_leaves(space, ()))
+        self.is_single = len(self.leaves) == 1 and not self.leaves[0].path
+        self._nested = _numbered(space, iter(range(len(self.leaves))))
+
+    @property
+    def nbytes(self) -> int:
+        sizes = [_GUESSED_OBJECT_BYTES if e.is_ragged else math.prod(e.shape) * e.dtype.itemsize for e in self.leaves]
+        return sum(sizes)
+
+    def empty(self, *lead: int) -> list[np.ndarray]:
+        return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
+
+    def nest(self, parts: Sequence[Any]) -> Any:
+        """One value per leaf, put in the space's dicts and tuples."""
+        return parts[0] if self.is_single else map_nested(parts.__getitem__, self._nested)
+
+    def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
+        """The leaves of a nested value, each checked."""
+        parts = []
+        for leaf in self.leaves:
+            part = value
+            try:
+                for key in leaf.path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise ValueError(f"There is no {leaf.name(what)}, which {self.space} needs.") from None
+            parts.append(leaf.fit(part, what, lead))
+        return parts
+
+    def samples(self, count: int) -> list[np.ndarray]:
+        """The same few values every time, drawn without touching the space's own generator."""
+        space = copy.deepcopy(self.space)
+        space.seed(0)
+        parts = self.empty(count)
+        for row in range(count):
+            for part, value in zip(parts, self.fit(space.sample(), "a sample")):
+                part[row] = value
+        return parts
+
+
+def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _leaves(part, (*path, key))
+    elif isinstance(space, _FIXED):
+        yield Leaf(path, space, tuple(map(int, space.shape or ())), np.dtype(space.dtype))
+    else:
+        yield Leaf(path, space, (), np.dtype(object))
+
+
+def _numbered(space: Any, numbers: Iterator[int]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _numbered(part, numbers) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_numbered(part, numbers) for part in space.spaces)
+    return next(numbers)
+
+
+def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Applies `function` to the matching leaves of structures of dicts, tuples and lists."""
+    if isinstance(first, Mapping):
+        return {key: map_nested(function, part, *[other[key] for other in others]) for key, part in first.items()}
+    if isinstance(first, tuple | list):
+        parts = [map_nested(function, *matching) for matching in zip(first, *others, strict=True)]
+        return tuple(parts) if isinstance(first, tuple) else parts
+    return function(first, *others)
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_nested(found.append, nested)
+    return found
