@@ -7,8 +7,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
+    from nbrollout.executor import Executor
 
 __all__ = [
+    "Executor",
     "TransferError",
     "WorkerDied",
     "WorkerError",
@@ -19,6 +21,7 @@ __all__ = [
 # Every worker imports this file on its way to the entry point, so a name is loaded only when it is asked for.
 _HOMES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
+    "executor": ["Executor"],
 }
 
 

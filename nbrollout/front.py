@@ -15,10 +15,10 @@ class Front:
     _nbrollout_stays = True
     _supervisor: Supervisor
 
-    def _start(self, supervisor: Supervisor, *, progress: bool = True) -> None:
+    def _start(self, supervisor: Supervisor, *, progress: bool = True, when_dropped: Any = None) -> None:
         self._supervisor = supervisor
         self._watch = supervisor.observer = Watch(supervisor.monitor.report, progress=progress)
-        weakref.finalize(self, supervisor.close)
+        weakref.finalize(self, when_dropped or supervisor.close)
         leftovers.follow(self, supervisor)
         supervisor.start()
 

@@ -49,6 +49,7 @@ class Supervisor:
         timeout: float | None = DEFAULT_TIMEOUT,
         memory_limit: float | str | None = None,
         gpu: bool = False,
+        long_tasks: bool = False,
     ) -> None:
         """Starts nothing yet, so that the front can first arrange for `close` to be called."""
         timeout = checks.seconds("timeout", timeout)
@@ -61,6 +62,7 @@ class Supervisor:
         environ = {**os.environ, **backends.worker_settings(gpu=gpu)}
         self._greeting = Greeting(0, 0, timeout, backends.search_path(), os.getcwd(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
+        self._watchdog.long_tasks = long_tasks
         self._events: SimpleQueue[None] = SimpleQueue()
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
@@ -182,6 +184,23 @@ class Supervisor:
             if self.observer:
                 self.observer.tick()
 
+    def wake(self) -> None:
+        """Makes `wait` look at its tickets again. Safe from any thread."""
+        self._events.put(None)
+
+    def rehouse(self, backend: str) -> None:
+        """Starts workers on another backend from now on, and exchanges those that have had no work yet."""
+        if backend != self.backend:
+            self.backend = self.monitor._backend = backend
+            self._opener = backends.opener(backend)
+            unused = [seat for seat in self._seats if not (seat.worker.answered or seat.worker.ticket)]
+            self._stop([seat.worker for seat in unused], "")
+            for seat in unused:
+                seat.worker = self._new_worker(seat.worker.index, seat.restarts)
+                seat.worker.open(self._opener)
+                if self.closed:  # By another thread, which may have missed this worker.
+                    seat.worker.kill()
+
     def park(self, reason: str) -> None:
         """Stops the workers, unless they are in use. The next call starts new ones."""
         if self._turn.acquire(blocking=False):
@@ -276,11 +295,12 @@ class Supervisor:
 
     def _encode(self, task: Task) -> Frames:
         """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""
-        if id(task) not in self._encoded:
-            if len(self._encoded) > 8:
-                self._encoded.clear()
-            self._encoded[id(task)] = task, transfer.encode(task, "the request")
-        return self._encoded[id(task)][1]
+        # Moved to the end on each use, so that what all workers share outlasts what each gets for itself.
+        entry = self._encoded.pop(id(task), None) or (task, transfer.encode(task, "the request"))
+        self._encoded[id(task)] = entry
+        if len(self._encoded) > 8:
+            del self._encoded[next(iter(self._encoded))]
+        return entry[1]
 
     def _refuse_if_closed(self) -> None:
         if self.monitor.closed:

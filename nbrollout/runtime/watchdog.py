@@ -19,8 +19,12 @@ class Watchdog:
         self.timeout, self.memory_limit = timeout, memory_limit
         self._can_kill, self._is_local = can_kill, is_local
         self._short_of_memory = False
+        self.long_tasks = False
+        """Whether one call of the user's code may well take hours."""
 
     def is_stalled(self, worker: Worker) -> bool:
+        if self.long_tasks:
+            return False
         return not worker.patient and worker.still_for > min(5.0, (self.timeout or 10.0) / 2)
 
     def inspect(self, workers: Sequence[Worker], elapsed: float, memory: limits.Memory) -> None:

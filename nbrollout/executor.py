@@ -1,0 +1,179 @@
+"""`Executor`: any function, run on the same kind of workers as a pool's."""
+
+import concurrent.futures
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from nbrollout import checks, transfer
+from nbrollout.front import Front
+from nbrollout.runtime import backends
+from nbrollout.runtime.dispatch import Dispatcher, Job
+from nbrollout.runtime.promise import Promise
+from nbrollout.runtime.seat import Brief
+from nbrollout.view.host import kernel_shell
+from nbrollout.worker import calls
+
+__all__ = ["Executor"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_map_numbers = itertools.count()
+
+
+class Executor(Front, concurrent.futures.Executor):
+    """A `concurrent.futures.Executor` for functions defined in cells, with or without TensorFlow.
+
+    >>> import nbrollout as nbr
+    >>> with nbr.Executor(2) as executor:
+    ...     list(executor.map(lambda x: x * x, range(4)))
+    [0, 1, 4, 9]
+
+    Args:
+        max_workers: How many tasks run at once. By default, as many as a pool would have workers.
+        backend: As for `RolloutPool`. "auto" spawns, and moves to the fork server when a task needs TensorFlow.
+        initializer: Called with `initargs` in each worker, replacements included, before its first task. Tasks see
+            the globals that it assigns or changes.
+        timeout: Seconds that one call may take before its worker is replaced and it fails with `WorkerTimeout`.
+        memory_limit: Bytes, or text such as "2GB", above which a worker is replaced between tasks.
+        gpu: Lets workers use the GPU, which is otherwise hidden from them.
+    """
+
+    __module__ = "nbrollout"
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        backend: str = "auto",
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        timeout: float | None = None,
+        memory_limit: float | str | None = None,
+        gpu: bool = False,
+    ) -> None:
+        self._anchor, needs_tensorflow = None, False
+        self._setup: tuple[Brief, ...] = ()
+        arguments = {"initargs": list(initargs)}
+        if initializer is not None:
+            _check_callable("initializer", initializer)
+            self._anchor = calls.anchor_for(initializer)
+            parcel = transfer.pack((self._anchor, initializer, arguments), "initializer")
+            self._setup = (Brief("initialized", True, calls.Initialize(parcel)),)
+            needs_tensorflow = parcel.needs_tensorflow
+        elif arguments["initargs"]:
+            raise ValueError("initargs was given without an initializer to pass them to.")
+        chosen = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
+        self._dispatcher = Dispatcher(
+            backends.count_workers(
+                max_workers, backend=chosen, most=None, needs_tensorflow=needs_tensorflow, name="max_workers"
+            ),
+            is_auto=backend == "auto",
+            # A script waits for its futures, as with any executor. A kernel's restart must not.
+            holds_exit=kernel_shell() is None,
+            backend=chosen,
+            title="Executor",
+            timeout=timeout,
+            memory_limit=memory_limit,
+            gpu=gpu,
+        )
+        # Tasks run while the user does other things, and a progress bar would land in the middle of those.
+        self._start(self._dispatcher.supervisor, progress=False, when_dropped=self._dispatcher.finish)
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> concurrent.futures.Future[_T]:
+        """Schedules `fn(*args, **kwargs)`, with the arguments and the globals that `fn` reads as they are now.
+
+        Raises `TransferError` at once if any of them can't be sent.
+        """
+        _check_callable("The first argument of submit", fn)
+        self._dispatcher.refuse_if_finishing()
+        parcel = transfer.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
+        job = Job(Promise(self._watch.tick), calls.Invoke(parcel), self._setup, parcel.needs_tensorflow)
+        self._dispatcher.add([job])
+        return job.promise
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """The results of `fn` for each item, in order. `fn` is packed once, and sent once to each worker.
+
+        Args:
+            timeout: Seconds, from now, after which asking for a result that isn't there raises `TimeoutError`.
+            chunksize: How many items a worker gets at a time.
+            buffersize: How many chunks may be ahead of the caller. By default the iterables are read at once.
+        """
+        _check_callable("The first argument of map", fn)
+        chunksize = checks.count("chunksize", chunksize)
+        buffersize = None if buffersize is None else checks.count("buffersize", buffersize)
+        deadline = None if timeout is None else monotonic() + timeout
+        dispatcher, anchor, attend = self._dispatcher, self._anchor, self._watch.tick
+        dispatcher.refuse_if_finishing()
+        function = transfer.pack((anchor, fn), "the task")
+        briefs = (*self._setup, Brief("function", next(_map_numbers), calls.Adopt(function)))
+        items = zip(*iterables)
+        promises: deque[Promise] = deque()
+
+        def add(most: int | None) -> None:
+            jobs = []
+            for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
+                parcel = transfer.pack((anchor, {"items": chunk}), "the task")
+                needs_tensorflow = function.needs_tensorflow or parcel.needs_tensorflow
+                jobs.append(Job(Promise(attend), calls.Chunk(parcel), briefs, needs_tensorflow, len(chunk)))
+            if jobs:
+                promises.extend(job.promise for job in jobs)
+                dispatcher.add(jobs)
+
+        # While items are still to be read, the results keep this executor from being dropped and so shut down.
+        def results(kept: Executor | None) -> Iterator[_T]:
+            try:
+                while promises:
+                    chunk = promises[0].result(None if deadline is None else deadline - monotonic())
+                    promises.popleft()
+                    if kept is not None:
+                        add(1)
+                    yield from chunk
+            except KeyboardInterrupt:
+                dispatcher.abandon(promises)
+                raise
+            finally:
+                for promise in promises:
+                    promise.cancel()
+
+        add(buffersize)
+        return results(self if buffersize else None)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks, and ends the workers after the last. An interrupt of the wait ends them at once."""
+        try:
+            self._dispatcher.finish(cancel_waiting=cancel_futures)
+            while wait and not self._dispatcher.wait_for_end(0.1):
+                self._watch.tick()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Ends the workers now. Waiting futures are cancelled, and running ones fail with `CancelledError`."""
+        self._dispatcher.close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._supervisor.closed else ""
+        return f"<Executor: max_workers={self._supervisor.size}, backend={self.backend!r}{state}>"
+
+
+def _check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}. Pass f itself, and not f(...).")

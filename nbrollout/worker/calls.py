@@ -1,0 +1,153 @@
+"""The tasks that an `Executor` sends: calls of the user's functions, and the globals that its initializer sets up.
+
+Each parcel opens with a namespace of its own, so a function would never see what the initializer left in another.
+An anchor, an empty function over the notebook's namespace, travels in every parcel and shows where that copy is.
+"""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nbrollout import transfer
+from nbrollout.place import Blame, Cancelled, Place
+
+INITIALIZER = "the initializer"
+_EMPTY_CODE = compile("None", "<string>", "eval")
+Namespace = dict[str, Any]
+
+
+def anchor_for(initializer: Any) -> FunctionType:
+    while isinstance(initializer, functools.partial):
+        initializer = initializer.func
+    return FunctionType(_EMPTY_CODE, getattr(initializer, "__globals__", vars(sys.modules["__main__"])))
+
+
+@dataclass
+class _Desk:
+    """What one worker keeps between tasks."""
+
+    own: Namespace = field(default_factory=dict)
+    """The globals that the initializer assigned or changed. They stand in for the notebook's."""
+    home: Namespace = field(default_factory=dict)
+    mapped: tuple[Namespace, Callable[..., Any]] | None = None
+
+    @contextmanager
+    def lent_to(self, *namespaces: Namespace) -> Iterator[None]:
+        for namespace in (self.home, *namespaces):
+            namespace.update(self.own)
+        try:
+            yield
+        finally:
+            self.own |= {
+                name: namespace[name]
+                for namespace in (self.home, *namespaces)
+                for name, value in self.own.items()
+                if namespace.get(name, value) is not value
+            }
+
+
+@dataclass(frozen=True)
+class Initialize:
+    parcel: transfer.Parcel
+    """The anchor, the initializer and its arguments."""
+
+    def run(self, place: Place) -> None:
+        try:
+            with place.meter.patient():
+                namespace, initializer, arguments = _open(self.parcel)
+                before = {name: (value, _contents(value)) for name, value in namespace.items()}
+                initializer(*arguments["initargs"])
+                own = {
+                    name: value
+                    for name, value in namespace.items()
+                    if name not in before or value is not before[name][0] or _contents(value) != before[name][1]
+                }
+        except Cancelled:
+            raise
+        except BaseException as error:
+            raise Blame(INITIALIZER) from error
+        place.service = _Desk(own, namespace)
+
+
+@dataclass(frozen=True)
+class Invoke:
+    parcel: transfer.Parcel
+    """The anchor, a function and its arguments, packed together so that what they share stays shared."""
+
+    def run(self, place: Place) -> Any:
+        with place.meter.patient():
+            namespace, function, arguments = _open(self.parcel)
+        with _desk(place).lent_to(namespace):
+            return _counted(place, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
+
+
+@dataclass(frozen=True)
+class Adopt:
+    parcel: transfer.Parcel
+    """The anchor and the function that the following chunks are for."""
+
+    def run(self, place: Place) -> None:
+        desk = _desk(place)
+        desk.mapped = None
+        with place.meter.patient():
+            desk.mapped = _open(self.parcel)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    parcel: transfer.Parcel
+    """The anchor and the arguments of several calls."""
+
+    def run(self, place: Place) -> Sequence[Any]:
+        desk = _desk(place)
+        assert desk.mapped is not None
+        home, function = desk.mapped
+        with place.meter.patient():
+            namespace, arguments = _open(self.parcel)
+        results = []
+        for item in arguments["items"]:
+            with desk.lent_to(home, namespace):
+                results.append(_counted(place, functools.partial(function, *item)))
+        return results
+
+
+def _desk(place: Place) -> _Desk:
+    place.service = desk = place.service or _Desk()
+    return desk
+
+
+def _open(parcel: transfer.Parcel) -> Any:
+    anchor, *rest = parcel.open()
+    namespace = anchor.__globals__ if anchor else {}
+    is_shared_already = getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+    return {} if is_shared_already else namespace, *rest
+
+
+def _counted(place: Place, call: Callable[[], Any]) -> Any:
+    meter = place.meter
+    if meter.attention:
+        meter.attend()
+    meter.beat += 1
+    try:
+        return call()
+    finally:
+        meter.steps += 1
+        meter.done += 1
+
+
+def _contents(value: object) -> bytes | None:
+    """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
+    if isinstance(value, FunctionType | ModuleType | type):
+        return None
+    digest = hashlib.sha256()
+    try:
+        for frame in transfer.encode(value, "a global"):
+            digest.update(frame)
+    except Exception:  # It did arrive, so something that can't travel has been put in it since.
+        return None
+    return digest.digest()
