@@ -6,8 +6,8 @@
 A saved widget is "model not found", and a notebook run headless is saved the instant its last cell ends. So between
 cells the output is always a still; work that carries on there moves the dashboard by replacing the still.
 
-Drawing happens in the caller's thread, on `tick`, since some front ends ignore other threads; and in a thread that
-lasts while the report is active, for when the caller is busy with something else.
+Drawing happens in the caller's thread, on `tick`, since some front ends ignore other threads; and in a thread of its
+own, for when the caller is busy with something else. At rest that thread sends nothing unless a worker's state changes.
 """
 
 import contextvars
@@ -16,48 +16,47 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from nbrollout.runtime.status import Report
+from nbrollout.runtime.status import Report, State
+from nbrollout.view.host import Shield
 from nbrollout.view.page import Page
 from nbrollout.view.text import report_text
 from nbrollout.view.widget import Dashboard
 
-SHARE_OF_A_CORE = 0.01
+SHARE_OF_A_CORE = 0.015
 SHORTEST_PAUSE = 0.5
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Painter:
-    def __init__(
-        self,
-        report: Callable[[], Report],
-        shell: Any,
-        display: Callable[[], None],
-        shielded: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, report: Callable[[], Report], shell: Any, display: Callable[[], None], shield: Shield) -> None:
         self.widget = Dashboard(display)
         self.in_notebook = shell is not None
-        self._report = report
-        self._shell = shell
-        self._shielded = shielded
+        self._report, self._shell, self._shield = report, shell, shield
         # Re-entrant, because the garbage collector may close the pool in the middle of a paint.
         self._lock = threading.RLock()
+        self._drawing = False
         self._context = contextvars.copy_context()
-        self._thread: threading.Thread | None = None
+        self._page: Page | None = None
         self._display_id: str | None = None
-        self._live = False
+        self._live = self._ticked = self._closed = False
         self._in_cell = True
-        self._hooked = False
-        self._looks = itertools.count()
-        self._newest = -1
-        self._wakes = 0
-        self._cost = 0.0
-        self._due = 0.0
-        with shielded():
-            self._hook(True)
-            if self._paint().active:
-                self._follow()
+        self._looks, self._newest = itertools.count(), -1
+        self._cost = self._due = 0.0
+        self._stop: SimpleQueue[None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="nbrollout_dashboard", daemon=True)
+        self._hooks = {"pre_run_cell": self._cell_began, "post_run_cell": self._cell_ended} if shell else {}
+        for event, hook in self._hooks.items():
+            shell.events.register(event, hook)
+        with shield:
+            self._look()
+        # The first paint pays for warming up, which says nothing of the next.
+        self._cost, self._due = 0.0, time.monotonic() + SHORTEST_PAUSE
+        if not self._closed:
+            self._thread.start()
 
     def show(self) -> None:
         """Add the dashboard to the running cell's output. All its outputs share an id, and so change together."""
@@ -65,102 +64,108 @@ class Painter:
         with self._lock:
             self._context = contextvars.copy_context()
             self._display_id = self._display_id or uuid.uuid4().hex
-            page = Page(report)
-            self.widget.paint(page)
-            self._publish(page, live=self._in_cell and not report.closed, update=False)
-        if report.active:
-            self._follow()
+            self._draw(report, update=False)
 
     def tick(self) -> None:
-        self._follow()
+        if not self._ticked:
+            self._ticked = True
+            # A cell that is over in a moment shouldn't flash from still to widget and back.
+            self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 2)
         if time.monotonic() >= self._due:
-            self._paint()
+            self._look()
 
     def settle(self) -> None:
-        if self._report().closed:
-            self._paint()
-        else:
+        if not self._report().closed:
             self.tick()
+            return
+        try:
+            self._look()
+        finally:
+            # If this came in the middle of a paint, the last one falls to the thread.
+            self._stop.put(None)
+            if self._closed and self._thread.is_alive() and self._thread is not threading.current_thread():
+                self._thread.join(1.0)
 
     def _cell_began(self, *_: Any) -> None:
         with self._lock:
-            self._in_cell = True
+            self._in_cell, self._ticked = True, False
             self._context = contextvars.copy_context()
 
     def _cell_ended(self, *_: Any) -> None:
         with self._lock:
             self._in_cell = False
-            stale = self._live or self._thread is not None
-        if stale:
-            with self._shielded():
-                self._paint()
-
-    def _hook(self, wanted: bool) -> None:
-        if self._shell is not None and wanted != self._hooked:
-            self._hooked = wanted
-            change = self._shell.events.register if wanted else self._shell.events.unregister
-            change("pre_run_cell", self._cell_began)
-            change("post_run_cell", self._cell_ended)
-
-    def _follow(self) -> None:
-        with self._lock:
-            self._wakes += 1
-            if self._thread is None or not self._thread.is_alive():
-                # A cell that is over in a moment shouldn't flash from still to widget and back.
-                self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 2)
-                self._thread = threading.Thread(target=self._run, name="nbrollout-dashboard", daemon=True)
-                self._thread.start()
+        with self._shield:
+            self._look()
 
     def _run(self) -> None:
-        while True:
+        while not self._closed:
             # A little late, so that where ticks are coming they do the painting.
-            time.sleep(max(0.0, self._due - time.monotonic()) + 0.15)
-            if time.monotonic() < self._due:
-                continue
-            wakes, active = self._wakes, False
-            with self._shielded():
-                active = self._paint(wake=False).active
-            with self._lock:
-                # A call that began after the report was taken is counting on this thread.
-                if not active and wakes == self._wakes:
-                    self._thread = None
-                    return
+            with suppress(Empty):
+                self._stop.get(timeout=max(0.0, self._due - time.monotonic()) + 0.15)
+                self._due = 0.0
+            if time.monotonic() >= self._due:
+                with self._shield:
+                    self._look()
 
-    def _paint(self, *, wake: bool = True) -> Report:
+    def _look(self) -> None:
+        """Takes a report, and draws it unless it has nothing new."""
+        if self._closed:
+            return
         began = time.thread_time()
         self._due = time.monotonic() + self._pause()
         look = next(self._looks)
         # Outside the lock: the caller of `tick` may hold one that the report needs.
         report = self._report()
         with self._lock:
-            if look > self._newest:
-                self._newest = look
-                # ipykernel 7 finds the cell that a message belongs to in the context, which other threads lack.
-                self._context.copy().run(self._draw, report, wake)
-            self._cost += (time.thread_time() - began - self._cost) / 2
+            if self._closed or self._drawing or look < self._newest:
+                return
+            self._newest = look
+            settled = self._page is not None and not report.active and _gist(report) == _gist(self._page.report)
+            if settled and (self._in_cell or not self._live):
+                return
+            # ipykernel 7 finds the cell that a message belongs to in the context, which other threads lack.
+            self._context.copy().run(self._draw, report, update=True)
+            self._cost += (time.thread_time() - began - self._cost) / 4
             self._due = time.monotonic() + self._pause()
-        return report
 
     def _pause(self) -> float:
         return max(SHORTEST_PAUSE, self._cost / SHARE_OF_A_CORE)
 
-    def _draw(self, report: Report, wake: bool) -> None:
-        page = Page(report)
-        self.widget.paint(page)
-        if self._display_id is not None:
-            working = wake or report.call is not None or any(worker.state == "running" for worker in report.workers)
-            live = self._in_cell and not report.closed and (self._live or working)
-            if not (live and self._live):
-                self._publish(page, live=live, update=True)
-        if report.closed:
-            self._hook(False)
+    def _draw(self, report: Report, *, update: bool) -> None:
+        try:
+            self._drawing = True
+            page = Page(report, self._page)
+            self.widget.paint(page)
+            if self._display_id is not None:
+                working = self._ticked or any(worker.state == State.RUNNING for worker in report.workers)
+                live = self._in_cell and not (report.closed or self._closed) and (self._live or working or not update)
+                if not (update and live and self._live):
+                    self._publish(page, live=live, update=update)
+            self._page = page
+        finally:
+            self._drawing = False
+            if report.closed and not self._closed:
+                self._release()
 
     def _publish(self, page: Page, *, live: bool, update: bool) -> None:
         bundle: dict[str, Any] = {"text/plain": report_text(page.report), "text/html": page.still()}
         if live:
-            view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-            bundle["application/vnd.jupyter.widget-view+json"] = view
+            bundle[_WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
         # Set first: after an interrupt here, a needless still does less harm than a widget left in the file.
         self._live = self._live or live
         self._shell.display_pub.publish(bundle, {}, transient={"display_id": self._display_id}, update=update)
         self._live = live
+
+    def _release(self) -> None:
+        self._closed = True
+        self._stop.put(None)
+        hooks, self._hooks = self._hooks, {}
+        for event, hook in hooks.items():
+            self._shell.events.unregister(event, hook)
+        self.widget.release()
+
+
+def _gist(report: Report) -> object:
+    """What is worth a message even at rest. Memory drifts for ever, so it is left out."""
+    workers = [(worker.state, worker.pid, worker.steps, worker.restarts) for worker in report.workers]
+    return workers, report.engine, report.last_error, report.active, report.closed, report.call is None

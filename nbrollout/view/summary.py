@@ -17,5 +17,6 @@ def table_html(title: str, rows: Sequence[tuple[str, str]]) -> str:
     )
     return (
         f'<div><div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
-        f'<table style="border-collapse:collapse;table-layout:auto;margin:0 0 6px 0;font-size:13px">{body}</table></div>'
+        f'<table style="border-collapse:collapse;table-layout:auto;margin:0 0 6px 0;font-size:13px">'
+        f"{body}</table></div>"
     )

@@ -59,6 +59,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends: a traceback says where at its start and what at its end."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def limit_name(report: Report) -> str:
+    size, source = memory(report.memory_limit), report.memory_limit_source
+    return f"the {size} MEM_LIMIT" if source == "MEM_LIMIT" else f"the {source}'s {size}"
+
+
 def facts(report: Report) -> list[str]:
     """What the workers are, in a few phrases."""
     envs = sum(worker.envs for worker in report.workers)

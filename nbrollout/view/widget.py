@@ -14,16 +14,23 @@ class Dashboard(ipywidgets.VBox):
 
     def __init__(self, display: Callable[[], None]) -> None:
         self._display = display
-        self._parts = {name: ipywidgets.HTML() for name in Page.PARTS}
-        for name, part in self._parts.items():
-            # The part that scrolls is the widget, not its content, so that a repaint keeps the place.
-            part.add_class(f"nbr-{name}")
-        super().__init__([ipywidgets.HTML(stylesheet()), *self._parts.values()])
-        self.add_class("nbr-root")
+        # The part that scrolls is the widget, not its content, so that a repaint keeps the place.
+        self._parts = {name: ipywidgets.HTML(_dom_classes=[f"nbr-{name}"]) for name in Page.PARTS}
+        self._own = [ipywidgets.HTML(stylesheet()), *self._parts.values()]
+        super().__init__(self._own, _dom_classes=["nbr-root"])
 
     def paint(self, page: Page) -> None:
         for name, html in page.parts(still=False).items():
             self._parts[name].value = html
+
+    def release(self) -> None:
+        """Closes every comm. A widget's layout and style are widgets too, and ipywidgets keeps each until closed."""
+        for widget in (self, *self._own):
+            for each in (widget, widget.layout, getattr(widget, "style", None)):
+                if each is not None:
+                    each.close()
+        # ipywidgets 7 hides this method when it closes a widget, and a closed pool still has its picture to show.
+        vars(self).pop("_ipython_display_", None)
 
     def _ipython_display_(self, **_: Any) -> None:
         self._display()

@@ -1,0 +1,164 @@
+"""A real JupyterLab, on loopback with a token, in a real Chromium."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+CHROMIUM_ARGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+PATIENCE = 90
+_SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+    "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
+}
+_SERVER_OPTIONS = [
+    "--no-browser",
+    "--allow-root",
+    "--expose-app-in-browser",
+    "--ServerApp.ip=127.0.0.1",
+    "--ServerApp.port=0",
+    "--LabApp.news_url=None",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+]
+
+
+def until(condition, what, pause=time.sleep):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
+        pause(0.2)
+    return value
+
+
+class Notebook:
+    """One notebook, open in a tab of its own."""
+
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+        self.messages = []
+        """The frames that the kernel has sent to this tab."""
+        self.errors = []
+        page.on("websocket", self._listen)
+        page.on("pageerror", lambda error: self.errors.append(error))
+
+    def _listen(self, socket):
+        if "/channels" in socket.url:
+            socket.on("framereceived", lambda frame: self.messages.append(frame))
+
+    def command(self, name):
+        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+
+    def output(self, index):
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def start(self, index):
+        self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+        self.command("notebook:run-cell")
+
+    def finish(self, index):
+        prompt = self.cell(index).locator(".jp-InputPrompt")
+        self.until(lambda: any(letter.isdigit() for letter in prompt.inner_text()), f"cell {index} to end")
+
+    def run(self, index):
+        self.start(index)
+        self.finish(index)
+        text = self.output(index).inner_text()
+        assert "Traceback (most recent call last)" not in text, text
+        return text
+
+    def until(self, condition, what):
+        return until(condition, what, lambda seconds: self.page.wait_for_timeout(1000 * seconds))
+
+    def save(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+        return json.loads(self.path.read_text(encoding="utf-8"))
+
+    def close(self):
+        """Ends the kernel too, so that nothing can be fetched from it when the file is next opened."""
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.page.close()
+
+
+class Lab:
+    def __init__(self, browser, url, token, folder):
+        self.browser, self.folder, self._url, self._token = browser, folder, url, token
+
+    def create(self, name, cells, **options):
+        import nbformat
+
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        nbformat.write(notebook, self.folder / name)
+        return self.open(name, **options)
+
+    def open(self, name, *, width=1200, height=1100, dark=False, scale=1):
+        page = self.browser.new_page(
+            viewport={"width": width, "height": height},
+            color_scheme="dark" if dark else "light",
+            device_scale_factor=scale,
+        )
+        page.set_default_timeout(1000 * PATIENCE)
+        notebook = Notebook(page, self.folder / name)
+        page.goto(f"{self._url}lab/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self._token}")
+        page.wait_for_function(
+            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+        page.evaluate("() => jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        page.locator("#jupyterlab-splash").wait_for(state="detached")
+        return notebook
+
+
+@contextlib.contextmanager
+def running_lab(home: Path):
+    """Keeps all of Jupyter's state, its record of trusted notebooks included, under `home`."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    pytest.importorskip("jupyterlab")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed.")
+    folder, token = home / "notebooks", secrets.token_hex(16)
+    folder.mkdir(parents=True)
+    places = ["JUPYTER_CONFIG", "JUPYTER_DATA", "JUPYTER_RUNTIME", "JUPYTERLAB_SETTINGS", "JUPYTERLAB_WORKSPACES"]
+    environ = {**os.environ, **{f"{place}_DIR": str(home / place) for place in places}}
+    environ |= {"IPYTHONDIR": str(home / "ipython"), "JUPYTER_TOKEN": token}
+    for plugin, settings in _SETTINGS.items():
+        file = home / "JUPYTERLAB_SETTINGS" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+    with (home / "server.log").open("w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *_SERVER_OPTIONS]
+        server = subprocess.Popen(command, cwd=folder, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def address():
+        assert server.poll() is None, (home / "server.log").read_text()
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((home / "JUPYTER_RUNTIME" / f"jpserver-{server.pid}.json").read_text())["url"]
+
+    try:
+        with playwright.sync_playwright() as driver:
+            browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_ARGS)
+            yield Lab(browser, until(address, "JupyterLab to start"), token, folder)
+            browser.close()
+    finally:
+        family = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(15)
+        server.kill()
+        server.wait()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
