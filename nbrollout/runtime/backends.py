@@ -32,7 +32,11 @@ def resolve(backend: str, *, needs_tensorflow: bool) -> str:
     return "forkserver" if needs_tensorflow and sys.platform == "linux" else "spawn"
 
 
-def opener(backend: str) -> Opener:
+def opener(backend: str, *, gpu: bool = False) -> Opener:
+    if backend == "ray":
+        from nbrollout.runtime import ray_link
+
+        return ray_link.Crew(worker_settings(gpu=gpu), gpu=gpu)
     if backend == "spawn":
         from nbrollout.runtime import spawn
 
@@ -50,6 +54,10 @@ def count_workers(
     asked: int | None, *, backend: str, most: int | None, needs_tensorflow: bool, name: str = "num_workers"
 ) -> int:
     """How many workers to start, given that more than `most` would have nothing to do."""
+    if backend == "ray":
+        from nbrollout.runtime import ray_cluster
+
+        return ray_cluster.count_workers(asked, most, name)
     cap = limits.worker_cap()
     if asked is not None:
         asked = checks.count(name, asked)

@@ -60,6 +60,7 @@ class Worker:
         self.first_memory: int | None = None
         self.patient = True
         self.still_for = self.cancelled_for = 0.0
+        self.timed_out_after: float | None = None
         self.stack = ""
         self.dump: list[str] = []
         """What faulthandler printed because native code held the GIL."""

@@ -58,7 +58,7 @@ class Supervisor:
         most_bytes = None if memory_limit is None else limits.parse_bytes(memory_limit, "memory_limit")
         self.backend, self.size = backend, len(envs_per_worker)
         self.observer: Observer | None = None
-        self._briefing, self._opener = briefing, backends.opener(backend)
+        self._briefing, self._opener = briefing, backends.opener(backend, gpu=gpu)
         environ = {**os.environ, **backends.worker_settings(gpu=gpu)}
         self._greeting = Greeting(0, 0, timeout, backends.search_path(), os.getcwd(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
@@ -159,11 +159,11 @@ class Supervisor:
                 if monotonic() - self._ticked_at > 2 * PULSE_SECONDS:
                     self.tick()
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket, *, tries: int = 1) -> Any:
         """What a done ticket's task returned; or raises what became of it."""
         worker, reply = ticket.worker, ticket.reply
         if reply is None:
-            raise self._mourn(worker, tries=1)
+            raise self._mourn(worker, tries)
         if reply.kind == Kind.RESULT:
             return transfer.decode(reply.parts[0])
         if reply.kind == Kind.CANCELLED:
@@ -247,6 +247,8 @@ class Supervisor:
     def _mourn(self, worker: Worker, tries: int) -> Exception:
         """The error for a worker that ended without answering. Having been raised, it needs no warning later."""
         worker.reported = True
+        if worker.verdict and worker.timed_out_after:  # From another machine, its dump comes only after its death.
+            worker.verdict = reports.timed_out(worker, worker.timed_out_after)
         error, worker.verdict = worker.verdict or reports.died(worker, tries), None
         return error
 

@@ -44,6 +44,7 @@ class Watchdog:
             if worker.cancelled_for > CANCEL_SECONDS:
                 worker.kill(dismissal="did not stop the work that was called off")
             elif allowed and worker.still_for > allowed + 3 * PULSE_SECONDS:
+                worker.timed_out_after = allowed
                 worker.kill(verdict=reports.timed_out(worker, allowed))
             elif self.memory_limit and worker.usage.memory_bytes > 2 * self.memory_limit:
                 worker.kill(verdict=_too_big(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}"))

@@ -1,0 +1,300 @@
+"""The ray backend: each worker is an actor, and each link has a thread that makes all of its calls to Ray.
+
+    caller ── send, cancel ──▶ link thread ── give ──▶ actor ──▶ serve loop
+                                    └── big parts, once for all links ──▶ object store ──▶ actor
+    listener ◀──────────────── link thread ◀── take ── actor ◀── replies, pulses, output
+
+One `take` is always under way, so its failure is how a death is noticed. The thread waits on futures and never inside
+Ray, where the user's `ray.shutdown()` would pull the ground from under it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any
+
+from nbrollout import system
+from nbrollout.errors import WorkerError
+from nbrollout.runtime import ray_cluster
+from nbrollout.runtime.gauge import Gauge
+from nbrollout.runtime.link import Listener, Usage
+from nbrollout.runtime.ray_cargo import Cargo
+from nbrollout.runtime.ray_cluster import ray
+from nbrollout.worker import ray_actor, ray_journal
+from nbrollout.worker.messages import PULSE_SECONDS, Greeting, Kind, Packet
+
+_START_SECONDS = 300.0
+_LAST_WORDS_SECONDS = 20.0
+_PULSES_PER_SECOND = 200
+"""From all workers together: each costs the driver a call."""
+_CRASHES = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+}
+
+
+class _Ended(Exception):
+    def __init__(self, how: str, error: Exception | None = None) -> None:
+        self.how, self.error = how, error
+
+
+class _Stored:
+    """Something that several workers may need. The first link to send it puts it in the object store."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original  # Held also so that its id stays its own.
+        self._lock = threading.Lock()
+        self._ref: tuple[object, Any] = None, None
+
+    def ref(self, session: object) -> Any:
+        with self._lock:
+            if self._ref[0] != session:
+                value = self._original
+                self._ref = session, ray.put(value if isinstance(value, dict) else ray_actor.as_arrays(value))
+            return self._ref[1]
+
+
+class Crew:
+    """Opens one supervisor's links, and holds what they share."""
+
+    def __init__(self, settings: dict[str, str], *, gpu: bool) -> None:
+        ray_cluster.connect()
+        self.settings, self.gpu = settings, gpu
+        self.versions = ray_actor.versions()
+        self.size = 0
+        self._cargo = Cargo()
+        self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
+        self.files()
+
+    def __call__(self, greeting: Greeting, listener: Listener) -> "RayLink":
+        self.size = max(self.size, greeting.index + 1)
+        # The notebook's paths mean nothing on another node, and its variables may hold secrets.
+        return RayLink(dataclasses.replace(greeting, path=(), cwd="", environ=self.settings), listener, self)
+
+    def stored(self, original: Any) -> _Stored:
+        return self._stored.setdefault(id(original), _Stored(original))
+
+    def files(self) -> _Stored:
+        return self.stored(self._cargo.files())
+
+
+class RayLink:
+    def __init__(self, greeting: Greeting, listener: Listener, crew: Crew) -> None:
+        self.host: str | None = None
+        self._greeting, self._listener, self._crew = greeting, listener, crew
+        self._session = ray_cluster.session()
+        self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._actor: Any = None
+        self._node = self._folder = self._crash = ""
+        self._files: _Stored | None = None
+        self._in_use: list[Any] = []
+        self._usage, self._read_to, self._heard_at = Usage(), 0, monotonic()
+        self._is_ready = self._is_stopping = False
+        self._kills = 0
+        self._thread = threading.Thread(target=self._keep, name="nbrollout_ray", daemon=True)
+        self._thread.start()
+
+    def send(self, packet: Packet) -> None:
+        parts = [
+            [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._crew.stored(part)
+            for part in packet.parts
+        ]
+        self._steps.put(functools.partial(self._give, packet.kind, packet.number, self._crew.files(), parts))
+
+    def cancel(self, number: int) -> None:
+        self._steps.put(lambda: self._actor.cancel.remote(number))
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._steps.put(lambda: self._give(Kind.STOP, 0, self._files, [])) if self._is_ready else self.kill()
+
+    def kill(self) -> None:
+        self._kills += 1
+        self._steps.put(lambda: None)
+
+    def join(self, seconds: float) -> bool:
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def poll(self) -> Usage:
+        return self._usage
+
+    def _keep(self) -> None:
+        try:
+            with contextlib.ExitStack() as held:
+                self._live(held)
+        except _Ended as ending:
+            how, error = ending.how, ending.error
+        except Exception as trouble:
+            how, error = f"could not be started or reached ({trouble})", None
+        self._actor = self._files = None
+        self._in_use, self._steps = [], SimpleQueue()
+        self._listener.ended(how, error)
+
+    def _live(self, held: contextlib.ExitStack) -> None:
+        crew, greeting = self._crew, self._greeting
+        slot = ray_cluster.reserve(
+            crew, greeting.index, gpu=crew.gpu, is_replacement=greeting.restarts > 0, check=self._check
+        )
+        held.callback(ray_cluster.release, slot, crew)
+        self._check()
+        self._actor = _remote(ray_actor.Host, self._session).options(
+            num_cpus=0,  # The slot holds the CPU, and so can be shared.
+            num_gpus=int(crew.gpu),
+            max_concurrency=4,
+            max_restarts=0,
+            enable_task_events=False,
+            runtime_env={"env_vars": crew.settings},  # Math libraries read these as they load.
+            scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(slot.group),
+        ).remote()  # fmt: skip
+        try:
+            self._start()
+            while True:
+                with contextlib.suppress(Empty):
+                    step = self._steps.get(timeout=1.0)
+                    self._check()
+                    step()
+                    del step
+                self._check()
+        except ray.exceptions.RayError as error:
+            self._end_actor()
+            self._fetch_last_words()
+            raise self._explain(error) from None
+        except BaseException:
+            # While native code holds the GIL, the dump that says where can't be sent.
+            was_silenced = self._in_use and monotonic() - self._heard_at > self._pause() + 2 * PULSE_SECONDS
+            self._end_actor()
+            if was_silenced:
+                self._fetch_last_words()
+            raise
+
+    def _check(self, kills_allowed: int = 0) -> None:
+        if self._session is None or ray_cluster.session() != self._session:
+            advice = WorkerError("Ray has been shut down. Run ray.init() again, and the next call starts new workers.")
+            raise _Ended("ended when Ray was shut down", None if ray_cluster.session() else advice)
+        if self._kills > kills_allowed:
+            raise _Ended("was stopped")
+
+    def _result(self, ref: Any, seconds: float, kills_allowed: int = 0) -> Any:
+        future, deadline = ref.future(), monotonic() + seconds
+        while not future.done():
+            with contextlib.suppress(TimeoutError):
+                future.exception(PULSE_SECONDS)
+            self._check(kills_allowed)
+            if not future.done() and monotonic() > deadline:
+                raise TimeoutError(f"Ray gave no answer in {seconds:g} s")
+        return future.result()
+
+    def _start(self) -> None:
+        found = self._result(self._actor.describe.remote(), _START_SECONDS)
+        self.host, self._node = found["host"], found["node"]
+        ours = self._crew.versions
+        if unlike := {
+            name: version for name, version in found["versions"].items() if ours.get(name, version) != version
+        }:
+            theirs, here = (", ".join(f"{name} {side[name]}" for name in unlike) for side in (unlike, ours))
+            raise self._unfit(f"The Ray node {self.host} has {theirs}, and the notebook has {here}.")
+        self._folder = self._result(self._actor.start.remote(self._greeting, Gauge), _START_SECONDS)
+        self._listen()
+
+    def _unfit(self, what: str) -> _Ended:
+        wanted = f"nbrollout=={self._crew.versions['nbrollout']}"
+        return _Ended(
+            "could not start", WorkerError(f"{what} Install the notebook's versions ({wanted}) on every node.")
+        )
+
+    def _pause(self) -> float:
+        longest = min(2.0, (self._greeting.timeout or 8.0) / 4)
+        return max(PULSE_SECONDS, min(self._crew.size / _PULSES_PER_SECOND, longest))
+
+    def _when_done(self, ref: Any, step: Callable[[Future[Any]], Any]) -> None:
+        steps = self._steps
+        ref.future().add_done_callback(lambda future: steps.put(functools.partial(step, future)))
+
+    def _listen(self) -> None:
+        self._when_done(self._actor.take.remote(self._pause()), self._hear)
+
+    def _give(self, kind: int, number: int, files: _Stored | None, parts: list[Any]) -> None:
+        new_files, self._files = None if files is self._files else files, files
+        self._in_use = parts or self._in_use  # Until the reply, so that links which send later find them stored.
+        arguments = [each.ref(self._session) if isinstance(each, _Stored) else each for each in (new_files, *parts)]
+        ref = self._actor.give.remote(int(kind), number, *arguments)
+        if any(isinstance(each, _Stored) for each in (new_files, *parts)):
+            self._when_done(ref, Future.result)  # Only fetching and unpacking can fail in a living actor.
+
+    def _hear(self, future: Future[ray_actor.News]) -> None:
+        news = future.result()
+        # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
+        vars(future).pop("object_ref", None)
+        self._usage, self._heard_at = news.usage, monotonic()
+        self._show(news.printed)
+        for packet in news.packets:
+            self._is_ready = True
+            if packet.kind != Kind.PULSE and packet.kind != Kind.READY:
+                self._in_use = []
+            self._listener.received(packet)
+        if news.has_stopped:
+            raise _Ended("was stopped" if self._is_stopping else "ended")
+        self._check()
+        self._listen()
+
+    def _show(self, entries: ray_journal.Entries) -> None:
+        self._read_to = entries.end
+        for line in entries.lines:
+            if isinstance(line, str):
+                self._crash = _CRASHES.get(line.removeprefix("Fatal Python error: "), self._crash)
+                self._listener.printed(line)
+            else:
+                self._listener.received(line)
+
+    def _end_actor(self) -> None:
+        with contextlib.suppress(Exception):
+            if ray_cluster.session() == self._session:
+                ray.kill(self._actor)
+                for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
+                    self._result(self._actor.cancel.remote(0), 2.0, kills_allowed=1 << 30)
+
+    def _fetch_last_words(self) -> None:
+        if self._folder and not self._is_stopping:
+            with contextlib.suppress(Exception):
+                self._check(kills := self._kills)
+                there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
+                task = _remote(ray_journal.last_words, self._session)
+                ref = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
+                    self._folder, self._read_to
+                )
+                self._show(self._result(ref, _LAST_WORDS_SECONDS, kills))
+
+    def _explain(self, error: Exception) -> _Ended:
+        text = re.sub(r"\x1b\[\d+m", "", str(error))
+        if not self._node and (missing := re.search(r"(ModuleNotFound|Import)Error: .*", text)):
+            return self._unfit(f"A Ray node could not import nbrollout ({missing[0]}).")
+        if hasattr(signal, self._crash):
+            return _Ended(f"on {self.host} {system.describe_exit(-getattr(signal, self._crash))}")
+        self._check(self._kills)
+        if self._node and not ray_cluster.is_alive(self._node):
+            return _Ended(f"was lost with its node, {self.host}")
+        if (
+            isinstance(error, ray.exceptions.RayActorError)
+            and self._node
+            and "OOM" not in text.partition("Some common")[0]
+        ):
+            return _Ended(f"on {self.host} was killed or exited (Ray doesn't report the signal or the code)")
+        return _Ended(f"could not be started or reached ({' '.join(text.split())[:600]})")
+
+
+@functools.lru_cache(maxsize=4)
+def _remote(definition: Any, session: object) -> Any:
+    """Made once, because Ray sends each new one to the whole cluster."""
+    return ray.remote(definition)

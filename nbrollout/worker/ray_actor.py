@@ -1,0 +1,145 @@
+"""The Ray actor that is one worker. The serve loop has a thread of it, and the actor's methods are its two queues."""
+
+import contextlib
+import faulthandler
+import glob
+import importlib
+import importlib.metadata
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import ray
+
+import nbrollout
+from nbrollout.worker import process
+from nbrollout.worker.messages import Frames, Greeting, Kind, Packet
+from nbrollout.worker.ray_journal import Entries, Journal
+
+# Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
+_LIBRARIES = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
+_IDLE_SECONDS = 2.0
+
+
+class News(NamedTuple):
+    printed: Entries
+    packets: list[Packet]
+    usage: Any
+    has_stopped: bool
+
+
+def versions() -> dict[str, str]:
+    found = {"Python": "{}.{}".format(*sys.version_info), "nbrollout": nbrollout.__version__}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[library] = importlib.metadata.version(library)
+    return found
+
+
+def as_arrays(frames: Frames) -> list[np.ndarray]:
+    """Ray moves an array's memory without pickling it."""
+    return [np.frombuffer(frame, np.uint8) for frame in frames]
+
+
+class Host:
+    def describe(self) -> dict[str, Any]:
+        """Answers in plain types, since it is asked before the two sides are known to be of one version."""
+        return {"host": socket.gethostname(), "node": ray.get_runtime_context().get_node_id(), "versions": versions()}
+
+    def start(self, greeting: Greeting, gauge: Callable[[int], Any]) -> str:
+        """Gives the folder that holds the worker's output and its copy of the user's modules."""
+        os.environ.update(greeting.environ)  # Ray has by now set some of them its own way.
+        self._folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
+        self._modules = os.path.join(self._folder, "modules")
+        os.mkdir(self._modules)
+        sys.path.insert(0, self._modules)
+        self._journal, self._gauge = Journal(self._folder), gauge(os.getpid())
+        self._inbox: SimpleQueue[Packet] = SimpleQueue()
+        self._cancels: SimpleQueue[int] = SimpleQueue()
+        self._outbox: deque[Packet] = deque()
+        self._urgent, self._stirred = threading.Event(), threading.Event()
+        self._has_stopped = False
+        faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
+        threading.Thread(target=self._serve, args=(greeting,), name="nbrollout_worker", daemon=True).start()
+        return self._folder
+
+    def give(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
+        """Ray has fetched `files` and any of the parts that were put in its object store."""
+        if files is not None:
+            self._unpack(files)
+        self._inbox.put(Packet(kind, number, parts))
+
+    def cancel(self, number: int) -> None:
+        self._cancels.put(number)
+
+    def take(self, pause: float) -> News:
+        """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
+        if not self._urgent.wait(pause):
+            self._stirred.wait(_IDLE_SECONDS)
+        self._urgent.clear()
+        self._stirred.clear()
+        has_stopped = self._has_stopped
+        packets = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        # A pulse says nothing that a later packet doesn't.
+        packets = [packet for packet in packets if packet.kind != Kind.PULSE or packet is packets[-1]]
+        news = News(self._journal.news(), packets, self._gauge.read(), has_stopped)
+        if has_stopped:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return news
+
+    def _serve(self, greeting: Greeting) -> None:
+        try:
+            process.serve(greeting, self._inbox.get, self._write, self._next_cancel)
+        except BaseException:
+            traceback.print_exc()
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        self._has_stopped = True
+        self._urgent.set()
+        self._stirred.set()
+
+    def _write(self, packet: Packet) -> None:
+        if packet.kind == Kind.OUTPUT:
+            self._journal.write(packet)
+        else:
+            self._outbox.append(packet._replace(parts=[as_arrays(part) for part in packet.parts]))
+            if packet.kind != Kind.PULSE:
+                self._urgent.set()
+        self._stirred.set()
+
+    def _next_cancel(self, seconds: float) -> int | None:
+        try:
+            return self._cancels.get(timeout=seconds)
+        except Empty:
+            return None
+
+    def _unpack(self, files: Mapping[str, bytes]) -> None:
+        for name, contents in files.items():
+            path = os.path.join(self._modules, *name.split("/"))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(contents)
+        # Bytecode would outlive an edit of the same length made within the same second.
+        for cache in glob.glob(os.path.join(glob.escape(self._modules), "**", "__pycache__"), recursive=True):
+            shutil.rmtree(cache, ignore_errors=True)
+        importlib.invalidate_caches()
+
+
+def _session_folder() -> str | None:
+    """Where Ray keeps its logs, so that what a killed worker leaves is cleared away with them."""
+    context = ray.get_runtime_context()
+    with contextlib.suppress(AttributeError):  # Older versions of Ray don't say.
+        if os.path.isdir(folder := os.path.join(context.get_temp_dir(), context.get_session_name())):
+            return folder
+    return None
