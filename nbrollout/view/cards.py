@@ -48,7 +48,7 @@ class Cards:
             for title, figure, chart in self._cards
         )
         names = [f"{style.swatch(color)}{label}" for color, label in zip(self._bands.colors, self._bands.labels)]
-        key = [f"{style.swatch(style.GREY)}kernel", style.dim("workers" if len(names) > 1 else "worker"), *names]
+        key = [style.dim("workers" if len(names) > 1 else "worker"), *names, f"{style.swatch(style.GREY)}kernel"]
         return (
             f'<div style="display:flex;flex-wrap:wrap;column-gap:10px;row-gap:10px">{cards}</div>'
             f"{style.row(key, gap=12, style='font-size:12px;padding:7px 2px 0 2px')}"

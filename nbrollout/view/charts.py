@@ -59,7 +59,7 @@ def line_chart(
     lines = _points(series, stacked)
     xs = np.concatenate([np.empty(0), *(x for x, _ in lines)])
     ys = np.concatenate([[0.0] * stacked, [limit[1]] if limit else [], *(y for _, y in lines)])
-    x_axis, y_axis = _Axis.over(xs, max(3, width // 80), snap=False), _Axis.over(ys, max(3, height // 55), snap=True)
+    x_axis, y_axis = _Axis.over(xs, max(4, width // 80), snap=False), _Axis.over(ys, max(3, height // 55), snap=True)
     colors = [escape(one.color or PALETTE[index % len(PALETTE)]) for index, one in enumerate(series)]
 
     margin = 8 + _LETTER * max(3, *(len(label) for _, label in y_axis.ticks))
@@ -78,10 +78,10 @@ def line_chart(
         return f'<line x1="{left:.1f}%" x2="{left + span:.1f}%" y1="{down(value)}.5" y2="{down(value)}.5" {style}/>'
 
     parts = [f'<text y="11">{escape(y_label)}</text>']
-    for value, label in y_axis.ticks:
+    for value, label in y_axis.ticks if len(xs) else [(y_axis.low, "")]:
         parts.append(rule(value, f'stroke="{INK}" opacity="{0.6 if value == y_axis.low else 0.2}"'))
         parts.append(f'<text x="{left:.1f}%" dx="-6" y="{down(value) + 4}" text-anchor="end">{label}</text>')
-    for value, label in x_axis.ticks:
+    for value, label in x_axis.ticks if len(xs) else []:
         parts.append(f'<text x="{across(value)}" y="{top + tall + 15}" text-anchor="middle">{label}</text>')
     parts.append(
         f'<text x="{left + span / 2:.1f}%" y="{top + tall + 30}" text-anchor="middle">{escape(x_label)}</text>'
@@ -94,7 +94,7 @@ def line_chart(
         if not points:
             continue
         if stacked:
-            parts.append(f'<path d="M{" ".join(points)} {floor}z" fill="{color}" opacity="0.82"/>')
+            parts.append(f'<path d="M{" ".join(points)} {floor}z" fill="{color}" opacity="0.92"/>')
             floor = " ".join(reversed(points))
         else:
             # A lone point is drawn as a dot: a thick line of no length.
@@ -125,14 +125,16 @@ def image_html(svg: str, alt: str, *, style: str = "max-width:100%") -> str:
     return f'<img src="data:image/svg+xml;base64,{data}" alt="{escape(alt)}" style="{escape(style)}">'
 
 
-def sparkline(values: np.ndarray, top: float, color: str, *, standalone: bool) -> str:
+def sparkline(values: Sequence[float], top: float, color: str, *, standalone: bool) -> str:
     """A word-sized chart from 0 to `top`."""
-    heights = 17 - 15 * np.nan_to_num(values / (top or 1)).clip(0, 1)
-    points = " ".join(_pairs(np.linspace(0, 60, len(values)), heights))
+    # Plain floats: for a few dozen points, and three lines a worker, NumPy's overhead would be most of a paint.
+    scale, across = 56 / (top or 1), 240 / max(len(values) - 1, 1)
+    heights = [68 - round(scale * value) if 0 < value <= top else 68 for value in values]
+    points = " ".join([f"{round(across * n)},{height}" for n, height in enumerate(heights)])
     namespace = ' xmlns="http://www.w3.org/2000/svg"' if standalone else ""
     # The sides and the base lie outside the picture, so one path is both the line and the shade under it.
-    path = f'<path d="M-2,20V{heights[0]:.0f}L{points}h2V20" stroke="{color}" fill="{color}30"/>' if points else ""
-    return f'<svg{namespace} width="60" height="18">{path}</svg>'
+    path = f'<path d="M-8,80V{heights[0]}L{points}H248V80" stroke="{color}" fill="{color}30"/>' if points else ""
+    return f'<svg{namespace} width="60" height="18" viewBox="0 0 240 72" stroke-width="5">{path}</svg>'
 
 
 @dataclass(frozen=True)

@@ -61,11 +61,11 @@ class Page:
         total = sum(parts(spent))
         names = ["env", "policy", "transfer", "waiting for the learner"]
         if self.report.unit != "steps":
-            names = [self.report.unit, "", "transfer", "waiting for work"]
+            names[0], names[3] = self.report.unit, "waiting for work"
         key = [
             f"{style.swatch(color)}{literal(name)} <b>{seconds / total:.0%}</b>"
             for name, color, seconds in zip(names, style.TIME_COLORS, parts(spent))
-            if name and total and (seconds or name != "policy")
+            if total and (seconds or name != "policy")
         ]
         title = '<span style="font-weight:600">Where the time goes</span>'
         legend = style.row(key, style="font-size:12px") if key else style.dim("nothing yet")

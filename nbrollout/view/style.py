@@ -32,6 +32,7 @@ BANDS = len(_RAMP)
 
 _STYLESHEET = f"""<style>
 .nbr-root {{container-type:inline-size;width:100%;max-width:1400px;font-variant-numeric:tabular-nums}}
+.nbr-root.widget-vbox {{box-sizing:border-box;padding-right:20px;max-width:1420px}}
 .nbr-root .widget-html {{display:block;margin:0;width:100%;flex:none}}
 .nbr-root .widget-html > .widget-html-content {{line-height:0}}
 .nbr-root .nbr-workers {{{SCROLL}}}

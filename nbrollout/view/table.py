@@ -34,8 +34,8 @@ def workers_html(report: Report, history: History, bands: Bands, *, still: bool)
 
     def add_sparks(name: str, values: np.ndarray, least_top: float = 0) -> None:
         values = binned(values, _SPARK_POINTS)
-        top = values.max(initial=least_top)
-        lines = [sparkline(each, top, color, standalone=still) for each, color in zip(values.T, colors)]
+        top = float(values.max(initial=least_top))
+        lines = [sparkline(each, top, color, standalone=still) for each, color in zip(values.T.tolist(), colors)]
         add("", 60, [image_html(line, name, style="max-width:none") for line in lines] if still else lines, _WIDE)
 
     add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], _LEFT)
@@ -44,7 +44,7 @@ def workers_html(report: Report, history: History, bands: Bands, *, still: bool)
         add("host", 80, [literal(worker.host or "–") for worker in workers], _LEFT)
     add("pid", 48, [style.dim(str(worker.pid or "–")) for worker in workers])
     if any(worker.envs for worker in workers):
-        add("envs", 34, [worker.envs for worker in workers])
+        add("envs", 34, [worker.envs for worker in workers], _WIDE)
     add(literal(report.unit), 72, [f"{worker.steps:,}" for worker in workers])
     add(f"{mean}{literal(report.unit)}/s", 84, [number(rate) for rate in rates])
     add_sparks("throughput over time", history.rate)
@@ -52,7 +52,7 @@ def workers_html(report: Report, history: History, bands: Bands, *, still: bool)
     add_sparks("CPU over time", history.cpu, 100)
     add("peak memory" if report.closed else "memory", 70, [memory(size) if size else "–" for size in sizes])
     add_sparks("memory over time", history.memory)
-    add("time", 56, [time_bar(worker.time_spent, 8) for worker in workers], _WIDE)
+    add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], _WIDE)
     add("restarts", 48, [f"<b>{worker.restarts}</b>" if worker.restarts else style.dim("0") for worker in workers])
 
     heading, *rows = (f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns))

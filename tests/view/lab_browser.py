@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -31,6 +32,15 @@ _SERVER_OPTIONS = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 ]
+_ADD_CELL = """source => {
+    const notebook = jupyterapp.shell.currentWidget.content, index = notebook.widgets.length - 1;
+    notebook.activeCellIndex = index;
+    jupyterapp.commands.execute("notebook:insert-cell-below");
+    const cell = notebook.widgets[index].model;
+    cell.sharedModel.setSource(source);
+    notebook.activeCellIndex = index;
+    return index;
+}"""
 
 
 def until(condition, what, pause=time.sleep):
@@ -48,9 +58,7 @@ class Notebook:
         self.page, self.path = page, path
         self.messages = []
         """The frames that the kernel has sent to this tab."""
-        self.errors = []
         page.on("websocket", self._listen)
-        page.on("pageerror", lambda error: self.errors.append(error))
 
     def _listen(self, socket):
         if "/channels" in socket.url:
@@ -65,20 +73,29 @@ class Notebook:
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea")
 
-    def start(self, index):
-        self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+    def start(self, source):
+        """Adds a cell and sets it running. Gives its index."""
+        index = self.page.evaluate(_ADD_CELL, textwrap.dedent(source).strip())
         self.command("notebook:run-cell")
+        return index
 
     def finish(self, index):
         prompt = self.cell(index).locator(".jp-InputPrompt")
-        self.until(lambda: any(letter.isdigit() for letter in prompt.inner_text()), f"cell {index} to end")
+        self.until(lambda: any(letter.isdigit() for letter in prompt.text_content()), f"cell {index} to end")
 
-    def run(self, index):
-        self.start(index)
+    def interrupt(self, index):
+        self.command("notebook:interrupt-kernel")
         self.finish(index)
-        text = self.output(index).inner_text()
-        assert "Traceback (most recent call last)" not in text, text
-        return text
+
+    def run(self, source):
+        """Adds a cell and runs it to its end, which must be a good one. Gives its index."""
+        index = self.start(source)
+        self.finish(index)
+        assert "Traceback (most recent call last)" not in self.text(index), self.text(index)
+        return index
+
+    def text(self, index):
+        return self.output(index).inner_text()
 
     def until(self, condition, what):
         return until(condition, what, lambda seconds: self.page.wait_for_timeout(1000 * seconds))
@@ -97,10 +114,10 @@ class Lab:
     def __init__(self, browser, url, token, folder):
         self.browser, self.folder, self._url, self._token = browser, folder, url, token
 
-    def create(self, name, cells, **options):
+    def create(self, name, **options):
         import nbformat
 
-        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(notebook, self.folder / name)
         return self.open(name, **options)
