@@ -8,20 +8,52 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
+    from nbrollout.policy.callables import Unbatched
+    from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
+    from nbrollout.policy.mlp import NumpyMLP
+    from nbrollout.policy.norm import RunningNorm
+    from nbrollout.pool import RolloutPool
+    from nbrollout.rollout.batch import Batch
+    from nbrollout.rollout.episodes import Episode, Episodes
+    from nbrollout.rollout.sources import Batched
+    from nbrollout.runtime.backends import warm_up
 
 __all__ = [
+    "Batch",
+    "Batched",
+    "Categorical",
+    "Deterministic",
+    "Episode",
+    "Episodes",
+    "EpsilonGreedy",
     "Executor",
+    "Gaussian",
+    "NumpyMLP",
+    "RolloutPool",
+    "RunningNorm",
+    "SquashedGaussian",
     "TransferError",
+    "Unbatched",
     "WorkerDied",
     "WorkerError",
     "WorkerTimeout",
     "WorkerWarning",
+    "warm_up",
 ]
 
 # Every worker imports this file on its way to the entry point, so a name is loaded only when it is asked for.
 _HOMES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
     "executor": ["Executor"],
+    "policy.callables": ["Unbatched"],
+    "policy.heads": ["Categorical", "Deterministic", "EpsilonGreedy", "Gaussian", "SquashedGaussian"],
+    "policy.mlp": ["NumpyMLP"],
+    "policy.norm": ["RunningNorm"],
+    "pool": ["RolloutPool"],
+    "rollout.batch": ["Batch"],
+    "rollout.episodes": ["Episode", "Episodes"],
+    "rollout.sources": ["Batched"],
+    "runtime.backends": ["warm_up"],
 }
 
 

@@ -53,6 +53,18 @@ class Leaf:
             )
         return cast
 
+    def fit_action(self, value: Any, what: str, count: int) -> np.ndarray:
+        """A batch of actions. Only a Box's may lie outside it, because those are clipped for the env."""
+        array, space = self.fit(value, what, (count,)), self.space
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise FloatingPointError(f"{self.name(what)} holds NaN.")
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            start = getattr(space, "start", 0)
+            size = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
+            if (outside := (array < start) | (array >= start + size)).any():
+                raise ValueError(f"{self.name(what)} holds {array[outside].flat[0]}, which is outside {space}.")
+        return array
+
 
 def _objects(values: Any, count: int, what: str) -> np.ndarray:
     if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
@@ -81,16 +93,18 @@ class Layout:
 
     def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
         """The leaves of a nested value, each checked."""
-        parts = []
-        for leaf in self.leaves:
-            part = value
-            try:
-                for key in leaf.path:
-                    part = part[key]
-            except (KeyError, IndexError, TypeError):
-                raise ValueError(f"There is no {leaf.name(what)}, which {self.space} needs.") from None
-            parts.append(leaf.fit(part, what, lead))
-        return parts
+        return [leaf.fit(self._part(value, leaf, what), what, lead) for leaf in self.leaves]
+
+    def fit_actions(self, value: Any, what: str, count: int) -> list[np.ndarray]:
+        return [leaf.fit_action(self._part(value, leaf, what), what, count) for leaf in self.leaves]
+
+    def _part(self, value: Any, leaf: Leaf, what: str) -> Any:
+        try:
+            for key in leaf.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(f"{leaf.name(what)} is missing, and {self.space} needs it.") from None
+        return value
 
     def samples(self, count: int) -> list[np.ndarray]:
         """The same few values every time, drawn without touching the space's own generator."""

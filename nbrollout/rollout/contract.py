@@ -43,7 +43,9 @@ def explained(error: BaseException) -> BaseException:
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         plainer = TypeError(_OLD_STEP)
     elif isinstance(error, TypeError) and "unpack non-iterable NoneType" in str(error) and _is_from_wrapper(error):
-        plainer = TypeError("step() returned None. End it with: return observation, reward, terminated, truncated, info")
+        plainer = TypeError(
+            "step() returned None. End it with: return observation, reward, terminated, truncated, info"
+        )
     else:
         return error
     return plainer.with_traceback(error.__traceback__)

@@ -1,6 +1,8 @@
 """The envs that one worker holds."""
 
 import contextlib
+import difflib
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +20,7 @@ def shares(count: int, workers: int) -> list[range]:
     """Which envs each worker holds: neighbours together, and as evenly as can be."""
     each, extra = divmod(count, workers)
     starts = [index * each + min(index, extra) for index in range(workers + 1)]
-    return [range(start, stop) for start, stop in zip(starts, starts[1:])]
+    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
 @dataclass(eq=False)
@@ -88,16 +90,19 @@ def close_quietly(env: Any) -> None:
         print(f"Closing {type(env).__name__} raised {error!r}")
 
 
-def holder_of(env: Any, name: str) -> Any:
-    """The outermost of an env and the envs that it wraps to have this attribute."""
+def layers_of(env: Any) -> list[Any]:
+    """An env and the envs that it wraps, outermost first."""
     layers = [env]
     while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
         layers.append(layers[-1].env)
+    return layers
+
+
+def holder_of(env: Any, name: str) -> Any:
+    layers = layers_of(env)
     for layer in layers:
         if hasattr(layer, name):
             return layer
-    import difflib
-
     near = difflib.get_close_matches(name, {each for layer in layers for each in dir(layer)}, 1)
     advice = f" Did you mean {near[0]!r}?" if near else ""
     raise Refusal(AttributeError(f"Neither {type(layers[-1]).__name__} nor its wrappers have {name!r}.{advice}"))

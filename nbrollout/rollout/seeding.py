@@ -25,6 +25,7 @@ class Use(IntEnum):
     POLICY_GENERATORS = 5
     EPISODES = 6
     UNSEEDED_CALL = 7
+    TENSORFLOW = 8
 
 
 def sequence(seed: int, use: Use, *key: int) -> np.random.SeedSequence:
@@ -38,6 +39,18 @@ def first_seed(seed: int, use: Use, *key: int) -> int:
 def nth_seed(first: int, index: int) -> int:
     """Counting on from a hashed start, unlike hashing each, never gives two envs or episodes the same seed."""
     return (first + index) % _ENV_SEEDS
+
+
+def env_seed(seed: int, index: int, salt: int) -> int:
+    return nth_seed(first_seed(seed, Use.RESET, salt), index)
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """For envs that call `self.action_space.sample()` and the like. A space would seed itself from the system."""
+    inner = getattr(env, "unwrapped", env)
+    for number, name in enumerate(("action_space", "observation_space"), 1):
+        if hasattr(space := getattr(inner, name, None), "seed"):
+            space.seed(seed + number * _ENV_SEEDS)
 
 
 class Streams(transfer.Streams):

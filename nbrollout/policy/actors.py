@@ -1,0 +1,207 @@
+"""Actors: what the step loop asks for actions. One is made for each stretch of steps, and keeps their record."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from nbrollout.policy.engine import Network
+from nbrollout.policy.noise import Draw, Noise
+from nbrollout.policy.plan import Plan
+from nbrollout.spaces import Layout, leaves_of, map_nested
+
+_NOISE_BLOCK = 512
+_CRITIC_BYTES = 1 << 19
+
+
+class Actor:
+    """`state` is a recurrent policy's, one row per env, as it stands before the next step."""
+
+    def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int) -> None:
+        self.actions = layout.empty(most_steps, len(noises))
+        self.state: list[np.ndarray] = []
+        self._layout, self._noises, self._most_steps = layout, noises, most_steps
+        self._noise = np.empty((0, 0, 0))
+        self._drawn = 0
+
+    def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
+        """The leaves of step `t`'s actions, which it also records. The env may keep or change them."""
+        raise NotImplementedError
+
+    def restart(self, envs: Any) -> None:
+        """These envs have begun new episodes."""
+
+    def extras(self, steps: int) -> dict[str, Any]:
+        """Ends the record at `steps`."""
+        if self._drawn > steps:
+            for env, noise in enumerate(self._noises):
+                noise.give_back(self._noise[steps : self._drawn, env])
+        return {}
+
+    def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
+        return {}
+
+    def _draw(self, draw: Draw, width: int) -> None:
+        if not self._drawn:
+            self._noise = np.empty((self._most_steps, len(self._noises), width))
+        start, stop = self._drawn, min(self._drawn + _NOISE_BLOCK, self._most_steps)
+        for env, noise in enumerate(self._noises):
+            self._noise[start:stop, env] = noise.take(draw, stop - start)
+        self._drawn = stop
+
+
+class RandomActor(Actor):
+    def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
+        space = self._layout.space
+        if type(space) is spaces.Discrete or (type(space) is spaces.Box and _has_finite_width(space)):
+            if t == self._drawn:
+                self._fill_block(space)
+            return [self.actions[0][t].copy()]
+        for env, noise in enumerate(self._noises):
+            if noise.kept is None:
+                noise.kept = copy.deepcopy(space)
+                noise.kept.seed(int(noise.rng.integers(2**31)))
+            for record, part in zip(self.actions, self._layout.fit(noise.kept.sample(), "a sampled action")):
+                record[t, env] = part
+        return [copy.deepcopy(record[t]) for record in self.actions]
+
+    def _fill_block(self, space: Any) -> None:
+        start, width = self._drawn, int(np.prod(space.shape))
+        self._draw(lambda rng, count: rng.random((count, width)), width)
+        uniform = self._noise[start : self._drawn].reshape(-1, len(self._noises), *space.shape)
+        if type(space) is spaces.Discrete:
+            self.actions[0][start : self._drawn] = np.floor(uniform * space.n) + space.start
+        else:
+            self.actions[0][start : self._drawn] = uniform * (space.high.astype(np.float64) - space.low) + space.low
+
+
+def _has_finite_width(space: spaces.Box) -> bool:
+    return space.dtype.kind == "f" and space.dtype.itemsize < 8 and space.is_bounded()
+
+
+class HeadActor(Actor):
+    def __init__(
+        self,
+        layout: Layout,
+        noises: Sequence[Noise],
+        most_steps: int,
+        *,
+        plan: Plan,
+        network: Network,
+        critic: Network | None,
+        state: list[np.ndarray],
+        deterministic: bool,
+    ) -> None:
+        super().__init__(layout, noises, most_steps)
+        self.state = state
+        self._plan, self._sampler, self._network, self._critic = plan, plan.sampler, network, critic
+        self._is_noisy = not deterministic and plan.sampler.noise_width > 0
+        self._outputs: list[np.ndarray] = []
+        self._states_before: list[list[np.ndarray]] = []
+        self._states_after: list[list[np.ndarray]] = []
+
+    def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
+        if self._plan.scalings:
+            observations = self._scaled(observations)
+        if self.state:
+            outputs = self._network(observations + self.state)
+            self._states_before.append(self.state)
+            outputs, after = outputs[: -len(self.state)], outputs[-len(self.state) :]
+            self.state = [new.reshape(old.shape) for new, old in zip(after, self.state)]
+            self._states_after.append(self.state)
+        else:
+            outputs = self._network(observations)
+        output = outputs[0]
+        if output.ndim != 2 or len(outputs) > 1:
+            output = np.concatenate([each.reshape(len(each), -1) for each in outputs], 1)
+        # `argmax` stops at the first NaN, and is several times quicker than any other way to look for one.
+        highest = output.item(output.argmax())
+        if highest - highest != 0 or not (
+            self._sampler.allows_minus_infinity or output.item(output.argmin()) > -np.inf
+        ):
+            raise _not_finite(output, observations)
+        self._outputs.append(output)
+        if self._is_noisy:
+            if t == self._drawn:
+                self._draw(self._sampler.draw, self._sampler.noise_width)
+            actions = self._sampler.choose(output, self._noise[t])
+        else:
+            actions = self._sampler.choose(output, None)
+        for record, part in zip(self.actions, actions):
+            record[t] = part
+        return actions
+
+    def restart(self, envs: Any) -> None:
+        if self.state:
+            self.state = [part.copy() for part in self.state]
+            for part, initial in zip(self.state, leaves_of(self._plan.state)):
+                part[envs] = initial
+
+    def extras(self, steps: int) -> dict[str, Any]:
+        extras, envs = super().extras(steps), len(self._noises)
+        if self._sampler.has_log_probs and self._is_noisy:
+            noise, actions = self._noise[:steps], self.actions[0][:steps]
+            with np.errstate(all="ignore"):
+                log_probs = self._sampler.log_probs(np.concatenate(self._outputs), _merged(noise), _merged(actions))
+            if not np.isfinite(log_probs).all() or not np.isfinite(actions).all():
+                raise FloatingPointError(
+                    "The network's output is no distribution, so sampling from it gave NaN or infinity. "
+                    "Look for a row in which every action is ruled out, or for a huge log-std."
+                )
+            extras["log_probs"] = log_probs.astype(np.float32).reshape(steps, envs)
+        if self.state:
+            parts = iter([np.stack(each) for each in zip(*self._states_before)])
+            extras["state"] = map_nested(lambda _: next(parts), self._plan.state)
+        return extras
+
+    def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
+        """`observations` has a row more than `steps`; `finals` holds the successors that resets took the place of."""
+        if self._critic is None:
+            return {}
+        envs = len(self._noises)
+        if self._plan.critic_reads_state:
+            successors = [finals.patched(part[1:], number) for number, part in enumerate(observations)]
+            values = self._judge([_merged(part[:-1]) for part in observations], self._states_before)
+            following = self._judge([_merged(part) for part in successors], self._states_after)
+            return {"values": values.reshape(steps, envs), "next_values": following.reshape(steps, envs)}
+        values = self._judge([_merged(part) for part in observations]).reshape(steps + 1, envs)
+        following = values[1:].copy()
+        if len(finals.steps):
+            following[finals.steps, finals.envs] = self._judge(finals.observations)
+        return {"values": values[:-1], "next_values": following}
+
+    def _judge(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
+        """In batches of one size, because an engine pays to change it."""
+        assert self._critic is not None
+        state = [np.concatenate(each) for each in zip(*states)]
+        count, size = len(rows[0]), max(1, min(128, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
+        values = np.empty(count, np.float32)
+        for start in range(0, count, size):
+            chosen: Any = (
+                slice(start, start + size) if start + size <= count else np.arange(start, start + size) % count
+            )
+            batch = self._scaled([part[chosen] for part in rows]) + [part[chosen] for part in state]
+            values[start : start + size] = self._critic(batch)[0].reshape(-1)[: count - start]
+        if np.isnan(values).any():
+            raise FloatingPointError("The critic gave NaN. Look for NaN in its weights, or in the observations.")
+        return values
+
+    def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:
+        scalings = self._plan.scalings
+        return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
+
+
+def _merged(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, *array.shape[2:])
+
+
+def _not_finite(output: np.ndarray, observations: list[np.ndarray]) -> FloatingPointError:
+    what = "NaN" if np.isnan(output).any() else "infinity"
+    if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in observations):
+        return FloatingPointError(f"The network gave {what}, because the env's observation holds NaN or infinity.")
+    return FloatingPointError(
+        f"The network gave {what} for a finite observation. Look at its weights: a learning rate that is too high "
+        "often leaves NaN in them."
+    )

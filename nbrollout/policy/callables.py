@@ -1,0 +1,156 @@
+"""Policies that are the user's own functions."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from nbrollout.place import Meter
+from nbrollout.policy.actors import Actor
+from nbrollout.policy.noise import Noise
+from nbrollout.spaces import Layout, map_nested
+
+ADVICE = (
+    "The policy is called with a batch: the observations of several envs, one row each. "
+    "If it is written for one observation, pass nbr.Unbatched(policy)."
+)
+
+
+class Unbatched:
+    """Makes a policy of a function from one observation to `action` or `(action, extras)`.
+
+    nbr.Unbatched(lambda observation: int(observation[2] > 0))
+    """
+
+    __module__ = "nbrollout"
+
+    def __init__(self, fn: Callable[[Any], Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"Unbatched takes a function of one observation, not {fn!r:.80}.")
+        self.fn = fn
+
+    def __repr__(self) -> str:
+        return f"Unbatched({getattr(self.fn, '__name__', self.fn)})"
+
+
+class Function:
+    """A user's policy as a function from the observations' leaves to the actions' leaves and the extras."""
+
+    def __init__(self, policy: Any, observations: Layout, actions: Layout, meter: Meter) -> None:
+        self._is_batched = not isinstance(policy, Unbatched)
+        self._call = policy if self._is_batched else policy.fn
+        self._observations, self._actions, self._meter = observations, actions, meter
+        self._is_new = True
+        if hasattr(self._call, "get_concrete_function") and not any(leaf.is_ragged for leaf in observations.leaves):
+            from nbrollout.policy import tf_engine
+
+            self._call = tf_engine.with_fixed_signature(self._call, observations, meter, batched=self._is_batched)
+
+    def __call__(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
+        leaves = [copy.deepcopy(leaf) if leaf.dtype.hasobject else leaf.copy() for leaf in leaves]
+        return self._all_at_once(leaves) if self._is_batched else self._one_by_one(leaves)
+
+    def _all_at_once(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
+        count = len(leaves[0])
+        try:
+            actions, extras = self._split(self._call(self._observations.nest(leaves)))
+            parts = self._actions.fit_actions(actions, "The policy's result", count)
+        except (TypeError, ValueError, IndexError, KeyError) as error:
+            if self._is_new:
+                error.add_note(ADVICE)
+            raise
+        self._is_new = False
+        return parts, {name: _per_env(name, value, count) for name, value in extras.items()}
+
+    def _one_by_one(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
+        count = len(leaves[0])
+        actions, extras = self._actions.empty(count), []
+        for env in range(count):
+            self._meter.beat += 1
+            action, own = self._split(self._call(self._observations.nest([leaf[env] for leaf in leaves])))
+            for record, part in zip(actions, self._actions.fit(action, "The policy's action")):
+                record[env] = part
+            extras.append({name: _copied(value) for name, value in own.items()})
+        checked = [
+            leaf.fit_action(part, "The policy's action", count) for leaf, part in zip(self._actions.leaves, actions)
+        ]
+        return checked, stacked(extras)
+
+    def _split(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return result, {}
+        space = self._actions.space
+        second = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+        if isinstance(second, spaces.Dict) and set(second.keys()) == set(result[1]):
+            return result, {}
+        return result[0], result[1]
+
+    def refuse_if_for_one(self, count: int) -> None:
+        """With as many envs as an observation has entries, `observation[2]` on a batch has the right shape by chance.
+
+        It calls the policy, so use a copy that is then thrown away.
+        """
+        samples = self._observations.samples(count + 1)
+        with contextlib.suppress(Exception):
+            self(samples)
+            return
+        self._is_batched = False
+        try:
+            self([sample[:1] for sample in samples])
+        except Exception:
+            return
+        raise TypeError(
+            f"The policy gives an action for one observation, but not {count + 1} for {count + 1}. {ADVICE}"
+        )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copied(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_copied, value))
+    array = np.array(value.numpy() if hasattr(value, "numpy") else value)
+    return copy.deepcopy(array) if array.dtype.hasobject else array
+
+
+def _per_env(name: str, value: Any, count: int) -> Any:
+    def checked(array: np.ndarray) -> np.ndarray:
+        if not array.ndim:
+            return np.broadcast_to(array, count)
+        if len(array) != count:
+            raise ValueError(
+                f"The policy's extra {name!r} has shape {array.shape}. It needs a row for each of {count}."
+            )
+        return array
+
+    return map_nested(checked, _copied(value))
+
+
+def stacked(extras: Sequence[dict[str, Any]], join: Callable[[Any], Any] = np.stack) -> dict[str, Any]:
+    for other in extras:
+        if other.keys() != extras[0].keys():
+            raise ValueError(
+                f"The policy gave the extras {sorted(extras[0])} once and {sorted(other)} another time. "
+                "Return the same names at every step."
+            )
+    return map_nested(lambda *parts: join(parts), *extras)
+
+
+class CallableActor(Actor):
+    def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int, *, function: Function) -> None:
+        super().__init__(layout, noises, most_steps)
+        self._function = function
+        self._extras: list[dict[str, Any]] = []
+
+    def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
+        actions, extras = self._function(observations)
+        self._extras.append(extras)
+        for record, part in zip(self.actions, actions):
+            record[t] = part
+        return [copy.deepcopy(part) if part.dtype.hasobject else part.copy() for part in actions]
+
+    def extras(self, steps: int) -> dict[str, Any]:
+        return stacked(self._extras)

@@ -1,0 +1,80 @@
+"""What every engine gives the worker, and what is sent to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Network = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+"""From a batch of the observation's leaves, then the state's, to new arrays: the outputs, then the new state's."""
+
+
+class Feed(NamedTuple):
+    """One input of a network, and the leaf that it is made from."""
+
+    source: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def take(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
+        leaf = leaves[self.source]
+        return np.asarray(leaf, self.dtype).reshape(len(leaf), *self.shape)
+
+
+class Program(Protocol):
+    """A network without its weights."""
+
+    def load(self, weights: Sequence[np.ndarray]) -> Network: ...
+
+    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
+        """A function from which set of weights each row uses to the network for such a batch."""
+
+
+class Slot(Protocol):
+    """A worker's copy of one network."""
+
+    most_candidates: int
+    """How many sets of weights it can run side by side."""
+
+    @property
+    def network(self) -> Network: ...
+
+    def candidates(self, rows: np.ndarray) -> Any:
+        """A context manager that gives what `Program.load_many` does, for rows of flat trainable weights."""
+
+
+@dataclass(frozen=True)
+class WeightsUpdate:
+    program: Program | None
+    """None if the worker has it."""
+    changed: Mapping[int, np.ndarray]
+    trainable: tuple[tuple[int | None, int], ...]
+    """For each stretch of a flat vector, the weight that it is (None if inference doesn't read it) and its size."""
+
+
+@dataclass(frozen=True)
+class ModelUpdate:
+    """For the TensorFlow engine: a `transfer.Update` of the model itself."""
+
+    update: Any
+    signature: Any
+    is_first: bool
+
+
+def side_by_side(networks: Sequence[Network]) -> Callable[[Sequence[int]], Network]:
+    """Runs each network on its own rows, which must be neighbours."""
+
+    def choose(owners: Sequence[int]) -> Network:
+        starts = [row for row, owner in enumerate(owners) if not row or owner != owners[row - 1]]
+        runs = [(networks[owners[start]], slice(start, stop)) for start, stop in zip(starts, [*starts[1:], None])]
+        if len(runs) == 1:
+            return runs[0][0]
+
+        def run(leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+            outputs = [network([leaf[rows] for leaf in leaves]) for network, rows in runs]
+            return [np.concatenate(parts) for parts in zip(*outputs)]
+
+        return run
+
+    return choose

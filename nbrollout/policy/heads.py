@@ -1,0 +1,175 @@
+"""Heads: how a network's output becomes an action."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from nbrollout import checks
+from nbrollout.policy.mlp import NumpyMLP
+from nbrollout.policy.norm import RunningNorm
+
+
+def is_network(candidate: Any) -> bool:
+    # Whoever has one of these has imported its library.
+    kinds = [getattr(sys.modules.get(module), name, NumpyMLP) for module, name in _NETWORK_TYPES]
+    return isinstance(candidate, (NumpyMLP, *kinds)) and callable(candidate)
+
+
+_NETWORK_TYPES = (("keras", "Layer"), ("tensorflow", "Module"))
+
+
+def checked_network(name: str, candidate: Any) -> Any:
+    if not (is_network(candidate) or hasattr(candidate, "get_concrete_function")):
+        raise TypeError(
+            f"{name} must be a Keras model, a tf.Module with __call__, or an nbr.NumpyMLP; not {candidate!r:.80}. "
+            "A function that chooses actions itself needs no head: pass it as the policy."
+        )
+    return candidate
+
+
+def trainable_weights(net: Any) -> list[Any]:
+    """In the order of a flat vector."""
+    if isinstance(net, NumpyMLP):
+        return net.weights
+    if hasattr(net, "trainable_weights"):
+        return list(net.trainable_weights)
+    if not hasattr(net, "trainable_variables"):
+        raise TypeError("A bare tf.function doesn't list its weights. Make it the __call__ of a tf.Module.")
+    # tf.Module doesn't look inside Keras 3 layers.
+    layer = getattr(sys.modules.get("keras"), "Layer", ())
+    inside = [
+        each for part in net._flatten(predicate=lambda x: isinstance(x, layer)) for each in part.trainable_weights
+    ]
+    return list({id(each): each for each in [*net.trainable_variables, *inside]}.values())
+
+
+class Head:
+    """What all heads share. Every attribute may be changed between calls of a pool."""
+
+    def __init__(
+        self, net: Any, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
+    ) -> None:
+        self.net = checked_network("net", net)
+        self.critic = None if critic is None else checked_network("critic", critic)
+        self.state = state
+        if normalize is not None and not isinstance(normalize, RunningNorm):
+            raise TypeError(f"normalize must be an nbr.RunningNorm(), not {normalize!r:.80}.")
+        self.normalize = normalize
+        self.action_space: Any = None
+        """Set by the pool that last used this head."""
+
+    def get_flat(self) -> np.ndarray:
+        """The network's trainable weights, raveled in order: one row of `evaluate`'s candidates."""
+        parts = [np.ravel(each if isinstance(each, np.ndarray) else each.numpy()) for each in self._built_weights()]
+        return np.concatenate(parts) if parts else np.zeros(0, np.float32)
+
+    def set_flat(self, vector: Any) -> None:
+        """The reverse of `get_flat`."""
+        weights, vector = self._built_weights(), np.asarray(vector)
+        sizes = [math.prod(weight.shape) for weight in weights]
+        if vector.shape != (sum(sizes),):
+            raise ValueError(f"This network takes a vector of shape ({sum(sizes)},), not {vector.shape}.")
+        if not np.isfinite(vector).all():
+            raise ValueError("The vector holds NaN or infinity. The network was left as it was.")
+        for weight, part in zip(weights, np.split(vector, np.cumsum(sizes)[:-1])):
+            if isinstance(weight, np.ndarray):
+                weight[...] = part.reshape(weight.shape)
+            else:
+                weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))
+
+    def _built_weights(self) -> list[Any]:
+        weights = trainable_weights(self.net)
+        if not weights and not getattr(self.net, "built", True):
+            raise ValueError("This network has no weights yet. Give it a keras.Input, or make a pool with it first.")
+        return weights
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.net!r})"
+
+
+class Categorical(Head):
+    """Samples Discrete actions from logits. For MultiDiscrete, the network gives each part's logits in turn.
+
+    The output counts as probabilities if the network ends in softmax, or if `from_logits` is False.
+    """
+
+    __module__ = "nbrollout"
+
+    def __init__(
+        self,
+        net: Any,
+        from_logits: bool | None = None,
+        *,
+        critic: Any = None,
+        state: Any = None,
+        normalize: RunningNorm | None = None,
+    ) -> None:
+        super().__init__(net, critic=critic, state=state, normalize=normalize)
+        if from_logits not in (None, True, False):
+            raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
+        self.from_logits = from_logits
+
+
+class _Normal(Head):
+    def __init__(
+        self,
+        net: Any,
+        log_std: Any = 0.0,
+        *,
+        critic: Any = None,
+        state: Any = None,
+        normalize: RunningNorm | None = None,
+    ) -> None:
+        super().__init__(net, critic=critic, state=state, normalize=normalize)
+        self.log_std = log_std
+        read_log_std(log_std)
+
+
+class Gaussian(_Normal):
+    """Samples Box actions around the network's mean. The env gets them clipped to its bounds.
+
+    `log_std` is a number, an array or a variable. The network may give its own instead: as a second output, or as
+    the second half of one that is twice as wide as the action.
+    """
+
+    __module__ = "nbrollout"
+
+
+class SquashedGaussian(_Normal):
+    """A `Gaussian` whose samples go through tanh and are then stretched to the Box's bounds."""
+
+    __module__ = "nbrollout"
+
+
+class EpsilonGreedy(Head):
+    """Takes the action with the highest value; or, with probability `epsilon`, any action."""
+
+    __module__ = "nbrollout"
+
+    def __init__(
+        self, net: Any, epsilon: float, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
+    ) -> None:
+        super().__init__(net, critic=critic, state=state, normalize=normalize)
+        self.epsilon = epsilon
+        read_epsilon(epsilon)
+
+
+class Deterministic(Head):
+    """Takes the best-scoring discrete action, or takes the network's output as the action."""
+
+    __module__ = "nbrollout"
+
+
+def read_log_std(log_std: Any) -> np.ndarray:
+    value = np.array(log_std.numpy() if hasattr(log_std, "numpy") else log_std)
+    if value.dtype.kind not in "iuf":
+        raise TypeError(f"log_std must be a number, an array or a variable, not {log_std!r:.80}.")
+    if not np.isfinite(value).all():
+        raise ValueError(f"log_std holds NaN or infinity: {value}. If it is trained, lower the learning rate.")
+    return value.astype(np.float64)
+
+
+def read_epsilon(epsilon: Any) -> float:
+    return checks.number("epsilon", epsilon.numpy() if hasattr(epsilon, "numpy") else epsilon, least=0, most=1)

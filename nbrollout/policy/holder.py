@@ -1,0 +1,153 @@
+"""A worker's copy of the policy."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbrollout import transfer
+from nbrollout.place import Meter
+from nbrollout.policy import callables
+from nbrollout.policy.actors import Actor, HeadActor, RandomActor
+from nbrollout.policy.engine import ModelUpdate, Network, Program, Slot, WeightsUpdate
+from nbrollout.policy.noise import Noise
+from nbrollout.policy.plan import Plan
+from nbrollout.spaces import Layout, leaves_of
+
+_CANDIDATE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class PolicyUpdate:
+    """A part that is None hasn't changed, or isn't there."""
+
+    plan: Plan | None
+    actor: WeightsUpdate | ModelUpdate | None
+    critic: WeightsUpdate | ModelUpdate | None
+    has_critic: bool
+    function: transfer.Update | None
+    has_function: bool
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it may take an import or a trace."""
+        parts = (self.actor, self.critic, self.function)
+        return any(each is not None and getattr(each, "program", True) is not None for each in parts)
+
+
+class _WeightsSlot:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._weights: dict[int, np.ndarray] = {}
+        self._trainable: Sequence[tuple[int | None, int]] = ()
+        self._network: Network | None = None
+        self.most_candidates = 1
+
+    def apply(self, update: WeightsUpdate) -> None:
+        self._weights |= update.changed
+        self._trainable, self._network = update.trainable, None
+        self.most_candidates = max(1, _CANDIDATE_BYTES // max(1, sum(each.nbytes for each in self._weights.values())))
+
+    @property
+    def network(self) -> Network:
+        if self._network is None:
+            self._network = self._program.load(list(self._weights.values()))
+        return self._network
+
+    @contextlib.contextmanager
+    def candidates(self, rows: np.ndarray) -> Iterator[Callable[[Sequence[int]], Network]]:
+        yield self._program.load_many([self._with(row) for row in rows])
+
+    def _with(self, row: np.ndarray) -> list[np.ndarray]:
+        weights, start = list(self._weights.values()), 0
+        for number, size in self._trainable:
+            if number is not None:
+                weights[number] = np.asarray(row[start : start + size], weights[number].dtype).reshape(
+                    weights[number].shape
+                )
+            start += size
+        return weights
+
+
+class Holder:
+    def __init__(self, observations: Layout, actions: Layout, streams: transfer.Streams, meter: Meter) -> None:
+        self.plan: Plan | None = None
+        self.slot: Slot | None = None
+        self._critic: Slot | None = None
+        self._observations, self._actions, self._streams, self._meter = observations, actions, streams, meter
+        self._receiver: transfer.Receiver | None = None
+        self._function: callables.Function | None = None
+
+    def apply(self, update: PolicyUpdate) -> None:
+        self.plan = update.plan
+        self.slot = self._updated(self.slot, update.actor) if update.plan else None
+        self._critic = self._updated(self._critic, update.critic) if update.has_critic else None
+        if not update.has_function:
+            self._receiver = self._function = None
+        elif update.function is not None:
+            self._receiver = self._receiver or transfer.Receiver(self._streams)
+            if self._receiver.apply(update.function):
+                self._function = self._wrapped(self._receiver.value)
+
+    def load(self) -> None:
+        """Does now what the first step would otherwise have to."""
+        for slot in (self.slot, self._critic):
+            _ = slot and slot.network
+
+    @property
+    def is_function(self) -> bool:
+        return self._function is not None
+
+    def probe(self, update: PolicyUpdate, count: int) -> None:
+        """Refuses a new function that is written for one observation, where using it wouldn't show that."""
+        is_ambiguous = count > 1 and any(leaf.shape[:1] == (count,) for leaf in self._observations.leaves)
+        if update.function is not None and is_ambiguous:
+            copy = transfer.Receiver(None)
+            copy.apply(update.function)
+            if not isinstance(copy.value, callables.Unbatched):
+                self._wrapped(copy.value).refuse_if_for_one(count)
+
+    def initial_state(self, count: int) -> list[np.ndarray]:
+        parts = [] if self.plan is None or self.plan.state is None else leaves_of(self.plan.state)
+        return [np.repeat(part[None], count, 0) for part in parts]
+
+    def actor(
+        self,
+        noises: Sequence[Noise],
+        most_steps: int,
+        state: list[np.ndarray],
+        *,
+        deterministic: bool = False,
+        network: Network | None = None,
+        with_critic: bool = False,
+    ) -> Actor:
+        if self._function is not None:
+            return callables.CallableActor(self._actions, noises, most_steps, function=self._function)
+        if self.plan is None or self.slot is None:
+            return RandomActor(self._actions, noises, most_steps)
+        return HeadActor(
+            self._actions,
+            noises,
+            most_steps,
+            plan=self.plan,
+            network=network or self.slot.network,
+            critic=self._critic.network if self._critic and with_critic else None,
+            state=state,
+            deterministic=deterministic,
+        )
+
+    def _wrapped(self, policy: Any) -> callables.Function:
+        return callables.Function(policy, self._observations, self._actions, self._meter)
+
+    def _updated(self, slot: Any, update: WeightsUpdate | ModelUpdate | None) -> Any:
+        if isinstance(update, WeightsUpdate) and update.program is not None:
+            slot = _WeightsSlot(update.program)
+        elif isinstance(update, ModelUpdate) and update.is_first:
+            from nbrollout.policy.tf_engine import ModelSlot
+
+            slot = ModelSlot(self._streams, self._meter)
+        if update is not None:
+            slot.apply(update)
+        return slot

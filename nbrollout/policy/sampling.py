@@ -1,0 +1,170 @@
+"""Each head's arithmetic, in NumPy. A row's result never depends on the other rows of its batch.
+
+`choose` runs at every step and does as little as it can. `log_probs` runs once, over all steps.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Sampler:
+    """`output` is the network's outputs side by side, one row per env. `noise` is None for the likeliest action."""
+
+    noise_width = 0
+    has_log_probs = False
+    allows_minus_infinity = False
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.random((count, self.noise_width))
+
+    def choose(self, output: Any, noise: np.ndarray | None) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A Discrete or MultiDiscrete space, whose scores lie side by side."""
+
+    sizes: tuple[int, ...]
+    start: np.ndarray | None
+    shape: tuple[int, ...]
+
+    @property
+    def spans(self) -> list[slice]:
+        ends = np.cumsum(self.sizes).tolist()
+        return [slice(end - size, end) for end, size in zip(ends, self.sizes)]
+
+    def best(self, scores: np.ndarray) -> np.ndarray:
+        if not self.shape:
+            return self.actions(scores.argmax(1))
+        return self.actions(np.stack([scores[:, span].argmax(1) for span in self.spans], 1))
+
+    def actions(self, indices: np.ndarray) -> np.ndarray:
+        indices = indices.reshape(-1, *self.shape) if self.shape else indices
+        return indices if self.start is None else indices + self.start
+
+
+@dataclass(frozen=True)
+class CategoricalSampler(Sampler):
+    choices: Choices
+    from_logits: bool
+    has_log_probs = allows_minus_infinity = True
+
+    @property
+    def noise_width(self) -> int:  # type: ignore[override]
+        return sum(self.choices.sizes)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """The highest of logit plus Gumbel noise is a sample; and so, the highest of probability times its exp."""
+        gumbel = rng.gumbel(size=(count, self.noise_width))
+        return gumbel if self.from_logits else np.exp(gumbel)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
+        if noise is not None:
+            output = output + noise if self.from_logits else output * noise
+        return [self.choices.best(output)]
+
+    def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        choices, rows = self.choices, np.arange(len(output))
+        taken = (actions if choices.start is None else actions - choices.start).reshape(len(output), -1)
+        total = np.zeros(len(output))
+        for part, span in enumerate(choices.spans):
+            scores = output[:, span].astype(np.float64)
+            if self.from_logits:
+                scores -= scores.max(1, keepdims=True)
+                total += scores[rows, taken[:, part]] - np.log(np.exp(scores).sum(1))
+            elif scores.min() < 0:
+                raise ValueError("The network gave a negative probability. If these are logits, set from_logits=True.")
+            else:
+                total += np.log(scores[rows, taken[:, part]] / scores.sum(1))
+        return total
+
+
+@dataclass(frozen=True)
+class GaussianSampler(Sampler):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    log_std: np.ndarray | None
+    """None where the network gives it, after the mean."""
+    std: np.ndarray | None
+    bounds: tuple[np.ndarray, np.ndarray] | None
+    """The middle and half the width of the Box, where tanh is stretched to it."""
+    has_log_probs = True
+
+    @property
+    def noise_width(self) -> int:  # type: ignore[override]
+        return math.prod(self.shape)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.standard_normal((count, self.noise_width))
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
+        sample = self._sample(output, noise)
+        if self.bounds is not None:
+            sample = np.tanh(sample, dtype=np.float64) * self.bounds[1] + self.bounds[0]
+        return [sample.astype(self.dtype).reshape(-1, *self.shape)]
+
+    def _sample(self, output: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        if self.std is not None:
+            return output if noise is None else noise * self.std + output
+        mean, log_std = output[:, : output.shape[1] // 2], output[:, output.shape[1] // 2 :]
+        return mean if noise is None else noise * np.exp(log_std.astype(np.float64)) + mean
+
+    def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        log_std = output[:, self.noise_width :].astype(np.float64) if self.log_std is None else self.log_std
+        terms = -0.5 * noise**2 - log_std - _HALF_LOG_TWO_PI
+        if self.bounds is not None:
+            # log(1 - tanh²) in a form that stays finite where tanh rounds to 1.
+            size = np.abs(self._sample(output, noise))
+            terms -= 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size))) + np.log(self.bounds[1])
+        return terms.sum(1)
+
+
+@dataclass(frozen=True)
+class EpsilonSampler(Sampler):
+    choices: Choices
+    epsilon: float
+    has_log_probs = allows_minus_infinity = True
+    noise_width = 2
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
+        best = output.argmax(1)
+        if noise is not None:
+            best = np.where(noise[:, 0] < self.epsilon, (noise[:, 1] * output.shape[1]).astype(np.int64), best)
+        return [self.choices.actions(best)]
+
+    def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        is_best = actions == self.choices.best(output)
+        return np.log(self.epsilon / output.shape[1] + is_best * (1 - self.epsilon))
+
+
+@dataclass(frozen=True)
+class DeterministicSampler(Sampler):
+    """Each leaf of the action space has a span of the output, holding scores or the action itself."""
+
+    parts: Sequence[tuple[slice, Any, Choices | None]]
+
+    @property
+    def allows_minus_infinity(self) -> bool:  # type: ignore[override]
+        return all(choices is not None for _, _, choices in self.parts)
+
+    def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
+        actions = []
+        for span, leaf, choices in self.parts:
+            part = output[:, span]
+            if choices is not None:
+                actions.append(choices.best(part))
+            elif leaf.dtype.kind == "f":
+                actions.append(part.astype(leaf.dtype).reshape(-1, *leaf.shape))
+            else:
+                actions.append(leaf.fit_action(part.reshape(-1, *leaf.shape), "The network's output", len(part)))
+        return actions

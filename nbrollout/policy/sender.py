@@ -1,0 +1,152 @@
+"""Follows the policy in the notebook, and says what a worker needs in order to have it as it is now."""
+
+import itertools
+import math
+import pickle
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import spaces
+
+from nbrollout import checks, transfer
+from nbrollout.policy import heads, norm
+from nbrollout.policy.callables import Unbatched
+from nbrollout.policy.holder import PolicyUpdate
+from nbrollout.policy.mlp import NumpyMLP
+from nbrollout.policy.networks import Architecture, NetworkSender, NetworkVersion
+from nbrollout.policy.plan import Plan, initial_state, sampler_for
+from nbrollout.spaces import Layout, leaves_of
+
+
+def as_policy(policy: Any) -> Any:
+    if heads.is_network(policy):
+        return heads.Deterministic(policy)
+    if isinstance(policy, type) and issubclass(policy, heads.Head):
+        raise TypeError(f"The policy is the class {policy.__name__}. Give it a network: nbr.{policy.__name__}(net).")
+    if policy is None or isinstance(policy, heads.Head | Unbatched) or callable(policy):
+        return policy
+    raise TypeError(
+        f"policy must be None, a network, a head such as nbr.Categorical(net), or a function; not {policy!r:.80}."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyVersion:
+    number: int
+    engine: str
+    plan: Plan | None = None
+    actor: NetworkVersion | None = None
+    critic: NetworkVersion | None = None
+    function: transfer.Snapshot | None = None
+
+    @property
+    def needs_tensorflow(self) -> bool:
+        return self.engine == "tensorflow"
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a row's action is sure to be the same in any batch, and in any worker."""
+        return self.function is None and not self.needs_tensorflow
+
+    def since(self, older: "PolicyVersion | None") -> PolicyUpdate:
+        known = older or PolicyVersion(0, "")
+        return PolicyUpdate(
+            self.plan,
+            self.actor and self.actor.since(known.actor),
+            self.critic and self.critic.since(known.critic),
+            has_critic=self.critic is not None,
+            function=self.function and self.function.since(known.function),
+            has_function=self.function is not None,
+        )
+
+
+class PolicySender:
+    def __init__(self, engine: str) -> None:
+        self._engine = checks.choice("engine", engine, ("auto", "litert", "tensorflow"))
+        self._actor, self._critic = NetworkSender("The network", engine), NetworkSender("The critic", engine)
+        self._functions = transfer.Sender("policy")
+        self._latest: tuple[bytes, PolicyVersion] | None = None
+        self._numbers = itertools.count()
+        self._net: Any = lambda: None
+        self._actor_id = 0
+
+    def will_need_tensorflow(self, policy: Any) -> bool:
+        """As far as can be told before the spaces are known. Raises if the policy can't be sent at all."""
+        self._refuse_wrong_engine(policy)
+        if isinstance(policy, heads.Head):
+            return self._engine == "tensorflow"
+        return policy is not None and self._functions.snapshot(policy).needs_tensorflow
+
+    def begin_converting(self, policy: Any) -> None:
+        if isinstance(policy, heads.Head):
+            self._actor.begin_converting(policy.net)
+            self._critic.begin_converting(policy.critic)
+
+    def snapshot(self, policy: Any, observations: Layout, actions: Layout) -> PolicyVersion:
+        """The same object as last time, if nothing has changed."""
+        self._refuse_wrong_engine(policy)
+        settings, latest = self._latest or (b"", PolicyVersion(0, ""))
+        parts: dict[str, Any] = dict.fromkeys(("plan", "actor", "critic", "function"))
+        engines = set()
+        if isinstance(policy, heads.Head):
+            parts |= self._head(policy, observations, actions)
+            engines = {parts[role].architecture.engine for role in ("actor", "critic") if parts[role]}
+        elif policy is not None:
+            function = self._functions.snapshot(policy)
+            is_same = latest.function is not None and function.since(latest.function) is None
+            parts["function"] = latest.function if is_same else function
+            engines = {"tensorflow"} if function.needs_tensorflow else set()
+        now = pickle.dumps(parts["plan"])
+        if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
+            engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
+            self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)
+        assert self._latest is not None
+        return self._latest[1]
+
+    def _refuse_wrong_engine(self, policy: Any) -> None:
+        is_head = isinstance(policy, heads.Head)
+        if self._engine != "auto" and is_head and isinstance(policy.net, NumpyMLP):
+            raise ValueError(f'NumpyMLP runs in NumPy, not on engine="{self._engine}". Leave engine out.')
+        if self._engine == "litert" and policy is not None and not is_head:
+            raise ValueError(
+                'engine="litert" runs networks, and this policy is a function. Leave engine out, or put the network '
+                "in a head such as nbr.Categorical(net)."
+            )
+
+    def _head(self, head: heads.Head, observations: Layout, actions: Layout) -> dict[str, Any]:
+        state = initial_state(head.state)
+        net = heads.checked_network("net", head.net)
+        actor = self._actor.snapshot(net, observations, state, is_critic=False)
+        outputs = _without_state(actor.architecture, state)
+        names = actor.architecture.traced and actor.architecture.traced.names
+        if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
+            raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
+        sampler = sampler_for(head, outputs, actor.architecture.softmax, actions)
+        critic = None
+        if head.critic is not None:
+            critic = self._critic.snapshot(
+                heads.checked_network("critic", head.critic), observations, state, is_critic=True
+            )
+            if math.prod(shape := critic.architecture.outputs[0]) != 1:
+                raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
+        if self._net() is not net:
+            self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
+        head.action_space = actions.space
+        reads_state = critic is not None and critic.architecture.reads_state
+        scalings = norm.scalings(head.normalize, observations)
+        settings = Plan(sampler, scalings, state, 0 if state is None else self._actor_id, reads_state)
+        return {"plan": settings, "actor": actor, "critic": critic}
+
+
+def _without_state(architecture: Architecture, state: Any) -> list[tuple[int, ...]]:
+    outputs = list(architecture.outputs)
+    if state is None:
+        return outputs
+    shapes = [part.shape for part in leaves_of(state)]
+    if len(outputs) <= len(shapes) or list(map(math.prod, outputs[-len(shapes) :])) != list(map(math.prod, shapes)):
+        raise ValueError(
+            f"With state=, the network must return [output, new_state]. The state has shape {shapes}, and the "
+            f"network's outputs have {[(None, *shape) for shape in outputs]}."
+        )
+    return outputs[: -len(shapes)]

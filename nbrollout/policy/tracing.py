@@ -1,0 +1,104 @@
+"""Traces a network as it runs at inference, and reads what it can from the graph."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nbrollout.policy.signature import Signature
+from nbrollout.spaces import leaves_of, map_nested
+
+_PASSES_VALUES_ON = {"Identity", "Reshape", "Cast", "Squeeze", "ExpandDims", "Transpose", "EnsureShape", "StopGradient"}
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    signature: Signature
+    function: Any
+    """Takes one tensor per feed, and gives a list."""
+    names: Sequence[Any] | None
+    """The keys of the network's output, if that is a dict."""
+
+    def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        tensors = [tf.constant(feed.take(leaves)) for feed in self.signature.feeds]
+        return [output.numpy() for output in self.function(*tensors)]
+
+
+def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -> Traced:
+    refuse_stateful(net, name)
+    options = {"training": False} if _takes_training(net) else {}
+    names: list[Any] = []
+
+    def forward(*tensors: Any) -> list[Any]:
+        result = net(map_nested(tensors.__getitem__, signature.argument), **options)
+        first = result[0] if isinstance(result, list | tuple) and result else result
+        names[:] = first if isinstance(first, Mapping) else ()
+        return [tf.convert_to_tensor(part) for part in leaves_of(result)]
+
+    specs = [tf.TensorSpec((batch, *feed.shape), feed.dtype) for feed in signature.feeds]
+    if not getattr(net, "built", True):
+        forward(*[tf.zeros((1, *feed.shape), feed.dtype) for feed in signature.feeds])
+    try:
+        function = tf.function(forward, autograph=False).get_concrete_function(*specs)
+    except (
+        tf.errors.OperatorNotAllowedInGraphError
+    ):  # A Python `if` on a tensor. AutoGraph is slow, so it comes second.
+        function = tf.function(forward).get_concrete_function(*specs)
+    return Traced(signature, function, names or None)
+
+
+def _takes_training(net: Any) -> bool:
+    if hasattr(net, "trainable_weights"):
+        return True
+    call = net if hasattr(net, "python_function") else net.__call__
+    return "training" in inspect.signature(getattr(call, "python_function", call)).parameters
+
+
+def refuse_stateful(net: Any, name: str) -> None:
+    for layer in net._flatten_layers() if hasattr(net, "_flatten_layers") else ():
+        if getattr(layer, "stateful", False):
+            raise ValueError(
+                f"{name}'s layer {layer.name!r} has stateful=True, so it would carry one env's state into another's "
+                "episodes. Make the network map [observations, state] to [output, new_state], and give the head state=."
+            )
+
+
+def ends_in_softmax(traced: Traced, outputs: int) -> bool:
+    """Whether the first `outputs` all come from a softmax."""
+    return all(_is_softmax(tensor) for tensor in traced.function.outputs[:outputs])
+
+
+def _is_softmax(tensor: Any) -> bool:
+    operation = tensor.op
+    if operation.type in _PASSES_VALUES_ON:
+        return _is_softmax(operation.inputs[0])
+    if operation.type == "ConcatV2":
+        return all(map(_is_softmax, operation.inputs[:-1]))
+    if operation.type in _CALLS:
+        called = operation.graph._get_function(operation.get_attr("f").name)
+        return _is_softmax(called.graph.outputs[tensor.value_index])
+    return operation.type == "Softmax"
+
+
+def digest(traced: Traced) -> bytes:
+    """The same for two networks that differ only in their weights and their layers' names."""
+    graph, found = traced.function.graph, hashlib.sha256(repr(traced.signature.feeds).encode())
+    numbers = {operation.name: number for number, operation in enumerate(graph.get_operations())}
+    for operation in graph.get_operations():
+        node = operation.node_def
+        node.name = ""
+        node.input[:] = [f"{numbers[each.op.name]}:{each.value_index}" for each in operation.inputs]
+        node.ClearField("experimental_debug_info")
+        found.update(node.SerializeToString(deterministic=True))
+    variables = {id(variable.handle): (at, variable.shape) for at, variable in enumerate(traced.function.variables)}
+    for outside, _ in graph.captures:
+        if outside.dtype == tf.resource:
+            found.update(repr(variables.get(id(outside), id(outside))).encode())
+        else:
+            found.update(outside.numpy().tobytes())
+    return found.digest()

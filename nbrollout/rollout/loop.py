@@ -1,0 +1,64 @@
+"""The one act/step loop. `collect`, `stream`, `episodes` and `evaluate` all run it, on every backend."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from nbrollout.place import Blame, Meter
+from nbrollout.policy.actors import Actor
+from nbrollout.rollout.tape import Tape
+from nbrollout.spaces import Layout
+
+
+class Stepper(Protocol):
+    """Envs that are stepped together, and write what they give on a tape."""
+
+    tape: Tape
+    running: int
+    """How many envs the next step will move."""
+    has_enough: bool
+
+    def step(self, actions: list[np.ndarray], t: int) -> Any:
+        """Takes the actions' leaves. Gives the envs that now stand at the start of an episode, or None."""
+
+
+def run(envs: Stepper, actor: Actor, most_steps: int, meter: Meter, *, counts_progress: bool) -> int:
+    """Steps until the envs have enough, and says how many steps that took."""
+    act, step, observations = actor.act, envs.step, envs.tape.observations
+    only = observations[0] if len(observations) == 1 else None
+    stepped = perf_counter()
+    for t in range(most_steps):
+        meter.beat += 1
+        try:
+            actions = act([only[t]] if only is not None else [record[t] for record in observations], t)
+        except (Exception, SystemExit) as error:
+            raise Blame("the policy", f"at step {t}" if counts_progress else "during an episode") from error
+        acted = perf_counter()
+        meter.policy_seconds += acted - stepped
+        running = envs.running
+        if (restarted := step(actions, t)) is not None:
+            actor.restart(restarted)
+        stepped = perf_counter()
+        meter.env_seconds += stepped - acted
+        meter.steps += running
+        if counts_progress:
+            meter.done += running
+        if envs.has_enough:
+            return t + 1
+    return most_steps
+
+
+def for_the_env(layout: Layout) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    """Makes the function that gives actions the space's types, and clips them to its bounds."""
+    rules = [_rule(leaf.space, leaf.dtype) for leaf in layout.leaves]
+    return lambda actions: [rule(part) for rule, part in zip(rules, actions)]
+
+
+def _rule(space: Any, dtype: np.dtype) -> Callable[[np.ndarray], np.ndarray]:
+    if isinstance(space, spaces.Box) and not (np.isinf(space.low).all() and np.isinf(space.high).all()):
+        low, high = space.low, space.high
+        return lambda part: np.minimum(np.maximum(part, low), high)
+    return lambda part: part if part.dtype is dtype else part.astype(dtype)

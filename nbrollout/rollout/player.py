@@ -1,0 +1,215 @@
+"""Whole episodes, as one worker plays them for `episodes` and `evaluate`."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nbrollout.place import Blame, Refusal
+from nbrollout.policy.engine import Network
+from nbrollout.policy.noise import Noise
+from nbrollout.rollout import loop, seeding
+from nbrollout.rollout.episodes import Episode
+from nbrollout.rollout.group import Member
+from nbrollout.rollout.lanes import Lane, Lanes
+from nbrollout.rollout.seeding import Use
+from nbrollout.rollout.site import Site
+from nbrollout.rollout.spares import Filmed, Spares
+from nbrollout.rollout.tape import Tape
+
+LONGEST_EPISODE = 200_000
+"""Without `max_steps` or a time limit of the env's own. Above Atari's 108,000 frames."""
+_BLOCK_STEPS, _BLOCK_BYTES = 128, 1 << 24
+
+
+@dataclass(frozen=True)
+class Rules:
+    first_seed: int
+    episodes: int
+    """Job `j` is episode `j % episodes` of candidate `j // episodes`."""
+    max_steps: int | None
+    deterministic: bool
+    render: bool
+    is_steady: bool
+    """If so, how many episodes run side by side can't change any of them."""
+    most_bytes: int
+
+
+@dataclass(eq=False)
+class _Game:
+    job: int
+    member: Member
+    lane: Lane
+    noise: Noise
+    current: list[Any] = field(default_factory=list)
+    state: list[np.ndarray] = field(default_factory=list)
+    rewards: list[np.ndarray] = field(default_factory=list)
+    observations: list[list[np.ndarray]] = field(default_factory=list)
+    actions: list[list[np.ndarray]] = field(default_factory=list)
+
+
+class Player:
+    def __init__(self, site: Site) -> None:
+        self._site, self._meter, self._spares = site, site.place.meter, Spares(site)
+        self._draws_shared_numbers: set[bool] = set()
+        self._bytes = 0
+
+    def play(self, rules: Rules, jobs: range, candidates: np.ndarray | None) -> list[Any]:
+        """An `Episode` per job; or, with `candidates` (the rows from the first job's on), its return."""
+        site, results = self._site, dict[int, Any]()
+        self._bytes = 0
+        with contextlib.ExitStack() as held:
+            held.enter_context(site.group.globals.borrowed())
+            for streams in self._shared_streams():
+                held.enter_context(streams.borrowed(seeding.sequence(rules.first_seed, Use.EPISODES)))
+            if candidates is None:
+                self._play(rules, jobs, None, results)
+                return [results[job] for job in jobs]
+            slot, each, first = site.policy.slot, rules.episodes, jobs[0] // rules.episodes
+            assert slot is not None
+            for start in range(0, len(candidates), slot.most_candidates):
+                rows, lowest = candidates[start : start + slot.most_candidates], first + start
+                own = range(max(jobs.start, lowest * each), min(jobs.stop, (lowest + len(rows)) * each))
+                with slot.candidates(rows) as choose:
+                    self._play(rules, own, partial(_network_for, choose, each, lowest), results)
+        return [results[job] for job in jobs]
+
+    def _shared_streams(self) -> list[seeding.Streams]:
+        # A class exists once per process, so its methods' generators belong to whichever env brought it.
+        return [self._site.policy_streams, *[member.streams for member in self._site.group.members.values()]]
+
+    def _play(self, rules: Rules, jobs: range, networks: Any, results: dict[int, Any]) -> None:
+        """Side by side; but one at a time, each with its own seeds, once it shows that they share a generator."""
+        site, waiting, games = self._site, deque(jobs), list[_Game]()
+        try:
+            while waiting or games:
+                is_alone = len(jobs) == 1 or site.policy.is_function in self._draws_shared_numbers
+                while waiting and len(games) < (1 if is_alone else self._spares.most_at_once(rules.is_steady)):
+                    games.append(self._new_game(rules, waiting.popleft()))
+                streams = [*self._shared_streams(), *[game.member.streams for game in games]]
+                before = None if is_alone else site.group.globals.mark(streams)
+                for game in games:
+                    if not game.current:
+                        self._begin(game, rules, is_alone=is_alone)
+                ended = self._advance(games, rules, networks)
+                if before is not None and site.group.globals.mark(streams) != before:
+                    self._draws_shared_numbers.add(site.policy.is_function)
+                    waiting.extendleft(game.job for game in reversed(games))
+                    ended = dict.fromkeys(games)
+                for game, flags in ended.items():
+                    if flags is not None:
+                        results[game.job] = self._episode(game, *flags) if networks is None else _total(game)
+                        self._meter.done += 1
+                    self._spares.give_back(game.member)
+                games = [game for game in games if game not in ended]
+        finally:
+            for game in games:
+                self._spares.give_back(game.member)
+
+    def _new_game(self, rules: Rules, job: int) -> _Game:
+        episode = job % rules.episodes
+        index, seed = episode % len(self._site.setup.kinds), seeding.nth_seed(rules.first_seed, episode)
+        member = self._spares.take(index, seed, render=rules.render)
+        lane = Lane(Filmed(member.env) if rules.render else member.env, index, seed)
+        return _Game(job, member, lane, Noise(seeding.sequence(seed, Use.NOISE)))
+
+    def _begin(self, game: _Game, rules: Rules, *, is_alone: bool) -> None:
+        site, seed = self._site, game.lane.seed
+        assert seed is not None
+        self._meter.beat += 1
+        if is_alone:
+            site.group.globals.seed(seeding.sequence(seed, Use.GLOBALS))
+            for streams in (*self._shared_streams(), game.member.streams):
+                use = Use.POLICY_GENERATORS if streams is site.policy_streams else Use.ENV_GENERATORS
+                streams.reseed(seeding.sequence(seed, use))
+        seeding.seed_spaces(game.member.env, seed)
+        game.current = site.layouts[0].empty(1)
+        for record, part in zip(game.current, game.lane.begin(site.layouts[0], seed)):
+            record[0] = part
+        game.state = site.policy.initial_state(1)
+        game.observations.append(game.current)
+
+    def _advance(self, games: list[_Game], rules: Rules, networks: Any) -> dict[_Game, Any]:
+        """Runs one block of steps, and gives the games that ended in it, with `terminated` and `truncated`."""
+        site, oldest = self._site, max(game.lane.length for game in games)
+        most = max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // (len(games) * site.layouts[0].nbytes or 1)))
+        most = min(most, (rules.max_steps or oldest + most) - oldest, 16 if rules.render else most)
+        tape = Tape(site.layouts[0], most, _joined([game.current for game in games]))
+        lanes = Lanes([game.lane for game in games], tape, site.layouts, self._meter, carries_on=False)
+        actor = site.policy.actor(
+            [game.noise for game in games],
+            most,
+            _joined([game.state for game in games]),
+            deterministic=rules.deterministic,
+            network=networks and networks([game.job for game in games]),
+        )
+        steps = loop.run(lanes, actor, most, self._meter, counts_progress=False)
+        try:
+            actor.extras(steps)  # Which also checks what was sampled.
+        except Exception as error:
+            raise Blame("the policy", "during an episode") from error
+        rewards, lasts = lanes.finish(steps), {at: (t + 1, length) for t, at, _, length in lanes.outcomes}
+        ended = {}
+        for at, game in enumerate(games):
+            own, length = lasts.get(at, (steps, game.lane.length))
+            game.rewards.append(rewards[:own, at])
+            game.current = [record[own, at : at + 1].copy() for record in tape.observations]
+            game.state = [part[at : at + 1] for part in actor.state]
+            if networks is None:
+                game.observations.append([record[1 : own + 1, at].copy() for record in tape.observations])
+                game.actions.append([record[:own, at].copy() for record in actor.actions])
+                self._bytes += own * (site.layouts[0].nbytes + site.layouts[1].nbytes + 8)
+                self._bytes += own * game.lane.env.frames[0].nbytes if rules.render else 0
+            if at in lasts or length == rules.max_steps:
+                terminated, truncated = tape.flags[:2, own - 1, at].tolist()
+                ended[game] = terminated, truncated or length == rules.max_steps
+            else:
+                self._refuse_endless(game, rules)
+        return ended
+
+    def _refuse_endless(self, game: _Game, rules: Rules) -> None:
+        lane = game.lane
+        has_limit = rules.max_steps or getattr(getattr(game.member.env, "spec", None), "max_episode_steps", None)
+        if self._bytes > rules.most_bytes:
+            limit = f"its worker has reached the limit of {rules.most_bytes / 2**20:,.0f} MB that free memory sets"
+        elif lane.length >= LONGEST_EPISODE and not has_limit:
+            limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
+        else:
+            return
+        raise Refusal(
+            ValueError(
+                f"The episode with seed {lane.seed} has not ended after {lane.length:,} steps, and {limit}. "
+                f"Pass {'a lower ' if rules.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
+            )
+        )
+
+    def _episode(self, game: _Game, terminated: bool, truncated: bool) -> Episode:
+        observations, actions = self._site.layouts
+        film = game.lane.env if isinstance(game.lane.env, Filmed) else None
+        assert game.lane.seed is not None
+        return Episode(
+            observations.nest(_joined(game.observations)),
+            actions.nest(_joined(game.actions)),
+            np.concatenate(game.rewards),
+            terminated,
+            truncated,
+            game.lane.seed,
+            np.stack(film.frames) if film else None,
+            film.fps if film else None,
+        )
+
+
+def _network_for(choose: Callable[[Sequence[int]], Network], episodes: int, lowest: int, jobs: list[int]) -> Network:
+    return choose([job // episodes - lowest for job in jobs])
+
+
+def _joined(pieces: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(matching) for matching in zip(*pieces)]
+
+
+def _total(game: _Game) -> float:
+    return float(np.concatenate(game.rewards).sum())

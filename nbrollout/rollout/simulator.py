@@ -1,0 +1,149 @@
+"""A natively batched simulator: a Gymnasium vector env, or something that acts like one, such as EnvPool."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from nbrollout.place import Blame, Meter
+from nbrollout.rollout import contract, infos, loop, sources
+from nbrollout.rollout.tape import Tape
+from nbrollout.spaces import Layout
+
+
+class Simulator:
+    def __init__(self, source: sources.Batched, count: int, seed: int) -> None:
+        self.source, self.count = source, count
+        self.takes_seed = sources.takes(source.make, "seed", by_name=True) or _passes_keywords_on(source.make)
+        self.env = env = source.make(count, seed=seed) if self.takes_seed else source.make(count)
+        size = getattr(env, "num_envs", None) or (len(env) if hasattr(env, "__len__") else None)
+        if not sources.is_env(env) or size != count:
+            found = f"{size} envs" if size else f"{env!r:.80}"
+            raise TypeError(f"Batched's make({count}) must return a vector env of {count} envs, but it gave {found}.")
+        self.observation_space = getattr(env, "single_observation_space", env.observation_space)
+        self.action_space = getattr(env, "single_action_space", env.action_space)
+        mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
+        self.mode = gym.vector.AutoresetMode(mode)
+
+    def reset(self, *, seed: int | None = None) -> tuple[Any, Any]:
+        # EnvPool takes its seed only when it is made.
+        is_seeded = type(self.env).__module__.startswith("envpool")
+        return contract.reset(self.env) if seed is None or is_seeded else contract.reset(self.env, seed=seed)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _passes_keywords_on(make: Any) -> bool:
+    """`**kwargs` in the user's own function asks for the seed. In `gym.make_vec`, it would go to the wrong place."""
+    return sources.takes(make, "seed") and getattr(make, "func", make) is not gym.make_vec
+
+
+class Alone:
+    """A simulator of one env, as an ordinary env. It is never stepped past the end of an episode."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
+        self._observations, self._actions = Layout(simulator.observation_space), Layout(simulator.action_space)
+
+    def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+        return self._first(self.simulator.reset(seed=seed)[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        parts = self._actions.fit(action, "The action")
+        actions = self._actions.nest([np.asarray(part)[None] for part in parts])
+        observations, rewards, terminated, truncated, info = self.simulator.env.step(actions)
+        observation = info["final_obs"][0] if "final_obs" in info else self._first(observations)
+        return observation, rewards[0], terminated[0], truncated[0], {}
+
+    def render(self) -> Any:
+        return self.simulator.env.render()[0]
+
+    @property
+    def render_mode(self) -> Any:
+        return getattr(self.simulator.env, "render_mode", None)
+
+    @property
+    def metadata(self) -> Any:
+        return getattr(self.simulator.env, "metadata", {})
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _first(self, observations: Any) -> Any:
+        return self._observations.nest([part[0] for part in self._observations.fit(observations, "Observations", (1,))])
+
+
+class SimulatorSteps:
+    """Steps until every env has `wanted` real transitions. `resetting` marks the envs whose next step is no such."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        tape: Tape,
+        layouts: tuple[Layout, Layout],
+        meter: Meter,
+        *,
+        indices: range,
+        wanted: int,
+        resetting: np.ndarray,
+    ) -> None:
+        self.tape, self.running, self.has_enough = tape, simulator.count, False
+        self.rewards = np.empty(tape.flags.shape[1:])
+        self.infos: dict[int, dict[str, Any]] = {}
+        self._simulator, self._meter, self._indices, self._wanted = simulator, meter, indices, wanted
+        self._layout, self._action_layout = layouts
+        self._for_the_env = loop.for_the_env(self._action_layout)
+        self._spends_a_step = simulator.mode is gym.vector.AutoresetMode.NEXT_STEP
+        self._at_start, self.resetting = resetting, resetting
+        self._spent = np.zeros(simulator.count, np.intp)
+
+    def step(self, actions: list[np.ndarray], t: int) -> Any:
+        tape, meter = self.tape, self._meter
+        meter.beat += 1
+        if meter.attention:
+            meter.attend()
+        try:
+            result = self._simulator.env.step(self._action_layout.nest(self._for_the_env(actions)))
+            observations, self.rewards[t], tape.flags[0, t], tape.flags[1, t], info = result
+            self._write(observations, t + 1, slice(None))
+            if info:
+                self.infos[t] = infos.copied(info)
+            ended = tape.flags[0, t] | tape.flags[1, t]
+            if not self._spends_a_step:
+                self.has_enough = t + 1 == self._wanted
+                return self._start_again(ended, info, t) if ended.any() else None
+        except (Exception, SystemExit) as error:
+            who = f"the simulator of envs {self._indices[0]} to {self._indices[-1]}"
+            raise Blame(who, f"at step {t}") from contract.explained(error)
+        restarted, self.resetting = self.resetting, ended
+        if t + 1 >= self._wanted:
+            self._spent = self.is_reset(t + 1).sum(0) if t + 1 == self._wanted else self._spent + restarted
+            self.has_enough = t + 1 - self._spent.max() >= self._wanted
+        return restarted
+
+    def is_reset(self, steps: int) -> np.ndarray:
+        """Which rows are no transitions."""
+        ended = self.tape.flags[0, : steps - 1] | self.tape.flags[1, : steps - 1]
+        return np.concatenate([self._at_start[None], ended]) & self._spends_a_step
+
+    def _write(self, observations: Any, t: int, envs: Any) -> None:
+        parts = self._layout.fit(observations, "The simulator's observations", (self.running,))
+        for record, part in zip(self.tape.observations, parts):
+            record[t, envs] = part[envs]
+
+    def _start_again(self, ended: np.ndarray, info: Any, t: int) -> np.ndarray:
+        tape = self.tape
+        if self._simulator.mode is gym.vector.AutoresetMode.DISABLED:
+            for env in np.flatnonzero(ended).tolist():
+                tape.keep_final(t, env)
+            self._write(self._simulator.env.reset(options={"reset_mask": ended.copy()})[0], t + 1, ended)
+            return ended
+        following = tape.row(t + 1)
+        for env in np.flatnonzero(ended).tolist():
+            for record, part in zip(tape.observations, self._layout.fit(info["final_obs"][env], "final_obs")):
+                record[t + 1, env] = part
+            tape.keep_final(t, env)
+        for record, part in zip(tape.observations, following):
+            record[t + 1] = part
+        return ended
