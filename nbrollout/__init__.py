@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
+    from nbrollout.vector import ParallelVectorEnv, make_vec
     from nbrollout.policy.callables import Unbatched
     from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
     from nbrollout.policy.mlp import NumpyMLP
@@ -32,6 +33,7 @@ __all__ = [
     "RolloutPool",
     "RunningNorm",
     "SquashedGaussian",
+    "ParallelVectorEnv",
     "TransferError",
     "Unbatched",
     "WorkerDied",

@@ -1,11 +1,13 @@
 """Every call that differs between Linux, macOS and Windows. The fork server, which is Linux-only, has its own."""
 
 import contextlib
+import io
 import os
+import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 
@@ -108,6 +110,38 @@ def kill_group(pid: int) -> None:
 def in_forked_children(action: Any) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=action)
+
+
+def nameless_file(size: int) -> io.FileIO:
+    """A file of zeros in memory, outside /dev/shm and its size limit. Raises OSError anywhere but on Linux."""
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        raise OSError("This system has no nameless files.")
+    file = io.FileIO(os.memfd_create("nbrollout"), "r+")
+    os.fchmod(file.fileno(), 0o600)
+    file.truncate(size)
+    return file
+
+
+def reopen(pid: int, descriptor: int) -> io.FileIO:
+    """Opens a file or pipe that a process of the same user holds, for reading and writing that never block."""
+    if sys.platform != "linux":
+        raise OSError("This system can't open another process's files.")
+    return io.FileIO(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY), "r+")
+
+
+def readiness(descriptor: int) -> Callable[[float], Any]:
+    """A function that waits up to so many milliseconds for a pipe from `reopen`, and is true if it can be read."""
+    if sys.platform == "win32":
+        raise OSError("This system can't poll a pipe.")
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return poller.poll
+
+
+def give_way() -> None:
+    """Lets whatever else is waiting for this CPU run."""
+    if sys.platform != "win32":
+        os.sched_yield()
 
 
 def describe_exit(code: int | None) -> str:

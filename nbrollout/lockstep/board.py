@@ -1,0 +1,63 @@
+"""The arrays that one step reads and writes, laid out alike in every process."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from nbrollout.spaces import Layout
+
+# An env gets its action in the dtype that the caller gave, which is often not the space's.
+ACTION_TYPES = tuple(np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    observation_space: gym.Space
+    action_space: gym.Space
+    count: int
+    banks: int
+    """With two, a step that fails half way leaves the observations that the caller saw last as they were."""
+
+
+class Board:
+    """Has a row for every env. What is not in `memory`, which may be None, has to travel in messages."""
+
+    def __init__(self, blueprint: Blueprint, memory: Any = None) -> None:
+        self._memory, self.nbytes = memory, 0
+        count = blueprint.count
+        self.layout = Layout(blueprint.observation_space)
+        self.is_ragged = any(leaf.is_ragged for leaf in self.layout.leaves)
+        if self.is_ragged:
+            self.layout = Layout(gym.Space())  # Each observation is then one object.
+        self.rewards, self.returns = self._carve((2, count), np.float64)
+        self.flags = self._carve((2, count), np.bool_)
+        self.terminated, self.truncated = self.flags
+        self.banks = [
+            [self._carve((count, *leaf.shape), leaf.dtype) for leaf in self.layout.leaves]
+            for _ in range(blueprint.banks)
+        ]
+        self.actions: list[np.ndarray] = []
+        """The same bytes as each of `ACTION_TYPES`; or nothing, unless the actions are one array."""
+        actions = Layout(blueprint.action_space)
+        if actions.is_single and not actions.leaves[0].is_ragged:
+            shape = (count, *actions.leaves[0].shape)
+            raw = self._carve((math.prod(shape),), np.float64)
+            self.actions = [raw.view(dtype)[: len(raw)].reshape(shape) for dtype in ACTION_TYPES]
+
+    def unshared(self, bank: int) -> list[np.ndarray]:
+        if self._memory is None:
+            return [self.rewards, self.returns, self.terminated, self.truncated, *self.banks[bank]]
+        return self.banks[bank] if self.is_ragged else []
+
+    def _carve(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        dtype, offset = np.dtype(dtype), self.nbytes
+        if dtype.hasobject:
+            return np.full(shape, None, object)
+        self.nbytes += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        if self._memory is None:
+            return np.zeros(shape, dtype)
+        return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)

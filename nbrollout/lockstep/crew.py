@@ -1,0 +1,184 @@
+"""Gives each worker one task, and sees it through to its answer.
+
+                    ┌─ order token ──▶ Session ── answer token ─┐        the fast route
+    Crew ── send ───┤                     ▲                     ├──▶ receive
+                    └─ Supervisor.submit ─┴──── Ticket ─────────┘        the ordinary route, errors and deaths
+
+A session ends by itself when no order comes, so an order can cross with that end. It is then given again to a new
+session. An interrupt can land anywhere: whatever was not seen through is waited out before anything else is sent.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from nbrollout.lockstep.line import ANSWER, END, ORDER, Line
+from nbrollout.lockstep.session import Session, SharedStep
+from nbrollout.place import Task
+from nbrollout.runtime.seat import Ticket
+from nbrollout.runtime.supervisor import TRIES, Supervisor
+
+# The supervisor recycles a worker that has grown only between two requests.
+_SESSION_SECONDS = 2.0
+_GRACE_SECONDS = 3.0
+_POLL_MILLISECONDS = 100
+# After a death come the step that reports it and the reset. They don't show that the envs can take a step.
+_ANSWERS_TO_RECOVER = 2
+
+
+class Overdue(Exception):
+    """The answers didn't come in the time that the caller gave. The work goes on."""
+
+
+@dataclass(eq=False)
+class _Hand:
+    index: int
+    line: Line | None = None
+    ticket: Ticket | None = None
+    session: int = 0
+    """The first order of the session that `ticket` stands for; 0 if it stands for the task itself."""
+    expires: float = 0.0
+    task: Any = None
+    number: int = 0
+    deaths: int = 0
+    answers: int = 0
+    """Since the last death."""
+
+
+class Crew:
+    """Use it inside `Supervisor.call`."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._hands = [_Hand(index) for index in range(supervisor.size)]
+        self._asked: list[_Hand] = []
+        self._numbers = itertools.count(1)
+        self._may_watch = False
+
+    def connect(self, lines: Sequence[Line], *, may_watch: bool) -> None:
+        self._may_watch = may_watch
+        for hand, line in zip(self._hands, lines):
+            hand.line = line
+
+    def settle(self) -> None:
+        """Waits out the tasks that were given up on. After this no worker touches shared memory unasked."""
+        if self._asked:
+            if busy := self.rest(_GRACE_SECONDS):
+                self._supervisor.cancel()
+                for ticket in busy:
+                    self._supervisor.wait([ticket])
+            for hand in self._hands:
+                hand.ticket = hand.task = None
+            self._asked = []
+
+    def rest(self, seconds: float | None) -> list[Ticket]:
+        """Ends the sessions, and gives the tickets that were not done in time."""
+        deadline = math.inf if seconds is None else monotonic() + seconds
+        tickets = [hand.ticket for hand in self._hands if hand.ticket is not None]
+        for hand in self._hands:
+            self._end_session(hand)
+        return [ticket for ticket in tickets if not self._is_done(ticket, deadline)]
+
+    def rest_if_free(self) -> None:
+        if not self._asked:
+            self.rest(1.0)
+
+    def send(self, tasks: Mapping[int, Task]) -> None:
+        self.settle()
+        self._asked = [self._hands[index] for index in tasks]
+        now = monotonic()
+        for hand in self._asked:
+            hand.task = tasks[hand.index]
+            self._give(hand, now)
+
+    def receive(self, seconds: float | None = None) -> list[Any]:
+        """The results in the order of the tasks. If any task failed, raises the first failure once all have ended."""
+        deadline = math.inf if seconds is None else monotonic() + seconds
+        results, failure = [], None
+        for hand in self._asked:
+            try:
+                results.append(self._answer(hand, deadline))
+                hand.answers += 1
+            except Overdue:
+                raise
+            except Exception as error:
+                failure = failure or error
+            hand.task = None
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                failure = None  # Its traceback holds this frame, and the caller's with the vector env.
+        self._asked = []
+        return results
+
+    def _give(self, hand: _Hand, now: float) -> None:
+        task, line, ticket = hand.task, hand.line, hand.ticket
+        size = None if line is None else 0 if type(task) is SharedStep else line.put(task, "the request")
+        if line is None or size is None:
+            self._begin(hand, task, 0)
+            return
+        if ticket is None or not hand.session or now > hand.expires or ticket.cancelled or ticket.done:
+            self._begin(hand, None, now + _SESSION_SECONDS)
+        hand.number = number = next(self._numbers)
+        line.outgoing.write(ORDER.pack(number, size, 0, 0, 0, 0) if size else ORDER.pack(number, 0, *task))
+
+    def _begin(self, hand: _Hand, task: Task | None, expires: float) -> None:
+        """Makes a request of `task`, or of a new session."""
+        self._end_session(hand)
+        session = next(self._numbers) if task is None else 0
+        hand.ticket, hand.session, hand.expires = None, session, expires
+        hand.ticket = self._supervisor.submit(hand.index, task or Session(session, self._may_watch))
+
+    def _end_session(self, hand: _Hand) -> None:
+        if hand.line is not None and hand.session and hand.ticket is not None and not hand.ticket.done:
+            hand.expires = 0.0
+            hand.line.outgoing.write(ORDER.pack(next(self._numbers), END, 0, 0, 0, 0))
+
+    def _answer(self, hand: _Hand, deadline: float) -> Any:
+        supervisor = self._supervisor
+        while True:
+            ticket, line = hand.ticket, hand.line
+            assert ticket is not None
+            if line is not None and hand.session and (size := self._listen(hand, line, ticket, deadline)) != END:
+                return line.take(size) if size else None
+            if not self._is_done(ticket, deadline):
+                raise Overdue
+            hand.ticket = None
+            if ticket.reply is not None:
+                result = supervisor.result(ticket)
+                if not hand.session:
+                    return result
+                if result is not None:
+                    return result.result
+            else:
+                hand.deaths = 1 if hand.answers > _ANSWERS_TO_RECOVER else hand.deaths + 1
+                hand.answers = 0
+                if ticket.worker.verdict is not None or hand.deaths >= TRIES:
+                    tries, hand.deaths = hand.deaths, 0
+                    supervisor.result(ticket, tries=tries)
+            self._give(hand, monotonic())
+
+    def _is_done(self, ticket: Ticket, deadline: float) -> bool:
+        return bool(self._supervisor.wait([ticket], None if deadline == math.inf else deadline - monotonic()))
+
+    def _listen(self, hand: _Hand, line: Line, ticket: Ticket, deadline: float) -> int:
+        """The size of the answer, or `END` if the session will give none."""
+        while True:
+            was_done = ticket.done  # Read first: all that the worker wrote before then is in the pipe.
+            wait = 0.0 if was_done else _POLL_MILLISECONDS
+            if deadline != math.inf:
+                wait = min(wait, max(0.0, 1000 * (deadline - monotonic())))
+            if line.is_ready(wait):
+                number, size = ANSWER.unpack(line.incoming.read(ANSWER.size))
+                if number == (hand.session if size == END else hand.number):
+                    return int(size)
+            elif was_done:
+                return END
+            elif monotonic() >= deadline:
+                raise Overdue
+            else:
+                self._supervisor.tick()

@@ -1,0 +1,284 @@
+"""A vector env's work, in neither Gymnasium's nor Stable-Baselines3's words."""
+
+import copy
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from nbrollout.errors import WorkerError
+from nbrollout.lockstep import errors, infos, tasks
+from nbrollout.lockstep.board import ACTION_TYPES, Blueprint, Board
+from nbrollout.lockstep.crew import Crew, Overdue
+from nbrollout.lockstep.line import Line, make_lines
+from nbrollout.lockstep.plan import Plan
+from nbrollout.lockstep.session import SharedStep
+from nbrollout.lockstep.stepper import Gap, Report
+from nbrollout.rollout import sources
+from nbrollout.rollout.group import shares
+from nbrollout.runtime import backends, limits
+from nbrollout.runtime.supervisor import Supervisor
+
+T = TypeVar("T")
+_ACTION_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ACTION_TYPES)}
+_CLOSING_SECONDS = 60.0  # An env may still have a video to write.
+_NO_KEYWORDS = tasks.freeze({}, "")
+
+
+class Outcome(NamedTuple):
+    observations: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: infos.Infos
+    """For an env in `finals`, the reset's."""
+    finals: dict[int, tuple[Any, dict[Any, Any]]]
+
+
+class Engine:
+    """Each `begin_` method is followed by its `finish_`, or else given up on; both run inside `call`."""
+
+    def __init__(
+        self,
+        env_fns: Sequence[Any],
+        *,
+        num_workers: int | None,
+        most_workers: int | None = None,
+        backend: str,
+        timeout: float | None,
+        memory_limit: float | str | None,
+        deferred: Mapping[str, frozenset[str]] | None = None,
+    ) -> None:
+        backends.resolve(backend, needs_tensorflow=False)
+        self.count = len(env_fns)
+        recipes = sources.recipes(env_fns, self.count)
+        heavy = any(recipe.needs_tensorflow for recipe in recipes)
+        backend = backends.resolve(backend, needs_tensorflow=heavy)
+        most = min(self.count, most_workers or self.count)
+        self._shares = shares(
+            self.count, backends.count_workers(num_workers, backend=backend, most=most, needs_tensorflow=heavy)
+        )
+        self._sizes = [len(share) for share in self._shares]
+        self._plan = Plan(recipes, self._shares, deferred or {})
+        self.supervisor = Supervisor(
+            self._sizes,
+            self._plan.briefing,
+            backend=backend,
+            title=sources.title(env_fns),
+            timeout=timeout,
+            memory_limit=memory_limit,
+        )
+        self._crew = Crew(self.supervisor)
+        self._lines: list[Line] = []
+        weakref.finalize(self, _close_all, self._lines)
+        self._owner, self._caller = os.getpid(), 0
+        self._workers = range(len(self._shares))
+        self._bank = self._next_bank = self._number = self._delivered = 0
+        self._ended: np.ndarray | None = None
+        """Which envs the caller was last told had ended, if any."""
+
+    def call(self, name: str, body: Callable[[], T]) -> T:
+        self._caller = threading.get_ident()
+        try:
+            result: Any = self.supervisor.call(name, partial(_unless_overdue, body))
+        except WorkerError as error:
+            raise errors.as_both(error) from error.__cause__
+        except (ValueError, AttributeError):
+            if self.supervisor.closed:  # By another thread, and the pipes and the board with it.
+                raise RuntimeError("The workers were closed during this call.") from None
+            raise
+        if result is Overdue:
+            raise Overdue
+        return result
+
+    def reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> tuple[Any, infos.Infos]:
+        return self.call("reset", lambda: self.begin_reset(keywords) or self.finish_reset(None))  # type: ignore[func-returns-value]
+
+    def step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> Outcome:
+        return self.call("step", lambda: self.begin_step(actions, split) or self.finish_step(None))  # type: ignore[func-returns-value]
+
+    def ask(self, verb: tasks.Verb, name: str, arguments: Sequence[tuple[int, tasks.Frozen]]) -> list[Any]:
+        return self.call(name, lambda: self.begin_ask(verb, name, arguments) or self.finish_ask(None))  # type: ignore[func-returns-value]
+
+    def describe(self) -> list[tasks.Description]:
+        self._crew.send(dict.fromkeys(self._workers, tasks.Describe()))
+        return [each for group in self._crew.receive() for each in group]
+
+    def arrange(
+        self, observation_space: gym.Space, action_space: gym.Space, mode: AutoresetMode, shared: bool, copies: bool
+    ) -> None:
+        self._space, self._mode, self._copies = observation_space, mode, copies
+        blueprint = Blueprint(observation_space, action_space, self.count, banks=2 if copies else 1)
+        self._board = Board(blueprint)
+        if shared and self.supervisor.backend in ("spawn", "forkserver"):
+            self._lines += make_lines(self._board.nbytes, len(self._workers))
+        if self._lines:
+            self._crew.send({at: tasks.Arrange(blueprint, mode, line.address) for at, line in enumerate(self._lines)})
+            if not all(self._crew.receive()):
+                _close_all(self._lines)
+        addresses: list[Any] = [line.address for line in self._lines] or [None] * len(self._workers)
+        self._plan.arrangements = [tasks.Arrange(blueprint, mode, each, must_connect=True) for each in addresses]
+        self._crew.send(dict.fromkeys(self._workers, tasks.Nothing()))
+        self._crew.receive()
+        if self._lines:
+            self._board = Board(blueprint, self._lines[0].memory)
+            # Under a quota, watching would use up time that the envs need, whichever CPU it is on.
+            is_roomy = max(2, len(self._workers)) <= limits.cpus() == len(os.sched_getaffinity(0))  # type: ignore[attr-defined]
+            self._crew.connect(self._lines, may_watch=is_roomy)
+
+    def begin_reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> None:
+        frozen = {index: tasks.freeze(each, "options") for index, each in keywords.items()}
+        self._next_bank = (self._bank + 1) % len(self._board.banks)
+        self._send_reset(frozen)
+
+    def finish_reset(self, seconds: float | None) -> tuple[Any, infos.Infos]:
+        gathered = self._receive_reset(seconds)
+        self._carry_over([index for index in range(self.count) if index not in self._resetting])
+        self._bank, self._plan.is_under_way = self._next_bank, True
+        return self.observations(), gathered
+
+    def begin_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
+        """`split` gives one action per env."""
+        if type(actions) is not np.ndarray and hasattr(actions, "__array__"):
+            actions = np.asarray(actions)  # Rows of a tensor would make every worker import its library.
+        crew, board = self._crew, self._board
+        crew.settle()
+        self._number += 1
+        self._next_bank = bank = (self._bank + 1) % len(board.banks)
+        if self._lines and board.actions and type(actions) is np.ndarray and actions.shape == board.actions[0].shape:
+            kind = _ACTION_TYPE_NUMBERS.get(actions.dtype)
+            if kind is not None:
+                board.actions[kind][...] = actions
+                crew.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, bank, kind)))
+                return
+        each = list(split(actions))
+        if len(each) != self.count:
+            raise ValueError(f"step() needs one action for each of {self.count} envs, and got {len(each)}.")
+        step = partial(tasks.Step, self._number, self._delivered, bank)
+        crew.send({at: step(each[share.start : share.stop]) for at, share in enumerate(self._shares)})
+
+    def finish_step(self, seconds: float | None) -> Outcome:
+        reports, board = self._crew.receive(seconds), self._board
+        gathered, finals, gaps = self._merge(reports) if any(reports) else (None, {}, {})
+        rewards, flags = board.rewards.copy(), board.flags.copy()
+        terminated, truncated = flags[0], flags[1]
+        if gaps:
+            rewards[list(gaps)], flags[:, list(gaps)] = 0.0, False
+        ended = None
+        if 1 in flags.tobytes():
+            ended = terminated | truncated
+            self.supervisor.monitor.add_returns(board.returns[ended].tolist())
+        if gaps:
+            gathered = self._bridge(gaps, truncated, finals, gathered)
+            ended = terminated | truncated
+        self._bank, self._delivered, self._ended = self._next_bank, self._number, ended
+        return Outcome(self.observations(), rewards, terminated, truncated, gathered, finals)
+
+    def begin_ask(self, verb: tasks.Verb, name: str, arguments: Sequence[tuple[int, tasks.Frozen]]) -> None:
+        self._asked_of = [next(at for at in self._workers if index in self._shares[at]) for index, _ in arguments]
+        self._asks = {
+            worker: tasks.Ask(verb, name, [pair for pair, at in zip(arguments, self._asked_of) if at == worker])
+            for worker in sorted(set(self._asked_of))
+        }
+        self._crew.send(self._asks)
+
+    def finish_ask(self, seconds: float | None) -> list[Any]:
+        results = dict(zip(self._asks, map(iter, self._crew.receive(seconds))))
+        for worker, ask in self._asks.items():
+            if ask.verb in (tasks.Verb.SET_THROUGH, tasks.Verb.SET_OUTERMOST):
+                self._plan.remember(worker, ask)
+        return [next(results[worker]) for worker in self._asked_of]
+
+    def observations(self) -> Any:
+        """The batch that the caller was given last."""
+        board = self._board
+        arrays = board.banks[self._bank]
+        if board.is_ragged:
+            each = copy.deepcopy(list(arrays[0])) if self._copies else list(arrays[0])
+            return concatenate(self._space, each, create_empty_array(self._space, self.count))
+        return board.layout.nest([array.copy() for array in arrays] if self._copies else arrays)
+
+    def rest(self) -> None:
+        """Between calls, has the workers report back now, so that their figures are up to date."""
+        if self._caller == threading.get_ident() and self._is_open and self.supervisor.monitor.progress is None:
+            self._crew.rest_if_free()
+
+    def close(self, seconds: float | None, *, is_pending: bool) -> None:
+        """Gives a pending call that long to end, and then the envs that long to close."""
+        grace = _CLOSING_SECONDS if seconds is None else seconds
+        try:
+            if grace and self._is_open:
+                self._crew.rest(seconds if is_pending else min(grace, 1.0))
+        finally:
+            self.supervisor.close(grace=grace)
+            vars(self).pop("_board", None)
+            _close_all(self._lines)
+
+    @property
+    def _is_open(self) -> bool:
+        return not self.supervisor.closed and self._owner == os.getpid()
+
+    def _send_reset(self, keywords: Mapping[int, tasks.Frozen]) -> None:
+        self._resetting = set(keywords)
+        parts = [{index: keywords[index] for index in share if index in keywords} for share in self._shares]
+        self._crew.send({at: tasks.Reset(part, self._next_bank) for at, part in enumerate(parts)})
+
+    def _receive_reset(self, seconds: float | None) -> infos.Infos:
+        if self._ended is not None:
+            self._ended[list(self._resetting)] = False
+        return self._merge(self._crew.receive(seconds))[0]
+
+    def _merge(self, reports: list[Report | None]) -> tuple[infos.Infos, dict[int, Any], dict[int, Gap]]:
+        finals, gaps = {}, {}
+        for report in reports:
+            if report is not None:
+                finals.update(report.finals)
+                gaps.update(report.gaps)
+                if report.arrays:
+                    for array, rows in zip(self._board.unshared(self._next_bank), report.arrays):
+                        array[report.written] = rows
+        return infos.join([report and report.infos for report in reports], self._sizes), finals, gaps
+
+    def _carry_over(self, indices: list[int]) -> None:
+        for old, new in zip(self._board.banks[self._bank], self._board.banks[self._next_bank]):
+            new[indices] = old[indices]
+
+    def _bridge(self, gaps: dict[int, Gap], truncated: np.ndarray, finals: Any, gathered: infos.Infos) -> infos.Infos:
+        """Ends each broken episode on the last observation that the caller saw, and resets where the mode would."""
+        board, rows, resets = self._board, infos.rows(gathered, self.count), {}
+        self._carry_over(list(gaps))
+        for index, gap in gaps.items():
+            if self._mode is AutoresetMode.NEXT_STEP and self._ended is not None and self._ended[index]:
+                resets[index] = _NO_KEYWORDS  # Its episode had ended anyway.
+                continue
+            truncated[index] = True
+            if self._mode is AutoresetMode.SAME_STEP:
+                last = board.layout.nest([copy.deepcopy(array[index]) for array in board.banks[self._bank]])
+                finals[index], resets[index] = (last, {gap.value: True}), _NO_KEYWORDS
+        if resets:
+            self._send_reset(resets)
+            fresh = infos.rows(self._receive_reset(None), self.count)
+            rows = [fresh[index] if index in resets else row for index, row in enumerate(rows)]
+        for index, gap in gaps.items():
+            rows[index][gap.value] = True
+        return rows
+
+
+def _unless_overdue(body: Callable[[], Any]) -> Any:
+    """An exception would make the supervisor call off the work, and a slow env would then cost its worker."""
+    try:
+        return body()
+    except Overdue:
+        return Overdue
+
+
+def _close_all(lines: list[Line]) -> None:
+    while lines:
+        lines.pop().close()
