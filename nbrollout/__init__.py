@@ -8,7 +8,6 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
-    from nbrollout.vector import ParallelVectorEnv, make_vec
     from nbrollout.policy.callables import Unbatched
     from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
     from nbrollout.policy.mlp import NumpyMLP
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from nbrollout.rollout.episodes import Episode, Episodes
     from nbrollout.rollout.sources import Batched
     from nbrollout.runtime.backends import warm_up
+    from nbrollout.vector import ParallelVectorEnv, make_vec
 
 __all__ = [
     "Batch",
@@ -30,16 +30,17 @@ __all__ = [
     "Executor",
     "Gaussian",
     "NumpyMLP",
+    "ParallelVectorEnv",
     "RolloutPool",
     "RunningNorm",
     "SquashedGaussian",
-    "ParallelVectorEnv",
     "TransferError",
     "Unbatched",
     "WorkerDied",
     "WorkerError",
     "WorkerTimeout",
     "WorkerWarning",
+    "make_vec",
     "warm_up",
 ]
 
@@ -56,6 +57,7 @@ _HOMES = {
     "rollout.episodes": ["Episode", "Episodes"],
     "rollout.sources": ["Batched"],
     "runtime.backends": ["warm_up"],
+    "vector": ["ParallelVectorEnv", "make_vec"],
 }
 
 
