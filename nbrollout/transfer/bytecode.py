@@ -8,7 +8,7 @@ from types import CodeType
 
 from nbrollout.transfer.identity import IdentityMap
 
-_GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
+_GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class References:
     imports: frozenset[str]
     strings: frozenset[str]
     evaluates: bool  # It can reach globals by names that are only known when it runs.
+    assigns_globals: bool
 
 
 _known: IdentityMap[References] = IdentityMap()
@@ -36,6 +37,7 @@ def _read(code: CodeType) -> References:
     instructions = list(dis.get_instructions(code))
     global_names = [each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS]
     imports = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
+    assigns = any(each.opname == "STORE_GLOBAL" for each in instructions)
     names, strings = set(code.co_names), set()
     constants = list(code.co_consts)
     while constants:
@@ -50,7 +52,8 @@ def _read(code: CodeType) -> References:
             names |= inner.names
             imports |= inner.imports
             strings |= inner.strings
+            assigns |= inner.assigns_globals
     evaluates = not {"eval", "exec", "globals"}.isdisjoint(global_names)
     return References(
-        tuple(dict.fromkeys(global_names)), frozenset(names), frozenset(imports), frozenset(strings), evaluates
+        tuple(dict.fromkeys(global_names)), frozenset(names), frozenset(imports), frozenset(strings), evaluates, assigns
     )

@@ -1,6 +1,7 @@
 """Classes that can't be imported: sent as an empty class that is then filled, and known again by an id."""
 
 import abc
+import contextlib
 import enum
 import functools
 import os
@@ -8,12 +9,12 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from nbrollout.transfer.context import Call, Reduction, Walk, opening, staged
-from nbrollout.transfer.functions import globals_of, note_code
+from nbrollout.transfer.context import Call, Filling, Reduction, Walk, opening, staged
+from nbrollout.transfer.functions import globals_of
 from nbrollout.transfer.identity import IdentityMap
 from nbrollout.transfer.modules import goes_by_name, is_local
 
@@ -27,7 +28,8 @@ _MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "__slotnames__", "_abc_i
 class _Record:
     id: str
     defined_here: bool
-    filled_with: frozenset[str] | None = None
+    filled_with: frozenset[str] = frozenset()
+    filling: Filling = field(default_factory=Filling)
 
 
 _lock = threading.RLock()
@@ -39,8 +41,7 @@ def reduce_class(walk: Walk, cls: type) -> Reduction:
     if goes_by_name(cls):
         walk.modules.add(cls.__module__)
         if is_local(cls.__module__):
-            for _, function in _methods(dict(vars(cls))):
-                note_code(walk, function.__code__)
+            walk.names.add(cls.__qualname__.partition(".")[0])
         return NotImplemented
     if not cls.__flags__ & _HEAP_TYPE:
         return (getattr, (types, _BUILTIN[cls])) if cls in _BUILTIN else NotImplemented
@@ -56,7 +57,7 @@ def reduce_class(walk: Walk, cls: type) -> Reduction:
     options = {"boundary": cls._boundary_} if issubclass(cls, enum.Flag) else {}  # type: ignore[attr-defined]
 
     # Methods get their globals after the class is filled: those may hold instances, which need the methods to load.
-    methods = [(name, function) for name, function in _methods(attributes) if not goes_by_name(function)]
+    methods = [(name, function) for name, function in methods_in(attributes) if not goes_by_name(function)]
     walk.methods.update(id(function) for _, function in methods)
     method_globals = tuple({name: globals_of(walk, function)} for name, function in methods)
     registered = tuple(ref() for ref in abc._get_dump(cls)[0]) if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
@@ -99,7 +100,7 @@ def _without_enum_machinery(attributes: Any) -> dict[str, Any]:
     }
 
 
-def _methods(attributes: dict[str, Any]) -> Iterator[tuple[str, types.FunctionType]]:
+def methods_in(attributes: dict[str, Any]) -> Iterator[tuple[str, types.FunctionType]]:
     for name, value in attributes.items():
         kind = type(value)
         if kind in (staticmethod, classmethod):
@@ -119,16 +120,39 @@ def _empty_class(
     namespace: dict[str, Any],
     options: dict[str, Any],
 ) -> type:
-    def body(target: dict[str, Any]) -> None:
+    def create(is_users: Callable[[type], bool]) -> type:
+        # The user's hooks have run in the notebook, and they expect a body and arguments that aren't here.
+        maker: Any = next(each for each in metaclass.__mro__ if not is_users(each))
+        body = maker.__prepare__(name, bases, **options)
         for key, value in namespace.items():  # An enum's namespace sees members only through __setitem__.
-            target[key] = value
+            body[key] = value
+        with _without_subclass_hooks({each for base in bases for each in base.__mro__ if is_users(each)}):
+            cls = maker.__new__(metaclass, name, bases, body, **options)
+        maker.__init__(cls, name, bases, body, **options)
+        return cls
 
     with _lock:
         cls = _classes.get(class_id)
         if cls is None:
-            cls = _classes[class_id] = types.new_class(name, bases, {"metaclass": metaclass, **options}, body)
+            try:  # A helper module's hooks get their chance: what they record doesn't travel.
+                cls = create(lambda each: _records.get(each) is not None)
+            except Exception:
+                cls = create(lambda each: _records.get(each) is not None or is_local(each.__module__))
+            _classes[class_id] = cls
             _records.put(cls, _Record(class_id, defined_here=False))
         return cls
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(classes: set[type]) -> Iterator[None]:
+    hooks = {cls: vars(cls)["__init_subclass__"] for cls in classes if "__init_subclass__" in vars(cls)}
+    try:
+        for cls in hooks:
+            del cls.__init_subclass__
+        yield
+    finally:
+        for cls, hook in hooks.items():
+            cls.__init_subclass__ = hook  # type: ignore[method-assign]
 
 
 def _fill_class(
@@ -136,9 +160,9 @@ def _fill_class(
 ) -> None:
     with _lock:
         record = _record_of(cls)
-        if record.defined_here or (record.filled_with is not None and not opening.get().refill):
+        if record.defined_here or not record.filling.claim(opening.get()):
             return
-        for name in (record.filled_with or frozenset()) - attributes.keys():
+        for name in record.filled_with - attributes.keys():
             if name in vars(cls):
                 delattr(cls, name)
         for name, value in attributes.items():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nbrollout.transfer.caches import Caches
     from nbrollout.transfer.streams import Streams
 
 Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave the object to pickle.
@@ -55,7 +57,10 @@ class Walk:
         self.shared: dict[int, tuple[object, Call]] = {}
         self.methods: set[int] = set()  # Functions whose class sends their globals.
         self.modules: set[str] = set()
+        self.module_objects: list[object] = []
+        self.names: set[str] = set()  # Every global and attribute that the code met so far names.
         self.strings: set[str] = set()
+        self.has_moving_parts = False  # Variables, or code that assigns globals.
         self.makes_envs = False
         self.sources: dict[str, list[str]] = {}
         self.variables: list[Any] = []
@@ -73,6 +78,10 @@ class Walk:
         """What packing `obj` would raise, leaving aside its references to `owner`."""
         return None
 
+    def lasting_fingerprint(self, obj: object) -> bytes | None:
+        """The fingerprint of `obj`, if an earlier copy with the same one could stand in for a new copy."""
+        return None
+
 
 @dataclass
 class Opening:
@@ -81,9 +90,27 @@ class Opening:
     at_home: bool
     streams: Streams | None
     refill: bool
+    watched: bool  # By a `Receiver`, which keeps this object for as long as it keeps the copy.
     blobs: Mapping[bytes, bytes]
     values: Sequence[Any]
+    caches: Caches | None = None
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # Run once every cycle is complete.
+
+
+class Filling:
+    """Who last set something that exists once in a process: a class from a cell, or a module's setting."""
+
+    def __init__(self) -> None:
+        self._by: weakref.ref[Opening] | None = None
+        self._watched = False
+
+    def claim(self, this: Opening) -> bool:
+        # What a receiver has filled leads to the variables that it assigns. Other copies of those would go stale.
+        held = self._watched and self._by is not None and self._by() is not None
+        if self._by is not None and not this.watched and (held or not this.refill):
+            return False
+        self._by, self._watched = weakref.ref(this), this.watched
+        return True
 
 
 opening: ContextVar[Opening] = ContextVar("opening")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.transfer import envs, modules
+from nbrollout.transfer import envs, modules, settings
 from nbrollout.transfer.context import Call, Reduction, Walk, nothing
 from nbrollout.transfer.depth import with_room
 from nbrollout.transfer.identity import token
@@ -51,17 +51,29 @@ def fingerprint(obj: object) -> bytes:
     Digests can be compared only within one process.
     """
 
-    def attempt() -> bytes:
+    return _examine(obj)[0]
+
+
+def lasting_fingerprint(obj: object) -> bytes | None:
+    """The fingerprint, unless `obj` leads to variables or assigns globals, which tie a copy to its own message."""
+    digest, has_moving_parts = _examine(obj)
+    return None if has_moving_parts else digest
+
+
+def _examine(obj: object) -> tuple[bytes, bool]:
+    def attempt() -> tuple[bytes, bool]:
         hasher = _Hasher()
         hasher.dump(obj)
-        done: set[str] = set()
-        while hasher.walk.makes_envs and (steps := envs.registrations(hasher.walk, done)):
+        walk = hasher.walk
+        registered: set[str] = set()
+        applied: set[tuple[str, str]] = set()
+        while steps := settings.steps(walk, applied) or (walk.makes_envs and envs.registrations(walk, registered)):
             hasher.dump(steps)
-        if any(map(modules.is_local, hasher.walk.modules)):
+        if any(map(modules.is_local, walk.modules)):
             hasher.hash.update(repr(modules.reloads()).encode())
-        return hasher.hash.digest()
+        return hasher.hash.digest(), walk.has_moving_parts
 
     try:
         return with_room(attempt)
     except Exception:  # It can't be read to the end, so it may have changed.
-        return os.urandom(32)
+        return os.urandom(32), True

@@ -99,6 +99,36 @@ def reduce_renderer(walk: Walk, renderer: Any) -> Reduction:
     return object.__new__, (type(renderer),), vars(renderer) | {"viewer": None, "_viewers": {}}
 
 
+def reduce_surface(walk: Walk, surface: Any) -> Reduction:
+    """An env that has been drawn once keeps its pygame canvas."""
+    pygame = sys.modules["pygame"]
+    if surface is pygame.display.get_surface():
+        raise Refusal("a pygame window", 'Make the env with render_mode="rgb_array", or with none.')
+    layout = "RGBA" if surface.get_flags() & pygame.SRCALPHA else "RGB"
+    pixels = pygame.image.tobytes(surface, layout)
+    return _new_surface, (pixels, surface.get_size(), layout, surface.get_colorkey(), pygame.font.get_init())
+
+
+def _new_surface(pixels: bytes, size: tuple[int, int], layout: Any, key: Any, with_fonts: bool) -> Any:
+    import pygame
+
+    if with_fonts:  # Envs start pygame only when they find no canvas.
+        pygame.font.init()
+    surface = pygame.image.frombytes(pixels, size, layout)
+    surface.set_colorkey(key)
+    return surface
+
+
+def reduce_clock(walk: Walk, clock: object) -> Reduction:
+    return _new_clock, ()
+
+
+def _new_clock() -> Any:
+    import pygame
+
+    return pygame.time.Clock()
+
+
 def reduce_ezpickle(walk: Walk, env: Any) -> Reduction:
     """Run the constructor, for the simulator that it makes; then copy every attribute that can travel."""
     cls = type(env)

@@ -3,20 +3,21 @@
 import builtins
 import contextlib
 import importlib
+import itertools
 import marshal
 import sys
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbrollout.errors import TransferError
 from nbrollout.transfer import source
 from nbrollout.transfer.bytecode import identifiers, references
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, staged
+from nbrollout.transfer.guards import guard_globals
 from nbrollout.transfer.identity import token
 from nbrollout.transfer.modules import goes_by_name, is_importable, is_local
 
-_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 _ENV_MAKERS = frozenset({"make", "make_vec", "spec", "make_vec_env", "make_atari_env", "RolloutPool"})
 
 
@@ -24,6 +25,7 @@ def note_code(walk: Walk, code: CodeType) -> None:
     """Record the modules and env ids that running `code` may ask for."""
     found = references(code)
     walk.modules |= found.imports
+    walk.names |= found.names
     walk.strings |= found.strings
     walk.makes_envs |= not _ENV_MAKERS.isdisjoint(found.names)
 
@@ -45,12 +47,14 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
         basics = tuple((key, namespace[key]) for key in ("__name__", "__package__", "__file__") if key in namespace)
         new_namespace = walk.stand_in(namespace, _new_namespace, basics)
         note_code(walk, code)
+        walk.has_moving_parts |= references(code).assigns_globals
         if not walk.hashing and code.co_filename not in walk.sources:
             walk.sources[code.co_filename] = source.lines_of(code.co_filename)
 
     cells = tuple(walk.stand_in(cell, _new_cell) for cell in function.__closure__ or ())
     steps = [
         Call(_set_attributes, function, {name: getattr(function, name) for name in _ATTRIBUTES}),
+        Call(_set_defaults, function, _defaults_of(function), function.__kwdefaults__),
         Call(_fill_closure, function, _closure_of(function)),
         Call(_set_attributes, function, vars(function)),
     ]
@@ -70,12 +74,13 @@ def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
     walk.strings.update(texts)
     if found.evaluates:
         values |= {name: namespace[name] for name in identifiers([*found.strings, *texts]) if name in namespace}
+    if "display" in found.globals and "display" not in namespace:  # IPython adds it to the builtins.
+        values["display"] = _display
     steps = [Call(_fill_globals, function, values)]
     if not walk.hashing:
-        if submodules := tuple(_submodules(reached, found.names)):
-            steps.insert(0, Call(_import_all, submodules))
+        steps[:0] = import_submodules(reached, found.names)
         if found.evaluates:
-            steps.append(Call(_guard_globals, function, " ".join(map(str, namespace))))
+            steps.append(Call(guard_globals, function, " ".join(map(str, namespace))))
     return tuple(steps)
 
 
@@ -95,8 +100,20 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[str]:
+def _defaults_of(function: FunctionType) -> dict[str | int, Any]:
+    """Last first, and by name so that an error can give it."""
+    code = function.__code__
+    names = itertools.chain(reversed(code.co_varnames[: code.co_argcount]), itertools.count())
+    return dict(zip(names, reversed(function.__defaults__ or ())))  # type: ignore[arg-type]
+
+
+def import_submodules(values: Iterable[object], names: Iterable[str]) -> tuple[Call, ...]:
     """After `import a.b`, code names only `a`, and importing that alone wouldn't give it `a.b`."""
+    submodules = tuple(_submodules(values, names))
+    return (Call(_import_all, submodules),) if submodules else ()
+
+
+def _submodules(values: Iterable[object], names: Iterable[str]) -> Iterator[str]:
     pending = [vars(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
     while pending:
         parent = pending.pop()
@@ -127,6 +144,7 @@ def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
     is_lazy = type(module) is not ModuleType and name not in sys.modules
     if is_lazy or is_importable(name):
         walk.modules.add(name)
+        walk.module_objects.append(module)
         return importlib.import_module, (name,)
     skipped = ("__builtins__", "__spec__", "__loader__")
     values = {key: value for key, value in vars(module).items() if key not in skipped}
@@ -158,6 +176,14 @@ def _set_attributes(obj: object, values: dict[str, Any]) -> None:
         setattr(obj, name, value)
 
 
+def _set_defaults(function: FunctionType, positional: dict[str | int, Any], named: dict[str, Any] | None) -> None:
+    function.__defaults__, function.__kwdefaults__ = tuple(reversed(positional.values())) or None, named
+
+
+def _display(*objects: object, **options: object) -> None:
+    print(*map(repr, objects), sep="\n")
+
+
 def _fill_closure(function: FunctionType, values: dict[str, Any]) -> None:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         if name in values:
@@ -172,22 +198,3 @@ def _import_all(names: Iterable[str]) -> None:
     for name in names:
         with contextlib.suppress(ImportError):  # An alias that only its package can make.
             importlib.import_module(name)
-
-
-class _GuardedBuiltins(dict[str, Any]):
-    """The last place where `eval` looks for a name, and so the place to say that it stayed in the notebook."""
-
-    notebook_names: frozenset[str]
-
-    def __missing__(self, name: str) -> Any:
-        if name not in self.notebook_names:
-            raise KeyError(name)
-        raise TransferError(
-            f"The notebook's variable `{name}` wasn't sent, because it is only reached through eval or exec. "
-            f'Name it in the function, as in eval(text, {{"{name}": {name}}}).'
-        )
-
-
-def _guard_globals(function: FunctionType, notebook_names: str) -> None:
-    function.__globals__["__builtins__"] = guard = _GuardedBuiltins(vars(builtins))
-    guard.notebook_names = frozenset(notebook_names.split())

@@ -27,6 +27,7 @@ class IdentityMap(Generic[T]):
 _tokens: IdentityMap[int] = IdentityMap()
 _counter = itertools.count(1)
 _process = os.urandom(12).hex()
+_sent_first: dict[str, bool] = {}
 
 
 def token(obj: object) -> int:
@@ -39,6 +40,11 @@ def token(obj: object) -> int:
 
 def this_process() -> str:
     return _process
+
+
+def is_origin(*, sending: bool) -> bool:
+    """Whether this process is a notebook rather than a worker: a notebook sends before it receives."""
+    return _sent_first.setdefault(_process, sending)
 
 
 def _rename_process() -> None:

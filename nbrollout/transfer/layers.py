@@ -106,12 +106,14 @@ def _rekey_nodes(function: Any, addresses: tuple[str, ...]) -> None:
 def reduce_keras_variable(walk: Walk, variable: Any) -> Reduction:
     value = variable._value
     if walk.hashing:
+        walk.has_moving_parts = True
         return nothing, (token(variable if value is None else value), variable._trainable)
     walk.owners[id(value)] = variable
     return reduce_trackable(walk, variable)
 
 
 def reduce_metric(walk: Walk, metric: Any) -> Reduction:
+    walk.has_moving_parts = True
     return (nothing, (token(metric),)) if walk.hashing else reduce_trackable(walk, metric)
 
 

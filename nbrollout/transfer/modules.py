@@ -25,13 +25,13 @@ def package_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _namespace(module: object) -> dict[str, Any]:
+def namespace_of(module: object) -> dict[str, Any]:
     """A module's variables, read without waking a lazy module."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _location(name: str) -> str | None:
-    namespace = _namespace(sys.modules.get(name))
+    namespace = namespace_of(sys.modules.get(name))
     location = namespace.get("__file__")
     if location is None and namespace.get("__spec__") is not None:
         location = next(iter(namespace.get("__path__", ())), None)
@@ -65,7 +65,7 @@ def local_modules() -> dict[str, ModuleType]:
         names = list(modules)
         packages = set(filter(is_local, set(map(package_of, names))))
         _listing = state, [name for name in names if package_of(name) in packages]
-    return {name: module for name in _listing[1] if _namespace(module := modules.get(name))}  # type: ignore[misc]
+    return {name: module for name in _listing[1] if namespace_of(module := modules.get(name))}  # type: ignore[misc]
 
 
 def is_importable(name: object) -> bool:
@@ -98,10 +98,10 @@ def goes_by_name(obj: Any) -> bool:
 
 
 def _modules_held_by(name: str) -> Iterator[str]:
-    for value in list(_namespace(sys.modules.get(name)).values()):
+    for value in list(namespace_of(sys.modules.get(name)).values()):
         kind = type(value)
         if issubclass(kind, ModuleType):
-            held = _namespace(value).get("__name__")
+            held = namespace_of(value).get("__name__")
         else:
             held = value.__module__ if issubclass(kind, type | FunctionType) else kind.__module__
         if isinstance(held, str):
@@ -139,7 +139,7 @@ def reloads() -> tuple[tuple[str, int], ...]:
         times = _autoreload_times()
         changed = set()
         for name, module in local_modules().items():
-            spec, time = _namespace(module).get("__spec__"), times.get(name)
+            spec, time = namespace_of(module).get("__spec__"), times.get(name)
             old_spec, old_time = _versions.get(name, (spec, time))
             if spec is not old_spec or (old_time is not None and time != old_time):
                 changed.add(name)

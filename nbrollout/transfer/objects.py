@@ -2,9 +2,9 @@
 
 import copyreg
 import dataclasses
-import functools
 import io
 import os
+import struct
 import sys
 import threading
 import typing
@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, opening
-from nbrollout.transfer.modules import goes_by_name
+from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, opening
+from nbrollout.transfer.identity import token
+from nbrollout.transfer.modules import goes_by_name, is_local
 
 
 def reduce_instance(walk: Walk, obj: Any) -> Reduction:
@@ -29,6 +30,43 @@ def reduce_instance(walk: Walk, obj: Any) -> Reduction:
         # Pickle would ask the still empty copy for `__setstate__`, and `__getattr__` would recurse without end.
         return (*reduction, *[None] * (5 - len(reduction)), set_state)
     return reduction
+
+
+def reduce_dict(walk: Walk, obj: Any) -> Reduction:
+    if type(obj).__dictoffset__ and vars(obj) is obj:  # `self.__dict__ = self`
+        return _own_namespace, (type(obj),), None, None, iter(obj.items())
+    return reduce_instance(walk, obj)
+
+
+def _own_namespace(cls: Any) -> Any:
+    obj = dict.__new__(cls)
+    object.__setattr__(obj, "__dict__", obj)
+    return obj
+
+
+def reduce_array_subclass(walk: Walk, array: Any) -> Reduction:
+    """NumPy leaves out a subclass's attributes."""
+    cls, reduction = type(array), reduce_instance(walk, array)
+    if (goes_by_name(cls) and not is_local(cls.__module__)) or cls.__reduce__ is not np.ndarray.__reduce__:
+        return reduction
+    return *reduction[:2], (reduction[2], getattr(array, "__dict__", {})), None, None, _fill_array
+
+
+def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    array.__setstate__(state[0])
+    set_state(array, state[1])
+
+
+def reduce_npz(walk: Walk, archive: Any) -> Reduction:
+    if walk.hashing:
+        return nothing, (token(archive),)
+    return (_closed_file, ()) if archive.zip is None else (_new_npz, (dict(archive),))
+
+
+def _new_npz(arrays: dict[str, Any]) -> Any:
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    return np.load(io.BytesIO(file.getvalue()), allow_pickle=True)
 
 
 def forwards_attributes(cls: type) -> bool:
@@ -107,16 +145,15 @@ def reduce_thread_local(walk: Walk, local: Any) -> Reduction:
     return type(local), (), dict(vars(local))
 
 
-def reduce_cached_function(walk: Walk, function: Any) -> Reduction:
-    if goes_by_name(function):
-        walk.modules.add(function.__module__)
-        return NotImplemented
-    options = function.cache_parameters()
-    return _cached, (function.__wrapped__, options["maxsize"], options["typed"])
+def reduce_by_cloudpickle(walk: Walk, obj: Any) -> Reduction:
+    import cloudpickle
+
+    reducer = cloudpickle.Pickler._dispatch_table.get(type(obj))
+    return reducer(obj) if reducer else reduce_instance(walk, obj)
 
 
-def _cached(function: Any, maxsize: int | None, typed: bool) -> Any:
-    return functools.lru_cache(maxsize, typed)(function)
+def reduce_struct(walk: Walk, packer: Any) -> Reduction:
+    return struct.Struct, (packer.format,)
 
 
 def reduce_weak_reference(walk: Walk, reference: Any) -> Reduction:
@@ -140,6 +177,19 @@ def reduce_new_type(walk: Walk, alias: Any) -> Reduction:
     return (
         NotImplemented if goes_by_name(alias) else (typing.NewType, (alias.__name__, alias.__supertype__), vars(alias))
     )
+
+
+def reduce_type_parameter(walk: Walk, parameter: Any) -> Reduction:
+    return NotImplemented if goes_by_name(parameter) else (type(parameter), (parameter.__name__,))
+
+
+def reduce_type_alias(walk: Walk, alias: Any) -> Reduction:
+    """Its value may name the alias itself, and only annotations use it, so it arrives as an alias of `Any`."""
+    return _type_alias, (type(alias), alias.__name__, alias.__type_params__)
+
+
+def _type_alias(kind: Any, name: str, parameters: tuple[Any, ...]) -> Any:
+    return kind(name, Any, type_params=parameters)
 
 
 def reduce_forward_reference(walk: Walk, reference: Any) -> Reduction:

@@ -1,17 +1,18 @@
 """An object packed for another process."""
 
+import contextlib
 import pickle
 import types
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbrollout.errors import TransferError, WorkerWarning
+from nbrollout.errors import TransferError, warn
 from nbrollout.transfer import modules, source
+from nbrollout.transfer.caches import Caches
 from nbrollout.transfer.context import Opening, opening
 from nbrollout.transfer.depth import with_room
-from nbrollout.transfer.identity import this_process
+from nbrollout.transfer.identity import is_origin, this_process
 from nbrollout.transfer.streams import Streams
 
 _warned: set[str] = set()
@@ -43,22 +44,30 @@ class Parcel:
 
 
 def unpack(
-    parcel: Parcel, streams: Streams | None, *, refill: bool, values: Sequence[Any] = ()
-) -> tuple[Any, tuple[Any, ...]]:
-    """The copy, and its watched variables, which start from `values`."""
+    parcel: Parcel,
+    streams: Streams | None,
+    *,
+    refill: bool,
+    values: Sequence[Any] | None = None,
+    caches: Caches | None = None,
+) -> tuple[Any, tuple[Any, ...], Opening]:
+    """The copy; its watched variables, which start from `values`; and what a receiver must keep."""
+    is_origin(sending=False)
     at_home = parcel.sender == this_process()
     if not at_home:
         modules.follow_reloads(parcel.sender, parcel.reloads)
         source.install(parcel.sources)
-    this = Opening(at_home, streams, refill, parcel.blobs, values)
+    this = Opening(at_home, streams, refill, values is not None, parcel.blobs, values or (), caches)
     previous = opening.set(this)
     try:
-        loaded = pickle.loads(parcel.data)
-        for step in this.last_steps:
-            step()
+        with caches.opening() if caches else contextlib.nullcontext():
+            copy, variables = pickle.loads(parcel.data)
+            for step in this.last_steps:
+                step()
     finally:
         opening.reset(previous)
-    return loaded
+    this.values, this.last_steps = (), []
+    return copy, variables, this
 
 
 def pack(obj: object, name: str) -> Parcel:
@@ -70,6 +79,8 @@ def pack_with_variables(
     obj: object, name: str, *, watching: bool = False, large_data_expected: bool = False
 ) -> tuple[Parcel, tuple[Any, ...]]:
     from nbrollout.transfer.pickler import Pickler, way_through
+
+    is_origin(sending=True)
 
     def attempt() -> tuple[Pickler, bytes]:
         pickler = Pickler(watching=watching)
@@ -94,9 +105,7 @@ def pack_with_variables(
 def _warn_of_size(way: str, size: int) -> None:
     if way not in _warned:
         _warned.add(way)
-        warnings.warn(
+        warn(
             f"{way} takes {size / 1e6:,.0f} MB, and every worker gets a copy. If the code needs only a part of it, "
-            "put that part in a variable of its own; or load it in the worker with np.load(path, mmap_mode='r').",
-            WorkerWarning,
-            stacklevel=4,
+            "put that part in a variable of its own; or load it in the worker with np.load(path, mmap_mode='r')."
         )

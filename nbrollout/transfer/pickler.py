@@ -1,9 +1,11 @@
 """Our dill pickler: it applies the rules, and knows at every moment the way from the root to where it is."""
 
+import collections
 import hashlib
 import io
 import itertools
 import pickle
+import sys
 import types
 import weakref
 from typing import Any
@@ -11,8 +13,9 @@ from typing import Any
 import dill
 
 from nbrollout.errors import TransferError
-from nbrollout.transfer import envs, objects
+from nbrollout.transfer import digest, envs, functions, objects, settings
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
+from nbrollout.transfer.modules import TENSORFLOW, package_of
 from nbrollout.transfer.rules import rule_for
 
 LARGE_BYTES = 100 * 10**6
@@ -53,6 +56,9 @@ class _Packing(Walk):
             return error
         return None
 
+    def lasting_fingerprint(self, obj: object) -> bytes | None:
+        return digest.lasting_fingerprint(obj)
+
 
 class _Rest:
     """What is only known once the object itself has been walked."""
@@ -70,6 +76,8 @@ class Pickler(dill.Pickler):
         self.trail: list[object] = []  # Left as it stands when something fails.
         self._blob_bytes = 0
         self._registered: set[str] = set()
+        self._applied: set[tuple[str, str]] = set()
+        self._main = getattr(sys.modules.get("__main__"), "__dict__", object())
 
     def pack(self, obj: object, name: str) -> bytes:
         """Bytes that load as `(obj, variables)`."""
@@ -84,7 +92,8 @@ class Pickler(dill.Pickler):
             kind = type(self.trail[-1]).__name__ if self.trail else "object"
             raise TransferError(
                 f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
-                f"({error}). Create it inside the code that runs in the worker, or leave it out with __getstate__."
+                f"({error}). Create it inside the code that runs in the worker, in a @functools.cache function if once "
+                "is enough, or leave it out with __getstate__."
             ) from error
         return self.file.getvalue()
 
@@ -101,6 +110,12 @@ class Pickler(dill.Pickler):
             return
         before, found = self.file.tell() + self._blob_bytes, len(self.large)
         self.trail.append(obj)
+        if obj is self._main:
+            raise Refusal("the notebook's whole namespace", "Name the variables that you need instead.")
+        if kind is not list and issubclass(kind, list | collections.deque) and id(kind) not in self.memo:
+            # If the class led back to this object while it was being built, its items would be appended twice.
+            self.save(kind)
+            self.write(pickle.POP)
         _Stock.save(self, obj)
         size = self.file.tell() + self._blob_bytes - before
         if size > LARGE_BYTES and len(self.large) == found:
@@ -117,6 +132,8 @@ class Pickler(dill.Pickler):
             return self._rest()
         if objects.is_plain_array(obj):
             return objects.reduce_array(obj, self._stored(obj.tobytes("A")))
+        if package_of(str(kind.__module__)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
+            self.walk.modules.add(kind.__module__)
         return rule_for(kind)(self.walk, obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
@@ -137,9 +154,10 @@ class Pickler(dill.Pickler):
 
     def _rest(self) -> Reduction:
         # A registered env's own code may name further ids, and further variables.
-        if steps := envs.registrations(self.walk, self._registered):
+        walk = self.walk
+        if steps := settings.steps(walk, self._applied) or envs.registrations(walk, self._registered):
             return last, (*steps, _Rest())
-        return last, (self.variables(),)
+        return last, (*functions.import_submodules(walk.module_objects, walk.names), self.variables())
 
 
 def way_through(name: str, trail: list[object]) -> str:

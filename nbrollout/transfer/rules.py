@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbrollout.transfer import classes, envs, functions, layers, objects, streams, tensors
+from nbrollout.transfer import caches, classes, envs, functions, layers, objects, streams, tensors
 from nbrollout.transfer.context import Reduction, Refusal, Walk
 from nbrollout.transfer.identity import IdentityMap
 from nbrollout.transfer.modules import package_of
@@ -28,6 +28,11 @@ _running = _refuse(
 )
 _live = _refuse("a {}, which belongs to this process", "Create it inside the code that runs in the worker.")
 
+
+def _by_cloudpickle(names: str) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), objects.reduce_by_cloudpickle)
+
+
 # By package and class name, so that no library is imported just to recognise its objects. Subclasses inherit a rule.
 _RULES: dict[str, dict[str, Rule]] = {
     "builtins": {
@@ -40,7 +45,13 @@ _RULES: dict[str, dict[str, Rule]] = {
         "generator": _running,
         "coroutine": _running,
         "async_generator": _running,
+        "dict": objects.reduce_dict,
+        **_by_cloudpickle("property classmethod staticmethod getset_descriptor mappingproxy memoryview"),
+        **_by_cloudpickle("dict_keys dict_values dict_items"),
     },
+    "logging": _by_cloudpickle("Logger"),
+    "_weakrefset": _by_cloudpickle("WeakSet"),
+    "_struct": {"Struct": objects.reduce_struct},
     "_io": {"_IOBase": objects.reduce_file},
     "_thread": {"lock": objects.reduce_lock, "RLock": objects.reduce_lock, "_local": objects.reduce_thread_local},
     "threading": {"Thread": _live},
@@ -49,7 +60,7 @@ _RULES: dict[str, dict[str, Rule]] = {
     "multiprocessing": {"Pool": _live, "BaseProcess": _live, "_ConnectionBase": _live},
     "multiprocess": {"Pool": _live, "BaseProcess": _live, "_ConnectionBase": _live},
     "concurrent": {"Executor": _stays},
-    "functools": {"_lru_cache_wrapper": objects.reduce_cached_function},
+    "functools": {"_lru_cache_wrapper": caches.reduce_cached_function},
     "weakref": {
         "ReferenceType": objects.reduce_weak_reference,
         "WeakKeyDictionary": objects.reduce_weak_mapping,
@@ -58,16 +69,28 @@ _RULES: dict[str, dict[str, Rule]] = {
     "dataclasses": dict.fromkeys(
         ("_MISSING_TYPE", "_KW_ONLY_TYPE", "_HAS_DEFAULT_FACTORY_CLASS", "_FIELD_BASE"), objects.reduce_dataclass_marker
     ),
-    "typing": {"NewType": objects.reduce_new_type, "ForwardRef": objects.reduce_forward_reference},
+    "typing": {
+        "NewType": objects.reduce_new_type,
+        "ForwardRef": objects.reduce_forward_reference,
+        "ParamSpec": objects.reduce_type_parameter,
+        "TypeVarTuple": objects.reduce_type_parameter,
+        "TypeAliasType": objects.reduce_type_alias,
+        **_by_cloudpickle("TypeVar"),
+    },
     "random": {"Random": streams.reduce_python_random},
     "numpy": {
         "Generator": streams.reduce_generator,
         "BitGenerator": streams.reduce_bit_generator,
         "RandomState": streams.reduce_random_state,
+        "ndarray": objects.reduce_array_subclass,
+        "NpzFile": objects.reduce_npz,
     },
     "ipywidgets": {"Widget": _refuse("a widget ({})", "Copy its `.value` to a variable, and have the code use that.")},
+    "tqdm": {"tqdm": _refuse("a progress bar", "Update it in the notebook, between calls.")},
+    "pygame": {"Surface": envs.reduce_surface, "Clock": envs.reduce_clock},
     "IPython": {"InteractiveShell": _stays},
     "gymnasium": {
+        "Space": streams.reduce_space,
         "EnvSpec": envs.reduce_spec,
         "WrapperSpec": envs.reduce_wrapper_spec,
         "EzPickle": envs.reduce_ezpickle,
@@ -86,6 +109,8 @@ _RULES: dict[str, dict[str, Rule]] = {
         "Operation": tensors.refuse_graph_object,
         "Generator": streams.reduce_tensorflow_generator,
         "_DefaultDistributionStrategy": tensors.reduce_default_strategy,
+        "_TupleWrapper": tensors.reduce_proxy,
+        "_DictWrapper": tensors.reduce_proxy,
         "AutoTrackable": tensors.reduce_trackable,
     },
     "keras": {
@@ -114,10 +139,4 @@ def _choose(cls: type) -> Rule:
     for base in cls.__mro__:
         if rule := _RULES.get(package_of(str(base.__module__)), {}).get(base.__name__):
             return rule
-    if package_of(str(cls.__module__)) in ("builtins", "logging", "typing", "_weakrefset", "abc"):
-        import cloudpickle
-
-        # Properties, static and class methods, dict views, loggers, type variables and the like.
-        if reducer := cloudpickle.Pickler._dispatch_table.get(cls):
-            return lambda walk, obj: reducer(obj)
     return objects.reduce_instance

@@ -3,6 +3,8 @@
 Copied with its state, a generator would give every worker the same numbers, and the same again after each update.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import random
@@ -12,8 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nbrollout.transfer.context import Reduction, Walk, nothing, opening
+from nbrollout.transfer.context import Call, Reduction, Walk, nothing, opening
 from nbrollout.transfer.identity import this_process, token
+from nbrollout.transfer.objects import reduce_instance
 
 _BRANCH = 0x6E6272  # Keeps these streams apart from any that the caller spawns from the same seed.
 
@@ -171,6 +174,21 @@ def reduce_bit_generator(walk: Walk, bits: Any) -> Reduction:
         return np.random.get_bit_generator, ()
     # NumPy's generators can't be weakly referenced, but each has a lock of its own that can.
     return _carried(walk, bits, "bits", type(bits), anchor=bits.lock)
+
+
+def reduce_space(walk: Walk, space: Any) -> Reduction:
+    """A Gymnasium space makes its generator on first use, from the system's entropy, which no seed could repeat."""
+    reduction = reduce_instance(walk, space)
+    state = reduction[2] if len(reduction) > 2 else None
+    if type(state) is not dict or state.get("_np_random", True) is not None:
+        return reduction
+    generator = Call(_stream_if_any, (this_process(), token(space)))
+    return *reduction[:2], state | {"_np_random": generator}, *reduction[3:]
+
+
+def _stream_if_any(original: tuple[str, int]) -> Any:
+    streams = opening.get().streams
+    return streams and np.random.Generator(streams._generator(original, _KINDS["bits"], np.random.PCG64))
 
 
 def reduce_random_state(walk: Walk, generator: Any) -> Reduction:

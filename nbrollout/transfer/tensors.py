@@ -59,7 +59,7 @@ def reduce_tensor(walk: Walk, tensor: Any) -> Reduction:
     if type(tensor).__name__ == "EagerTensor":
         if tensor.dtype.name in ("resource", "variant"):
             raise Refusal(
-                "a TensorFlow resource, such as a dataset, an iterator or a lookup table",
+                "a TensorFlow resource, such as a dataset, an iterator, a summary writer or a lookup table",
                 FACTORY.format(body="return ...  # make the object that holds it", use="return build()(observations)"),
             )
         return _new_tensor, (tensor.numpy(), tensor.dtype.name)
@@ -82,6 +82,7 @@ def read(variable: Any) -> np.ndarray:
 
 def reduce_variable(walk: Walk, variable: Any) -> Reduction:
     if walk.hashing:
+        walk.has_moving_parts = True
         return nothing, (token(variable),)
     if getattr(variable, "_in_graph_mode", True):
         return refuse_graph_object(walk, variable)
@@ -134,6 +135,11 @@ def _new_tf_function(python_function: Any, options: dict[str, Any]) -> Any:
     import tensorflow as tf
 
     return tf.function(python_function, **options)
+
+
+def reduce_proxy(walk: Walk, proxy: Any) -> Reduction:
+    """A module's tuple or dict. TensorFlow's own reduction fails for named tuples and default dicts."""
+    return type(proxy), (proxy.__wrapped__,)
 
 
 def reduce_default_strategy(walk: Walk, strategy: object) -> Reduction:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout.transfer.caches import Caches
+from nbrollout.transfer.context import Opening
 from nbrollout.transfer.digest import fingerprint
 from nbrollout.transfer.parcel import Parcel, pack_with_variables, unpack
 from nbrollout.transfer.streams import Streams
@@ -93,21 +95,22 @@ class Receiver:
         self.value: Any = None
         self.variables: tuple[Any, ...] = ()
         self._streams = streams
-        self._blobs: Mapping[bytes, bytes] | None = None
+        self._caches = Caches(fingerprint)
+        self._opening: Opening | None = None
 
     def apply(self, update: Update) -> bool:
         """Return True if `value` is a new object, and False if its variables were only assigned in place."""
-        if self._blobs is None and (update.parcel is None or update.kept_values or update.kept_blobs):
+        if self._opening is None and (update.parcel is None or update.kept_values or update.kept_blobs):
             raise ValueError("This update builds on one that was never applied. Send snapshot.since(None) first.")
         if update.parcel is None:
             for index, value in update.values.items():
                 self.variables[index].assign(value)
             return False
-        held = self._blobs or {}
+        held = self._opening.blobs if self._opening else {}
         blobs = {**update.parcel.blobs, **{key: held[key] for key in update.kept_blobs}}
         values = {**update.values, **{new: read(self.variables[old]) for new, old in update.kept_values.items()}}
         parcel = dataclasses.replace(update.parcel, blobs=blobs)
         in_order = [values[index] for index in range(len(values))]
-        self.value, self.variables = unpack(parcel, self._streams, refill=True, values=in_order)
-        self._blobs = blobs
+        opened = unpack(parcel, self._streams, refill=True, values=in_order, caches=self._caches)
+        self.value, self.variables, self._opening = opened
         return True

@@ -2,15 +2,19 @@
 
 import io
 import pickle
+import threading
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from nbrollout.transfer import modules, objects
+from nbrollout.transfer import modules, objects, streams
+from nbrollout.transfer.caches import Caches
 from nbrollout.transfer.context import Call, Reduction
-from nbrollout.transfer.parcel import Parcel, pack_with_variables
+from nbrollout.transfer.digest import fingerprint
+from nbrollout.transfer.identity import is_origin
+from nbrollout.transfer.parcel import Parcel, pack_with_variables, unpack
 from nbrollout.transfer.rules import rule_for
 
 _FRAME_BYTES = 2**14
@@ -18,6 +22,7 @@ _FRAME_BYTES = 2**14
 # By id, for speed. Only what installed modules define is listed, and it is kept alive so that the id stays its own.
 _plain_types: dict[int, type] = {id(BuiltinFunctionType): BuiltinFunctionType}
 _plain_names: dict[int, object] = {}
+_thread = threading.local()
 
 
 class _NotPlain(Exception):
@@ -35,7 +40,7 @@ class _PlainPickler(pickle.Pickler):
             return NotImplemented if flags.writeable and flags.forc else obj.copy().__reduce_ex__(5)
         if kind is FunctionType or issubclass(kind, type):
             _check_name(obj)
-        else:
+        elif rule_for(kind) is not streams.reduce_bit_generator or obj is np.random.get_bit_generator():
             _check_type(kind)
         return NotImplemented
 
@@ -54,8 +59,10 @@ def _check_type(cls: type) -> None:
     rule = rule_for(cls)
     if rule is objects.reduce_exception:
         plain = not objects.has_own_constructor(cls)
-    else:
-        plain = rule is objects.reduce_instance and not objects.forwards_attributes(cls)
+    else:  # A message is opened without streams, so generators keep their state, as they do under plain pickle.
+        usual = (objects.reduce_instance, streams.reduce_generator, streams.reduce_space)
+        installed = id(cls) in _plain_names and rule in (objects.reduce_dict, objects.reduce_array_subclass)
+        plain = (installed or rule in usual) and not objects.forwards_attributes(cls)
     if not plain:
         raise _NotPlain
     if id(cls) in _plain_names:
@@ -64,6 +71,7 @@ def _check_type(cls: type) -> None:
 
 def encode(obj: object, name: str) -> list[bytes | memoryview]:
     """Frames for `decode`. Those after the first are views of `obj`'s arrays: send them before changing it."""
+    is_origin(sending=True)
     frames: list[bytes | memoryview] = [b""]
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -78,13 +86,19 @@ def encode(obj: object, name: str) -> list[bytes | memoryview]:
         _PlainPickler(file, 5, buffer_callback=in_band).dump(obj)
     except Exception:  # Our pickler either manages, or says where the trouble is.
         parcel, _ = pack_with_variables(obj, name, large_data_expected=True)
-        return [pickle.dumps(Call(Parcel.open, parcel), 5)]
+        return [pickle.dumps(Call(_open, parcel), 5)]
     frames[0] = file.getvalue()
     return frames
 
 
+def _open(parcel: Parcel) -> Any:
+    caches = vars(_thread).setdefault("caches", Caches(fingerprint))
+    return unpack(parcel, None, refill=True, caches=caches)[0]
+
+
 def decode(frames: Sequence[Any]) -> Any:
     """The object that `encode` was given. Its arrays are writable: views of writable frames, copies of others."""
+    is_origin(sending=False)
     if len(frames) == 1:
         return pickle.loads(frames[0])
     buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]
