@@ -1,0 +1,1 @@
+"""nbrollout beside its peers. Run `python -m benchmarks` from the repository's root."""
