@@ -85,7 +85,7 @@ class ParallelVectorEnv(VectorFront, VectorEnv):
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """A copy of each env's generator."""
         return self.get_attr("np_random")

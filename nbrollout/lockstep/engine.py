@@ -202,7 +202,7 @@ class Engine:
         arrays = board.banks[self._bank]
         if board.is_ragged:
             each = copy.deepcopy(list(arrays[0])) if self._copies else list(arrays[0])
-            return concatenate(self._space, each, create_empty_array(self._space, self.count))
+            return concatenate(self._space, each, create_empty_array(self._space, self.count))  # type: ignore[arg-type]
         return board.layout.nest([array.copy() for array in arrays] if self._copies else arrays)
 
     def rest(self) -> None:

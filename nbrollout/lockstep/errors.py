@@ -15,7 +15,7 @@ def as_both(error: WorkerError) -> WorkerError:
 
 def _rebuild(text: str, cause: Exception) -> WorkerError:
     try:
-        kind = _mixed(type(cause))
+        kind = _mixed(type(cause))  # type: ignore[arg-type]
         both = kind.__new__(kind)
         Exception.__init__(both, text)
         vars(both).update(vars(cause))
