@@ -158,10 +158,9 @@ def _without_subclass_hooks(classes: set[type]) -> Iterator[None]:
 def _fill_class(
     cls: Any, attributes: dict[str, Any], members: dict[str, dict[str, Any]], registered: tuple[type | None, ...]
 ) -> None:
-    with _lock:
-        record = _record_of(cls)
-        if record.defined_here or not record.filling.claim(opening.get()):
-            return
+    record = _record_of(cls)
+
+    def fill() -> None:
         for name in record.filled_with - attributes.keys():
             if name in vars(cls):
                 delattr(cls, name)
@@ -172,3 +171,7 @@ def _fill_class(
         for subclass in filter(None, registered):
             cls.register(subclass)
         record.filled_with = frozenset(attributes)
+
+    if not record.defined_here:
+        with _lock:
+            opening.get().fill(record.filling, fill)

@@ -94,7 +94,19 @@ class Opening:
     blobs: Mapping[bytes, bytes]
     values: Sequence[Any]
     caches: Caches | None = None
+    fills: list[tuple[Filling, Callable[[], None]]] = field(default_factory=list)
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # Run once every cycle is complete.
+
+    def fill(self, filling: Filling, action: Callable[[], None]) -> None:
+        if filling.claim(self):
+            action()
+            self.fills.append((filling, action))
+
+    def take_back(self) -> None:
+        """Fill again whatever another receiver has filled since."""
+        for filling, action in self.fills:
+            if not filling.is_from(self) and filling.claim(self):
+                action()
 
 
 class Filling:
@@ -102,14 +114,18 @@ class Filling:
 
     def __init__(self) -> None:
         self._by: weakref.ref[Opening] | None = None
-        self._watched = False
+
+    def is_from(self, this: Opening) -> bool:
+        return self._by is not None and self._by() is this
 
     def claim(self, this: Opening) -> bool:
-        # What a receiver has filled leads to the variables that it assigns. Other copies of those would go stale.
-        held = self._watched and self._by is not None and self._by() is not None
-        if self._by is not None and not this.watched and (held or not this.refill):
+        # What a receiver has filled leads to its variables and streams. Other copies of those would go stale.
+        holder = self._by() if self._by else None
+        if holder and holder.watched and (not this.watched or (holder.streams and not this.streams)):
             return False
-        self._by, self._watched = weakref.ref(this), this.watched
+        if self._by and not this.refill:
+            return False
+        self._by = weakref.ref(this)
         return True
 
 

@@ -7,8 +7,9 @@ The price of doing without it is private names: all that belong to Keras are in 
 from collections import OrderedDict
 from typing import Any
 
-from nbrollout.transfer.context import Call, Reduction, Walk, nothing, opening, staged
+from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, opening, staged
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.modules import goes_by_name
 from nbrollout.transfer.objects import reduce_instance
 from nbrollout.transfer.tensors import TRACKING, blank, by_attributes, fill, has_own_pickling, reduce_trackable
 
@@ -65,6 +66,17 @@ def reduce_operation(walk: Walk, operation: Any) -> Reduction:
         return by_attributes(operation, state)
     addresses = tuple(str(id(each)) for each in own["_operations"])
     return staged(blank, (type(operation),), Call(fill, operation, state), Call(_rekey_nodes, operation, addresses))
+
+
+def reduce_legacy_model(walk: Walk, model: Any) -> Reduction:
+    """A `tf_keras` model pickles as an archive, which finds its classes by name."""
+    for layer in model._flatten_layers():
+        if not goes_by_name(type(layer)):
+            raise Refusal(
+                f"a tf_keras model that uses a class from a cell ({type(layer).__name__})",
+                "Build it with `keras` (version 3), or as a tf.Module.",
+            )
+    return reduce_instance(walk, model)
 
 
 def _what_matters(own: dict[str, Any]) -> dict[str, Any]:

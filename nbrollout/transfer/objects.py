@@ -21,7 +21,7 @@ from nbrollout.transfer.modules import goes_by_name, is_local
 
 def reduce_instance(walk: Walk, obj: Any) -> Reduction:
     """What pickle would do, made safe for classes that pass unknown attributes on to something they hold."""
-    cls = type(obj)
+    cls: Any = type(obj)
     reducer = copyreg.dispatch_table.get(cls)
     reduction = reducer(obj) if reducer else cls.__reduce_ex__(obj, 4)
     if isinstance(reduction, str):
@@ -70,7 +70,9 @@ def _new_npz(arrays: dict[str, Any]) -> Any:
 
 
 def forwards_attributes(cls: type) -> bool:
-    return hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__")
+    if not hasattr(cls, "__getattr__") or hasattr(cls, "__setstate__"):
+        return False
+    return any("__getattr__" in vars(base) for base in cls.__mro__)  # Not a metaclass's, such as an enum's.
 
 
 def set_state(obj: object, state: Any) -> None:
@@ -90,7 +92,8 @@ def has_own_constructor(cls: type[BaseException]) -> bool:
 def reduce_exception(walk: Walk, error: BaseException) -> Reduction:
     if not has_own_constructor(type(error)):
         return reduce_instance(walk, error)
-    _, args, *state = error.__reduce__()
+    reduction: Any = error.__reduce__()
+    _, args, *state = reduction
     return _new_exception, (type(error), args), *state
 
 
@@ -102,9 +105,9 @@ def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseExcep
 
 
 def reduce_file(walk: Walk, file: Any) -> Reduction:
-    for name in ("stdout", "stderr"):
-        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
-            return getattr, (sys, name)
+    for stream in ("stdout", "stderr"):
+        if file is getattr(sys, stream) or file is getattr(sys, f"__{stream}__"):
+            return getattr, (sys, stream)
     if not isinstance(file, io.TextIOWrapper | io.BufferedReader | io.BufferedWriter | io.BufferedRandom | io.FileIO):
         return reduce_instance(walk, file)
     if file.closed:

@@ -137,7 +137,7 @@ class Pickler(dill.Pickler):
         return rule_for(kind)(self.walk, obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
-        module = pickle.whichmodule(obj, name or obj.__qualname__)
+        module = pickle.whichmodule(obj, name or obj.__qualname__)  # type: ignore[attr-defined]
         if module == "__main__":
             raise pickle.PicklingError("it can only be found by its name in the notebook")
         self.walk.modules.add(module)

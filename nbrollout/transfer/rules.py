@@ -113,6 +113,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "_DictWrapper": tensors.reduce_proxy,
         "AutoTrackable": tensors.reduce_trackable,
     },
+    "tf_keras": {"Model": layers.reduce_legacy_model},
     "keras": {
         "Layer": layers.reduce_operation,
         "Operation": layers.reduce_operation,

@@ -101,8 +101,11 @@ def _literals(body: list[ast.stmt]) -> Iterator[str]:
 def _apply(module: str, setting: dict[str, Any]) -> None:
     [(path, value)] = setting.items()
     this = opening.get()
-    if this.at_home or is_origin(sending=False) or not _fillings[module, path].claim(this):
-        return
+    if not (this.at_home or is_origin(sending=False)):
+        this.fill(_fillings[module, path], functools.partial(_assign, module, path, value))
+
+
+def _assign(module: str, path: str, value: Any) -> None:
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
     old = getattr(owner, name, None)

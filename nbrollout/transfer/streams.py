@@ -169,9 +169,13 @@ def reduce_generator(walk: Walk, generator: np.random.Generator) -> Reduction:
     return type(generator), (generator.bit_generator,), getattr(generator, "__dict__", None)
 
 
+def global_bits() -> Any:
+    return np.random.mtrand._rand._bit_generator
+
+
 def reduce_bit_generator(walk: Walk, bits: Any) -> Reduction:
-    if bits is np.random.get_bit_generator():
-        return np.random.get_bit_generator, ()
+    if bits is global_bits():
+        return global_bits, ()
     # NumPy's generators can't be weakly referenced, but each has a lock of its own that can.
     return _carried(walk, bits, "bits", type(bits), anchor=bits.lock)
 

@@ -103,6 +103,8 @@ class Receiver:
         if self._opening is None and (update.parcel is None or update.kept_values or update.kept_blobs):
             raise ValueError("This update builds on one that was never applied. Send snapshot.since(None) first.")
         if update.parcel is None:
+            assert self._opening is not None
+            self._opening.take_back()
             for index, value in update.values.items():
                 self.variables[index].assign(value)
             return False

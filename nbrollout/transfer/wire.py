@@ -38,9 +38,9 @@ class _PlainPickler(pickle.Pickler):
             # A read-only array would arrive read-only, and a strided one would be copied into the first frame.
             flags = obj.flags
             return NotImplemented if flags.writeable and flags.forc else obj.copy().__reduce_ex__(5)
-        if kind is FunctionType or issubclass(kind, type):
+        if kind is FunctionType or issubclass(kind, type) or kind.__name__ == "cython_function_or_method":
             _check_name(obj)
-        elif rule_for(kind) is not streams.reduce_bit_generator or obj is np.random.get_bit_generator():
+        elif rule_for(kind) is not streams.reduce_bit_generator or obj is streams.global_bits():
             _check_type(kind)
         return NotImplemented
 

@@ -167,8 +167,9 @@ CELLS = {
     "arrays": (
         """
         records = np.array([(1, 2.5)], [("a", "<i2"), ("b", ">f4")])
-        arrays = [records, np.asfortranarray(np.eye(200)[:, :150]), np.arange(10)[::-3], np.array(2.0), np.zeros((0, 3)),
-                  np.ma.array([1, 2], mask=[0, 1]), np.array([lambda: 1]), np.array(["2020"], "M8[Y]")]
+        arrays = [records, np.asfortranarray(np.eye(200)[:, :150]), np.arange(10)[::-3], np.array(2.0),
+                  np.zeros((0, 3)), np.ma.array([1, 2], mask=[0, 1]), np.array([lambda: 1]),
+                  np.array(["2020"], "M8[Y]")]
         alias = records
         def probe():
             r, f, s, z, e, m, o, t = arrays

@@ -288,7 +288,7 @@ def test_a_model_comes_back_from_the_worker(tf_nb):
         ("c = tf.constant(1); policy = lambda: c", True),
         ("open('with_tf.py', 'w').write('import keras\\ndef f(): pass')\nfrom with_tf import f as policy", True),
         (
-            "open('lazy_tf.py', 'w').write('def f(): g()\\ndef g(): import keras')\nfrom lazy_tf import f as policy",
+            "open('late.py', 'w').write('def f(): g()\\ndef g(): import keras')\nfrom late import f as policy",
             True,
         ),
         ("open('no_tf.py', 'w').write('import numpy\\ndef f(): pass')\nfrom no_tf import f as policy", False),
@@ -434,6 +434,10 @@ def test_a_variable_that_a_class_reads_is_followed_after_the_class_was_sent_anot
     tf_nb.sync()
     tf_nb.send("other")
     tf_nb.cell("gain.assign(5.0)\nNone")
+    tf_nb.sync()
+    agree(tf_nb)
+    tf_nb.worker("Receiver(streams).apply(update)", update=tf_nb.cell("sent.since(None)"))
+    tf_nb.cell("gain.assign(7.0)\nNone")
     tf_nb.sync()
     agree(tf_nb)
 

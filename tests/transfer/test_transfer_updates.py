@@ -181,6 +181,15 @@ def test_without_streams_a_generator_keeps_its_state(nb, cell):
     assert nb.worker("draw(), draw()") == nb.cell("draw(), draw()")
 
 
+def test_a_trial_copy_does_not_take_a_class_away_from_its_stream(nb):
+    nb.cell("rng = np.random.default_rng(0)\nclass A:\n    def __call__(self): return rng.random()\npolicy = A()")
+    draws = set()
+    for seed in (0, 1):
+        nb.watch(seed)
+        draws.add(nb.worker("Receiver(None).apply(update)\npolicy()", update=nb.sync()))
+    assert len(draws) == 2
+
+
 def test_two_generators_get_two_streams_and_one_generator_one(nb):
     nb.cell("a, b = np.random.default_rng(0), np.random.default_rng(0)\nall = a, b, a")
     nb.send("all", "Streams(np.random.SeedSequence(0))")

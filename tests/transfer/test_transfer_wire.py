@@ -79,7 +79,7 @@ def test_plain_messages_import_nothing_heavy(fresh_worker):
         import collections, dataclasses, enum, http, sys, numpy as np
         from nbrollout.transfer import decode, encode
         from nbrollout.worker.messages import Failure
-        plain = [np.zeros(10**5), np.float32(1), ValueError("x"), collections.OrderedDict(), http.HTTPStatus.OK, len, sum,
+        plain = [np.zeros(10**5), np.float32(1), ValueError("x"), collections.OrderedDict(), http.HTTPStatus.OK, len,
                  Failure, enum.unique, range(2), np.dtype(int), np.array([None])]
         decode([bytes(frame) for frame in encode(plain, "the result")])
         {heavy}

@@ -118,7 +118,8 @@ class Pair:
         return update
 
     def clear(self):
-        self.cell(f"get_ipython().reset(new_session=False)\n{self.prelude}")
+        names = "globals().keys() - get_ipython().user_ns_hidden.keys()"
+        self.cell(f"list(map(globals().pop, {names}))\n{self.prelude}")
         self.worker(f"globals().clear()\n{self.prelude}")
 
     def close(self):
