@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nbrollout.policy.mlp import NumpyMLP
     from nbrollout.policy.norm import RunningNorm
     from nbrollout.pool import RolloutPool
+    from nbrollout.rollout.advantages import gae
     from nbrollout.rollout.batch import Batch
     from nbrollout.rollout.episodes import Episode, Episodes
     from nbrollout.rollout.sources import Batched
@@ -40,6 +41,7 @@ __all__ = [
     "WorkerError",
     "WorkerTimeout",
     "WorkerWarning",
+    "gae",
     "make_vec",
     "warm_up",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "policy.mlp": ["NumpyMLP"],
     "policy.norm": ["RunningNorm"],
     "pool": ["RolloutPool"],
+    "rollout.advantages": ["gae"],
     "rollout.batch": ["Batch"],
     "rollout.episodes": ["Episode", "Episodes"],
     "rollout.sources": ["Batched"],

@@ -45,6 +45,14 @@ def trainable_weights(net: Any) -> list[Any]:
     return list({id(each): each for each in [*net.trainable_variables, *inside]}.values())
 
 
+def _assign(weights: list[Any], parts: list[np.ndarray]) -> None:
+    for weight, part in zip(weights, parts):
+        if isinstance(weight, np.ndarray):
+            weight[...] = part.reshape(weight.shape)
+        else:
+            weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))
+
+
 class Head:
     """What all heads share. Every attribute may be changed between calls of a pool."""
 
@@ -57,8 +65,15 @@ class Head:
         if normalize is not None and not isinstance(normalize, RunningNorm):
             raise TypeError(f"normalize must be an nbr.RunningNorm(), not {normalize!r:.80}.")
         self.normalize = normalize
+        self.observation_space: Any = None
         self.action_space: Any = None
-        """Set by the pool that last used this head."""
+        """Both are set by the pool that last used this head."""
+
+    def value(self, observations: Any, state: Any = None) -> Any:
+        """The critic's values as a differentiable tensor, for raw observations with any leading axes."""
+        from nbrollout.policy import differentiable
+
+        return differentiable.value(self, observations, state)
 
     def get_flat(self) -> np.ndarray:
         """The network's trainable weights, raveled in order: one row of `evaluate`'s candidates."""
@@ -73,11 +88,12 @@ class Head:
             raise ValueError(f"This network takes a vector of shape ({sum(sizes)},), not {vector.shape}.")
         if not np.isfinite(vector).all():
             raise ValueError("The vector holds NaN or infinity. The network was left as it was.")
-        for weight, part in zip(weights, np.split(vector, np.cumsum(sizes)[:-1])):
-            if isinstance(weight, np.ndarray):
-                weight[...] = part.reshape(weight.shape)
-            else:
-                weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))
+        parts = np.split(vector, np.cumsum(sizes)[:-1])
+        try:
+            _assign(weights, parts)
+        except KeyboardInterrupt:  # Half of one network and half of another would be neither.
+            _assign(weights, parts)
+            raise
 
     def _built_weights(self) -> list[Any]:
         weights = trainable_weights(self.net)
@@ -89,7 +105,28 @@ class Head:
         return f"{type(self).__name__}({self.net!r})"
 
 
-class Categorical(Head):
+class _Stochastic(Head):
+    """These methods take raw observations with any leading axes, and work in a `GradientTape` and a `tf.function`.
+
+    A recurrent head also takes each row's `state`, which is `batch.extras["state"]`.
+    """
+
+    def distribution(self, observations: Any, state: Any = None) -> Any:
+        """One pass of the network, with `log_prob(actions)`, `entropy()` and, for Gaussians, `sample(noise)`."""
+        from nbrollout.policy import differentiable
+
+        return differentiable.distribution(self, observations, state)
+
+    def log_prob(self, observations: Any, actions: Any, state: Any = None) -> Any:
+        """What `extras["log_probs"]` would be under the present weights, as a differentiable tensor."""
+        return self.distribution(observations, state).log_prob(actions)
+
+    def entropy(self, observations: Any, state: Any = None) -> Any:
+        """The entropy of the action for each observation, as a differentiable tensor."""
+        return self.distribution(observations, state).entropy()
+
+
+class Categorical(_Stochastic):
     """Samples Discrete actions from logits. For MultiDiscrete, the network gives each part's logits in turn.
 
     The output counts as probabilities if the network ends in softmax, or if `from_logits` is False.
@@ -112,7 +149,7 @@ class Categorical(Head):
         self.from_logits = from_logits
 
 
-class _Normal(Head):
+class _Normal(_Stochastic):
     def __init__(
         self,
         net: Any,
@@ -143,7 +180,7 @@ class SquashedGaussian(_Normal):
     __module__ = "nbrollout"
 
 
-class EpsilonGreedy(Head):
+class EpsilonGreedy(_Stochastic):
     """Takes the action with the highest value; or, with probability `epsilon`, any action."""
 
     __module__ = "nbrollout"

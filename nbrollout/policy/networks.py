@@ -69,7 +69,7 @@ class NetworkSender:
 
     def snapshot(self, net: Any, layout: Layout, state: Any, *, is_critic: bool) -> NetworkVersion:
         """The same object as last time, if nothing has changed."""
-        architecture = self._architecture(net, layout, state, is_critic)
+        architecture = self.architecture(net, layout, state, is_critic)
         latest = self._latest
         is_same = latest is not None and latest.architecture is architecture
         if architecture.program is None:
@@ -86,7 +86,7 @@ class NetworkSender:
         assert self._latest is not None
         return self._latest
 
-    def _architecture(self, net: Any, layout: Layout, state: Any, is_critic: bool) -> Architecture:
+    def architecture(self, net: Any, layout: Layout, state: Any, is_critic: bool) -> Architecture:
         shapes = None if state is None else [part.shape for part in leaves_of(state)]
 
         def key() -> Any:

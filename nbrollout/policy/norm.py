@@ -1,5 +1,6 @@
 """Observation statistics that live in the notebook, so that every worker scales alike."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 
 from nbrollout import checks
 from nbrollout.spaces import Layout, map_nested
+
+followers: "weakref.WeakKeyDictionary[RunningNorm, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+"""Called when a `RunningNorm` changes, to keep the copies that traced functions read up to date."""
 
 
 class RunningNorm:
@@ -31,6 +35,11 @@ class RunningNorm:
         self.count = 0
         self.mean: Any = None
         self.var: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        for follow in followers.get(self, {}).values():
+            follow(self)
 
     def update(self, batch: Any) -> None:
         """Takes in a `Batch`, or observations with one leading axis."""

@@ -132,7 +132,7 @@ class PolicySender:
                 raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
         if self._net() is not net:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
-        head.action_space = actions.space
+        head.observation_space, head.action_space = observations.space, actions.space
         reads_state = critic is not None and critic.architecture.reads_state
         scalings = norm.scalings(head.normalize, observations)
         settings = Plan(sampler, scalings, state, 0 if state is None else self._actor_id, reads_state)

@@ -3,15 +3,18 @@
 import copy
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from nbrollout import checks
 from nbrollout.policy.callables import stacked
 from nbrollout.rollout import showing
 from nbrollout.rollout.tape import Piece
-from nbrollout.spaces import Layout
+from nbrollout.spaces import Layout, leaves_of, map_nested
+
+_PER_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "first")
 
 
 class Batch:
@@ -73,6 +76,53 @@ class Batch:
     def num_envs(self) -> int:
         return self.rewards.shape[1]
 
+    def flatten(self, **more: Any) -> dict[str, Any]:
+        """A dict of copies with one row per transition: row `t * num_envs + n` is step `t` of env `n`.
+
+        It holds the per-step fields, the extras under their own names, and any further `[steps, num_envs, ...]` arrays:
+
+            rows = batch.flatten(advantages=advantages)
+        """
+        fields = {name: getattr(self, name) for name in _PER_STEP}
+        # An extra can't take a field's place, but what the caller passes can.
+        extras = {f"extras_{name}" if name in fields else name: value for name, value in self.extras.items()}
+        lead = self.rewards.shape
+
+        def merged(name: str, part: Any) -> np.ndarray:
+            array = np.array(part, order="C")
+            if array.shape[:2] != lead:
+                raise ValueError(f"{name} has shape {array.shape}, but must start with [steps, num_envs] = {lead}.")
+            array = array.reshape(self.rewards.size, *array.shape[2:])
+            return copy.deepcopy(array) if array.dtype.hasobject else array
+
+        more = {name: np.asarray(value) if isinstance(value, list) else value for name, value in more.items()}
+        return {name: map_nested(partial(merged, name), value) for name, value in (fields | extras | more).items()}
+
+    def to_dataset(
+        self, batch_size: int | None = None, *, shuffle: bool = False, seed: int | None = None, **more: Any
+    ) -> Any:
+        """`flatten(**more)` as a `tf.data.Dataset`: of single transitions, or of minibatches of `batch_size`.
+
+        With `shuffle`, each pass has a new order. Text becomes strings; other ragged spaces are refused.
+        """
+        import tensorflow as tf
+
+        batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+        seed = None if seed is None else checks.count("seed", seed, least=0)
+        rows = self.flatten(**more)
+        for name, value in rows.items():
+            if any(
+                part.dtype.hasobject and not all(isinstance(e, str) for e in part.flat) for part in leaves_of(value)
+            ):
+                raise ValueError(
+                    f"{name} holds objects of no fixed shape, which a tensor can't. Take the arrays from flatten(), "
+                    "pad them, and pass them here under the same name."
+                )
+        dataset = tf.data.Dataset.from_tensor_slices(_without_lists(rows))
+        if shuffle:
+            dataset = dataset.shuffle(self.rewards.size, seed=seed)
+        return dataset if batch_size is None else dataset.batch(batch_size)
+
     def __repr__(self) -> str:
         return f"<Batch of {self.steps:,} steps × {self.num_envs:,} envs; {showing.outcome(self.episode_returns)}>"
 
@@ -81,6 +131,13 @@ class Batch:
         rows += [(f"extras[{name!r}]", showing.shapes(value)) for name, value in self.extras.items()]
         rows += [("ended", showing.outcome(self.episode_returns)), ("policy_version", str(self.policy_version))]
         return showing.table(f"Batch of {self.steps:,} steps × {self.num_envs:,} envs", rows)
+
+
+def _without_lists(nested: Any) -> Any:
+    """`tf.data` would stack a list's arrays into one."""
+    if isinstance(nested, dict):
+        return {key: _without_lists(part) for key, part in nested.items()}
+    return tuple(map(_without_lists, nested)) if isinstance(nested, list | tuple) else nested
 
 
 def _side_by_side(pieces: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
