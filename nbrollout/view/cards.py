@@ -34,7 +34,10 @@ class Cards:
         longest = history.seconds[-1] if len(history) else 0
         scale, unit = (3600, "h") if longest > 3 * 3600 else (60, "min") if longest > 300 else (1, "s")
         self._time = history.seconds / scale
-        self._binned_time = binned(self._time, _POINTS, peak=True)
+        # The bins are spread out to the ends of the run, so that the areas fill their charts.
+        self._binned_time = binned(self._time, _POINTS)
+        if len(history):
+            self._binned_time[[0, -1]] = self._time[[0, -1]]
         self._time_label = f"time ({unit}){', pauses left out' if history.has_pauses else ''}"
         third = self._returns() if np.isfinite(history.returns).any() else self._cpu()
         self._cards = [self._throughput(), self._memory(), third]
@@ -69,7 +72,7 @@ class Cards:
         peak = max(now, totals.max(initial=0))
         shown, remote = peak if report.closed else now, is_remote(report)
         share = (local_bytes(report) if remote else shown) / max(report.memory_limit, 1)
-        note = f"{'kernel: ' if remote else ''}{share:.0%} of {limit_name(report)}"
+        note = f"{'kernel: ' if remote else ''}{'under 1%' if share < 0.01 else f'{share:.0%}'} of {limit_name(report)}"
         amount, unit = memory(shown).split()
         # A limit far above the data would flatten it; the note gives the share either way.
         near = not remote and peak > 0.3 * report.memory_limit
@@ -85,7 +88,7 @@ class Cards:
         window = max(1, len(y) // 15)
         smooth = np.convolve(y, np.ones(window))[: len(y)] / np.minimum(np.arange(1, len(y) + 1), window)
         lines = [Series("return", x, y, style.RETURN, faint=True), Series("moving mean", x, smooth, style.RETURN)]
-        figure = _figure(number(smooth[-1]), "moving mean", f"from {number(y.min())} to {number(y.max())}")
+        figure = _figure(number(smooth[-1]), "moving mean", f"lowest {number(y.min())}, highest {number(y.max())}")
         return "Episode return", figure, self._chart(lines, "return")
 
     def _cpu(self) -> tuple[str, str, str]:
@@ -115,6 +118,7 @@ class Cards:
             stacked=stacked,
             limit=limit,
             fluid=True,
+            x_cover=self._time[[0, -1]].tolist() if len(self._time) else (),
         )
 
 

@@ -50,14 +50,16 @@ def line_chart(
     stacked: bool = False,
     limit: tuple[str, float] | None = None,
     fluid: bool = False,
+    x_cover: Sequence[float] = (),
 ) -> str:
     """An SVG chart. Give units in the labels, as in "time (s)".
 
     `stacked` piles the series up from zero as areas; they must then share their `x`. `limit` is a labelled level.
-    A `fluid` chart is as wide as its container, which should be at least `width`.
+    A `fluid` chart is as wide as its container, which should be at least `width`. The x axis covers the data and
+    `x_cover`.
     """
     lines = _points(series, stacked)
-    xs = np.concatenate([np.empty(0), *(x for x, _ in lines)])
+    xs = np.concatenate([x_cover, *(x for x, _ in lines)])
     ys = np.concatenate([[0.0] * stacked, [limit[1]] if limit else [], *(y for _, y in lines)])
     x_axis, y_axis = _Axis.over(xs, max(4, width // 80), snap=False), _Axis.over(ys, max(3, height // 55), snap=True)
     colors = [escape(one.color or PALETTE[index % len(PALETTE)]) for index, one in enumerate(series)]

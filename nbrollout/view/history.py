@@ -32,10 +32,14 @@ class History:
         self.seconds = spans.cumsum()
 
         gained = np.diff(self.steps, axis=0, prepend=0.0)
-        working = spans * (gained.any(axis=1) | running.any(axis=1))
+        # Steps come thick and fast, so whatever ran before the first was setting up. A first task may just be long.
+        begun = self.steps.any(axis=1) | (report.unit != "steps")
+        working = spans * (gained.any(axis=1) | (running.any(axis=1) & begun))
         worked = max(working.sum(), 1e-9)
-        self.mean_rate = gained.sum(axis=0) / worked
         self.mean_cpu = (working[:, None] * self.cpu).sum(axis=0) / worked
+        # Samples are too coarse to time a brief run, and a pool's workers have timed it themselves.
+        timed = max((sum(parts(worker.time_spent)) for worker in report.workers), default=0.0)
+        self.mean_rate = gained.sum(axis=0) / (timed if report.engine and 0 < timed < worked < 2 else worked)
 
     def __len__(self) -> int:
         return len(self._samples)

@@ -30,7 +30,7 @@ class Dashboard(ipywidgets.VBox):
                 if each is not None:
                     each.close()
         # ipywidgets 7 hides this method when it closes a widget, and a closed pool still has its picture to show.
-        vars(self).pop("_ipython_display_", None)
+        self.__dict__.pop("_ipython_display_", None)
 
     def _ipython_display_(self, **_: Any) -> None:
         self._display()

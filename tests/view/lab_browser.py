@@ -34,13 +34,10 @@ _SERVER_OPTIONS = [
 ]
 _ADD_CELL = """source => {
     const notebook = jupyterapp.shell.currentWidget.content, index = notebook.widgets.length - 1;
-    notebook.activeCellIndex = index;
-    jupyterapp.commands.execute("notebook:insert-cell-below");
-    const cell = notebook.widgets[index].model;
-    cell.sharedModel.setSource(source);
-    notebook.activeCellIndex = index;
+    notebook.model.sharedModel.insertCell(index, {cell_type: "code", source, metadata: {trusted: true}});
     return index;
 }"""
+_SELECT_CELL = "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }"
 
 
 def until(condition, what, pause=time.sleep):
@@ -76,6 +73,8 @@ class Notebook:
     def start(self, source):
         """Adds a cell and sets it running. Gives its index."""
         index = self.page.evaluate(_ADD_CELL, textwrap.dedent(source).strip())
+        self.cell(index).locator(".jp-InputPrompt").wait_for(state="attached")
+        self.page.evaluate(_SELECT_CELL, index)
         self.command("notebook:run-cell")
         return index
 

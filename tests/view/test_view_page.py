@@ -136,6 +136,11 @@ def test_a_pause_neither_squeezes_the_charts_nor_lowers_the_mean():
     assert "time (s), pauses left out" in still(shown).words("Throughput")
 
 
+def test_brief_run_is_timed_by_its_workers():
+    shown = with_worker(report(1, 2), 0, time_spent=TimeSpent(0.1, 0.1, 0.05, 0))
+    assert History(shown).mean_rate == pytest.approx([40_000])
+
+
 def test_many_workers_share_eight_bands():
     page = still(report(64, 300))
     assert len(page.rows) == 65 and len(page.paths("Throughput")) == 8
