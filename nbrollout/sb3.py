@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
@@ -58,7 +59,7 @@ class ParallelVecEnv(VectorFront, VecEnv):
         self.num_envs = len(env_fns := arguments.env_list(env_fns))
         deferred = {name: frozenset(vars(sys.modules[name])) for name in _DEFERRED}
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        with self._starting(env_fns, deferred=deferred, **settings) as envs:
+        with self._starting(list(map(_unmoored, env_fns)), deferred=deferred, **settings) as envs:
             observation_space, action_space = envs[0][:2]
             arguments.check_same_form(envs, observation_space)
             self._arrange(observation_space, action_space, AutoresetMode.SAME_STEP, True, True)
@@ -144,3 +145,12 @@ class ParallelVecEnv(VectorFront, VecEnv):
         for info, is_cut_short in zip(rows, (outcome.truncated > outcome.terminated).tolist()):
             info["TimeLimit.truncated"] = is_cut_short
         return outcome.observations, outcome.rewards, outcome.terminated | outcome.truncated, rows
+
+
+def _unmoored(env_fn: Any) -> Any:
+    """`make_vec_env`'s closure with a namespace of its own, so that a worker imports only the names that it uses."""
+    if type(env_fn) is not FunctionType or env_fn.__module__ != "stable_baselines3.common.env_util":
+        return env_fn
+    copy = FunctionType(env_fn.__code__, dict(env_fn.__globals__), None, env_fn.__defaults__, env_fn.__closure__)
+    copy.__kwdefaults__ = env_fn.__kwdefaults__
+    return copy

@@ -37,7 +37,7 @@ class VectorFront(Front):
         """Builds the envs. If that or the block fails the workers end at once, whoever keeps the traceback."""
         self._engine = engine = Engine(env_fns, **settings)
         try:
-            self._start(engine.supervisor)
+            self._start(engine.supervisor, progress=False)  # No call here has a total to count up to.
             yield engine.call("start", engine.describe)
         except BaseException:
             engine.close(0.2, is_pending=False)

@@ -1,7 +1,5 @@
 """What a vector env asks of its workers."""
 
-import importlib.util
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -12,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from nbrollout import transfer
 from nbrollout.lockstep.board import Blueprint, Board
+from nbrollout.lockstep.deferred import defer
 from nbrollout.lockstep.line import Address, Line
 from nbrollout.lockstep.stepper import Report, Stepper
 from nbrollout.place import Place, Sharing
@@ -44,31 +43,10 @@ class Open:
             place.service.close()
         if place.sharing is Sharing.OWN_PROCESS:
             for package, names in self.deferred.items():
-                _defer(package, names)
+                defer(package, names)
         stepper = place.service = Stepper(place, self.seed)
         with stepper.group.globals.in_use():
             stepper.group.open(self.recipes)
-
-
-def _defer(package: str, names: frozenset[str]) -> None:
-    """Lets a light module of a package be imported without the heavy ones that the package's `__init__` imports."""
-    parent, _, child = package.rpartition(".")
-    if package in sys.modules or (parent and parent not in sys.modules):
-        return
-    if (spec := importlib.util.find_spec(package)) is None or (loader := spec.loader) is None:
-        return
-    module = sys.modules[package] = importlib.util.module_from_spec(spec)
-
-    def finish(name: str) -> Any:
-        if name not in names:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        del module.__getattr__
-        loader.exec_module(module)
-        return getattr(module, name) if hasattr(module, name) else importlib.import_module(f"{package}.{name}")
-
-    vars(module)["__getattr__"] = finish
-    if parent:
-        setattr(sys.modules[parent], child, module)
 
 
 class Description(NamedTuple):

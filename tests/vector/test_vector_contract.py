@@ -206,11 +206,15 @@ def test_inline_envs_leave_the_callers_generator_alone():
     rng = np.random.default_rng(0)
 
     class Noisy(Counter):
+        def __init__(self, rng):
+            super().__init__()
+            self.rng = rng
+
         def step(self, action):
-            return self.shown, np.random.random() + rng.random(), False, False, {}
+            return self.shown, np.random.random() + self.rng.random(), False, False, {}
 
     before = np.random.get_state()[1].tolist(), np.random.get_state()[2], rng.bit_generator.state
-    with inline([Noisy] * 3) as envs:
+    with inline([partial(Noisy, rng)] * 3) as envs:
         first, second = [envs.reset(seed=0) and envs.step(ONES)[1].tolist() for _ in range(2)]
     assert first == second and len(set(first)) == 3
     assert (np.random.get_state()[1].tolist(), np.random.get_state()[2], rng.bit_generator.state) == before

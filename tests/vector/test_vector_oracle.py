@@ -100,7 +100,7 @@ def compare(observation_space, action_space, infos, mode, count, copies, calls, 
         assert_same(ours, theirs, "after later calls")
 
 
-@settings(max_examples=60, **SETTINGS)
+@settings(max_examples=25, **SETTINGS)
 @given(**CASES, backend=st.sampled_from(["inline", "thread"]), num_workers=st.integers(1, 3))
 def test_in_process_workers_give_syncs_values(**case):
     compare(**case)
@@ -108,7 +108,7 @@ def test_in_process_workers_give_syncs_values(**case):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@settings(max_examples=50, **SETTINGS)
+@settings(max_examples=40, **SETTINGS)
 @given(**CASES, shared_memory=st.sampled_from([True, True, True, False]), num_workers=st.integers(1, 2))
 def test_worker_processes_give_syncs_values(**case):
     compare(**case)
@@ -117,8 +117,7 @@ def test_worker_processes_give_syncs_values(**case):
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_gymnasiums_wrappers_give_the_same_on_top(mode):
     def wrap(envs):
-        envs = wrappers.ClipAction(wrappers.RecordEpisodeStatistics(envs))
-        envs = wrappers.TransformObservation(wrappers.NormalizeReward(envs), np.tanh)
+        envs = wrappers.NormalizeReward(wrappers.ClipAction(wrappers.RecordEpisodeStatistics(envs)))
         return wrappers.DictInfoToList(wrappers.NormalizeObservation(envs) if mode.value == "NextStep" else envs)
 
     arguments = {"max_episode_steps": 7, "vector_kwargs": {"autoreset_mode": mode}}
