@@ -26,11 +26,11 @@ def _names(text: str) -> frozenset[str]:
 # What calling, tracing, saving or reusing a layer changes, and what is fixed when it is made.
 _LAYER_BOOKKEEPING = _NEVER_SENT | _names(
     """
-    _tracker _tracked _self_setattr_tracking _lock _auto_config build built _called _path _parent_path
+    _tracker _tracked _self_setattr_tracking _lock _auto_config build quantize built _called _path _parent_path
     _build_shapes_dict _input_spec _inbound_nodes _outbound_nodes _losses _loss_ids _losses_override _metrics
     _saved_model_inputs_spec _saved_model_arg_spec _call_signature call_signature_parameters _call_context_args
     _call_has_context_arg _call_has_training_arg _call_has_mask_arg kernel_initializer bias_initializer
-    _inputs _outputs _inputs_struct _outputs_struct _nodes _nodes_by_depth _operations_by_depth
+    _inputs _outputs _inputs_struct _outputs_struct _nodes _nodes_by_depth _operations_by_depth is_gptq_calibrated
     """
 )
 _MODEL_BOOKKEEPING = _LAYER_BOOKKEEPING.union(

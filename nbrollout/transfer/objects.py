@@ -155,6 +155,10 @@ def reduce_by_cloudpickle(walk: Walk, obj: Any) -> Reduction:
     return reducer(obj) if reducer else reduce_instance(walk, obj)
 
 
+def reduce_environment(walk: Walk, environment: object) -> Reduction:
+    return (getattr, (os, "environ")) if environment is os.environ else reduce_instance(walk, environment)
+
+
 def reduce_struct(walk: Walk, packer: Any) -> Reduction:
     return struct.Struct, (packer.format,)
 
@@ -210,6 +214,16 @@ def reduce_array(array: np.ndarray, data: bytes | Call) -> Reduction:
 
 def _new_array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, data, order=order).copy(order)
+
+
+def owner_of(array: np.ndarray) -> np.ndarray | None:
+    """The array that writing into this view would change, if the view can be made again from a copy of it."""
+    base: Any = array.base
+    return base if array.size and array.flags.writeable and is_plain_array(base) and base.flags.forc else None
+
+
+def reduce_view(view: np.ndarray, base: np.ndarray) -> Reduction:
+    return np.ndarray, (view.shape, view.dtype, base, view.ctypes.data - base.ctypes.data, view.strides)
 
 
 def blob(key: bytes) -> bytes:

@@ -83,7 +83,7 @@ def pack_with_variables(
     is_origin(sending=True)
 
     def attempt() -> tuple[Pickler, bytes]:
-        pickler = Pickler(watching=watching)
+        pickler = Pickler(watching=watching, keep_views=not large_data_expected)
         return pickler, pickler.pack(obj, name)
 
     try:

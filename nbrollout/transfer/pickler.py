@@ -20,6 +20,7 @@ from nbrollout.transfer.rules import rule_for
 
 LARGE_BYTES = 100 * 10**6
 _BLOB_BYTES = 2**16
+_SMALL_BASE_BYTES = 2**18  # A view brings along a base up to this size, in case the base is met later.
 _LONGEST_ID = 200
 
 _Stock: Any = pickle._Pickler
@@ -67,13 +68,14 @@ class _Rest:
 class Pickler(dill.Pickler):
     dispatch = _PLAIN | _LEFT_TO_DILL | {types.FunctionType: lambda self, obj: self.save_global(obj)}
 
-    def __init__(self, *, watching: bool) -> None:
+    def __init__(self, *, watching: bool, keep_views: bool = False) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
         self.walk = _Packing(watching=watching)
         self.blobs: dict[bytes, bytes] = {}
         self.large: list[tuple[list[object], int]] = []
         self.trail: list[object] = []  # Left as it stands when something fails.
+        self._keep_views = keep_views
         self._blob_bytes = 0
         self._registered: set[str] = set()
         self._applied: set[tuple[str, str]] = set()
@@ -131,6 +133,9 @@ class Pickler(dill.Pickler):
         if kind is _Rest:
             return self._rest()
         if objects.is_plain_array(obj):
+            base = objects.owner_of(obj) if self._keep_views else None
+            if base is not None and (base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo):
+                return objects.reduce_view(obj, base)
             return objects.reduce_array(obj, self._stored(obj.tobytes("A")))
         if package_of(str(kind.__module__)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
             self.walk.modules.add(kind.__module__)

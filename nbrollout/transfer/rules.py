@@ -49,6 +49,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         **_by_cloudpickle("property classmethod staticmethod getset_descriptor mappingproxy memoryview"),
         **_by_cloudpickle("dict_keys dict_values dict_items"),
     },
+    "os": {"_Environ": objects.reduce_environment},
     "logging": _by_cloudpickle("Logger"),
     "_weakrefset": _by_cloudpickle("WeakSet"),
     "_struct": {"Struct": objects.reduce_struct},

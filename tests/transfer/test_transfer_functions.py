@@ -208,6 +208,17 @@ CELLS = {
         """,
         [1, 2],
     ),
+    "views_of_an_array": (
+        """
+        state = np.zeros((4, 3), order="F")
+        position, corner = state[::-1, 1], state[:2].T
+        def probe():
+            position[-1] = 5
+            return corner[1, 0], state.sum()
+        """,
+        (5, 5),
+    ),
+    "environment": ("import os\nenviron = os.environ\ndef probe(): return environ is os.environ", True),
     "sentinel": ("NONE = object()\ndef probe(x=NONE): return x is NONE", True),
     "long_chain": (
         """
