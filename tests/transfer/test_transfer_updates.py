@@ -65,6 +65,7 @@ def test_a_large_array_is_not_sent_again_when_something_else_changed(nb):
     assert nb.worker("policy()") == nb.cell("policy()")
 
 
+@pytest.mark.slow
 def test_a_data_frame_is_followed(nb):
     pytest.importorskip("pandas")
     nb.cell("import pandas as pd\nt = pd.DataFrame({'a': [1.0, 2], 'b': ['x', 'y']})\npolicy = lambda: t.a.sum()")
@@ -157,6 +158,7 @@ def test_carried_generators_differ_by_seed_repeat_and_are_never_rewound(nb, cell
 
 
 @pytest.mark.parametrize("cell", GENERATORS)
+@pytest.mark.slow
 def test_borrowed_streams_depend_on_their_seed_alone_and_leave_no_trace(nb, cell):
     nb.cell(cell)
     nb.send("draw")
@@ -175,6 +177,7 @@ def test_borrowed_streams_depend_on_their_seed_alone_and_leave_no_trace(nb, cell
 
 
 @pytest.mark.parametrize("cell", GENERATORS)
+@pytest.mark.slow
 def test_without_streams_a_generator_keeps_its_state(nb, cell):
     nb.cell(f"{cell}\ndraw()")
     nb.send("draw")
