@@ -55,6 +55,7 @@ class RolloutPool(Front):
     """
 
     __module__ = "nbrollout"
+    _version: PolicyVersion
 
     def __init__(
         self,
@@ -129,7 +130,12 @@ class RolloutPool(Front):
     def collect(self, steps: int) -> Batch:
         """`steps` transitions from every env. The envs carry on from where the last `collect` left them."""
         steps = self._collecting.checked_steps(steps, self._version)
-        return self._call("collect", lambda: self._collecting.collect(steps, self._snapshot()), steps * self._num_envs)
+        collecting = self._collecting
+        try:
+            return self._call("collect", lambda: collecting.collect(steps, self._snapshot()), steps * self._num_envs)
+        except BaseException:
+            collecting.has_lost_batch |= collecting.stream is None
+            raise
 
     def stream(self, steps: int) -> Generator[Batch, None, None]:
         """Batches without end. The next is collected while you train on this one, so it is one version behind.
@@ -298,7 +304,7 @@ class RolloutPool(Front):
         return self._supervisor.call(name, guarded, total=total, unit=unit)
 
     def _snapshot(self) -> PolicyVersion:
-        self._version: PolicyVersion = self._sender.snapshot(self._policy, *self._layouts)
+        self._version = self._sender.snapshot(self._policy, *self._layouts)
         self._briefing.set_policy(self._version, self._assignment)
         self._supervisor.monitor.engine = self._version.engine
         return self._version

@@ -53,6 +53,9 @@ class Briefing:
         for name, setting in self.settings.items():
             if knows.get(("set", name)) is not setting:
                 briefs.append(Brief(("set", name), setting, setting))
+        for key, known in list(knows.items()):
+            if isinstance(known, tasks.SetAttr) and known.name not in self.settings:
+                briefs.append(Brief(key, None, tasks.SetAttr(known.name, None)))
         if self._policy is not None and knows.get("policy") != self._policy:
             briefs.append(Brief("policy", self._policy, self._load(*knows.get("policy", (None, None)))))
         return briefs

@@ -53,10 +53,10 @@ class PolicyVersion:
         known = older or PolicyVersion(0, "")
         return PolicyUpdate(
             self.plan,
-            self.actor and self.actor.since(known.actor),
-            self.critic and self.critic.since(known.critic),
+            self.actor.since(known.actor) if self.actor else None,
+            self.critic.since(known.critic) if self.critic else None,
             has_critic=self.critic is not None,
-            function=self.function and self.function.since(known.function),
+            function=self.function.since(known.function) if self.function else None,
             has_function=self.function is not None,
         )
 

@@ -43,7 +43,7 @@ def program(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds: Seq
     results = [int(graph.outputs[sorted(outputs).index(name)]) for name in outputs]
 
     moving = set(fed)
-    preparing, stepping = [], []
+    preparing, stepping = list[Any](), list[Any]()
     for operator in graph.operators or ():
         moves = not moving.isdisjoint(_read_by(operator))
         (stepping if moves else preparing).append(operator)

@@ -179,9 +179,9 @@ class SimulatorCollector(Collector):
         flags = np.stack([delivered(each) for each in tape.flags])
         self._mark_first(flags)
         self._first = self._first | (chosen[-1] < taken - 1)
-        ends = np.nonzero(flags[0] | flags[1])
+        ends = when, who = np.divmod(np.flatnonzero(flags[0] | flags[1]), self._count)
         if not len(finals.steps):
-            finals = Finals(*ends, [record[chosen[ends] + 1, ends[1]] for record in tape.observations])
+            finals = Finals(when, who, [record[chosen[ends] + 1, who] for record in tape.observations])
         with_successor = np.concatenate([chosen, chosen[-1:] + 1])
         ended = (tape.flags[0, :taken] | tape.flags[1, :taken]) & is_real
         returns, self._totals = _sums_at_ends(np.where(is_real, envs.rewards[:taken], 0), ended, self._totals)
@@ -194,7 +194,7 @@ class SimulatorCollector(Collector):
             flags,
             map_nested(delivered, extras),
             VectorInfos(envs.infos, chosen),
-            Outcomes(*ends, delivered(returns)[ends], delivered(lengths)[ends].astype(np.int64)),
+            Outcomes(when, who, delivered(returns)[ends], delivered(lengths)[ends].astype(np.int64)),
         )
 
 

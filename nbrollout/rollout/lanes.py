@@ -51,7 +51,7 @@ class Lanes:
         self._for_the_env = loop.for_the_env(self._action_layout)
         leaf = self._layout.leaves[0]
         is_array = self._layout.is_single and not leaf.is_ragged
-        self._shape, self._dtype = (leaf.shape, leaf.dtype) if is_array else (None, None)
+        self._shape, self._dtype = leaf.shape, leaf.dtype if is_array else None
 
     def step(self, actions: list[np.ndarray], t: int) -> list[int] | None:
         layout, actions = self._action_layout, self._for_the_env(actions)

@@ -49,7 +49,7 @@ def seed_spaces(env: Any, seed: int) -> None:
     """For envs that call `self.action_space.sample()` and the like. A space would seed itself from the system."""
     inner = getattr(env, "unwrapped", env)
     for number, name in enumerate(("action_space", "observation_space"), 1):
-        if hasattr(space := getattr(inner, name, None), "seed"):
+        if (space := getattr(inner, name, None)) is not None:
             space.seed(seed + number * _ENV_SEEDS)
 
 

@@ -74,8 +74,8 @@ class Site:
 
         member = self.group.build(index, self.recipes[self.setup.kinds[index]], seeded)
         with self.place.meter.patient() if self.settings else contextlib.nullcontext():
-            for name in self.settings:
-                self._apply(name, member, indices or [index])
+            for name, values in self.settings.items():
+                self._apply(name, values, member, indices or [index])
         return member
 
     def make_simulator(self, seed: int) -> None:
@@ -91,18 +91,21 @@ class Site:
         (member,) = self.group.members.values()
         return list(zip(self.setup.indices, _parts(member.env)))
 
-    def set_attr(self, name: str, values: Sequence[transfer.Parcel]) -> None:
+    def set_attr(self, name: str, values: Sequence[transfer.Parcel] | None) -> None:
+        """None withdraws values that another worker's envs refused."""
         self.settings.pop(name, None)
-        self.settings[name] = values
+        if values is None:
+            return
         for member in self.group.members.values():
-            self._apply(name, member, self.setup.indices if self.setup.is_batched else [member.index])
+            self._apply(name, values, member, self.setup.indices if self.setup.is_batched else [member.index])
         for member in self.spares:
-            self._apply(name, member, [member.index])
+            self._apply(name, values, member, [member.index])
+        self.settings[name] = values
 
-    def _apply(self, name: str, member: Member, indices: Sequence[int]) -> None:
+    def _apply(self, name: str, values: Sequence[transfer.Parcel], member: Member, indices: Sequence[int]) -> None:
         given: dict[int, transfer.Parcel] = {}
         for index, env in zip(indices, _parts(member.env)):
-            value = self.settings[name][index]
+            value = values[index]
             if id(env) not in given:
                 with blamed(index, f"as {name} was set"):
                     setattr(holder_of(env, name), name, value.open(member.streams))

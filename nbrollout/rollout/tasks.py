@@ -95,7 +95,7 @@ class LoadPolicy:
 @dataclass(frozen=True)
 class SetAttr:
     name: str
-    values: Sequence[transfer.Parcel]
+    values: Sequence[transfer.Parcel] | None
 
     def run(self, place: Place) -> None:
         with place.service.working(), place.meter.patient():
