@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ import ray
 
 import nbrollout
 from nbrollout.worker import process
-from nbrollout.worker.messages import Frames, Greeting, Kind, Packet
+from nbrollout.worker.messages import Counters, Frames, Greeting, Kind, Packet
 from nbrollout.worker.ray_journal import Entries, Journal
 
 # Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
@@ -66,9 +65,10 @@ class Host:
         self._journal, self._gauge = Journal(self._folder), gauge(os.getpid())
         self._inbox: SimpleQueue[Packet] = SimpleQueue()
         self._cancels: SimpleQueue[int] = SimpleQueue()
-        self._outbox: deque[Packet] = deque()
+        self._outbox: list[Packet] = []
         self._urgent, self._stirred = threading.Event(), threading.Event()
-        self._has_stopped = False
+        self._lock, self._delivered = threading.Lock(), threading.Event()
+        self._has_stopped, self._seems_patient = False, True
         faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
         threading.Thread(target=self._serve, args=(greeting,), name="nbrollout_worker", daemon=True).start()
         return self._folder
@@ -84,12 +84,18 @@ class Host:
 
     def take(self, pause: float) -> News:
         """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
+        with self._lock:
+            if not self._seems_patient:
+                self._delivered.set()  # The driver asks again only once it has had the last answer.
         if not self._urgent.wait(pause):
             self._stirred.wait(_IDLE_SECONDS)
         self._urgent.clear()
         self._stirred.clear()
         has_stopped = self._has_stopped
-        packets = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        with self._lock:
+            packets, self._outbox = self._outbox, []
+            if packets and packets[-1].counters:
+                self._seems_patient = Counters(*packets[-1].counters).patient
         # A pulse says nothing that a later packet doesn't.
         packets = [packet for packet in packets if packet.kind != Kind.PULSE or packet is packets[-1]]
         news = News(self._journal.news(), packets, self._gauge.read(), has_stopped)
@@ -112,11 +118,19 @@ class Host:
     def _write(self, packet: Packet) -> None:
         if packet.kind == Kind.OUTPUT:
             self._journal.write(packet)
-        else:
-            self._outbox.append(packet._replace(parts=[as_arrays(part) for part in packet.parts]))
-            if packet.kind != Kind.PULSE:
-                self._urgent.set()
+            return self._stirred.set()
+        packet = packet._replace(parts=[as_arrays(part) for part in packet.parts])
+        is_pulse = packet.kind == Kind.PULSE
+        with self._lock:
+            self._outbox.append(packet)
+            # The code that runs next may seize the GIL, and the driver must know by then that `timeout` applies again.
+            if ends_patience := is_pulse and self._seems_patient and not Counters(*packet.counters).patient:
+                self._delivered.clear()
+        if ends_patience or not is_pulse:
+            self._urgent.set()
         self._stirred.set()
+        if ends_patience:
+            self._delivered.wait(_IDLE_SECONDS)
 
     def _next_cancel(self, seconds: float) -> int | None:
         try:
