@@ -1,0 +1,18 @@
+"""Four learners that train `pool.policy` in place, and the few parts that they share, for writing more.
+
+Importing this imports neither TensorFlow nor `cma`: each learner does that when it is called.
+"""
+
+from nbrollout.learn.critics import make_critic
+from nbrollout.learn.gradients import compile_steps, trainable_variables
+from nbrollout.learn.history import History
+from nbrollout.learn.run import Run
+
+# isort: split
+# The learners take those parts from here, as a copy in a cell would.
+from nbrollout.learn.cem import cem
+from nbrollout.learn.cma_es import cma_es
+from nbrollout.learn.ppo import ppo
+from nbrollout.learn.sac import sac
+
+__all__ = ["History", "Run", "cem", "cma_es", "compile_steps", "make_critic", "ppo", "sac", "trainable_variables"]

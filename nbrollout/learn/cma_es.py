@@ -1,0 +1,83 @@
+"""CMA-ES: an evolution strategy that learns the shape and the size of its own search, by the `cma` package."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import nbrollout as nbr
+from nbrollout.learn import History, Run
+
+
+def cma_es(
+    pool: nbr.RolloutPool,
+    *,
+    generations: int,
+    population: int = 100,
+    elite_fraction: float = 0.25,
+    init_std: float = 0.3,
+    diagonal: bool | None = None,
+    episodes: int = 1,
+    max_steps: int | None = None,
+    deterministic: bool = False,
+    seed: int | None = None,
+    max_seconds: float | None = None,
+    callback: Callable[[History], Any] | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains the network of `pool.policy` in place, with any head. After each generation it holds the search's mean.
+
+    Args:
+        elite_fraction: the share of the population that the next mean is made from, the better weighing more.
+        init_std: the spread of the first generation around the network's weights.
+        diagonal: learn a variance per weight, not a full covariance matrix. By default, above 300 weights.
+        episodes, max_steps, deterministic: how each candidate is scored, as in `pool.evaluate`.
+        callback: gets the history after each generation, and may return True to stop.
+    """
+    run = Run(
+        "cma_es",
+        pool,
+        total=generations,
+        unit="generations",
+        seed=seed,
+        max_seconds=max_seconds,
+        callback=callback,
+        progress=progress,
+    )
+    run.check(population=population, elite_fraction=elite_fraction, init_std=init_std)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It misses matplotlib, which isn't needed here.
+            import cma
+    except ImportError:
+        raise ImportError('cma_es needs the cma package: pip install "nbrollout[learn]"') from None
+
+    mean = pool.policy.get_flat()
+    diagonal = len(mean) > 300 if diagonal is None else bool(diagonal)
+    if not diagonal and len(mean) > 10_000:
+        raise ValueError(f"A full covariance is limited to 10,000 weights, not {len(mean):,}. Pass diagonal=True.")
+    elites = max(1, min(round(elite_fraction * population), population // 2))
+    options = {
+        "popsize": population,
+        "CMA_mu": elites,
+        "CMA_diagonal": diagonal,
+        # These three keep it off NumPy's global generator.
+        "randn": lambda *shape: run.rng.standard_normal(shape),
+        "seed": np.nan,
+        "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA,
+        "CMA_mirrors": 0,
+        "verbose": -10,  # No printing, and no files.
+    }
+    strategy = cma.CMAEvolutionStrategy(mean, init_std, options)
+
+    with run:
+        while run.going:
+            candidates = strategy.ask()
+            returns = run.evaluate(candidates, episodes=episodes, max_steps=max_steps, deterministic=deterministic)
+            strategy.tell(candidates, (-returns).tolist())
+
+            pool.policy.set_flat(strategy.mean)
+            run.record(
+                mean_return=returns.mean(), elite_return=np.sort(returns)[-elites:].mean(), std=strategy.stds.mean()
+            )
+    return run.history

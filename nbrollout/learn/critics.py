@@ -1,0 +1,67 @@
+"""Default critics, for any observation space of fixed shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from nbrollout.spaces import Layout, Leaf
+
+_SMALLEST_IMAGE = 36
+"""Anything less would leave nothing after the three convolutions."""
+
+
+def make_critic(
+    pool: Any,
+    *,
+    with_actions: bool = False,
+    hidden: Sequence[int] = (64, 64),
+    activation: str = "tanh",
+    seed: int | np.random.Generator | None = None,
+) -> Any:
+    """A Keras model from the pool's observations, or from `[observations, actions]`, to values of shape `(n, 1)`.
+
+    Discrete parts are made one-hot, images go through three convolutions, and actions are scaled to ±1.
+    """
+    import keras
+
+    rng, layout = np.random.default_rng(seed), Layout(pool.observation_space)
+    is_normalized = getattr(pool.policy, "normalize", None) is not None
+
+    def seeded() -> dict[str, Any]:
+        return {"kernel_initializer": keras.initializers.GlorotUniform(int(rng.integers(2**31)))}
+
+    def features(leaf: Leaf, x: Any) -> Any:
+        space = leaf.space
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            count = np.max(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            x = keras.ops.one_hot(keras.ops.cast(x - np.asarray(space.start, "float32"), "int32"), int(count))
+        elif leaf.dtype == np.uint8 and not is_normalized:
+            x = x / float(max(1, np.max(space.high)))
+        if isinstance(space, spaces.Box) and len(leaf.shape) in (2, 3) and sorted(leaf.shape)[-2] >= _SMALLEST_IMAGE:
+            x = keras.layers.Reshape((*leaf.shape, 1)[:3])(x)
+            if x.shape[1] < x.shape[3]:  # Stacked frames come first.
+                x = keras.layers.Permute((2, 3, 1))(x)
+            for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+                x = keras.layers.Conv2D(filters, size, stride, activation="relu", **seeded())(x)
+        return x if len(x.shape) == 2 else keras.layers.Reshape((math.prod(x.shape[1:]),))(x)
+
+    if ragged := [leaf.space for leaf in layout.leaves if leaf.is_ragged]:
+        raise ValueError(f"A critic can't take {ragged[0]}, which has no fixed shape.")
+    inputs = [keras.Input(leaf.shape) for leaf in layout.leaves]
+    parts = list(map(features, layout.leaves, inputs))
+    argument = inputs[0] if len(inputs) == 1 else inputs
+    if with_actions:
+        box = pool.action_space
+        if not (isinstance(box, spaces.Box) and box.is_bounded()):
+            raise ValueError(f"with_actions is for a Box with finite bounds, unlike {box}.")
+        actions = keras.Input(box.shape)
+        low, high = box.low.astype("float32").ravel(), box.high.astype("float32").ravel()
+        parts.append((keras.layers.Reshape(low.shape)(actions) - (high + low) / 2) / ((high - low) / 2))
+        argument = [layout.nest(inputs), actions]
+    x = parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
+    for size in hidden:
+        x = keras.layers.Dense(size, activation, **seeded())(x)
+    return keras.Model(argument, keras.layers.Dense(1, **seeded())(x))

@@ -1,0 +1,89 @@
+"""What a learner gives back."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from nbrollout.view.curve import curve_html
+
+
+class Ending(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    OUT_OF_TIME = "out of time"
+    CALLBACK = "stopped by the callback"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+
+class History(Sequence[dict[str, float]]):
+    """A row per update or generation. `history[-1]` is a dict; `history["mean_return"]` is a column, as an array.
+
+    In a notebook it shows itself as the learning curve.
+
+    Attributes:
+        ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
+    """
+
+    __module__ = "nbrollout.learn"
+
+    def __init__(self, name: str, unit: str) -> None:
+        self.name, self.unit = name, unit
+        self.ending = Ending.RUNNING
+        self._rows: list[dict[str, float]] = []
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([self.unit, "seconds", *(name for row in self._rows for name in row)]))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, at: Any) -> Any:
+        if not isinstance(at, str):
+            return self._rows[at]
+        if self._rows and at not in self.columns:
+            raise KeyError(f"There is no column {at!r}, only {', '.join(self.columns)}.")
+        return np.array([row.get(at, np.nan) for row in self._rows])
+
+    def to_dataframe(self) -> Any:
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError('to_dataframe needs pandas: pip install "nbrollout[learn]"') from None
+        return pandas.DataFrame(self._rows, columns=self.columns)
+
+    def plot(self, *columns: str) -> "Picture":
+        """A chart of these columns, or else of the returns, that shows itself in a notebook."""
+        series = {name: self[name] for name in columns} or self._returns()
+        y_label = ", ".join(columns) or "return per episode"
+        return Picture(curve_html(self._summary(), self[self.unit], series, x_label=self.unit, y_label=y_label))
+
+    def _returns(self) -> dict[str, Any]:
+        names = [name for name in self.columns if name.endswith("_return")]
+        return {name.removesuffix("_return"): [row.get(name, np.nan) for row in self._rows] for name in names}
+
+    def _summary(self) -> str:
+        last = self._rows[-1] if self._rows else {}
+        mean = last.get("mean_return", np.nan)
+        outcome = f", mean return {mean:.4g}" if np.isfinite(mean) else ""
+        return f"{self.name}, {self.ending}: {last.get(self.unit, 0):,} {self.unit}{outcome}"
+
+    def __repr__(self) -> str:
+        return f"<History of {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        return self.plot()._repr_html_()
+
+
+class Picture:
+    def __init__(self, html: str) -> None:
+        self._html = html
+
+    def __repr__(self) -> str:
+        return "<A chart: show it in a notebook>"
+
+    def _repr_html_(self) -> str:
+        return self._html

@@ -1,0 +1,102 @@
+"""Proximal policy optimisation, with the clipped objective (Schulman et al., 2017)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import nbrollout as nbr
+from nbrollout.learn import History, Run, compile_steps, make_critic, trainable_variables
+
+
+def ppo(
+    pool: nbr.RolloutPool,
+    *,
+    total_steps: int,
+    batch_size: int = 2048,
+    minibatch_size: int = 128,
+    epochs: int = 10,
+    learning_rate: float = 1e-3,
+    anneal: bool = True,
+    gamma: float = 0.98,
+    lam: float = 0.95,
+    clip_range: float = 0.2,
+    value_coef: float = 0.5,
+    entropy_coef: float = 0.0,
+    max_grad_norm: float = 0.5,
+    scale_rewards: bool = True,
+    jit_compile: bool = True,
+    seed: int | None = None,
+    max_seconds: float | None = None,
+    callback: Callable[[History], Any] | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains `pool.policy` in place: a `Categorical`, `Gaussian` or `SquashedGaussian`, its critic and its `log_std`.
+
+    Args:
+        total_steps, batch_size: transitions from all envs together: in all, and for each update.
+        anneal: lower the learning rate in a straight line, to zero at `total_steps`.
+        scale_rewards: divide rewards by the usual size of a return, so that the critic's values are of order 1.
+        callback: gets the history after each update, and may return True to stop.
+    """
+    run = Run("ppo", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
+    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian)
+    run.check(batch_size=batch_size, minibatch_size=minibatch_size, epochs=epochs, learning_rate=learning_rate)
+    run.check(gamma=gamma, lam=lam, clip_range=clip_range, max_grad_norm=max_grad_norm)
+    run.check(value_coef=value_coef, entropy_coef=entropy_coef)
+    import keras
+    import tensorflow as tf
+
+    policy = pool.policy
+    if policy.critic is None:
+        policy.critic = make_critic(pool, seed=run.rng)
+    pool.policy = policy  # Checks the critic, and builds it if it has no weights yet.
+    variables = trainable_variables(policy, policy.critic)
+    optimizer = keras.optimizers.Adam(float(learning_rate), epsilon=1e-5, global_clipnorm=max_grad_norm)
+    optimizer.build(variables)
+
+    def step(rows: dict[str, Any]) -> dict[str, Any]:
+        with tf.GradientTape() as tape:
+            pi = policy.distribution(rows["observations"])
+            log_ratio = pi.log_prob(rows["actions"]) - rows["log_probs"]
+            ratio, advantages = tf.exp(log_ratio), rows["advantages"]
+            clipped = tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range)
+            policy_loss = -tf.reduce_mean(tf.minimum(ratio * advantages, clipped * advantages))
+            value_loss = tf.reduce_mean(tf.square(policy.value(rows["observations"]) - rows["targets"]))
+            entropy = tf.reduce_mean(pi.entropy())
+            loss = policy_loss + value_coef * value_loss - entropy_coef * entropy
+        optimizer.apply(tape.gradient(loss, variables, unconnected_gradients="zero"), variables)
+        kl = tf.reduce_mean(ratio - 1 - log_ratio)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+
+    update = compile_steps(step, jit_compile=jit_compile)
+    minibatch_size = min(minibatch_size, batch_size)
+    squared_returns = []
+
+    with run:
+        while run.going:
+            batch = run.collect(batch_size)
+            rewards, values, next_values = batch.rewards, batch.extras["values"], batch.extras["next_values"]
+            ends = batch.terminated, batch.truncated
+            if scale_rewards:
+                returns = nbr.gae(rewards, np.zeros_like(values), np.zeros_like(values), *ends, gamma, lam=1)
+                squared_returns.append(np.mean(np.square(returns, dtype=float)))
+                rewards = rewards / (np.sqrt(np.mean(squared_returns)) or 1)
+            advantages = nbr.gae(rewards, values, next_values, *ends, gamma, lam, first=batch.first)
+
+            data = batch.flatten(
+                targets=advantages + values, advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8)
+            )
+            del data["next_observations"]
+            if isinstance(policy, nbr.SquashedGaussian):
+                # An action on a bound has lost the sample behind it. Old and new must at least agree on what it was.
+                data["log_probs"] = policy.log_prob(data["observations"], data["actions"])
+            order = np.concatenate([run.rng.permutation(rewards.size) for _ in range(epochs)])
+            minibatches = np.resize(order, (max(1, len(order) // minibatch_size), minibatch_size))
+            optimizer.learning_rate = learning_rate * (1 - run.done / total_steps if anneal else 1.0)
+            figures = update(data, minibatches)
+
+            if policy.normalize is not None:  # Only now, because the batch was sampled under the old statistics.
+                policy.normalize.update(batch)
+            run.record(batch, **figures)
+    return run.history

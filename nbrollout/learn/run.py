@@ -1,0 +1,173 @@
+"""What every learner needs around its algorithm: checks, a seed, a budget, a live curve, and a clean stop."""
+
+import math
+import sys
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+import nbrollout as nbr
+from nbrollout import checks
+from nbrollout.learn.history import Ending, History
+from nbrollout.learn.settings import CHECKS
+from nbrollout.view.curve import LiveCurve
+
+_LEAST_RECENT_EPISODES = 20
+
+
+class Run:
+    """One training run. Leaving the `with` by an interrupt ends the run, not the program.
+
+        run = Run("mine", pool, total=10_000)
+        with run:
+            while run.going:
+                batch = pool.collect(128)
+                run.record(batch, loss=train(batch))
+        run.history
+
+    Attributes:
+        rng: a NumPy generator for all of the learner's own draws.
+        done: how much of `total` has been recorded.
+    """
+
+    __module__ = "nbrollout.learn"
+
+    def __init__(
+        self,
+        name: str,
+        pool: nbr.RolloutPool,
+        *,
+        total: int,
+        unit: str = "steps",
+        seed: int | None = None,
+        max_seconds: float | None = None,
+        callback: Callable[[History], Any] | None = None,
+        progress: bool = True,
+    ) -> None:
+        if not isinstance(pool, nbr.RolloutPool):
+            raise TypeError(f"{name} takes a RolloutPool, such as nbr.RolloutPool(env, policy); not {pool!r:.80}.")
+        if not (callback is None or callable(callback)):
+            raise TypeError(f"callback must be a function of the history, not {callback!r:.80}.")
+        if not hasattr(pool.policy, "get_flat"):
+            raise TypeError(
+                f"{name} trains the network in a head, and the policy is {pool.policy!r:.80}. "
+                "Set pool.policy to one, such as nbr.Categorical(net) or nbr.SquashedGaussian(net)."
+            )
+        if not len(weights := pool.policy.get_flat()):
+            raise ValueError(f"The policy's network has no trainable weights, so {name} has nothing to train.")
+        # With the weights in it, a second run that carries on from the first doesn't repeat its draws.
+        entropy = [pool.seed, zlib.crc32(weights.tobytes())] if seed is None else checks.count("seed", seed, least=0)
+        self.rng = np.random.default_rng(entropy)
+        self.history, self.done = History(name, unit), 0
+        self._total = checks.count("total_steps" if unit == "steps" else unit, total)
+        self._pool, self._callback = pool, callback
+        self._max_seconds = checks.seconds("max_seconds", max_seconds) or math.inf
+        self._began = time.monotonic()
+        self._recent: deque[float] = deque(maxlen=max(_LEAST_RECENT_EPISODES, pool.num_envs))
+        self._episodes = 0
+        self._curve = LiveCurve(name, x_label=unit, y_label="return per episode") if progress else None
+
+    def check(self, **settings: Any) -> None:
+        """Refuses a value that is out of range, for each setting that has the name of a built-in learner's."""
+        for name, value in settings.items():
+            if name in CHECKS:
+                CHECKS[name](name, value)
+
+    def require_gradients(self, *heads: type) -> None:
+        """Refuses a policy that isn't one of these heads over a feed-forward TensorFlow network."""
+        name, policy = self.history.name, self._pool.policy
+        if not isinstance(policy, heads):
+            expected = " or ".join(f"nbr.{head.__name__}" for head in heads)
+            raise TypeError(
+                f"{name} needs the head {expected}, and the policy's is {type(policy).__name__}, over "
+                f"{self._pool.action_space}. Change pool.policy; or use cem or cma_es, which train any head."
+            )
+        head: Any = policy
+        if isinstance(head.net, nbr.NumpyMLP):
+            raise TypeError(
+                f"{name} needs gradients, which a NumpyMLP doesn't give. Put a Keras model in the "
+                f"nbr.{type(head).__name__}; or use cem or cma_es."
+            )
+        if head.state is not None:
+            raise ValueError(
+                f"{name} trains on shuffled steps, so it can't train a recurrent policy. Use an "
+                f"nbr.{type(head).__name__} without state=, on stacked frames if need be; or use cem or cma_es."
+            )
+
+    @property
+    def going(self) -> bool:
+        """False once `total` is reached, time is up, or the callback has asked to stop."""
+        if self.history.ending is Ending.RUNNING:
+            if self.done >= self._total:
+                self.history.ending = Ending.FINISHED
+            elif self.history and time.monotonic() - self._began >= self._max_seconds:
+                self.history.ending = Ending.OUT_OF_TIME
+        return self.history.ending is Ending.RUNNING
+
+    def collect(self, batch_size: int) -> nbr.Batch:
+        """About `batch_size` transitions from all envs together; fewer if that is all that is left of `total`."""
+        return self._pool.collect(math.ceil(min(batch_size, self._total - self.done) / self._pool.num_envs))
+
+    def evaluate(self, candidates: Any, **options: Any) -> np.ndarray:
+        """`pool.evaluate` on episodes drawn from `rng`. First, `normalize=` takes in an episode of the policy's own."""
+        pool, seed = self._pool, int(self.rng.integers(2**31))
+        if pool.policy.normalize is not None:
+            pool.policy.normalize.update(
+                pool.episodes(1, seed=seed, max_steps=options.get("max_steps"))[0].observations
+            )
+        returns = pool.evaluate(candidates, seed=seed, **options)
+        if not np.isfinite(returns).all():
+            raise FloatingPointError("An episode's return is NaN or infinite, so it can't be ranked. Look at the env.")
+        return returns
+
+    def record(self, batch: nbr.Batch | None = None, /, **figures: Any) -> None:
+        """Adds a row, and calls the callback. A batch counts for its steps; without one, a row counts for 1."""
+        self.done += 1 if batch is None else batch.rewards.size
+        row = {self.history.unit: self.done, "seconds": time.monotonic() - self._began}
+        if batch is not None:
+            self._recent.extend(batch.episode_returns.tolist())
+            self._episodes += len(batch.episode_returns)
+            recent = batch.episode_returns if len(batch.episode_returns) > len(self._recent) else self._recent
+            row |= {"episodes": self._episodes, "mean_return": float(np.mean(recent)) if len(recent) else math.nan}
+        self.history._rows.append(row | {name: float(value) for name, value in figures.items()})
+        self._draw()
+        if self._callback is not None:
+            answer = self._callback(self.history)
+            if isinstance(answer, bool | np.bool_) and answer:
+                self.history.ending = Ending.CALLBACK
+
+    def __enter__(self) -> Self:
+        self._draw()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        if error is not None:
+            self.history.ending = Ending.INTERRUPTED if is_interrupt else Ending.FAILED
+            vars(error)["history"] = self.history
+        elif self.going:
+            self.history.ending = Ending.FINISHED
+        if self._curve is not None:
+            self._draw()
+            self._curve.close()
+        if is_interrupt:
+            print(f"{self.history._summary()}. The policy keeps what it has learnt.", file=sys.stderr)
+        return is_interrupt
+
+    def _draw(self) -> None:
+        history = self.history
+        if self._curve is not None:
+            mean = history[-1].get("mean_return", math.nan) if history else math.nan
+            notes = [f"mean return {mean:.4g}"] * math.isfinite(mean)
+            notes += [history.ending] * (history.ending not in (Ending.RUNNING, Ending.FINISHED))
+            self._curve.update(
+                history[history.unit],
+                history._returns(),
+                done=min(self.done, self._total),
+                total=self._total,
+                note=", ".join(notes),
+            )

@@ -1,0 +1,120 @@
+"""Soft actor-critic, with two critics and a learnt temperature (Haarnoja et al., 2018)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import nbrollout as nbr
+from nbrollout.learn import History, Run, compile_steps, make_critic, trainable_variables
+
+
+def sac(
+    pool: nbr.RolloutPool,
+    *,
+    total_steps: int,
+    critics: Sequence[Any] | None = None,
+    batch_size: int = 128,
+    minibatch_size: int = 128,
+    updates_per_step: float = 1.0,
+    learning_starts: int = 1000,
+    buffer_size: int = 1_000_000,
+    learning_rate: float = 1e-3,
+    gamma: float = 0.98,
+    tau: float = 0.01,
+    target_entropy: float | None = None,
+    jit_compile: bool = True,
+    seed: int | None = None,
+    max_seconds: float | None = None,
+    callback: Callable[[History], Any] | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains `pool.policy` in place: a `SquashedGaussian`, and its `log_std`.
+
+    Args:
+        total_steps, batch_size: transitions from all envs together: in all, and between two rounds of updates.
+        critics: Keras models from `[observations, actions]` to a value, trained in place. By default, two new ones.
+        target_entropy: by default -1 per action dimension, for actions scaled to ±1.
+        callback: gets the history after each round of updates, and may return True to stop.
+    """
+    run = Run("sac", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
+    run.require_gradients(nbr.SquashedGaussian)
+    run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
+    run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
+    run.check(gamma=gamma, tau=tau, target_entropy=target_entropy)
+    import keras
+    import tensorflow as tf
+
+    policy, rng = pool.policy, run.rng
+    box: Any = pool.action_space
+    if critics is None:
+        critics = [make_critic(pool, with_actions=True, hidden=(128, 128), activation="relu", seed=rng) for _ in "12"]
+    if not (isinstance(critics, Sequence) and critics and all(isinstance(q, keras.Model) and q.built for q in critics)):
+        raise TypeError("critics must be a list of built Keras models from [observations, actions] to a value.")
+    if target_entropy is None:
+        target_entropy = float(np.sum(np.log((box.high - box.low) / 2) - 1))
+
+    pi_variables = trainable_variables(policy)
+    q_variables = [variable for q in critics for variable in q.trainable_variables]
+    slow = [[tf.Variable(variable.numpy(), trainable=False) for variable in q.trainable_variables] for q in critics]
+    log_alpha = keras.Variable(np.log(0.2), dtype="float32")
+    q_optimizer, pi_optimizer = (keras.optimizers.Adam(float(learning_rate)) for _ in range(2))
+    q_optimizer.build(q_variables)
+    pi_optimizer.build([*pi_variables, log_alpha])
+
+    def q_values(inputs: list[Any], *, target: bool = False) -> Any:
+        """A row per critic. A target critic is the same model, run on the slow copy of its weights."""
+        values = [
+            q.stateless_call(weights, q.non_trainable_variables, inputs)[0] if target else q(inputs)
+            for q, weights in zip(critics, slow)
+        ]
+        return tf.reshape(tf.stack(values), [len(critics), minibatch_size])
+
+    def step(rows: dict[str, Any]) -> dict[str, Any]:
+        alpha = tf.exp(log_alpha)
+        next_actions, next_log_probs = policy.distribution(rows["next_observations"]).sample(rows["next_noise"])
+        next_q = tf.reduce_min(q_values([rows["next_q_inputs"], next_actions], target=True), 0)
+        # Only `terminated` stops the bootstrap: after a time limit, the episode could have gone on.
+        soft_value = tf.where(rows["terminated"], 0.0, next_q - alpha * next_log_probs)
+        y = tf.cast(rows["rewards"], tf.float32) + gamma * soft_value
+        with tf.GradientTape() as tape:
+            q_loss = tf.reduce_mean(tf.square(q_values([rows["q_inputs"], rows["actions"]]) - y))
+        q_optimizer.apply(tape.gradient(q_loss, q_variables), q_variables)
+
+        with tf.GradientTape() as tape:
+            actions, log_probs = policy.distribution(rows["observations"]).sample(rows["noise"])
+            policy_loss = tf.reduce_mean(alpha * log_probs - tf.reduce_min(q_values([rows["q_inputs"], actions]), 0))
+        entropy = -tf.reduce_mean(log_probs)
+        gradients = tape.gradient(policy_loss, pi_variables, unconnected_gradients="zero")
+        # The temperature falls while the entropy is above its target, and rises while it is below.
+        pi_optimizer.apply([*gradients, entropy - target_entropy], [*pi_variables, log_alpha])
+
+        for old, new in zip(tf.nest.flatten(slow), q_variables):
+            old.assign_add(tau * (new - old))
+        return {"policy_loss": policy_loss, "q_loss": q_loss, "entropy": entropy, "alpha": alpha}
+
+    update = compile_steps(step, jit_compile=jit_compile)
+    each, normalize = tf.nest.map_structure, policy.normalize or (lambda observations: observations)
+    capacity, buffer = min(buffer_size, total_steps + pool.num_envs), None
+
+    with run:
+        while run.going:
+            batch = run.collect(batch_size)
+            new, seen = batch.flatten(), run.done + batch.rewards.size
+            buffer = buffer or each(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), new)
+            for stored, part in zip(tf.nest.flatten(buffer), tf.nest.flatten(new)):
+                stored[np.arange(run.done, seen) % capacity] = part
+            if policy.normalize is not None:
+                policy.normalize.update(batch)
+
+            figures = {}
+            if seen >= learning_starts:
+                count = minibatch_size * max(1, round(updates_per_step * batch.rewards.size))
+                picks = rng.integers(min(seen, capacity), size=count)
+                data = each(lambda stored, picks=picks: stored[picks], buffer)
+                data["noise"], data["next_noise"] = rng.standard_normal((2, count, *box.shape), np.float32)
+                data["q_inputs"] = normalize(data["observations"])
+                data["next_q_inputs"] = normalize(data["next_observations"])
+                figures = update(data, np.arange(count).reshape(-1, minibatch_size))
+            run.record(batch, **figures)
+    return run.history

@@ -1,0 +1,30 @@
+"""What the learners' settings may be, by name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nbrollout import checks
+
+
+def _positive(name: str, value: Any, most: float = float("inf")) -> None:
+    if checks.number(name, value, least=0, most=most) == 0:
+        raise ValueError(f"{name} must be more than 0.")
+
+
+def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: value is None or check(name, value)
+
+
+_KINDS: dict[Callable[[str, Any], Any], str] = {
+    checks.count: "generations total_steps episodes epochs batch_size minibatch_size buffer_size",
+    partial(checks.count, least=0): "learning_starts",
+    partial(checks.count, least=2, most=100_000): "population",
+    _optional(checks.count): "max_steps",
+    _positive: "init_std learning_rate clip_range max_grad_norm updates_per_step",
+    partial(_positive, most=1): "elite_fraction tau",
+    partial(checks.number, least=0): "extra_std entropy_coef value_coef",
+    partial(checks.number, least=0, most=1): "gamma lam",
+    _optional(checks.number): "target_entropy",
+}
+CHECKS = {name: check for check, names in _KINDS.items() for name in names.split()}
