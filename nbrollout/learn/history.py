@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout.rollout.tables import dataframe
 from nbrollout.view.curve import curve_html
 
 
@@ -49,11 +50,8 @@ class History(Sequence[dict[str, float]]):
         return np.array([row.get(at, np.nan) for row in self._rows])
 
     def to_dataframe(self) -> Any:
-        try:
-            import pandas
-        except ImportError:
-            raise ImportError('to_dataframe needs pandas: pip install "nbrollout[learn]"') from None
-        return pandas.DataFrame(self._rows, columns=self.columns)
+        """A pandas table of the rows."""
+        return dataframe({name: self[name] for name in self.columns})
 
     def plot(self, *columns: str) -> "Picture":
         """A chart of these columns, or else of the returns, that shows itself in a notebook."""

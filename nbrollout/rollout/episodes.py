@@ -78,6 +78,25 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, at: int | slice) -> "Episode | Episodes":
         return Episodes(self._episodes[at]) if isinstance(at, slice) else self._episodes[at]
 
+    def to_dataframe(self, *, steps: bool = False) -> Any:
+        """A pandas table with a row per episode; or, with `steps`, a row per transition."""
+        from nbrollout.rollout import tables
+
+        return tables.by_step(self) if steps else tables.by_episode(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, with no pickle in it, that all later releases can load. If it fails, `path` is as it was."""
+        from nbrollout.rollout import storage
+
+        storage.write(path, [vars(each) for each in self._episodes])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Episodes":
+        """Reads what `save` wrote. A damaged, foreign or newer file raises `ValueError`."""
+        from nbrollout.rollout import storage
+
+        return cls(Episode(**fields) for fields in storage.read(path))
+
     def __repr__(self) -> str:
         return f"<Episodes: {showing.outcome(self.returns)}>"
 

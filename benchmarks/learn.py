@@ -1,0 +1,137 @@
+"""PPO's speed against Stable-Baselines3; and, as `python -m benchmarks.learn`, what each learner reaches."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import psutil
+
+import nbrollout as nbr
+from benchmarks.harness import Row, race, seconds
+
+HELD_OUT_SEED, HELD_OUT_EPISODES = 2**40, 100
+
+
+def keras_mlp(inputs: int, outputs: int, seed: int) -> Any:
+    import keras
+
+    keras.utils.set_random_seed(seed)
+    hidden = [keras.layers.Dense(64, "tanh") for _ in range(2)]
+    return keras.Sequential([keras.Input((inputs,)), *hidden, keras.layers.Dense(outputs)])
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    """From nothing to a trained policy: making the envs, starting workers and compiling are all counted."""
+    import keras  # noqa: F401  Like torch, it is imported before the clock starts.
+    import stable_baselines3 as sb3
+    import torch
+    from stable_baselines3.common.env_util import make_vec_env
+
+    steps, envs, per_env = 8_192 if quick else 40_960, 8, 256
+    shared: dict[str, Any] = {"learning_rate": 3e-4, "gamma": 0.99, "clip_range": 0.2, "max_grad_norm": 0.5, "seed": 0}
+
+    def ours() -> None:
+        with nbr.RolloutPool("CartPole-v1", nbr.Categorical(keras_mlp(4, 2, 0)), num_envs=envs, seed=0) as pool:
+            nbr.learn.ppo(
+                pool,
+                total_steps=steps,
+                batch_size=envs * per_env,
+                minibatch_size=64,
+                epochs=10,
+                lam=0.95,
+                anneal=False,
+                scale_rewards=False,
+                progress=False,
+                **shared,
+            )
+
+    def theirs(threads: int) -> None:
+        torch.set_num_threads(threads)
+        env = make_vec_env("CartPole-v1", envs, seed=0)
+        model = sb3.PPO(
+            "MlpPolicy", env, n_steps=per_env, batch_size=64, n_epochs=10, gae_lambda=0.95, device="cpu", **shared
+        )
+        model.learn(steps)
+        env.close()
+
+    peers = {"Stable-Baselines3": torch.get_num_threads(), "Stable-Baselines3, one thread": 1}
+    contenders = {name: lambda threads=threads: seconds(lambda: theirs(threads)) for name, threads in peers.items()}
+    times = race({"nbrollout": lambda: seconds(ours), **contenders}, 1 if quick else 3)
+    own, peer = times.pop("nbrollout"), min(peers, key=times.__getitem__)
+    best = times.pop(peer)
+    yield Row(f"`ppo`, CartPole-v1, {steps:,} steps", "s", own, peer, best, best / own, 2, 5, others=times)
+
+
+@dataclass(frozen=True)
+class Task:
+    learner: str
+    env: str
+    head: str
+    network: str
+    budget: dict[str, int]
+    threshold: float
+
+    def train(self, seed: int, **options: Any) -> tuple[float, float, float]:
+        """Held-out returns, sampled and deterministic, and the CPU seconds of the notebook and its workers."""
+        with gym.make(self.env) as env:
+            inputs, actions = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        is_keras = self.network == "Keras"
+        net = keras_mlp(inputs, actions, seed) if is_keras else nbr.NumpyMLP([inputs, 64, 64, actions], seed)
+        began = time.process_time()
+        with nbr.RolloutPool(self.env, getattr(nbr, self.head)(net), seed=seed, **options) as pool:
+            getattr(nbr.learn, self.learner)(pool, **self.budget, progress=False)
+            workers = {worker.pid for worker in pool.workers} - {os.getpid(), None}
+            used = time.process_time() - began + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in workers)
+            sampled, deterministic = (
+                pool.episodes(HELD_OUT_EPISODES, seed=HELD_OUT_SEED + seed, deterministic=flag).returns.mean()
+                for flag in (False, True)
+            )
+        return sampled, deterministic, used
+
+
+TASKS = {
+    "cem-keras": Task("cem", "CartPole-v1", "Categorical", "Keras", {"generations": 30}, 475),
+    "cem-numpy": Task("cem", "CartPole-v1", "Categorical", "NumPy", {"generations": 30}, 475),
+    "cma-keras": Task("cma_es", "CartPole-v1", "Categorical", "Keras", {"generations": 30}, 475),
+    "cma-numpy": Task("cma_es", "CartPole-v1", "Categorical", "NumPy", {"generations": 30}, 475),
+    "ppo-cartpole": Task("ppo", "CartPole-v1", "Categorical", "Keras", {"total_steps": 100_000}, 475),
+    "ppo-pendulum": Task("ppo", "Pendulum-v1", "Gaussian", "Keras", {"total_steps": 300_000}, -250),
+    "sac-pendulum": Task("sac", "Pendulum-v1", "SquashedGaussian", "Keras", {"total_steps": 20_000}, -200),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.learn", description="Trains with default settings.")
+    parser.add_argument("tasks", nargs="*", metavar="task", help=f"any of: {', '.join(TASKS)}; by default all")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--workers", type=int, default=1)
+    options = parser.parse_args()
+    if unknown := set(options.tasks) - set(TASKS):
+        parser.error(f"there is no task {unknown.pop()!r}; choose from {', '.join(TASKS)}")
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
+
+    print(
+        "| learner | env | network | budget | must reach | sampled, by seed | deterministic, worst | CPU s, most | result |"
+    )
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
+    missed = False
+    for task in map(TASKS.__getitem__, options.tasks or TASKS):
+        runs = [task.train(seed, num_workers=options.workers) for seed in range(options.seeds)]
+        sampled, deterministic, used = zip(*runs)
+        is_met = min(*sampled, *deterministic) >= task.threshold
+        missed |= not is_met
+        ((unit, amount),) = task.budget.items()
+        cells = [f"`{task.learner}`", task.env, task.network, f"{amount:,} {unit.removeprefix('total_')}"]
+        cells += [f"{task.threshold:g}", ", ".join(f"{each:.0f}" for each in sampled), f"{min(deterministic):.0f}"]
+        print("| " + " | ".join([*cells, f"{max(used):.0f}", "met" if is_met else "MISSED"]) + " |", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
