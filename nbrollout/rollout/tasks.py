@@ -128,7 +128,7 @@ class Reach:
         if self.arguments is None or not callable(value):
             return value
         with place.meter.patient() if self.arguments.needs_tensorflow else contextlib.nullcontext():
-            args, kwargs = self.arguments.open()
+            args, kwargs = self.arguments.open(refill=False)
         return value(*args, **kwargs)
 
 
