@@ -1,5 +1,6 @@
 """`RolloutPool`: envs and a policy, run by workers."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Self, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, Self, TypeVar
 import gymnasium as gym
 import numpy as np
 
-from nbrollout import checks, transfer
+from nbrollout import checks, interrupts, transfer
 from nbrollout.driver.briefing import Briefing
 from nbrollout.driver.collecting import Collecting
 from nbrollout.driver.playing import Playing, checked_candidates
@@ -34,6 +35,11 @@ class _Unsaid(int):
 
 
 _EIGHT = _Unsaid(8)
+
+
+def _converting(policy: Any) -> contextlib.AbstractContextManager[None]:
+    """An interrupt inside a trace is lost in a finaliser of TensorFlow's, or leaves one of its imports half done."""
+    return interrupts.put_off() if isinstance(policy, Head) else contextlib.nullcontext()
 
 
 class RolloutPool(Front):
@@ -120,12 +126,14 @@ class RolloutPool(Front):
     def _open(self) -> None:
         supervisor = self._supervisor
         tickets = [supervisor.submit(index, tasks.Describe()) for index in range(supervisor.size)]
-        self._sender.begin_converting(self._policy)
+        with _converting(self._policy):
+            self._sender.begin_converting(self._policy)
         answers = supervisor.gather(tickets)
         observations, actions = group.common_spaces([pair for pairs, _ in answers for pair in pairs])
         self._statistics_keepers = sorted({name for _, names in answers for name in names})
         self._layouts = Layout(observations), Layout(actions)
-        self._snapshot()
+        with _converting(self._policy):
+            self._snapshot()
 
     def collect(self, steps: int) -> Batch:
         """`steps` transitions from every env. The envs carry on from where the last `collect` left them."""
@@ -171,8 +179,8 @@ class RolloutPool(Front):
         def gathered(results: dict[int, Any]) -> Episodes:
             return Episodes(results[job] for job in sorted(results))
 
-        return self._call(
-            "episodes", lambda: self._play(n, None, seed, max_steps, deterministic, render, gathered), n, "episodes"
+        return self._call_keeping_partial(
+            "episodes", lambda: self._play(n, None, seed, max_steps, deterministic, render, gathered), n
         )
 
     def evaluate(
@@ -202,7 +210,7 @@ class RolloutPool(Front):
         def play() -> np.ndarray:
             return self._play(episodes, rows, seed, max_steps, deterministic, False, means)
 
-        return self._call("evaluate", play, len(rows) * episodes, "episodes")
+        return self._call_keeping_partial("evaluate", play, len(rows) * episodes)
 
     @property
     def partial(self) -> Any:
@@ -218,10 +226,11 @@ class RolloutPool(Front):
     def policy(self, policy: Any) -> None:
         def assign() -> Exception | None:
             try:
-                self._version = self._sender.snapshot(checked, *self._layouts)
+                with _converting(checked):
+                    version = self._sender.snapshot(checked, *self._layouts)
             except Exception as error:  # Raised in here, it would call off an open stream's work.
                 return error
-            self._policy, self._assignment = checked, object()
+            self._version, self._policy, self._assignment = version, checked, object()
             return None
 
         checked = as_policy(policy)
@@ -303,6 +312,12 @@ class RolloutPool(Front):
             self._collecting.refuse_if_streaming()
         return self._supervisor.call(name, guarded, total=total, unit=unit)
 
+    def _call_keeping_partial(self, name: str, body: Callable[[], T], total: int) -> T:
+        self._partial = lambda: None
+        result = self._call(name, body, total, "episodes")
+        self._partial = lambda: None  # Last of all, so that no interrupt can lose both.
+        return result
+
     def _snapshot(self) -> PolicyVersion:
         self._version = self._sender.snapshot(self._policy, *self._layouts)
         self._briefing.set_policy(self._version, self._assignment)
@@ -319,11 +334,11 @@ class RolloutPool(Front):
         check = tasks.Reach(name, only_check=True)
         self._reach(check)
         parcels = {address: transfer.pack(value, name) for address, value in {id(v): v for v in values}.items()}
-        settings = self._briefing.settings
-        before = dict(settings)
+        before = self._briefing.settings
+        setting = tasks.SetAttr(name, tuple(parcels[id(value)] for value in values))
         try:
-            settings.pop(name, None)
-            settings[name] = tasks.SetAttr(name, tuple(parcels[id(value)] for value in values))
+            # In one step, so that after an interrupt every env has the old value or every env gets the new.
+            self._briefing.settings = {key: each for key, each in before.items() if key != name} | {name: setting}
             self._reach(check)
         except Exception:
             self._briefing.settings = before
@@ -361,5 +376,4 @@ class RolloutPool(Front):
             self._playing.play(rules, episodes * (1 if rows is None else len(rows)), rows, results)
         finally:
             self._briefing.episodes_ahead = 0
-        self._partial = lambda: None
         return assemble(results)

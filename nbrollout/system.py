@@ -5,10 +5,17 @@ import io
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
+
+SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
+"""Whether an idle connection takes 16 KB in one system call. On macOS and Windows it holds only 8."""
+
+_not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], lifeline: int, output: int) -> Any:
@@ -30,13 +37,21 @@ def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int
 
 def connection(handle: int) -> Any:
     """The worker's end of a `multiprocess.Pipe`, from the handle that it inherited."""
-    import multiprocess.connection
+    # Only bytes pass, which the standard library frames alike; `multiprocess` would import dill into every worker.
+    import multiprocessing.connection
 
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, False)
-        return multiprocess.connection.PipeConnection(handle)
+        return multiprocessing.connection.PipeConnection(handle)
     os.set_inheritable(handle, False)
-    return multiprocess.connection.Connection(handle)
+    return multiprocessing.connection.Connection(handle)
+
+
+def hang_up(link: Any) -> None:
+    """Ends a read or write that another thread waits in, whoever still holds the other end. What arrived stays."""
+    if sys.platform != "win32":  # There the other end is not inherited further, and closes with the job.
+        with contextlib.suppress(OSError), socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+            copy.shutdown(socket.SHUT_RDWR)
 
 
 def read_into(link: Any, target: memoryview) -> None:
@@ -74,18 +89,69 @@ def tether(*, by_signal: bool = sys.platform == "linux") -> None:
     if sys.platform == "win32":
         return  # The job object made in `launch` does this.
     if sys.platform == "linux" and by_signal:
-        import fcntl
-
         with contextlib.suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            _kill_when_other_end_closes(lifeline, os.getpgrp())
             with contextlib.suppress(BlockingIOError):
                 os.read(lifeline, 1)
                 exit_with_children()  # It closed before the signal was set up.
             return
     guard = ["/bin/sh", "-c", "read line; kill -9 0"]
     os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, lifeline, 0)])
+
+
+def tripwire(group: int) -> list[Any]:
+    """Files whose closing, also by this process's death, kills a process group. Linux alone has any."""
+    if sys.platform != "linux":
+        return []
+    # Both ends, because a dying process closes them in no certain order.
+    ends = [closed_in_forks(io.FileIO(end, mode)) for end, mode in zip(os.pipe(), "rw")]
+    for end in ends:
+        _kill_when_other_end_closes(end.fileno(), group)
+    return ends
+
+
+def _kill_when_other_end_closes(end: int, group: int) -> None:
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def descendants(pid: int) -> list[int]:
+    if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
+        import psutil
+
+        try:  # This reads every process of the machine.
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = [pid]
+    for parent in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with contextlib.suppress(OSError), io.FileIO(f"/proc/{parent}/task/{thread}/children") as children:
+                    found += map(int, children.readall().split())
+    return found[1:]
+
+
+def groups_below(pid: int) -> set[int]:
+    """The process groups of a session leader's descendants, other than its own."""
+    groups: set[int] = set()
+    if sys.platform != "win32":  # A job object can't be left.
+        for each in descendants(pid):
+            with contextlib.suppress(OSError):
+                groups.add(os.getpgid(each))
+    return groups - {pid}
+
+
+def group_exists(group: int) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(group, 0)
+            return True
+    return False
 
 
 def volunteer_for_oom() -> None:
@@ -110,6 +176,21 @@ def kill_group(pid: int) -> None:
 def in_forked_children(action: Any) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=action)
+
+
+def closed_in_forks(file: Any) -> Any:
+    """For what tells another process that this one is alive, which a child forked by the user must not keep up."""
+    _not_for_forks.add(file)
+    return file
+
+
+def _close_after_fork() -> None:
+    for file in list(_not_for_forks):
+        with contextlib.suppress(OSError):
+            file.close()
+
+
+in_forked_children(_close_after_fork)
 
 
 def nameless_file(size: int) -> io.FileIO:
@@ -159,7 +240,6 @@ if sys.platform == "win32":
     def _put_in_job(process: Any) -> None:
         """Ties the process's tree to a handle that closes when `process` is dropped or this process dies."""
         import ctypes
-        import weakref
         from ctypes import wintypes
 
         class ExtendedLimits(ctypes.Structure):

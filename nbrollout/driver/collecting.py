@@ -25,6 +25,8 @@ class Collecting:
         self._course = Course(seed, 0, (0,) * supervisor.size, 0)
         self._is_broken = False
         """True from when a batch is asked for until it is delivered. If it never is, the envs must start afresh."""
+        self.has_lost_batch = False
+        """Set when a finished batch may not have reached the caller, which likewise leaves a gap."""
         self.stream: object | None = None
 
     def checked_steps(self, steps: int, version: PolicyVersion | None) -> int:
@@ -76,7 +78,7 @@ class Collecting:
                 yield supervisor.call("stream", advance, total=steps * self._num_envs)
         finally:
             if self.stream is token:
-                self.stream = None
+                self.stream, self.has_lost_batch = None, True
                 supervisor.cancel()
 
     def refuse_if_streaming(self) -> None:
@@ -88,9 +90,9 @@ class Collecting:
 
     def _ask(self, steps: int) -> list[Ticket]:
         supervisor, course = self._supervisor, self._course
-        if self._is_broken:
+        if self._is_broken or self.has_lost_batch:
             course = dataclasses.replace(course, breaks=course.breaks + 1)
-        self._course, self._is_broken = course, True
+        self._course, self._is_broken, self.has_lost_batch = course, True, False
         task = Collect(course, steps)
         return [supervisor.submit(index, task) for index in range(supervisor.size)]
 

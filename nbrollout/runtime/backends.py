@@ -101,7 +101,15 @@ def worker_settings(*, gpu: bool) -> dict[str, str]:
 
 
 def search_path() -> tuple[str, ...]:
-    return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    here = folder()
+    return tuple(os.path.normpath(os.path.join(here, entry)) for entry in sys.path if isinstance(entry, str))
+
+
+def folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It was deleted under the kernel.
+        return ""
 
 
 def warm_up() -> None:

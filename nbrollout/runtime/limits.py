@@ -5,7 +5,8 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_workers: "set[weakref.WeakMethod[Callable[[], int]]]" = set()
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,13 @@ def worker_cap() -> int | None:
     return int(text)
 
 
-def memory(ours: int | None = None) -> Memory:
-    """The tightest limit, and the least room under any. `ours` is what the kernel and its workers use, if known."""
+def count_in(workers_bytes: Callable[[], int]) -> None:
+    """Counts what this method gives against `MEM_LIMIT`, of which the system knows nothing, while its object lives."""
+    _workers.add(weakref.WeakMethod(workers_bytes, _workers.discard))
+
+
+def memory(kernel_bytes: int | None = None) -> Memory:
+    """The tightest limit, and the least room under any."""
     machine = psutil.virtual_memory()
     found = [Memory(machine.total, "machine", machine.available)]
     for group, limit in _memory_limits(_CGROUP_ROOT, _MEMBERSHIP):
@@ -58,14 +65,16 @@ def memory(ours: int | None = None) -> Memory:
             found.append(Memory(limit, "container", limit - int(used) + cache))
     with contextlib.suppress(ValueError):
         limit = parse_bytes(os.environ.get("MEM_LIMIT", ""), "MEM_LIMIT")
-        found.append(Memory(limit, "MEM_LIMIT", limit - (psutil.Process().memory_info().rss if ours is None else ours)))
+        ours = psutil.Process().memory_info().rss if kernel_bytes is None else kernel_bytes
+        ours += sum(count() for each in _workers.copy() if (count := each()))
+        found.append(Memory(limit, "MEM_LIMIT", limit - ours))
     tightest = min(found, key=lambda each: each.limit)
     return Memory(tightest.limit, tightest.source, max(0, min(each.free for each in found)))
 
 
 def parse_bytes(value: float | str, name: str) -> int:
     """Takes a number of bytes, or text such as "500MB" or "2G"; the units are powers of 1024, as JupyterHub's are."""
-    match = re.fullmatch(r"\s*([\d.]+(?:e\+?\d+)?)\s*([KMGT]?)(?:i?B)?\s*", str(value), re.IGNORECASE)
+    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*([KMGT]?)(?:i?B)?\s*", str(value), re.IGNORECASE)
     if not match or (count := int(float(match[1]) * 1024 ** _UNITS[match[2].upper()])) < 1:
         raise ValueError(f'{name} must be a positive number of bytes or text such as "500MB", not {value!r}.')
     return count
@@ -91,7 +100,7 @@ def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
     for line in _read(membership).splitlines():
         _, controllers, where = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            base = root / controller if controllers else root
+            base = root / (controller if (root / controller).exists() else controllers) if controllers else root
             relative = Path(where.lstrip("/"))
             yield from (base / each for each in (relative, *relative.parents))
 

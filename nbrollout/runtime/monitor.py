@@ -1,10 +1,10 @@
 """Samples the workers from a thread of its own, and keeps a bounded history of them."""
 
+import contextlib
 import dataclasses
 import os
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
@@ -21,7 +21,6 @@ from nbrollout.worker.messages import PULSE_SECONDS
 
 _MOST_SAMPLES = 300
 _ACTIVE_SECONDS = 1.0
-_monitors: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
 
 
 @dataclasses.dataclass
@@ -58,7 +57,7 @@ class Monitor:
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._resting = False
         self._thread = threading.Thread(target=self._watch, name="nbrollout_monitor", daemon=True)
-        _monitors.add(self)
+        limits.count_in(self.local_bytes)
 
     def start(self) -> None:
         self._thread.start()
@@ -137,10 +136,11 @@ class Monitor:
             workers = [seat.worker for seat in self._seats]
             if any(worker.busy for worker in workers):
                 self.worked_at = monotonic()
-            for worker in workers:
-                self.measure(worker)
-            self._kernel_bytes = self._kernel.read().memory_bytes
-            self._memory = limits.memory(self._kernel_bytes + sum(each._local_bytes() for each in _living_monitors()))
+            with contextlib.suppress(OSError):  # With no descriptor left to read with, `timeout` must still hold.
+                for worker in workers:
+                    self.measure(worker)
+                self._kernel_bytes = self._kernel.read().memory_bytes
+                self._memory = limits.memory(self._kernel_bytes)
             now = monotonic()
             self._watchdog.inspect(workers, min(now - looked, 0.5), self._memory)
             looked = now
@@ -154,7 +154,7 @@ class Monitor:
             if not active:
                 looked = monotonic()
 
-    def _local_bytes(self) -> int:
+    def local_bytes(self) -> int:
         local = [s.worker for s in self._seats if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
         return sum(worker.usage.memory_bytes for worker in local)
 
@@ -210,10 +210,6 @@ class Monitor:
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
         return State.IDLE
-
-
-def _living_monitors() -> list[Monitor]:
-    return [each for ref in _monitors.data.copy() if (each := ref()) and not each.closed]  # type: ignore[attr-defined]
 
 
 def _rest(wait: Callable[..., None], seconds: float) -> None:

@@ -9,10 +9,13 @@ from typing import Any
 
 from nbrollout.place import Task
 from nbrollout.runtime.link import Link, Opener, Usage
+from nbrollout.runtime.local import InlineLink
 from nbrollout.runtime.transcript import Transcript, is_greeting
+from nbrollout.worker.failure import is_plumbing
 from nbrollout.worker.messages import Counters, Greeting, Kind, Packet
 
 _DUMP_LINE = re.compile(r'Timeout \(|Thread 0x|  File ".*", line \S+ in |  <no Python frame>|  \.\.\.|$')
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line \d+ in ')
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,24 @@ class Worker:
     def busy(self) -> bool:
         return self.ticket is not None and self.how_ended is None
 
+    def call_off(self) -> None:
+        if (ticket := self.ticket) is not None and not ticket.cancelled and self.link is not None:
+            self.link.cancel(ticket.number)
+            ticket.cancelled = True
+
+    def take_back(self) -> None:
+        """Calls off the request and sees to it that it will be answered, even if an interrupt came as it was sent."""
+        self.call_off()
+        if (ticket := self.ticket) is None or ticket.request is None or self.link is None or not self.busy:
+            return
+        if isinstance(self.link, InlineLink):  # Whatever part of it was to run has run.
+            for brief in ticket.briefs:
+                self.knows.pop(brief.key, None)
+            self.received(Packet(Kind.CANCELLED, ticket.number, (), self.counters))
+        else:
+            self.link.send(ticket.request)
+        ticket.request = None
+
     def received(self, packet: Packet) -> None:
         kind = packet.kind
         if kind == Kind.OUTPUT:
@@ -117,7 +138,7 @@ class Worker:
         self._dumping = self._dumping and _DUMP_LINE.match(line) is not None
         if self._dumping:
             self.dump.append(line)
-        elif not is_greeting(line):
+        elif not is_greeting(line) and not _buries_the_crash(line):
             self.last_lines.append(line)
             self._transcript.add(self.index, line)
 
@@ -132,6 +153,12 @@ class Worker:
             self.link.kill()
         else:
             self.ended("was never started")
+
+
+def _buries_the_crash(line: str) -> bool:
+    """Whether this is one of the lines of faulthandler's report that would crowd out the user's own."""
+    frame = _DUMPED_FRAME.match(line)
+    return is_plumbing(frame[1]) if frame else line.startswith("Extension modules: ")
 
 
 @dataclass

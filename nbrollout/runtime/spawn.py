@@ -13,7 +13,6 @@ import os
 import pickle
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -24,12 +23,13 @@ import psutil
 from nbrollout import system
 from nbrollout.runtime.gauge import Gauge
 from nbrollout.runtime.link import Listener, Usage
+from nbrollout.runtime.strays import Strays
 from nbrollout.worker import messages
 from nbrollout.worker.messages import Greeting, Kind, Packet
 from nbrollout.worker.output import last_redraw
 
-ENTRY_POINT = (sys.executable, "-P", "-m", "nbrollout.worker")
-_lifelines: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# -u reaches C's printf too, whose buffer a crash would take with it.
+ENTRY_POINT = (sys.executable, "-P", "-u", "-m", "nbrollout.worker")
 
 
 class Child(Protocol):
@@ -47,18 +47,7 @@ Launcher = Callable[[Greeting, list[int], int, int, Callable[[], bool]], Child |
 def new_lifeline() -> tuple[int, Any]:
     """A pipe whose first end is for `system.tether`. Closing the second ends the process."""
     theirs, ours = os.pipe()
-    held = os.fdopen(ours, "wb", buffering=0)
-    _lifelines.add(held)
-    return theirs, held
-
-
-def _drop_lifelines() -> None:
-    for lifeline in list(_lifelines):
-        lifeline.close()
-
-
-# A process that the user forks from the kernel must not keep our workers alive.
-system.in_forked_children(_drop_lifelines)
+    return theirs, system.closed_in_forks(os.fdopen(ours, "wb", buffering=0))
 
 
 def start_environment(environ: Mapping[str, str], path: tuple[str, ...]) -> dict[str, str]:
@@ -85,24 +74,27 @@ class ProcessLink:
         self._sending, self._controlling = threading.RLock(), threading.RLock()
         self._child: Child | None = None
         self._gauge: Gauge | None = None
+        self._strays: Strays | None = None
         self._work: Any = None
         self._control: Any = None
-        self._wanted, self._ready = True, False
+        self._wanted, self._ready, self._has_answered = True, False, False
+        self._cancelled = 0
         self._keeper = _start_thread(self._keep, greeting, launcher)
 
     def send(self, packet: Packet) -> None:
-        if self._ready and packet.is_small and self._sending.acquire(blocking=False):
-            try:
-                messages.write(self._work, packet)
-            except OSError:
-                pass  # The keeper is about to report the death.
-            finally:
-                self._sending.release()
+        if self._ready and packet.is_small and system.SMALL_WRITES_ARE_WHOLE:
+            # Only `with` takes a lock in a way that an interrupt can't leave held.
+            with self._sending:
+                try:
+                    messages.write(self._work, packet)
+                except OSError:
+                    return  # The keeper is about to report the death.
         else:
             self._outbox.put(packet)
 
     def cancel(self, number: int) -> None:
         with self._controlling, contextlib.suppress(OSError):
+            self._cancelled = number
             if self._control is not None:
                 self._control.send_bytes(b"%d" % number)
 
@@ -115,13 +107,13 @@ class ProcessLink:
     def kill(self) -> None:
         self._wanted = False
         if (child := self._child) is not None:
-            with contextlib.suppress(psutil.Error):
-                if child.poll() is None:
-                    process = psutil.Process(child.pid)
-                    for member in [*process.children(recursive=True), process]:
-                        with contextlib.suppress(psutil.Error):
-                            member.kill()
+            for pid in [*system.descendants(child.pid), child.pid] if child.poll() is None else ():
+                with contextlib.suppress(psutil.Error):
+                    psutil.Process(pid).kill()
             system.kill_group(child.pid)
+            with self._controlling:
+                if not self._work.closed:
+                    system.hang_up(self._work)
 
     def join(self, seconds: float) -> bool:
         if self._keeper is not threading.current_thread():
@@ -131,6 +123,8 @@ class ProcessLink:
     def poll(self) -> Usage:
         if (child := self._child) is not None and child.poll() is not None:
             self.kill()  # The worker's own children may hold its connection open.
+        elif self._strays is not None:
+            self._strays.survey()
         return self._gauge.read() if self._gauge else Usage()
 
     def _keep(self, greeting: Greeting, launcher: Launcher) -> None:
@@ -144,36 +138,50 @@ class ProcessLink:
     def _live(self, held: contextlib.ExitStack, greeting: Greeting, launcher: Launcher) -> str:
         with contextlib.ExitStack() as theirs:
             self._work, their_work = multiprocess.connection.Pipe()
-            held.callback(self._close, self._work, self._sending)
+            held.callback(self._close, self._work)
             theirs.enter_context(their_work)
             self._control, their_control = multiprocess.connection.Pipe()
-            held.callback(self._close, self._control, self._controlling)
+            held.callback(self._close, self._control)
             theirs.enter_context(their_control)
             their_lifeline, lifeline = new_lifeline()
             held.enter_context(lifeline)
             theirs.callback(os.close, their_lifeline)
             output, their_output = os.pipe()
             theirs.callback(os.close, their_output)
-            held.callback(_start_thread(self._relay, output).join, 0.5)
             handles = [their_work.fileno(), their_control.fileno()]
-            self._child = child = launcher(greeting, handles, their_lifeline, their_output, lambda: self._wanted)
+            try:
+                self._child = child = launcher(greeting, handles, their_lifeline, their_output, lambda: self._wanted)
+            finally:
+                if self._child is None:
+                    os.close(output)
         if child is None:
             return "was stopped"
-        held.callback(_start_thread(self._write).join, 0.5)
-        held.callback(self._outbox.put, None)
         try:
+            held.callback(_start_thread(self._relay, output).join, 0.5)
+            held.callback(_start_thread(self._write).join, 0.5)
+            held.callback(self._outbox.put, None)
+            with self._controlling:
+                if self._cancelled:  # Before there was a connection to say so on.
+                    self.cancel(self._cancelled)
+            if not self._wanted:
+                self.kill()
             with contextlib.suppress(EOFError, OSError):
-                while self._wanted:
+                while True:  # To the end, for a dead worker's last lines.
                     self._take(messages.read(self._work))
         finally:
             self._ready = False
             self.kill()
+            if self._strays is not None:
+                self._strays.close()
             code, self._child = child.wait(), None
         return system.describe_exit(code)
 
     def _take(self, packet: Packet) -> None:
         if packet.kind == Kind.READY:
-            self._gauge, self._ready = Gauge(packet.number), True
+            self._gauge, self._strays, self._ready = Gauge(packet.number), Strays(packet.number), True
+        elif packet.kind == Kind.RESULT and not self._has_answered and self._strays is not None:
+            self._has_answered = True
+            self._strays.survey(now=True)  # What the envs' constructors have started.
         self._listener.received(packet)
 
     def _write(self) -> None:
@@ -188,12 +196,10 @@ class ProcessLink:
             while line := lines.readline(4096):
                 self._listener.printed(last_redraw(line.rstrip(b"\n")))
 
-    @staticmethod
-    def _close(connection: Any, lock: Any) -> None:
-        # Under the lock, so that no write can land on a descriptor whose number was given out again.
-        if lock.acquire(timeout=1):
+    def _close(self, connection: Any) -> None:
+        # Under the locks, so that no write can land on a descriptor whose number was given out again.
+        with self._sending, self._controlling:
             connection.close()
-            lock.release()
 
 
 def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -18,7 +18,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
-from nbrollout import checks, transfer
+from nbrollout import checks, interrupts, transfer
 from nbrollout.errors import WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
@@ -60,7 +60,7 @@ class Supervisor:
         self.observer: Observer | None = None
         self._briefing, self._opener = briefing, backends.opener(backend, gpu=gpu)
         environ = {**os.environ, **backends.worker_settings(gpu=gpu)}
-        self._greeting = Greeting(0, 0, timeout, backends.search_path(), os.getcwd(), environ)
+        self._greeting = Greeting(0, 0, timeout, backends.search_path(), backends.folder(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
         self._events: SimpleQueue[None] = SimpleQueue()
@@ -77,10 +77,15 @@ class Supervisor:
     def closed(self) -> bool:
         return self.monitor.closed
 
+    @property
+    def has_workers_running(self) -> bool:
+        return not self.closed and any(seat.worker.how_ended is None for seat in self._seats)
+
     def start(self) -> None:
-        self.monitor.start()
-        for seat in self._seats:
-            seat.worker.open(self._opener)
+        with interrupts.put_off():  # Or a process could start whose link nobody holds.
+            self.monitor.start()
+            for seat in self._seats:
+                seat.worker.open(self._opener)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's. Threads take turns; whatever ends it early calls off its work."""
@@ -93,14 +98,15 @@ class Supervisor:
                 monitor.progress = Progress(next(self._numbers), name, total, unit, monotonic())
                 return body()
             except BaseException as error:
-                self.cancel()
+                for seat in self._seats:
+                    seat.worker.take_back()
                 if isinstance(error, WorkerError):
                     monitor.last_error = f"{type(error).__name__}: {error}"
                 raise
             finally:
+                monitor.progress = None
                 self._encoded.clear()
                 monitor.transcript.show(last=True)
-                monitor.progress = None
                 if not self._ticked:
                     self.tick()
                 if self._ticked and self.observer:
@@ -173,8 +179,8 @@ class Supervisor:
 
     def cancel(self) -> None:
         """Calls off all requests. Their replies will be dropped."""
-        for seat in self._seats:
-            self._call_off(seat.worker)
+        for seat in self._seats if os.getpid() == self._owner else ():
+            seat.worker.call_off()
 
     def tick(self) -> None:
         """Shows workers' output and lets the view paint, in the caller's thread."""
@@ -183,6 +189,11 @@ class Supervisor:
             self.monitor.transcript.show()
             if self.observer:
                 self.observer.tick()
+
+    def count_waiting(self, seconds: float) -> None:
+        """Adds time that the workers spent waiting for the caller in the middle of their requests."""
+        for seat in self._seats:
+            seat.waited += seconds
 
     def wake(self) -> None:
         """Makes `wait` look at its tickets again. Safe from any thread."""
@@ -214,9 +225,15 @@ class Supervisor:
         """Safe from any thread, and from a finaliser."""
         if self.closed or os.getpid() != self._owner:
             return
-        self.monitor.close()
-        self._events.put(None)
-        self._stop([seat.worker for seat in self._seats], "", grace)
+        try:
+            self.monitor.close()
+            self._events.put(None)
+            self._stop([seat.worker for seat in self._seats], "", grace)
+        except BaseException:
+            self.monitor.close()
+            for seat in self._seats:
+                seat.worker.kill(dismissal="")
+            raise
         self.monitor.join()
         self.monitor.transcript.show(last=True)
         self._briefing = lambda index, knows: ()
@@ -233,7 +250,6 @@ class Supervisor:
                 if ticket.reply is None:
                     if worker.verdict is not None or tried >= TRIES:
                         raise self._mourn(worker, tried)
-                    worker.dismissal = "" if tried > 1 else worker.dismissal
                     again = self.submit(worker.index, ticket.task)
                     labels[again], tries[again] = label, tried + 1
                     continue
@@ -256,13 +272,7 @@ class Supervisor:
         """The seat's worker once it is idle, or a new one if it is gone or must go."""
         worker = seat.worker
         if (ticket := worker.ticket) is not None and worker.how_ended is None:
-            self._call_off(worker)
-            if ticket.request is not None and worker.link is not None:
-                # An interrupt came as it was being sent. Inline that leaves nothing to wait for.
-                if isinstance(worker.link, local.InlineLink):
-                    worker.received(Packet(Kind.CANCELLED, ticket.number, (), worker.counters))
-                    return worker
-                worker.link.send(ticket.request)
+            worker.take_back()
             self.wait([ticket])
         while not self._events.empty():
             self._events.get_nowait()
@@ -272,7 +282,8 @@ class Supervisor:
             self._stop([worker], reason)
         if worker.how_ended is None and worker.link is not None and worker.dismissal is None and not worker.verdict:
             return worker
-        return self._replace(seat)
+        with interrupts.put_off():
+            return self._replace(seat)
 
     def _replace(self, seat: Seat) -> Worker:
         self._refuse_if_closed()
@@ -308,19 +319,13 @@ class Supervisor:
         if self.monitor.closed:
             raise RuntimeError("The workers are closed. Make a new pool to go on.")
 
-    @staticmethod
-    def _call_off(worker: Worker) -> None:
-        if (ticket := worker.ticket) is not None and not ticket.cancelled and worker.link is not None:
-            worker.link.cancel(ticket.number)
-            ticket.cancelled = True
-
     def _stop(self, workers: Sequence[Worker], reason: str, grace: float = 2.0) -> None:
         links = [worker.link for worker in workers if worker.link is not None]
         try:
             for worker in workers:
                 if worker.how_ended is None and worker.link is not None:
                     worker.dismissal = reason
-                    self._call_off(worker)
+                    worker.call_off()
                     # One that is still setting up has nothing to close, and can't be hurried.
                     worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
             deadline = monotonic() + (min(grace, 0.3) if any(worker.busy for worker in workers) else grace)

@@ -11,6 +11,8 @@ from nbrollout.worker.messages import PULSE_SECONDS
 START_SECONDS = 120.0
 """The least time allowed for imports, constructors and traces, however short `timeout` is."""
 CANCEL_SECONDS = 2.0
+_PATIENT_CANCEL_SECONDS = 60.0
+"""Set-up that was called off is worth waiting for, since a new worker would have to do it again; but not for ever."""
 _GROWTH = 50 << 20
 
 
@@ -40,8 +42,9 @@ class Watchdog:
             # Counted in the monitor's own short steps, so that a laptop's sleep is not taken for a hang.
             worker.still_for += elapsed
             worker.cancelled_for += elapsed if ticket.cancelled and not worker.patient else 0.0
+            is_stuck_in_set_up = ticket.cancelled and worker.still_for > _PATIENT_CANCEL_SECONDS
             allowed = self.timeout and (max(self.timeout, START_SECONDS) if worker.patient else self.timeout)
-            if worker.cancelled_for > CANCEL_SECONDS:
+            if worker.cancelled_for > CANCEL_SECONDS or is_stuck_in_set_up:
                 worker.kill(dismissal="did not stop the work that was called off")
             elif allowed and worker.still_for > allowed + 3 * PULSE_SECONDS:
                 worker.timed_out_after = allowed

@@ -8,10 +8,11 @@ from nbrollout import system
 def _main(arguments: list[str]) -> None:
     match arguments:
         case ["serve", work, control]:
+            connections = system.connection(int(work)), system.connection(int(control))
             system.tether()
             from nbrollout.worker import process
 
-            process.run(int(work), int(control))
+            process.run(*connections)
         case ["fork", socket, idle_seconds, *modules]:
             system.tether()
             from nbrollout.worker import forkserver

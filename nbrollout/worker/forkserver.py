@@ -84,4 +84,4 @@ def _become_worker(work: int, control: int, lifeline: int, output: int) -> NoRet
     os.close(output)
     system.tether()
     sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork; NumPy doesn't.
-    process.run(work, control)
+    process.run(system.connection(work), system.connection(control))

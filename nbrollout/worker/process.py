@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -19,9 +20,10 @@ from nbrollout.worker.output import Outlet
 from nbrollout.worker.serve import Server
 
 
-def run(work_handle: int, control_handle: int) -> NoReturn:
+def run(work: Any, control: Any) -> NoReturn:
     """Serves on two inherited connections: one for requests and replies, one for cancelling."""
-    work, control = system.connection(work_handle), system.connection(control_handle)
+    for connection in (work, control):
+        system.closed_in_forks(connection)
     system.volunteer_for_oom()
     try:
         greeting = pickle.loads(messages.read(work).parts[0][0])
@@ -65,6 +67,10 @@ def _adopt(greeting: Greeting) -> None:
         os.chdir(greeting.cwd)
     sys.path_importer_cache.clear()
     sys.argv[1:] = []
+    # What a fork server may have worked out from the variables that it started with.
+    if "tempfile" in sys.modules:
+        sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+    getattr(time, "tzset", lambda: None)()
 
 
 def _report(server: Server, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
