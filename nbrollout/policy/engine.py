@@ -9,6 +9,9 @@ import numpy as np
 Network = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 """From a batch of the observation's leaves, then the state's, to new arrays: the outputs, then the new state's."""
 
+FlatLayout = tuple[tuple[int | None, int], ...]
+"""For each stretch of a flat vector, the weight that it is (None if inference doesn't read it) and its size."""
+
 
 class Feed(NamedTuple):
     """One input of a network, and the leaf that it is made from."""
@@ -28,7 +31,7 @@ class Program(Protocol):
     def load(self, weights: Sequence[np.ndarray]) -> Network: ...
 
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
-        """A function from which set of weights each row uses to the network for such a batch."""
+        """A function from which set of weights each row uses to the network for such a batch. They come sorted."""
 
 
 class Slot(Protocol):
@@ -49,8 +52,7 @@ class WeightsUpdate:
     program: Program | None
     """None if the worker has it."""
     changed: Mapping[int, np.ndarray]
-    trainable: tuple[tuple[int | None, int], ...]
-    """For each stretch of a flat vector, the weight that it is (None if inference doesn't read it) and its size."""
+    trainable: FlatLayout
 
 
 @dataclass(frozen=True)
@@ -60,21 +62,3 @@ class ModelUpdate:
     update: Any
     signature: Any
     is_first: bool
-
-
-def side_by_side(networks: Sequence[Network]) -> Callable[[Sequence[int]], Network]:
-    """Runs each network on its own rows, which must be neighbours."""
-
-    def choose(owners: Sequence[int]) -> Network:
-        starts = [row for row, owner in enumerate(owners) if not row or owner != owners[row - 1]]
-        runs = [(networks[owners[start]], slice(start, stop)) for start, stop in zip(starts, [*starts[1:], None])]
-        if len(runs) == 1:
-            return runs[0][0]
-
-        def run(leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-            outputs = [network([leaf[rows] for leaf in leaves]) for network, rows in runs]
-            return [np.concatenate(parts) for parts in zip(*outputs)]
-
-        return run
-
-    return choose

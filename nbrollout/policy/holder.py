@@ -11,7 +11,7 @@ from nbrollout import transfer
 from nbrollout.place import Meter
 from nbrollout.policy import callables
 from nbrollout.policy.actors import Actor, HeadActor, RandomActor
-from nbrollout.policy.engine import ModelUpdate, Network, Program, Slot, WeightsUpdate
+from nbrollout.policy.engine import FlatLayout, ModelUpdate, Network, Program, Slot, WeightsUpdate
 from nbrollout.policy.noise import Noise
 from nbrollout.policy.plan import Plan
 from nbrollout.spaces import Layout, leaves_of
@@ -41,7 +41,7 @@ class _WeightsSlot:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._weights: dict[int, np.ndarray] = {}
-        self._trainable: Sequence[tuple[int | None, int]] = ()
+        self._trainable: FlatLayout = ()
         self._network: Network | None = None
         self.most_candidates = 1
 

@@ -11,7 +11,7 @@ import numpy as np
 from nbrollout import transfer
 from nbrollout.errors import warn
 from nbrollout.policy import heads, signature
-from nbrollout.policy.engine import ModelUpdate, Program, WeightsUpdate
+from nbrollout.policy.engine import FlatLayout, ModelUpdate, Program, WeightsUpdate
 from nbrollout.policy.mlp import MlpProgram, NumpyMLP
 from nbrollout.spaces import Layout, leaves_of
 
@@ -25,13 +25,13 @@ class Architecture:
     traced: Any = None
     reads_state: bool = False
     softmax: bool = False
+    trainable: FlatLayout = ()
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkVersion:
     architecture: Architecture
     weights: tuple[np.ndarray, ...] = ()
-    trainable: tuple[tuple[int | None, int], ...] = ()
     model: transfer.Snapshot | None = None
 
     def since(self, older: "NetworkVersion | None") -> WeightsUpdate | ModelUpdate | None:
@@ -41,9 +41,9 @@ class NetworkVersion:
             known = older.model if older else None
             return ModelUpdate(self.model.since(known), self.architecture.traced.signature, known is None)
         if older is None or older.architecture.program is not self.architecture.program:
-            return WeightsUpdate(self.architecture.program, dict(enumerate(self.weights)), self.trainable)
+            return WeightsUpdate(self.architecture.program, dict(enumerate(self.weights)), self.architecture.trainable)
         changed = {at: new for at, (new, old) in enumerate(zip(self.weights, older.weights)) if new is not old}
-        return WeightsUpdate(None, changed, self.trainable)
+        return WeightsUpdate(None, changed, self.architecture.trainable)
 
 
 class NetworkSender:
@@ -77,12 +77,12 @@ class NetworkSender:
             if not (latest and is_same and model.since(latest.model) is None):
                 self._latest = NetworkVersion(architecture, model=model)
         else:
-            weights, trainable = _weights(net, architecture)
+            weights = tuple(net.get_weights() if architecture.traced is None else architecture.traced.weights())
             if latest and is_same:
                 weights = tuple(old if _is_same(old, new) else new for old, new in zip(latest.weights, weights))
-                is_same = trainable == latest.trainable and all(a is b for a, b in zip(weights, latest.weights))
+                is_same = all(a is b for a, b in zip(weights, latest.weights))
             if not is_same:
-                self._latest = NetworkVersion(architecture, weights, trainable)
+                self._latest = NetworkVersion(architecture, weights)
         assert self._latest is not None
         return self._latest
 
@@ -115,7 +115,8 @@ class NetworkSender:
                 f"{self._name}'s input has shape {(None, width)}, but an observation from {layout.space} has shape "
                 f"{layout.space.shape}. Change sizes[0], or wrap the env in gymnasium.wrappers.FlattenObservation."
             )
-        return Architecture("python", [net.weights[-1].shape], MlpProgram(width, net.activation))
+        trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
+        return Architecture("python", [net.weights[-1].shape], MlpProgram(width, net.activation), trainable=trainable)
 
     def _tensorflow(self, net: Any, layout: Layout, state: Any, is_critic: bool) -> Architecture:
         from nbrollout.policy import convert, tracing
@@ -145,11 +146,12 @@ class NetworkSender:
             return found
         try:
             traced, program = self._convert(net, traced)
-            program = convert.checked(program, [each.numpy() for each in traced.function.variables], samples, expected)
+            program = convert.checked(program, traced.weights(), samples, expected)
         except convert.Unconvertible as reason:
             self._fall_back(str(reason))
             return found
-        return dataclasses.replace(found, engine="litert", program=program, traced=traced)
+        trainable = _trainable(net, traced.function.variables)
+        return dataclasses.replace(found, engine="litert", program=program, traced=traced, trainable=trainable)
 
     def _first_that_runs(
         self, net: Any, options: Iterable[signature.Signature], samples: list[np.ndarray]
@@ -193,14 +195,10 @@ class NetworkSender:
             warn(f'{problem} Workers will run it in TensorFlow, which is slower; engine="tensorflow" says so up front.')
 
 
-def _weights(net: Any, architecture: Architecture) -> tuple[tuple[np.ndarray, ...], tuple[tuple[int | None, int], ...]]:
-    if isinstance(net, NumpyMLP):
-        return tuple(net.get_weights()), tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
-    variables = architecture.traced.function.variables
+def _trainable(net: Any, variables: Sequence[Any]) -> FlatLayout:
     numbers = {id(variable): at for at, variable in enumerate(variables)}
     listed = heads.trainable_weights(net) if heads.is_network(net) else []
-    trainable = tuple((numbers.get(id(getattr(each, "_value", each))), math.prod(each.shape)) for each in listed)
-    return tuple(np.asarray(variable.numpy()) for variable in variables), trainable
+    return tuple((numbers.get(id(getattr(each, "_value", each))), math.prod(each.shape)) for each in listed)
 
 
 def _is_same(old: np.ndarray, new: np.ndarray) -> bool:

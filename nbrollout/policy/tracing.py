@@ -4,10 +4,12 @@ import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 
 from nbrollout.policy.signature import Signature
 from nbrollout.spaces import leaves_of, map_nested
@@ -27,6 +29,14 @@ class Traced:
     def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         tensors = [tf.constant(feed.take(leaves)) for feed in self.signature.feeds]
         return [output.numpy() for output in self.function(*tensors)]
+
+    def weights(self) -> list[np.ndarray]:
+        """The variables' values, not copied: TensorFlow never changes memory that a tensor still holds."""
+        return [np.asarray(read_variable_op(handle, dtype)._numpy()) for handle, dtype in self._handles]
+
+    @cached_property
+    def _handles(self) -> list[tuple[Any, Any]]:
+        return [(variable.handle, variable.dtype) for variable in self.function.variables]
 
 
 def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -> Traced:

@@ -336,3 +336,14 @@ def test_mujoco_and_atari_run_on_the_fast_path():
         batch = pool.collect(5)
         assert pool.engine == "litert" and same(batch.next_observations[:-1], batch.observations[1:])
         assert batch.observations.any() and gym.spaces.Discrete(18) == pool.action_space
+
+
+@slow
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_weights_that_change_in_place_are_noticed(jit_compile):
+    net = mlp()
+    pool, kernel = inline(sampler(VECTOR, FREE), net), net.weights[0].value
+    for change in (lambda: kernel.assign_add(tf.ones((4, 2))), lambda: kernel.scatter_nd_add([[3, 1]], [5.0])):
+        for _ in range(2):
+            tf.function(change, jit_compile=jit_compile, autograph=False)()
+            assert_acts_like(net, pool.collect(1))
