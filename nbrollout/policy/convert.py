@@ -76,7 +76,9 @@ def _flatbuffer(traced: tracing.Traced) -> tuple[bytes, list[str], list[str]]:
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in zip(specs, inputs)]
     concrete = tf.function(forward, autograph=False).get_concrete_function(*named)
-    return tf.lite.TFLiteConverter.from_concrete_functions([concrete]).convert(), inputs, outputs
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
+    converter.canonicalizing_inf_as_min_max_float = False  # A mask of -inf must stay one.
+    return converter.convert(), inputs, outputs
 
 
 def checked(

@@ -53,6 +53,9 @@ class _WeightsSlot:
     @property
     def network(self) -> Network:
         if self._network is None:
+            # On some CPUs, LiteRT's activations turn NaN into a number.
+            if any(each.dtype.kind == "f" and np.isnan(each.max(initial=0)) for each in self._weights.values()):
+                raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
             self._network = self._program.load(list(self._weights.values()))
         return self._network
 

@@ -48,7 +48,9 @@ def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -
         result = net(map_nested(tensors.__getitem__, signature.argument), **options)
         first = result[0] if isinstance(result, list | tuple) and result else result
         names[:] = first if isinstance(first, Mapping) else ()
-        return [tf.convert_to_tensor(part) for part in leaves_of(result)]
+        main, *others = map(tf.convert_to_tensor, leaves_of(result))
+        # A log-std that is a bare variable has no row for each observation.
+        return [main, *[tf.broadcast_to(e, tf.shape(main)) if _is_one_for_all(e, main, batch) else e for e in others]]
 
     specs = [tf.TensorSpec((batch, *feed.shape), feed.dtype) for feed in signature.feeds]
     if not getattr(net, "built", True):
@@ -60,6 +62,13 @@ def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -
     ):  # A Python `if` on a tensor. AutoGraph is slow, so it comes second.
         function = tf.function(forward).get_concrete_function(*specs)
     return Traced(signature, function, names or None)
+
+
+def _is_one_for_all(output: Any, main: Any, batch: int | None) -> bool:
+    if not (tf.is_symbolic_tensor(output) and output.shape.is_fully_defined() and output.shape.num_elements()):
+        return False
+    fits = output.shape.num_elements() in (1, main.shape[1:].num_elements())
+    return fits and (batch is None or output.shape.rank < main.shape.rank)
 
 
 def _takes_training(net: Any) -> bool:

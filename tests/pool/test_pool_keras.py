@@ -347,3 +347,26 @@ def test_weights_that_change_in_place_are_noticed(jit_compile):
         for _ in range(2):
             tf.function(change, jit_compile=jit_compile, autograph=False)()
             assert_acts_like(net, pool.collect(1))
+
+
+@slow
+def test_masked_actions_and_a_bare_log_std_stay_on_litert():
+    masked = mlp(layers.Dense(3), layers.Lambda(lambda x: tf.where([False, True, True], x, -np.inf), output_shape=(3,)))
+    pool = inline(sampler(VECTOR, spaces.Discrete(3)), nbr.Categorical(keras.Sequential(masked.layers[:-1])))
+    assert pool.engine == "litert" and set(pool.collect(50).actions.flat) == {1, 2}
+
+    class Actor(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.log_std = mlp(), self.add_weight(shape=(2,), initializer="zeros")
+
+        def call(self, x):
+            return self.mean(x), self.log_std
+
+    pool = inline(sampler(VECTOR, FREE), nbr.Gaussian(net := Actor()))
+    net.log_std.assign([-20.0, -20.0])
+    assert pool.engine == "litert"
+    assert_acts_like(net.mean, pool.collect(3))
+    net.mean.weights[0].assign(np.full((4, 2), np.nan))
+    with pytest.raises(nbr.WorkerError, match="NaN"):
+        pool.collect(1)
