@@ -51,7 +51,7 @@ class Cards:
             for title, figure, chart in self._cards
         )
         names = [f"{style.swatch(color)}{label}" for color, label in zip(self._bands.colors, self._bands.labels)]
-        key = [style.dim("workers" if len(names) > 1 else "worker"), *names, f"{style.swatch(style.GREY)}kernel"]
+        key = [style.dim("workers" if len(names) > 1 else "worker"), *names, f"{style.swatch(style.KERNEL)}kernel"]
         return (
             f'<div style="display:flex;flex-wrap:wrap;column-gap:10px;row-gap:10px">{cards}</div>'
             f"{style.row(key, gap=12, style='font-size:12px;padding:7px 2px 0 2px')}"
@@ -77,7 +77,7 @@ class Cards:
         # A limit far above the data would flatten it; the note gives the share either way.
         near = not remote and peak > 0.3 * report.memory_limit
         scale, axis = byte_unit(max(peak, report.memory_limit * near))
-        kernel = Series("kernel", self._binned_time, binned(history.kernel, _POINTS, peak=True) / scale, style.GREY)
+        kernel = Series("kernel", self._binned_time, binned(history.kernel, _POINTS, peak=True) / scale, style.KERNEL)
         layers = [kernel, *self._layers(history.memory / scale, peak=True)]
         chart = self._chart(layers, axis, stacked=True, limit=("limit", report.memory_limit / scale) if near else None)
         return "Memory", _figure(amount, f"{unit} at the peak" if report.closed else unit, note), chart

@@ -1,6 +1,7 @@
 """One report laid out as the dashboard: in parts for the widget, or whole as a still picture."""
 
 from collections import Counter
+from dataclasses import replace
 
 from nbrollout.runtime.status import Report, State
 from nbrollout.view import style
@@ -27,8 +28,9 @@ class Page:
 
     def parts(self, *, still: bool) -> dict[str, str]:
         """The HTML of each of `PARTS`. A still has images where the widget has inline SVG."""
-        summary = self._header() + self._cards.html(still=still) + self._time() + self._advice()
-        workers = workers_html(self.report, self._history, self._bands, still=still)
+        report = self.report if still else _steadied(self.report)
+        summary = self._header(report) + self._cards.html(still=still) + self._time() + self._advice()
+        workers = workers_html(report, self._history, self._bands, still=still)
         pieces = zip(self.PARTS, (summary, workers, self._error(), self._output()))
         return {name: html and f'<div style="{style.TEXT}">{html}</div>' for name, html in pieces}
 
@@ -36,10 +38,10 @@ class Page:
         """The whole dashboard, needing no kernel, no script and no trust."""
         pieces = self.parts(still=True)
         pieces["workers"] = f'<div style="{style.SCROLL}">{pieces["workers"]}</div>'
-        return f'<div class="nbr-root nbr-still">{style.stylesheet()}{"".join(pieces.values())}</div>'
+        return f'<div class="nbr-root nbr-still">{style.STYLESHEET}{"".join(pieces.values())}</div>'
 
-    def _header(self) -> str:
-        report, call = self.report, self.report.call
+    def _header(self, report: Report) -> str:
+        call = report.call
         title = f'<span style="font-size:18px;font-weight:600">{literal(shortened(report.title, 80))}</span>'
         counts = Counter(worker.state for worker in report.workers)
         states = style.row(state_html(state, counts[state]) for state in State if counts[state])
@@ -94,6 +96,15 @@ class Page:
         ]
         # A reversed column starts scrolled to its end.
         return _log("Workers' output", "\n".join(lines), style.TINT, "column-reverse") if lines else ""
+
+
+def _steadied(report: Report) -> Report:
+    """In a loop of short calls most paints fall between two of them, and would show a busy worker as idle."""
+    workers = [
+        replace(worker, state=State.RUNNING) if worker.state == State.IDLE and worker.steps_per_second else worker
+        for worker in report.workers
+    ]
+    return replace(report, workers=tuple(workers)) if report.active else report
 
 
 def _log(title: str, html: str, tint: str, direction: str) -> str:

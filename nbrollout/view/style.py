@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from nbrollout.runtime.status import State
 
 BLUE, GREEN, AMBER, RED, GREY = "#2f86de", "#1ba672", "#e69f00", "#e0453a", "#8b929c"
+KERNEL = "rgba(139,146,156,0.5)"
 RETURN = "#d9569b"
-LINE = "rgba(128,128,128,0.25)"
 TINT = "rgba(128,128,128,0.07)"
 TEXT = "font-size:13px;line-height:1.4;text-align:left"
 SCROLL = "max-height:392px;overflow:auto"
@@ -30,7 +30,7 @@ TIME_COLORS = ("#8467d7", "#e377ae", "#f0ad32", "rgba(128,128,128,0.35)")
 _RAMP = ("#4a5fd9", "#3a7fe3", "#2b9be0", "#1fb2cf", "#22c1b0", "#4bcb8c", "#83d06b", "#b9d04f")
 BANDS = len(_RAMP)
 
-_STYLESHEET = f"""<style>
+STYLESHEET = f"""<style>
 .nbr-root {{container-type:inline-size;width:100%;max-width:1400px;font-variant-numeric:tabular-nums}}
 .nbr-root.widget-vbox {{box-sizing:border-box;padding-right:20px;max-width:1420px}}
 .nbr-root .widget-html {{display:block;margin:0;width:100%;flex:none}}
@@ -47,14 +47,9 @@ _STYLESHEET = f"""<style>
 </style>"""
 
 
-def stylesheet() -> str:
-    return _STYLESHEET
-
-
 def band_colors(count: int) -> list[str]:
     """`count` colours, at most `BANDS`, spread over the ramp."""
-    last = min(BANDS - 1, 2 + count)
-    first = 1 if count < 5 else 0
+    first, last = (1, 2 * count) if count < 4 else (0, BANDS - 1)
     return [_RAMP[first + round(n * (last - first) / max(count - 1, 1))] for n in range(count)]
 
 

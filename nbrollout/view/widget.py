@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets
 
 from nbrollout.view.page import Page
-from nbrollout.view.style import stylesheet
+from nbrollout.view.style import STYLESHEET
 
 
 class Dashboard(ipywidgets.VBox):
@@ -16,7 +16,7 @@ class Dashboard(ipywidgets.VBox):
         self._display = display
         # The part that scrolls is the widget, not its content, so that a repaint keeps the place.
         self._parts = {name: ipywidgets.HTML(_dom_classes=[f"nbr-{name}"]) for name in Page.PARTS}
-        self._own = [ipywidgets.HTML(stylesheet()), *self._parts.values()]
+        self._own = [ipywidgets.HTML(STYLESHEET), *self._parts.values()]
         super().__init__(self._own, _dom_classes=["nbr-root"])
 
     def paint(self, page: Page) -> None:

@@ -23,7 +23,7 @@ TRAIN = """
         returns = nbr.gae(batch.rewards, zeros, zeros, batch.terminated, batch.truncated, lam=1.0)
         advantages = ((returns - returns.mean()) / returns.std()).ravel()
         actor.train_on_batch(batch.observations.reshape(-1, 4), batch.actions.ravel(), advantages)
-        if update == 110:
+        if update == 150:
             print("trained", flush=True)
 """
 
@@ -39,7 +39,7 @@ def main():
         box = dashboard.bounding_box()
         clip = {"x": box["x"] - 10, "y": box["y"], "width": box["width"], "height": box["height"] + 4}
         picture = Image.open(io.BytesIO(notebook.page.screenshot(clip=clip))).convert("RGB")
-    picture.save(TARGET, optimize=True)
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1).save(TARGET, optimize=True)
 
 
 if __name__ == "__main__":

@@ -173,6 +173,16 @@ def test_idle_dashboard_sends_nothing(notebook):
     assert updates() == rested
 
 
+def test_executor_closed_in_the_middle_of_its_cell_leaves_a_picture(notebook):
+    cell = notebook.run("""
+        with nbr.Executor(1) as executor:
+            display(executor)
+            list(executor.map(time.sleep, [0.2] * 8))
+    """)
+    notebook.until(lambda: "8 tasks in all" in notebook.text(cell) and "1 closed" in notebook.text(cell), "the picture")
+    assert notebook.output(cell).locator(".nbr-still img[alt=CPU]").count() == 1
+
+
 def test_reopened_notebook_shows_its_picture(lab, handed_in):
     saved, total = handed_in
     assert WIDGET not in json.dumps(saved["cells"])

@@ -81,6 +81,13 @@ def test_every_state_is_named(state):
     assert still(with_worker(report(samples=2), 0, state=state)).row(0)["state"] == state.value
 
 
+def test_worker_between_two_short_calls_is_running_in_the_widget():
+    shown = with_worker(with_worker(report(), 0, state=State.IDLE), 1, state=State.IDLE, steps_per_second=0)
+    table = Parsed(Page(shown).parts(still=False)["workers"])
+    assert [table.row(0)["state"], table.row(1)["state"]] == ["running", "idle"]
+    assert still(shown).row(0)["state"] == "idle"
+
+
 def test_charts_have_units_and_stack_the_workers():
     page = still(report(2))
     assert {"steps/s", "time (s)", "20k"} <= set(page.words("Throughput"))
