@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -22,6 +23,7 @@ class Cargo:
     def __init__(self) -> None:
         self._state: object = None
         self._files: dict[str, bytes] = {}
+        self._origins: dict[str, Path] = {}
 
     def files(self) -> dict[str, bytes]:
         """Contents by path from the import root. It is the same object for as long as nothing has changed."""
@@ -30,9 +32,13 @@ class Cargo:
             files = dict(self._files)  # What has since gone from the disk is still wanted by a replacement worker.
             for name, path in {**dict(_beside_the_notebook()), **dict(_imported(imported))}.items():
                 with contextlib.suppress(OSError):
-                    files[name] = path.read_bytes()
+                    files[name], self._origins[name] = path.read_bytes(), path
             self._files, self._state = self._files if files == self._files else files, state
         return self._files
+
+    def with_our_paths(self, line: str, copies: str) -> str:
+        """A line of a stack dump, naming the original in place of a file under `copies`, so its source can be shown."""
+        return re.sub(f'{re.escape(copies)}([^"]+)', lambda match: str(self._origins.get(match[1], match[0])), line)
 
 
 def _imported(modules: dict[str, ModuleType]) -> Iterator[tuple[str, Path]]:

@@ -98,7 +98,7 @@ def reserve(crew: object, index: int, *, gpu: bool, is_replacement: bool, check:
     slot = Slot(ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [crew])
     began, limit = time.monotonic(), placement_seconds()
     try:
-        while check() or (report := ray.util.placement_group_table(slot.group)).get("state") != "CREATED":  # type: ignore[func-returns-value]
+        while (report := ray.util.placement_group_table(slot.group)).get("state") != "CREATED":
             waited = time.monotonic() - began
             is_full = report.get("stats", {}).get("scheduling_state") in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
             # A replacement first gives the CPU of the worker before it time to come free.
@@ -106,9 +106,10 @@ def reserve(crew: object, index: int, *, gpu: bool, is_replacement: bool, check:
             if is_full and is_due and not gpu and (shared := _share(crew, slot.session, is_replacement)):
                 release(slot, crew)
                 return shared
-            if waited > limit and (is_full or waited > 5):
+            if is_full and waited > limit:
                 raise _no_room(index, limit, gpu)
             time.sleep(min(0.01 + waited / 4, 0.5))
+            check()
     except BaseException:
         release(slot, crew)
         raise

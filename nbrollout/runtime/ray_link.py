@@ -72,7 +72,8 @@ class Crew:
         self.settings, self.gpu = settings, gpu
         self.versions = ray_actor.versions()
         self.size = 0
-        self._cargo = Cargo()
+        self.placed: set[int] = set()
+        self.cargo = Cargo()
         self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
         self.files()
 
@@ -85,7 +86,7 @@ class Crew:
         return self._stored.setdefault(id(original), _Stored(original))
 
     def files(self) -> _Stored:
-        return self.stored(self._cargo.files())
+        return self.stored(self.cargo.files())
 
 
 class RayLink:
@@ -136,6 +137,8 @@ class RayLink:
                 self._live(held)
         except _Ended as ending:
             how, error = ending.how, ending.error
+        except WorkerError as refusal:
+            how, error = "could not be placed", refusal.with_traceback(None)
         except Exception as trouble:
             how, error = f"could not be started or reached ({trouble})", None
         self._actor = self._files = None
@@ -145,9 +148,10 @@ class RayLink:
     def _live(self, held: contextlib.ExitStack) -> None:
         crew, greeting = self._crew, self._greeting
         slot = ray_cluster.reserve(
-            crew, greeting.index, gpu=crew.gpu, is_replacement=greeting.restarts > 0, check=self._check
+            crew, greeting.index, gpu=crew.gpu, is_replacement=greeting.index in crew.placed, check=self._check
         )
         held.callback(ray_cluster.release, slot, crew)
+        crew.placed.add(greeting.index)
         self._check()
         self._actor = _remote(ray_actor.Host, self._session).options(
             num_cpus=0,  # The slot holds the CPU, and so can be shared.
@@ -254,7 +258,7 @@ class RayLink:
         for line in entries.lines:
             if isinstance(line, str):
                 self._crash = _CRASHES.get(line.removeprefix("Fatal Python error: "), self._crash)
-                self._listener.printed(line)
+                self._listener.printed(self._crew.cargo.with_our_paths(line, f"{self._folder}/{ray_actor.MODULES}/"))
             else:
                 self._listener.received(line)
 

@@ -28,6 +28,7 @@ from nbrollout.worker.ray_journal import Entries, Journal
 # Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
 _LIBRARIES = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
 _IDLE_SECONDS = 2.0
+MODULES = "modules"
 
 
 class News(NamedTuple):
@@ -51,39 +52,49 @@ def as_arrays(frames: Frames) -> list[np.ndarray]:
 
 
 class Host:
+    """Only what the driver calls, since Ray wraps every method, and its wrappers would show in the user's stacks."""
+
     def describe(self) -> dict[str, Any]:
         """Answers in plain types, since it is asked before the two sides are known to be of one version."""
         return {"host": socket.gethostname(), "node": ray.get_runtime_context().get_node_id(), "versions": versions()}
 
     def start(self, greeting: Greeting, gauge: Callable[[int], Any]) -> str:
         """Gives the folder that holds the worker's output and its copy of the user's modules."""
+        self._station = _Station(greeting, gauge)
+        return self._station.folder
+
+    def give(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
+        """Ray has fetched `files` and any of the parts that were put in its object store."""
+        if files is not None:
+            self._station.unpack(files)
+        self._station.inbox.put(Packet(kind, number, parts))
+
+    def cancel(self, number: int) -> None:
+        self._station.cancels.put(number)
+
+    def take(self, pause: float) -> News:
+        """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
+        return self._station.take(pause)
+
+
+class _Station:
+    def __init__(self, greeting: Greeting, gauge: Callable[[int], Any]) -> None:
         os.environ.update(greeting.environ)  # Ray has by now set some of them its own way.
-        self._folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
-        self._modules = os.path.join(self._folder, "modules")
+        self.folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
+        self._modules = os.path.join(self.folder, MODULES)
         os.mkdir(self._modules)
         sys.path.insert(0, self._modules)
-        self._journal, self._gauge = Journal(self._folder), gauge(os.getpid())
-        self._inbox: SimpleQueue[Packet] = SimpleQueue()
-        self._cancels: SimpleQueue[int] = SimpleQueue()
+        self._journal, self._gauge = Journal(self.folder), gauge(os.getpid())
+        self.inbox: SimpleQueue[Packet] = SimpleQueue()
+        self.cancels: SimpleQueue[int] = SimpleQueue()
         self._outbox: list[Packet] = []
         self._urgent, self._stirred = threading.Event(), threading.Event()
         self._lock, self._delivered = threading.Lock(), threading.Event()
         self._has_stopped, self._seems_patient = False, True
         faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
         threading.Thread(target=self._serve, args=(greeting,), name="nbrollout_worker", daemon=True).start()
-        return self._folder
-
-    def give(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
-        """Ray has fetched `files` and any of the parts that were put in its object store."""
-        if files is not None:
-            self._unpack(files)
-        self._inbox.put(Packet(kind, number, parts))
-
-    def cancel(self, number: int) -> None:
-        self._cancels.put(number)
 
     def take(self, pause: float) -> News:
-        """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
         with self._lock:
             if not self._seems_patient:
                 self._delivered.set()  # The driver asks again only once it has had the last answer.
@@ -100,12 +111,12 @@ class Host:
         packets = [packet for packet in packets if packet.kind != Kind.PULSE or packet is packets[-1]]
         news = News(self._journal.news(), packets, self._gauge.read(), has_stopped)
         if has_stopped:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
         return news
 
     def _serve(self, greeting: Greeting) -> None:
         try:
-            process.serve(greeting, self._inbox.get, self._write, self._next_cancel)
+            process.serve(greeting, self.inbox.get, self._write, self._next_cancel)
         except BaseException:
             traceback.print_exc()
         for child in psutil.Process().children(recursive=True):
@@ -134,11 +145,11 @@ class Host:
 
     def _next_cancel(self, seconds: float) -> int | None:
         try:
-            return self._cancels.get(timeout=seconds)
+            return self.cancels.get(timeout=seconds)
         except Empty:
             return None
 
-    def _unpack(self, files: Mapping[str, bytes]) -> None:
+    def unpack(self, files: Mapping[str, bytes]) -> None:
         for name, contents in files.items():
             path = os.path.join(self._modules, *name.split("/"))
             os.makedirs(os.path.dirname(path), exist_ok=True)
