@@ -11,6 +11,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -89,12 +90,16 @@ class Trial:
                 time.sleep(delay)  # Often into the replacement's start.
                 os.kill(os.getpid(), signal.SIGINT)
 
-        timer = threading.Timer(delay, strike)
+        timer, hook, dropped = threading.Timer(delay, strike), sys.unraisablehook, []
         try:
+            sys.unraisablehook = dropped.append
             if "SIGKILL" in fault or "interrupt" in fault:
                 timer.start()
                 while timer.is_alive() or "interrupt" in fault:
                     self.make(call)
+                    if dropped:  # As Python does with any exception in a finaliser. A user would press Stop again.
+                        self.counts["interrupts that Python dropped"] += 1
+                        raise dropped.pop().exc_value
             else:
                 ledger.set_trap(self.trap, fault)
                 while os.path.exists(self.trap):
@@ -102,6 +107,7 @@ class Trial:
         except (KeyboardInterrupt, nbr.WorkerError) as error:
             return error.with_traceback(None)
         finally:
+            sys.unraisablehook = hook
             if timer.ident:
                 timer.join()
         return None

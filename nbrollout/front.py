@@ -1,9 +1,10 @@
 """What the pool, the vector envs and the executor have in common: workers that show themselves and end with them."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from nbrollout import leftovers
+from nbrollout import interrupts, leftovers
 from nbrollout.runtime.status import WorkerStatus
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.view.watch import Watch
@@ -18,7 +19,7 @@ class Front:
     def _start(self, supervisor: Supervisor, *, progress: bool = True, when_dropped: Any = None) -> None:
         self._supervisor = supervisor
         self._watch = supervisor.observer = Watch(supervisor.monitor.report, progress=progress)
-        weakref.finalize(self, when_dropped or supervisor.close)
+        weakref.finalize(self, _finalise, when_dropped or supervisor.close)
         leftovers.follow(self, supervisor)
         supervisor.start()
 
@@ -43,3 +44,10 @@ class Front:
 
     def _ipython_display_(self, **_: Any) -> None:
         self._watch.display()
+
+
+def _finalise(close: Callable[[], None]) -> None:
+    try:
+        close()
+    except KeyboardInterrupt:
+        interrupts.repeat_soon()

@@ -1,9 +1,10 @@
 """Keeps Ctrl-C and the Stop button out of the few stretches that can't be left half done."""
 
+import _thread
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 
@@ -32,3 +33,18 @@ def put_off() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if is_due:
             handler(signal.SIGINT, None)
+
+
+def repeat_soon() -> None:
+    """For an interrupt that landed in a finaliser, where Python would drop it and let the cell run on."""
+    with suppress(RuntimeError):  # The interpreter is exiting anyway.
+        timer = threading.Timer(0.05, _interrupt)
+        timer.daemon = True
+        timer.start()
+
+
+def _interrupt() -> None:
+    if hasattr(signal, "pthread_kill"):  # Only a real signal ends a sleep.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()

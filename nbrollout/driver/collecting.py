@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Generator
 
-from nbrollout import checks
+from nbrollout import checks, interrupts
 from nbrollout.policy.sender import PolicyVersion
 from nbrollout.rollout.batch import Batch
 from nbrollout.rollout.collector import Course
@@ -79,7 +79,10 @@ class Collecting:
         finally:
             if self.stream is token:
                 self.stream, self.has_lost_batch = None, True
-                supervisor.cancel()
+                try:
+                    supervisor.cancel()
+                except KeyboardInterrupt:  # Leaving a `for` loop runs this as a finaliser.
+                    interrupts.repeat_soon()
 
     def refuse_if_streaming(self) -> None:
         if self.stream is not None:

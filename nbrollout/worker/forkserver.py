@@ -18,7 +18,7 @@ assert sys.platform == "linux"
 
 
 def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
-    """Each request is five descriptors. The last gets two lines: the worker's pid, or 0 for none; then its exit code."""
+    """Each request is five descriptors. The last gets the worker's pid, or 0 for none; and later its exit code."""
     requests = socket.socket(fileno=handle)
     for module in modules:
         importlib.import_module(module)
