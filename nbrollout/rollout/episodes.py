@@ -34,7 +34,7 @@ class Episode:
         return len(self.rewards)
 
     def save_gif(self, path: str | os.PathLike[str], *, fps: float | None = None) -> None:
-        from nbrollout.view.animation import to_gif
+        from nbrollout.show.animation import to_gif
 
         if self.frames is None:
             raise ValueError("This episode has no frames. Play it with pool.episodes(n, render=True).")
@@ -51,7 +51,7 @@ class Episode:
         if self.frames is None:
             rows = [(name, showing.shapes(getattr(self, name))) for name in ("observations", "actions", "rewards")]
             return showing.table(f"Episode of {self._summary()}", rows)
-        from nbrollout.view.animation import animation_html
+        from nbrollout.show.animation import animation_html
 
         return animation_html(self.frames, self.fps or 30.0, self._summary())
 

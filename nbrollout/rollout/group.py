@@ -13,7 +13,8 @@ from nbrollout import transfer
 from nbrollout.errors import TransferError
 from nbrollout.place import Blame, Place, Refusal
 from nbrollout.rollout import contract, seeding, sources
-from nbrollout.rollout.seeding import Globals, Streams, Use
+from nbrollout.rollout.seeding import Globals, Use
+from nbrollout.transfer import Streams
 
 
 def shares(count: int, workers: int) -> list[range]:

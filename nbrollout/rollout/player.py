@@ -20,6 +20,7 @@ from nbrollout.rollout.seeding import Use
 from nbrollout.rollout.site import Site
 from nbrollout.rollout.spares import Filmed, Spares
 from nbrollout.rollout.tape import Tape
+from nbrollout.transfer import Streams
 
 LONGEST_EPISODE = 200_000
 """Without `max_steps` or a time limit of the env's own. Above Atari's 108,000 frames."""
@@ -78,7 +79,7 @@ class Player:
                     self._play(rules, own, partial(_network_for, choose, each, lowest), results)
         return [results[job] for job in jobs]
 
-    def _shared_streams(self) -> list[seeding.Streams]:
+    def _shared_streams(self) -> list[Streams]:
         # A class exists once per process, so its methods' generators belong to whichever env brought it.
         return [self._site.policy_streams, *[member.streams for member in self._site.group.members.values()]]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout import transfer
 from nbrollout.place import Sharing
+from nbrollout.transfer import Streams
 
 _ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
 
@@ -53,11 +53,6 @@ def seed_spaces(env: Any, seed: int) -> None:
             space.seed(seed + number * _ENV_SEEDS)
 
 
-class Streams(transfer.Streams):
-    def mark(self) -> list[Any]:
-        return [kind.save(generator) for kind, generator in self._live.values()]
-
-
 class Globals:
     """NumPy's and `random`'s global generators as one worker sees them. Threads must leave them alone."""
 
@@ -97,7 +92,7 @@ class Globals:
 
     def mark(self, streams: Sequence[Streams] = ()) -> bytes:
         """Differs from an earlier mark if anything has drawn from these generators, or from `streams`, in between."""
-        return pickle.dumps([self._save(), *[each.mark() for each in streams]])
+        return pickle.dumps([self._save(), *[each.states() for each in streams]])
 
     def _save(self) -> Any:
         return None if self._sharing is Sharing.CONCURRENT else (np.random.get_state(legacy=False), random.getstate())

@@ -27,6 +27,6 @@ def spread(values: np.ndarray) -> str:
 
 
 def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
-    from nbrollout.view.summary import table_html
+    from nbrollout.show.summary import table_html
 
     return table_html(title, rows)

@@ -13,7 +13,7 @@ from nbrollout.policy import tf_seeds
 from nbrollout.policy.holder import Holder
 from nbrollout.rollout import contract, seeding, sources
 from nbrollout.rollout.group import EnvGroup, Member, blamed, close_quietly, holder_of
-from nbrollout.rollout.seeding import Streams, Use
+from nbrollout.rollout.seeding import Use
 from nbrollout.rollout.simulator import Alone, Simulator
 from nbrollout.spaces import Layout
 
@@ -36,7 +36,7 @@ class Site:
         """What `set_attr` gave, for every env of the pool."""
         self.spares: list[Member] = []
         """Copies for `episodes` and `evaluate`."""
-        self.policy_streams = Streams(seeding.sequence(setup.seed, Use.POLICY_GENERATORS, place.index))
+        self.policy_streams = transfer.Streams(seeding.sequence(setup.seed, Use.POLICY_GENERATORS, place.index))
         self.layouts: tuple[Layout, Layout]
         self.policy: Holder
         self.collector: Any = None

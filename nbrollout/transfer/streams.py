@@ -123,6 +123,9 @@ class Streams:
         self._seed = seed
         self._seed_from(0)
 
+    def states(self) -> list[Any]:
+        return [kind.save(generator) for kind, generator in self._live.values()]
+
     @contextlib.contextmanager
     def borrowed(self, seed: np.random.SeedSequence) -> Iterator[None]:
         """Reseed for the length of the block, then carry on as if it had not happened."""

@@ -3,10 +3,11 @@
 import numpy as np
 
 from nbrollout.runtime.status import Report
+from nbrollout.show.markup import literal
 from nbrollout.view import style
 from nbrollout.view.charts import Series, image_html, line_chart
 from nbrollout.view.history import History, binned, is_remote, local_bytes
-from nbrollout.view.text import byte_unit, counted, limit_name, literal, memory, number
+from nbrollout.view.text import byte_unit, counted, limit_name, memory, number
 
 _POINTS = 100
 _WIDTH, _HEIGHT = 280, 176

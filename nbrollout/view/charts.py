@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nbrollout.view.text import escape
+from nbrollout.show.markup import escape
 
 # Okabe and Ito's colour-blind-safe hues, with indigo and wine after Paul Tol in place of their yellow and black.
 PALETTE = ("#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7566d6", "#a8456b")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout.show.markup import literal, printable
 from nbrollout.view.charts import PALETTE, Series, image_html, line_chart
 from nbrollout.view.host import Shield, kernel_shell, progress_wanted
 from nbrollout.view.progress import bar_class
-from nbrollout.view.text import duration, literal, printable
+from nbrollout.view.text import duration
 
 _WIDTH = 640
 _PAUSE = 0.5

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 from nbrollout.runtime.status import Report, State
+from nbrollout.show.markup import literal
 from nbrollout.view import style
 from nbrollout.view.advice import advise
 from nbrollout.view.cards import Bands, Cards
 from nbrollout.view.history import History, parts, time_spent
 from nbrollout.view.table import state_html, time_bar, workers_html
-from nbrollout.view.text import duration, facts, literal, shortened
+from nbrollout.view.text import duration, facts, shortened
 
 _OUTPUT_LINES = 50
 _LINE_LETTERS = 400

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbrollout.runtime.status import Report, State, TimeSpent
+from nbrollout.show.markup import literal
 from nbrollout.view import style
 from nbrollout.view.cards import Bands
 from nbrollout.view.charts import image_html, sparkline
 from nbrollout.view.history import History, binned, parts
-from nbrollout.view.text import literal, memory, number
+from nbrollout.view.text import memory, number
 
 _LEFT = ' style="text-align:left"'
 _WIDE = ' class="nbr-wide"'

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -133,9 +134,11 @@ def _counted(place: Place, call: Callable[[], Any]) -> Any:
     if meter.attention:
         meter.attend()
     meter.beat += 1
+    began = perf_counter()
     try:
         return call()
     finally:
+        meter.env_seconds += perf_counter() - began
         meter.steps += 1
         meter.done += 1
 

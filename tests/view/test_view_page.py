@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from view_reports import HOSTILE, MIB, report, with_worker
 
 from nbrollout.runtime.status import Call, State, TimeSpent
+from nbrollout.show.summary import table_html
 from nbrollout.view.advice import advise
 from nbrollout.view.history import History, binned
 from nbrollout.view.page import Page
-from nbrollout.view.summary import table_html
 from nbrollout.view.text import duration, memory, number, report_text
 
 

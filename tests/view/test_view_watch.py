@@ -76,7 +76,7 @@ def painters():
 
 def test_watching_imports_nothing_heavy():
     code = (
-        "import sys, nbrollout.view.watch, nbrollout.view.summary, nbrollout.view.curve, nbrollout.view.animation;"
+        "import sys, nbrollout.view.watch, nbrollout.show.summary, nbrollout.view.curve, nbrollout.show.animation;"
         "print([name for name in ('ipywidgets', 'IPython', 'tqdm', 'PIL') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nbrollout.view.text import literal
+from nbrollout.show.markup import literal
 
 # Only inline styles and see-through greys: they survive an untrusted notebook and suit either theme.
 _CELL = "text-align:left;padding:3px 18px 3px 0;border:none;border-top:1px solid rgba(128,128,128,0.25)"

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from nbrollout.view.text import escape, literal
+from nbrollout.show.markup import escape, literal
 
 # GIF delays are whole hundredths of a second, and browsers play anything under two of them as ten.
 _FASTEST = 50.0

@@ -1,0 +1,1 @@
+"""Plain values as safe text, tables and animations. Results and the dashboard both use these."""
