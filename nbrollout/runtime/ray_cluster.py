@@ -56,7 +56,7 @@ def session() -> object | None:
     """Differs after each `ray.init`, and is None after `ray.shutdown`."""
     with contextlib.suppress(Exception):  # It is being shut down.
         if ray.is_initialized():
-            context = ray.get_runtime_context()
+            context = ray.runtime_context.get_runtime_context()  # Unlike its alias in `ray`, it starts nothing.
             return context.get_job_id(), context.get_node_id()
     return None
 

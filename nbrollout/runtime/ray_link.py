@@ -11,8 +11,6 @@ Ray, where the user's `ray.shutdown()` would pull the ground from under it.
 import contextlib
 import dataclasses
 import functools
-import re
-import signal
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,31 +19,21 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from nbrollout import system
 from nbrollout.errors import WorkerError
-from nbrollout.runtime import ray_cluster
+from nbrollout.runtime import ray_cluster, ray_reports
 from nbrollout.runtime.gauge import Gauge
 from nbrollout.runtime.link import Listener, Usage
 from nbrollout.runtime.ray_cargo import Cargo
 from nbrollout.runtime.ray_cluster import ray
+from nbrollout.runtime.ray_reports import Ended
 from nbrollout.worker import ray_actor, ray_journal
-from nbrollout.worker.messages import PULSE_SECONDS, Greeting, Kind, Packet
+from nbrollout.worker.messages import PULSE_SECONDS, Counters, Greeting, Kind, Packet
 
 _START_SECONDS = 300.0
-_LAST_WORDS_SECONDS = 20.0
+_LAST_WORDS_SECONDS = 60.0
+"""Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
 _PULSES_PER_SECOND = 200
 """From all workers together: each costs the driver a call."""
-_CRASHES = {
-    "Segmentation fault": "SIGSEGV",
-    "Aborted": "SIGABRT",
-    "Bus error": "SIGBUS",
-    "Illegal instruction": "SIGILL",
-}
-
-
-class _Ended(Exception):
-    def __init__(self, how: str, error: Exception | None = None) -> None:
-        self.how, self.error = how, error
 
 
 class _Stored:
@@ -96,11 +84,13 @@ class RayLink:
         self._session = ray_cluster.session()
         self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._actor: Any = None
-        self._node = self._folder = self._crash = ""
+        self._node = self._folder = ""
+        self._crash: int | None = None
+        self._number, self._counters = 0, Counters()
         self._files: _Stored | None = None
         self._in_use: list[Any] = []
         self._usage, self._read_to, self._heard_at = Usage(), 0, monotonic()
-        self._is_ready = self._is_stopping = False
+        self._is_ready = self._is_stopping = self._is_dead = False
         self._kills = 0
         self._thread = threading.Thread(target=self._keep, name="nbrollout_ray", daemon=True)
         self._thread.start()
@@ -110,6 +100,7 @@ class RayLink:
             [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._crew.stored(part)
             for part in packet.parts
         ]
+        self._number = packet.number
         self._steps.put(functools.partial(self._give, packet.kind, packet.number, self._crew.files(), parts))
 
     def cancel(self, number: int) -> None:
@@ -129,13 +120,16 @@ class RayLink:
         return not self._thread.is_alive()
 
     def poll(self) -> Usage:
+        if self._is_dead:  # The time that Ray takes to say why must not pass for a hang.
+            self._counters = self._counters._replace(beat=self._counters.beat + 1, patient=True)
+            self._listener.received(Packet(Kind.PULSE, self._number, (), self._counters))
         return self._usage
 
     def _keep(self) -> None:
         try:
             with contextlib.ExitStack() as held:
                 self._live(held)
-        except _Ended as ending:
+        except Ended as ending:
             how, error = ending.how, ending.error
         except WorkerError as refusal:
             how, error = "could not be placed", refusal.with_traceback(None)
@@ -172,9 +166,13 @@ class RayLink:
                     del step
                 self._check()
         except ray.exceptions.RayError as error:
+            self._is_dead = True
             self._end_actor()
             self._fetch_last_words()
-            raise self._explain(error) from None
+            self._check(self._kills)
+            is_death = isinstance(error, ray.exceptions.RayActorError)
+            is_alive = not self._node or ray_cluster.is_alive(self._node)
+            raise ray_reports.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
         except BaseException:
             # While native code holds the GIL, the dump that says where can't be sent.
             was_silenced = self._in_use and monotonic() - self._heard_at > self._pause() + 2 * PULSE_SECONDS
@@ -186,9 +184,9 @@ class RayLink:
     def _check(self, kills_allowed: int = 0) -> None:
         if self._session is None or ray_cluster.session() != self._session:
             advice = WorkerError("Ray has been shut down. Run ray.init() again, and the next call starts new workers.")
-            raise _Ended("ended when Ray was shut down", None if ray_cluster.session() else advice)
+            raise Ended("ended when Ray was shut down", None if ray_cluster.session() else advice)
         if self._kills > kills_allowed:
-            raise _Ended("was stopped")
+            raise Ended("was stopped")
 
     def _result(self, ref: Any, seconds: float, kills_allowed: int = 0) -> Any:
         future, deadline = ref.future(), monotonic() + seconds
@@ -203,20 +201,9 @@ class RayLink:
     def _start(self) -> None:
         found = self._result(self._actor.describe.remote(), _START_SECONDS)
         self.host, self._node = found["host"], found["node"]
-        ours = self._crew.versions
-        if unlike := {
-            name: version for name, version in found["versions"].items() if ours.get(name, version) != version
-        }:
-            theirs, here = (", ".join(f"{name} {side[name]}" for name in unlike) for side in (unlike, ours))
-            raise self._unfit(f"The Ray node {self.host} has {theirs}, and the notebook has {here}.")
+        ray_reports.refuse_other_versions(found["host"], found["versions"], self._crew.versions)
         self._folder = self._result(self._actor.start.remote(self._greeting, Gauge), _START_SECONDS)
         self._listen()
-
-    def _unfit(self, what: str) -> _Ended:
-        wanted = f"nbrollout=={self._crew.versions['nbrollout']}"
-        return _Ended(
-            "could not start", WorkerError(f"{what} Install the notebook's versions ({wanted}) on every node.")
-        )
 
     def _pause(self) -> float:
         longest = min(2.0, (self._greeting.timeout or 8.0) / 4)
@@ -233,6 +220,7 @@ class RayLink:
         new_files, self._files = None if files is self._files else files, files
         self._in_use = parts or self._in_use  # Until the reply, so that links which send later find them stored.
         arguments = [each.ref(self._session) if isinstance(each, _Stored) else each for each in (new_files, *parts)]
+        self._check()
         ref = self._actor.give.remote(int(kind), number, *arguments)
         if any(isinstance(each, _Stored) for each in (new_files, *parts)):
             self._when_done(ref, Future.result)  # Only fetching and unpacking can fail in a living actor.
@@ -245,11 +233,12 @@ class RayLink:
         self._show(news.printed)
         for packet in news.packets:
             self._is_ready = True
+            self._counters = Counters(*packet.counters) if packet.counters else self._counters
             if packet.kind != Kind.PULSE and packet.kind != Kind.READY:
                 self._in_use = []
             self._listener.received(packet)
         if news.has_stopped:
-            raise _Ended("was stopped" if self._is_stopping else "ended")
+            raise Ended("was stopped" if self._is_stopping else "ended")
         self._check()
         self._listen()
 
@@ -257,7 +246,7 @@ class RayLink:
         self._read_to = entries.end
         for line in entries.lines:
             if isinstance(line, str):
-                self._crash = _CRASHES.get(line.removeprefix("Fatal Python error: "), self._crash)
+                self._crash = ray_reports.crash_in(line) or self._crash
                 self._listener.printed(self._crew.cargo.with_our_paths(line, f"{self._folder}/{ray_actor.MODULES}/"))
             else:
                 self._listener.received(line)
@@ -279,23 +268,6 @@ class RayLink:
                     self._folder, self._read_to
                 )
                 self._show(self._result(ref, _LAST_WORDS_SECONDS, kills))
-
-    def _explain(self, error: Exception) -> _Ended:
-        text = re.sub(r"\x1b\[\d+m", "", str(error))
-        if not self._node and (missing := re.search(r"(ModuleNotFound|Import)Error: .*", text)):
-            return self._unfit(f"A Ray node could not import nbrollout ({missing[0]}).")
-        if hasattr(signal, self._crash):
-            return _Ended(f"on {self.host} {system.describe_exit(-getattr(signal, self._crash))}")
-        self._check(self._kills)
-        if self._node and not ray_cluster.is_alive(self._node):
-            return _Ended(f"was lost with its node, {self.host}")
-        if (
-            isinstance(error, ray.exceptions.RayActorError)
-            and self._node
-            and "OOM" not in text.partition("Some common")[0]
-        ):
-            return _Ended(f"on {self.host} was killed or exited (Ray doesn't report the signal or the code)")
-        return _Ended(f"could not be started or reached ({' '.join(text.split())[:600]})")
 
 
 @functools.lru_cache(maxsize=4)

@@ -27,9 +27,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Two nodes with a CPU each. What is put in `site` is installed on the second only."""
+    """Two nodes with a CPU each, and one GPU in name only. What is put in `site` is installed on the second only."""
     site = tmp_path_factory.mktemp("site")
-    with local_cluster(1) as nodes:
+    with local_cluster(1, num_gpus=1) as nodes:
         import ray
 
         def add_node():
@@ -193,6 +193,30 @@ def test_executor_task_prints_raises_crashes_and_makes_a_pool_as_it_does_locally
         assert big.flags.writeable and big.sum() == 1 << 20
 
 
+def test_crash_is_not_taken_for_a_hang_while_its_cause_is_fetched(ray):
+    from nbrollout.runtime.ray_link import RayLink
+
+    with nbr.Executor(1, "ray", timeout=3) as executor:
+        executor.submit(abs, 1).result()
+        fetch = RayLink._fetch_last_words
+        with mock.patch.object(RayLink, "_fetch_last_words", lambda link: (time.sleep(4), fetch(link))):
+            assert type(executor.submit(os.abort).exception()) is nbr.WorkerDied
+
+
+def test_gpu_memory_limit_and_dashboard_hold_on_ray(ray, capsys):
+    def leak():
+        sys.leaked = np.ones(400 << 20, np.uint8)
+        return os.getpid()
+
+    with nbr.Executor(1, "ray", gpu=True, memory_limit="400MB") as executor:
+        assert executor.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == "0"
+        pid = executor.submit(leak).result()
+        with pytest.warns(nbr.WorkerWarning, match="memory_limit"):
+            assert executor.submit(os.getpid).result() != pid
+        executor._ipython_display_()
+        assert socket.gethostname() in capsys.readouterr().out
+
+
 def test_helper_modules_reach_nodes_that_cannot_read_their_folder(ray, tmp_path, monkeypatch):
     folder = tmp_path / "notebook"
     (folder / "cluster_tools").mkdir(parents=True)
@@ -300,9 +324,12 @@ def test_call_gives_the_same_episodes_when_a_node_is_removed_in_the_middle_of_it
 
 def test_pool_says_when_ray_was_shut_down_and_goes_on_when_it_is_back(cluster, ray):
     with nbr.RolloutPool(Counting, num_envs=1, backend="ray") as pool:
-        ray.shutdown()
+        (shutting_down := threading.Timer(0.5, ray.shutdown)).start()
+        with pytest.raises(nbr.WorkerError, match="Ray has been shut down"):
+            pool.collect(1_000_000)
         with pytest.raises(nbr.WorkerError, match="Ray has been shut down"):
             pool.collect(1)
+        shutting_down.join()
         assert not ray.is_initialized()
         ray.init(address=cluster.nodes.address)
         assert pool.collect(2).observations.ravel().tolist() == [0, 1]
