@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -51,6 +52,9 @@ def step_rates(name: str, envpool_name: str, envpool_settings: dict[str, Any], q
         "EnvPool": partial(envpool.make_gymnasium, envpool_name, num_envs=ENVS, **envpool_settings),
     }
     with contextlib.ExitStack() as stack:
+        # Simulators print greetings, which don't belong in the table, and MuJoCo writes a log where it runs.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.enter_context(contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory())))
         made = {label: stack.enter_context(contextlib.closing(make())) for label, make in makers.items()}
         actions = sampled(made["Sync"].action_space)
         contenders = {}

@@ -52,6 +52,7 @@ class ParallelVecEnv(VectorFront, VecEnv):
         backend: str = "auto",
         timeout: float | None = DEFAULT_TIMEOUT,
         memory_limit: float | str | None = None,
+        gpu: bool = False,
     ) -> None:
         arguments.check_start_method("start_method", start_method)
         self.waiting = self.closed = False
@@ -59,7 +60,7 @@ class ParallelVecEnv(VectorFront, VecEnv):
         self.num_envs = len(env_fns := arguments.env_list(env_fns))
         deferred = {name: frozenset(vars(sys.modules[name])) for name in _DEFERRED}
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        with self._starting(list(map(_unmoored, env_fns)), deferred=deferred, **settings) as envs:
+        with self._starting(list(map(_unmoored, env_fns)), deferred=deferred, gpu=gpu, **settings) as envs:
             observation_space, action_space = envs[0][:2]
             arguments.check_same_form(envs, observation_space)
             self._arrange(observation_space, action_space, AutoresetMode.SAME_STEP, True, True)

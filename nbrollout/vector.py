@@ -55,6 +55,7 @@ class ParallelVectorEnv(VectorFront, VectorEnv):
         backend: str = "auto",
         timeout: float | None = DEFAULT_TIMEOUT,
         memory_limit: float | str | None = None,
+        gpu: bool = False,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -71,7 +72,7 @@ class ParallelVectorEnv(VectorFront, VectorEnv):
         self.max_concurrency = arguments.concurrency(max_concurrency)
         self.num_envs = len(self.env_fns)
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        with self._starting(self.env_fns, most_workers=self.max_concurrency, **settings) as envs:
+        with self._starting(self.env_fns, most_workers=self.max_concurrency, gpu=gpu, **settings) as envs:
             self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = envs[0].render_mode
             self.observation_space, self.single_observation_space = arguments.observation_spaces(envs, observation_mode)

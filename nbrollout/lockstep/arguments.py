@@ -81,13 +81,15 @@ def action_space(envs: Sequence[Description]) -> gym.Space:
 
 
 def _first_unlike(spaces: Sequence[gym.Space]) -> int | None:
-    first = spaces[0]
-    for index, space in enumerate(spaces):
-        # Copies of a space that has no `__eq__` can never be equal.
-        by_type = type(first).__eq__ is object.__eq__
-        if space is not first and (type(space) is not type(first) if by_type else space != first):
-            return index
-    return None
+    return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if type(one).__eq__ is object.__eq__:  # Copies of such a space can never be equal.
+        return type(other) is type(one)
+    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
+    is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
+    return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other
 
 
 def one_seed(seed: Any) -> int | None:

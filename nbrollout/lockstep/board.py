@@ -12,6 +12,7 @@ from nbrollout.spaces import Layout
 # An env gets its action in the dtype that the caller gave, which is often not the space's.
 ACTION_TYPES = tuple(np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
 _CACHE_LINE = 64
+_SMALL_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,12 @@ class Board:
         if self._memory is None:
             return np.zeros(shape, dtype)
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)
+
+
+def pack_rows(rows: np.ndarray) -> np.ndarray | bytes:
+    """A small array takes far longer to pickle than its bytes. A large one is sent without a copy."""
+    return rows if rows.dtype.hasobject or not 0 < rows.nbytes < _SMALL_BYTES else rows.tobytes()
+
+
+def unpack_rows(rows: np.ndarray | bytes, like: np.ndarray) -> np.ndarray:
+    return np.frombuffer(rows, like.dtype).reshape(-1, *like.shape[1:]) if isinstance(rows, bytes) else rows

@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any
 
 from nbrollout.lockstep.line import ANSWER, END, ORDER, Line
-from nbrollout.lockstep.session import Session, SharedStep
+from nbrollout.lockstep.session import IDLE_MILLISECONDS, Session, SharedStep
 from nbrollout.place import Task
 from nbrollout.runtime.seat import Ticket
 from nbrollout.runtime.supervisor import TRIES, Supervisor
@@ -25,6 +25,7 @@ from nbrollout.runtime.supervisor import TRIES, Supervisor
 _SESSION_SECONDS = 2.0
 _GRACE_SECONDS = 3.0
 _POLL_MILLISECONDS = 100
+_WAIT_WORTH_TELLING = 0.005
 # After a death come the step that reports it and the reset. They don't show that the envs can take a step.
 _ANSWERS_TO_RECOVER = 2
 
@@ -57,6 +58,7 @@ class Crew:
         self._asked: list[_Hand] = []
         self._numbers = itertools.count(1)
         self._may_watch = False
+        self._received_at = self._waited = 0.0
 
     def connect(self, lines: Sequence[Line], *, may_watch: bool) -> None:
         self._may_watch = may_watch
@@ -93,6 +95,11 @@ class Crew:
         for hand in self._asked:
             hand.task = tasks[hand.index]
             self._give(hand, now)
+        if self._hands[0].session:  # After a session has ended, the supervisor does the counting.
+            self._waited += min(now - self._received_at, IDLE_MILLISECONDS / 1000)
+            if self._waited > _WAIT_WORTH_TELLING:
+                self._supervisor.count_waiting(self._waited)
+                self._waited = 0.0
 
     def receive(self, seconds: float | None = None) -> list[Any]:
         """The results in the order of the tasks. If any task failed, raises the first failure once all have ended."""
@@ -112,7 +119,7 @@ class Crew:
                 raise failure
             finally:
                 failure = None  # Its traceback holds this frame, and the caller's with the vector env.
-        self._asked = []
+        self._asked, self._received_at = [], monotonic()
         return results
 
     def _give(self, hand: _Hand, now: float) -> None:

@@ -15,7 +15,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from nbrollout.errors import WorkerError
 from nbrollout.lockstep import errors, infos, tasks
-from nbrollout.lockstep.board import ACTION_TYPES, Blueprint, Board
+from nbrollout.lockstep.board import ACTION_TYPES, Blueprint, Board, unpack_rows
 from nbrollout.lockstep.crew import Crew, Overdue
 from nbrollout.lockstep.line import Line, make_lines
 from nbrollout.lockstep.plan import Plan
@@ -54,6 +54,7 @@ class Engine:
         backend: str,
         timeout: float | None,
         memory_limit: float | str | None,
+        gpu: bool,
         deferred: Mapping[str, frozenset[str]] | None = None,
     ) -> None:
         backends.resolve(backend, needs_tensorflow=False)
@@ -74,6 +75,7 @@ class Engine:
             title=sources.title(env_fns),
             timeout=timeout,
             memory_limit=memory_limit,
+            gpu=gpu,
         )
         self._crew = Crew(self.supervisor)
         self._lines: list[Line] = []
@@ -158,7 +160,7 @@ class Engine:
                 board.actions[kind][...] = actions
                 crew.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, bank, kind)))
                 return
-        each = list(split(actions))
+        each = copy.deepcopy(list(split(actions)))  # They may leave after the caller has moved on.
         if len(each) != self.count:
             raise ValueError(f"step() needs one action for each of {self.count} envs, and got {len(each)}.")
         step = partial(tasks.Step, self._number, self._delivered, bank)
@@ -243,7 +245,7 @@ class Engine:
                 gaps.update(report.gaps)
                 if report.arrays:
                     for array, rows in zip(self._board.unshared(self._next_bank), report.arrays):
-                        array[report.written] = rows
+                        array[report.written] = unpack_rows(rows, array)
         return infos.join([report and report.infos for report in reports], self._sizes), finals, gaps
 
     def _carry_over(self, indices: list[int]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from nbrollout.lockstep import infos
-from nbrollout.lockstep.board import Board
+from nbrollout.lockstep.board import Board, pack_rows
 from nbrollout.place import Blame, Place
 from nbrollout.rollout import contract, seeding
 from nbrollout.rollout.group import EnvGroup, blamed
@@ -35,7 +35,7 @@ class Report(NamedTuple):
     gaps: dict[int, Gap]
     """These envs were left alone."""
     written: Sequence[int]
-    arrays: list[np.ndarray]
+    arrays: list[np.ndarray | bytes]
     """The `written` rows of the board's unshared arrays."""
 
 
@@ -182,7 +182,7 @@ class Stepper:
     ) -> Report | None:
         packed, unshared = infos.pack(gathered), self._board.unshared(bank)
         if packed or finals or gaps or unshared:
-            return Report(packed, finals, gaps, written, [array[written] for array in unshared])
+            return Report(packed, finals, gaps, written, [pack_rows(array[written]) for array in unshared])
         return None
 
 

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import random
 import threading
+import time
 from functools import partial
 
 import gymnasium as gym
@@ -166,6 +167,14 @@ def test_a_second_call_is_refused_while_one_is_pending(envs):
         assert caught.value.name == "step"
     assert envs.workers[0].restarts == 0
     assert envs.step_wait(timeout=60)[0][:, 1].tolist() == [1, 1, 1]
+
+
+def test_time_between_steps_counts_as_waiting(envs):
+    before = envs.workers[0].time_spent.waiting
+    for _ in range(10):
+        envs.step(ONES)
+        time.sleep(0.01)
+    assert envs.workers[0].time_spent.waiting > before + 0.05
 
 
 def test_step_counts_are_exact_and_workers_go_idle(envs):

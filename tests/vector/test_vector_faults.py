@@ -152,6 +152,22 @@ def test_a_hung_step_times_out_with_its_line_and_a_pause_does_not():
 
 
 @pytest.mark.slow
+def test_a_leaking_worker_is_recycled_while_steps_keep_coming():
+    class Leaky(Counter):
+        def step(self, action):
+            if action == 2:
+                self.hoard = np.ones(100 << 20, np.uint8)
+            return super().step(action)
+
+    with started(partial(Leaky, 10**9), memory_limit="110MB") as envs:
+        with pytest.warns(nbr.WorkerWarning, match="memory_limit"):
+            infos = envs.step(np.array([1, 1, 2]))[4]
+            while "worker_lost" not in infos:
+                infos = envs.step(ONES)[4]
+        assert infos["worker_lost"].tolist() == [False, False, True]
+
+
+@pytest.mark.slow
 def test_a_step_that_was_given_up_on_does_not_block_the_next_call_for_good():
     with started() as envs:
         envs.step_async(np.array([1, 1, Counter.HANG]))

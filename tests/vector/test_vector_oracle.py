@@ -137,7 +137,8 @@ def test_gymnasiums_wrappers_give_the_same_on_top(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HalfCheetah-v5", "ale_py:ALE/Seaquest-v5"])
-def test_real_simulators_give_syncs_values(name):
+def test_real_simulators_give_syncs_values(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log where it runs.
     pytest.importorskip("ale_py" if "ALE" in name else "mujoco")
     arguments = {"max_episode_steps": 9, "vector_kwargs": {"autoreset_mode": "SameStep"}}
     oracle = gym.make_vec(name, 3, "sync", **arguments)
