@@ -47,7 +47,7 @@ def opener(backend: str, *, gpu: bool = False) -> Opener:
         return forkserver.open_link
     from nbrollout.runtime import local
 
-    return {"thread": local.ThreadLink, "inline": local.InlineLink}[backend]
+    return local.ThreadLink if backend == "thread" else local.InlineLink
 
 
 def count_workers(

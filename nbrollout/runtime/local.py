@@ -11,7 +11,7 @@ from nbrollout.worker.serve import Server
 
 
 class _LocalLink:
-    host = None
+    host: str | None = None
 
     def __init__(self, greeting: Greeting, listener: Listener, sharing: Sharing) -> None:
         self._listener = listener

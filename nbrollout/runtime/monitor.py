@@ -184,7 +184,7 @@ class Monitor:
             then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
             rate = max(0, _steps(seat) - steps) / max(now - then, PULSE_SECONDS)
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, PULSE_SECONDS)
-        spent = [a + b for a, b in zip(seat.earlier[3:6], worker.counters[3:6])]
+        env, policy, transfer = (a + b for a, b in zip(seat.earlier[3:6], worker.counters[3:6]))
         return WorkerStatus(
             index=worker.index,
             pid=worker.pid,
@@ -196,7 +196,7 @@ class Monitor:
             envs=seat.envs,
             cpu_percent=cpu,
             host=worker.link.host if worker.link else None,
-            time_spent=TimeSpent(*spent, seat.waited),
+            time_spent=TimeSpent(env, policy, transfer, seat.waited),
         )
 
     def _state(self, seat: Seat) -> State:

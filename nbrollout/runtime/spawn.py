@@ -64,7 +64,7 @@ def launch(greeting: Greeting, handles: list[int], lifeline: int, output: int, w
 
 
 class ProcessLink:
-    host = None
+    host: str | None = None
 
     def __init__(self, greeting: Greeting, listener: Listener, launcher: Launcher = launch) -> None:
         self._listener = listener

@@ -17,6 +17,7 @@ def _main(arguments: list[str]) -> None:
             system.tether()
             from nbrollout.worker import forkserver
 
+            assert sys.platform == "linux"
             forkserver.run(int(socket), float(idle_seconds), modules)
         case _:
             sys.exit("nbrollout starts this module itself. To see workers run, try: nbrollout demo")
