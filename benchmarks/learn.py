@@ -4,9 +4,10 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import psutil
@@ -14,7 +15,7 @@ import psutil
 import nbrollout as nbr
 from benchmarks.harness import Row, race, seconds
 
-HELD_OUT_SEED, HELD_OUT_EPISODES = 2**40, 100
+VALIDATION_SEED, HELD_OUT_SEED, HELD_OUT_EPISODES = 2**39, 2**40, 100
 
 
 def keras_mlp(inputs: int, outputs: int, seed: int) -> Any:
@@ -67,6 +68,14 @@ def rows(quick: bool) -> Iterator[Row]:
     yield Row(f"`ppo`, CartPole-v1, {steps:,} steps", "s", own, peer, best, best / own, 2, 5, others=times)
 
 
+class Outcome(NamedTuple):
+    sampled: float
+    deterministic: float
+    spent: int
+    cpu_seconds: float
+    """Of this process and the workers together."""
+
+
 @dataclass(frozen=True)
 class Task:
     learner: str
@@ -76,22 +85,29 @@ class Task:
     budget: dict[str, int]
     threshold: float
 
-    def train(self, seed: int, **options: Any) -> tuple[float, float, float]:
-        """Held-out returns, sampled and deterministic, and the CPU seconds of the notebook and its workers."""
+    def train(self, seed: int, *, whole_budget: bool = False, **options: Any) -> Outcome:
+        """A search stops at the first generation that is perfect on validation episodes, unless `whole_budget`."""
         with gym.make(self.env) as env:
             inputs, actions = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
         is_keras = self.network == "Keras"
         net = keras_mlp(inputs, actions, seed) if is_keras else nbr.NumpyMLP([inputs, 64, 64, actions], seed)
         began = time.process_time()
-        with nbr.RolloutPool(self.env, getattr(nbr, self.head)(net), seed=seed, **options) as pool:
-            getattr(nbr.learn, self.learner)(pool, **self.budget, progress=False)
+        with nbr.RolloutPool(self.env, getattr(nbr, self.head)(net), seed=seed, progress=False, **options) as pool:
+
+            def is_perfect(_: Any) -> bool:
+                return all(pool.episodes(n, seed=VALIDATION_SEED + seed).returns.min() == 500 for n in (4, 50))
+
+            callback = is_perfect if "generations" in self.budget and not whole_budget else None
+            history = getattr(nbr.learn, self.learner)(pool, **self.budget, callback=callback, progress=False)
+            if history.ending == "interrupted":
+                raise KeyboardInterrupt
             workers = {worker.pid for worker in pool.workers} - {os.getpid(), None}
             used = time.process_time() - began + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in workers)
             sampled, deterministic = (
                 pool.episodes(HELD_OUT_EPISODES, seed=HELD_OUT_SEED + seed, deterministic=flag).returns.mean()
                 for flag in (False, True)
             )
-        return sampled, deterministic, used
+        return Outcome(sampled, deterministic, history[-1][history.unit], used)
 
 
 TASKS = {
@@ -105,31 +121,34 @@ TASKS = {
 }
 
 
+def span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{each:,.0f}" for each in (min(values), max(values))))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learn", description="Trains with default settings.")
     parser.add_argument("tasks", nargs="*", metavar="task", help=f"any of: {', '.join(TASKS)}; by default all")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--whole-budget", action="store_true", help="run all 30 generations, also once it is solved")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(TASKS):
         parser.error(f"there is no task {unknown.pop()!r}; choose from {', '.join(TASKS)}")
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
 
-    print(
-        "| learner | env | network | budget | must reach | sampled, by seed | deterministic, worst | CPU s, most | result |"
-    )
+    print("| learner | env | network | trained for | must reach | sampled | deterministic | CPU seconds | result |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     missed = False
     for task in map(TASKS.__getitem__, options.tasks or TASKS):
-        runs = [task.train(seed, num_workers=options.workers) for seed in range(options.seeds)]
-        sampled, deterministic, used = zip(*runs)
+        train = partial(task.train, whole_budget=options.whole_budget, num_workers=options.workers)
+        sampled, deterministic, spent, used = zip(*map(train, range(options.seeds)))
         is_met = min(*sampled, *deterministic) >= task.threshold
         missed |= not is_met
-        ((unit, amount),) = task.budget.items()
-        cells = [f"`{task.learner}`", task.env, task.network, f"{amount:,} {unit.removeprefix('total_')}"]
-        cells += [f"{task.threshold:g}", ", ".join(f"{each:.0f}" for each in sampled), f"{min(deterministic):.0f}"]
-        print("| " + " | ".join([*cells, f"{max(used):.0f}", "met" if is_met else "MISSED"]) + " |", flush=True)
+        unit = next(iter(task.budget)).removeprefix("total_")
+        cells = [f"`{task.learner}`", task.env, task.network, f"{span(spent)} {unit}", f"{task.threshold:g}"]
+        cells += [", ".join(f"{each:.0f}" for each in returns) for returns in (sampled, deterministic)]
+        print("| " + " | ".join([*cells, span(used), "met" if is_met else "MISSED"]) + " |", flush=True)
     return int(missed)
 
 

@@ -1,0 +1,162 @@
+"""CEM and CMA-ES with NumPy networks, and through them what all learners share."""
+
+import inspect
+import pickle
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from learn_envs import Echo, Endless
+
+import nbrollout as nbr
+from nbrollout import learn
+
+SMALL = {"population": 20, "episodes": 2, "progress": False}
+
+
+@pytest.fixture(params=["cem", "cma_es"])
+def search(request):
+    if request.param == "cma_es":
+        pytest.importorskip("cma")
+    return getattr(learn, request.param)
+
+
+def pool_of(env=Echo, hidden=4, seed=0, **options):
+    policy = nbr.Deterministic(nbr.NumpyMLP([1, hidden, 1], seed=0), **options)
+    return nbr.RolloutPool(env, policy, num_envs=2, seed=seed, backend="inline")
+
+
+def test_a_search_learns_from_observations_that_need_normalizing(search):
+    with pool_of(lambda: Echo(offset=1000.0), normalize=nbr.RunningNorm()) as pool:
+        history = search(pool, generations=20, population=30, elite_fraction=0.2, episodes=5, progress=False)
+        assert pool.episodes(50, seed=1).returns.mean() > -0.1
+    assert history.ending == "finished" and history["generations"].tolist() == list(range(1, 21))
+
+
+def test_the_seed_or_else_the_pools_settles_the_result(search):
+    def result(pool_seed, **options):
+        with pool_of(seed=pool_seed) as pool:
+            search(pool, generations=2, **SMALL, **options)
+            return pool.policy.get_flat().tolist()
+
+    assert result(0) == result(0) != result(1)
+    assert result(0, seed=5) == result(1, seed=5) != result(0, seed=6)
+
+
+@pytest.mark.parametrize("hidden", [4, 150])
+def test_a_search_leaves_no_file_no_text_and_the_global_generators(search, hidden, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    with pool_of(lambda: Endless(True), hidden) as pool:
+        before = pickle.dumps((np.random.get_state(), random.getstate()))
+        assert len(search(pool, generations=6, **SMALL)) == 6
+    assert pickle.dumps((np.random.get_state(), random.getstate())) == before
+    assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
+
+
+def test_a_callback_or_the_clock_stops_a_run():
+    with pool_of() as pool:
+        history = learn.cem(pool, generations=99, callback=lambda history: len(history) == 3, **SMALL)
+        assert (len(history), history.ending) == (3, "stopped by the callback")
+        history = learn.cem(pool, generations=10**9, max_seconds=0.05, **SMALL)
+        assert history.ending == "out of time" and len(history) >= 1
+
+
+def test_an_interrupt_returns_the_history_and_keeps_the_policy(search, capsys):
+    kept = []
+
+    def interrupt(history):
+        kept.append(pool.policy.get_flat())
+        if len(history) == 2:
+            raise KeyboardInterrupt
+
+    with pool_of() as pool:
+        history = search(pool, generations=99, callback=interrupt, **SMALL)
+    assert (len(history), history.ending) == (2, "interrupted")
+    assert pool.policy.get_flat().tolist() == kept[1].tolist() != kept[0].tolist()
+    assert "interrupted: 2 generations" in capsys.readouterr().err
+
+
+def test_an_error_carries_the_history_and_a_nan_return_never_reaches_the_weights(search):
+    with pool_of(lambda: Endless(True)) as pool, pytest.raises((FloatingPointError, nbr.WorkerError)) as caught:
+        search(pool, generations=9, callback=lambda _: pool.set_attr("reward", np.nan), **SMALL)
+    assert (len(caught.value.history), caught.value.history.ending) == (1, "failed")
+    assert np.isfinite(pool.policy.get_flat()).all()
+
+
+def test_a_history_gives_columns_a_table_and_a_picture():
+    pytest.importorskip("pandas")
+    with pool_of() as pool:
+        history = learn.cem(pool, generations=3, **SMALL)
+    assert history.to_dataframe().to_dict("records") == list(history)
+    assert history["elite_return"][-1] == history[-1]["elite_return"] >= history[-1]["mean_return"]
+    assert "<img" in history._repr_html_() and history.plot("std")._repr_html_() != history._repr_html_()
+    assert repr(history).startswith("<History of cem, finished: 3 generations, mean return")
+    assert list(pickle.loads(pickle.dumps(history))) == list(history)
+    with pytest.raises(KeyError, match="mean_return"):
+        history["reward"]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"generations": 0},
+        {"generations": 2.5},
+        {"population": 1},
+        {"elite_fraction": 5},
+        {"init_std": 0},
+        {"init_std": float("nan")},
+        {"episodes": 0},
+        {"max_steps": -1},
+        {"seed": -1},
+        {"max_seconds": 0},
+        {"callback": "print"},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named_and_changes_nothing(search, wrong):
+    with pool_of() as pool:
+        before = pool.policy.get_flat()
+        with pytest.raises((ValueError, TypeError), match=next(iter(wrong))):
+            search(pool, **{"generations": 1} | wrong)
+    assert (pool.policy.get_flat() == before).all()
+
+
+def test_a_policy_that_does_not_suit_gets_the_head_that_would():
+    with pool_of() as pool:
+        with pytest.raises(TypeError, match=r"nbr\.Categorical or nbr\.Gaussian.*Deterministic"):
+            learn.ppo(pool, total_steps=10)
+        pool.policy = nbr.Gaussian(pool.policy.net)
+        with pytest.raises(TypeError, match=r"nbr\.SquashedGaussian.*Gaussian"):
+            learn.sac(pool, total_steps=10)
+        with pytest.raises(TypeError, match="NumpyMLP.*Keras model"):
+            learn.ppo(pool, total_steps=10)
+        pool.policy = None
+        with pytest.raises(TypeError, match=r"nbr\.Categorical\(net\)"):
+            learn.cem(pool, generations=1)
+    with pytest.raises(TypeError, match="takes a RolloutPool"):
+        learn.cem("CartPole-v1", generations=1)
+
+
+@pytest.mark.parametrize("name", ["cem", "cma_es", "ppo", "sac"])
+def test_a_learner_copied_into_a_cell_needs_only_public_names(name):
+    source = inspect.getsource(inspect.getmodule(getattr(learn, name)))
+    exec(source, cell := {})
+    ours = [line for line in source.splitlines() if "import" in line and "nbrollout" in line and "raise" not in line]
+    assert ours[0] == "import nbrollout as nbr" and len(ours) == 2
+    assert set(ours[1].removeprefix("from nbrollout.learn import ").split(", ")) <= set(learn.__all__)
+    assert "._" not in source and inspect.signature(cell[name]) == inspect.signature(getattr(learn, name))
+
+
+@pytest.mark.slow
+def test_a_search_with_a_numpy_network_never_imports_tensorflow():
+    pytest.importorskip("cma")
+    script = """
+import sys, nbrollout as nbr
+from nbrollout.learn import *
+with nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2])), backend="inline") as pool:
+    print(len(cem(pool, generations=1)), len(cma_es(pool, generations=1)), {"tensorflow", "keras"} & set(sys.modules))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == "1 1 set()\n"
