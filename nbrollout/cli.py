@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 import nbrollout
-from nbrollout.commands import demo, doctor
+from nbrollout.commands import demo, doctor, lab
 
 __all__ = ["main"]
 
 # A command is a module with `add_arguments(parser)` and `run(options) -> int`. Its docstring's first line is its help.
-_COMMANDS = {"demo": demo, "doctor": doctor}
+_COMMANDS = {"demo": demo, "doctor": doctor, "lab": lab}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

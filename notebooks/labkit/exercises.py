@@ -1,12 +1,13 @@
 """A self-check for each exercise. It returns if the answer is right, and raises `Wrong` with a hint if not."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from labkit import solutions
-from labkit.comparing import Wrong, call, compare, described, numbers
+from labkit.comparing import Wrong, call, compare, described, numbers, shown
 
 Answer = Callable[..., Any]
 CHECKS: dict[str, Callable[[Answer], None]] = {}
@@ -20,15 +21,12 @@ def _checks(check: Callable[[Answer], None]) -> Callable[[Answer], None]:
 @_checks
 def _sample_population(answer: Answer) -> None:
     mean, std, size = np.array([10.0, -20.0, 0.0]), np.array([0.25, 2.0, 4.0]), 4000
-    drawn, again = (numbers(call(answer, mean, std, size, np.random.default_rng(0))) for _ in range(2))
+    drawn, again, other = (numbers(call(answer, mean, std, size, np.random.default_rng(seed))) for seed in (0, 0, 1))
     if drawn.shape != (size, 3):
         raise Wrong(f"For {size} candidates of 3 weights, the shape is {drawn.shape}. Give a row to each candidate.")
     if not np.array_equal(drawn, again):
         raise Wrong("The same rng gave two different populations. Draw from rng, not from np.random.")
-    if (
-        np.array_equal(drawn, numbers(call(answer, mean, std, size, np.random.default_rng(1))))
-        and np.ptp(drawn, 0).any()
-    ):
+    if np.array_equal(drawn, other) and np.ptp(drawn, 0).any():
         raise Wrong("Another rng gave the same population, so every generation would too. Draw from the rng given.")
     if not np.ptp(drawn, axis=0).any():
         raise Wrong("All the candidates are the same. Draw new noise for each row.")
@@ -37,9 +35,7 @@ def _sample_population(answer: Answer) -> None:
     if np.allclose(drawn.std(0), std**2, rtol=0.1) or np.allclose(drawn.std(0), np.sqrt(std), rtol=0.1):
         raise Wrong("std is a standard deviation, not a variance. Multiply the noise by it as it is.")
     if not np.allclose(drawn.std(0), std, rtol=0.1):
-        raise Wrong(
-            f"For {described(std=std)}, the {described(spread=drawn.std(0))}. Scale standard normal noise by std."
-        )
+        raise Wrong(f"The spread is {shown(drawn.std(0))}, not {shown(std)}. Scale standard normal noise by std.")
     if np.abs(np.corrcoef(drawn.T) - np.eye(3)).max() > 0.2:
         raise Wrong("The weights of a candidate move together. Draw new noise for each weight.")
 
@@ -207,8 +203,6 @@ class _StagedPool:
         self.now, self.calls = 100.0, 0
 
     def collect(self, steps: int) -> Any:
-        from types import SimpleNamespace
-
         self.now += 3.0 * (not self.calls) + steps / 100
         self.calls += 1
         return SimpleNamespace(steps=steps, num_envs=self.num_envs, rewards=np.zeros((steps, self.num_envs)))
@@ -243,9 +237,7 @@ def _speedup(answer: Answer) -> None:
         right = solutions.speedup(share, workers)
         mistakes = {
             "That is the new time. The speed-up is the old time, 1, divided by it.": 1 / right,
-            "share is the part that the workers divide. It is the rest that stays.": solutions.speedup(
-                1 - share, workers
-            ),
+            "share is the part that the workers divide. The rest stays.": solutions.speedup(1 - share, workers),
             "The learner's part, 1 − share, takes as long as before. Add it to the new time.": workers / share,
             "Add up times, not speeds: work out the new time first.": 1 - share + share * workers,
         }

@@ -1,0 +1,84 @@
+"""Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_FIRST = "01_quickstart.ipynb"
+_NEEDED = {"jupyterlab": "JupyterLab", "matplotlib": "matplotlib", "pygame": "pygame-ce", "cma": "cma"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", default="nbrollout-course", help="by default, %(default)s")
+    parser.add_argument("--copy-only", action="store_true", help="don't start JupyterLab")
+    parser.add_argument("--no-browser", action="store_true", help="print JupyterLab's address instead of opening it")
+    parser.add_argument(
+        "--jupyter", nargs=argparse.REMAINDER, default=[], help="pass the rest to JupyterLab, such as --port=8899"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    folder = Path(os.path.abspath(os.path.expanduser(options.folder)))
+    try:
+        _copy_course(_course(), folder)
+    except OSError as error:
+        raise ValueError(
+            f"Can't copy the course into {folder}: {error}. Name a folder that you can write to."
+        ) from None
+    if options.copy_only:
+        return 0
+    if missing := [name for module, name in _NEEDED.items() if importlib.util.find_spec(module) is None]:
+        raise ValueError(f'The course needs {", ".join(missing)}. Run: pip install "nbrollout[lab]"')
+
+    # -P, so that a student's random.py in the working folder can't stand in for the standard library's.
+    command = [sys.executable, "-P", "-m", "jupyterlab", str(folder), *["--no-browser"] * options.no_browser]
+    if not any("default_url" in argument for argument in options.jupyter):
+        command.append(f"--LabApp.default_url=/lab/tree/{_FIRST}")
+    command += options.jupyter
+    sys.stdout.flush()
+    if sys.platform == "win32":  # There, exec would hand the terminal back while JupyterLab still runs.
+        return subprocess.call(command)
+    os.execv(sys.executable, command)
+
+
+def _course() -> Path:
+    """Inside the package in a wheel; beside it in a checkout."""
+    for candidate in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks"):
+        if (candidate / _FIRST).is_file():
+            return candidate
+    raise ValueError(f"The notebooks are missing from {_PACKAGE}. Install nbrollout again.")
+
+
+def _copy_course(source: Path, folder: Path) -> None:
+    copied, edited = 0, []
+    for file in sorted([*source.glob("*.ipynb"), *source.glob("labkit/*.py")]):
+        target, content = folder / file.relative_to(source), file.read_bytes()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if _create(target, content):
+            copied += 1
+        elif not (target.is_file() and target.read_bytes() == content):
+            edited.append(file.relative_to(source))
+    print(
+        f"Copied {copied} file{'s' * (copied != 1)} into {folder}" if copied else f"The course is already in {folder}"
+    )
+    if edited:
+        print("Kept your version of these. For a fresh copy of one, rename or delete it and run this again:")
+        print(*(f"  {name}" for name in edited), sep="\n")
+
+
+def _create(target: Path, content: bytes) -> bool:
+    """False if something is there already."""
+    if os.path.lexists(target):
+        return False
+    file = target.open("xb")
+    try:
+        with file:
+            file.write(content)
+    except BaseException:  # Half a file would pass for the student's own from then on.
+        target.unlink()
+        raise
+    return True
