@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,9 @@ class _Statistics:
         key = tuple((leaf.path, leaf.shape, leaf.dtype) for leaf in layout.leaves)
         with tf.init_scope():
             if key not in followers:
-                followers[key] = cls(layout)
+                # On this thread, a tf.function would take the variables for its own, and refuse them after one trace.
+                with ThreadPoolExecutor(1) as elsewhere:
+                    followers[key] = elsewhere.submit(cls, layout).result()
             followers[key]._assign(norm.scalings(source, layout))
         return followers[key]
 
