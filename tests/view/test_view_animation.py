@@ -7,8 +7,8 @@ import pytest
 from PIL import Image, ImageSequence
 from view_reports import HOSTILE
 
+from nbrollout.show import animation
 from nbrollout.show.animation import animation_html, to_gif
-from nbrollout.view import animation
 
 
 def sweep(count):
