@@ -204,7 +204,7 @@ def soak(backend: str, faults: int, rng: random.Random, timeout: float) -> None:
     print(f"{backend}: {faults:,} faults, {trial.auditor.transitions:,} transitions of batches checked")
     print("  " + ", ".join(f"{name} {count:,}" for name, count in sorted(trial.counts.items())))
     print(f"  MB in the caller and each worker: {early >> 20} in the second fifth, {late >> 20} in the last")
-    assert (late - early < _MOST_GROWTH).all(), "memory grew"
+    assert faults < 200 or (late - early < _MOST_GROWTH).all(), "memory grew"  # Fewer give too few low points.
 
 
 def crowd(count: int) -> None:

@@ -19,7 +19,8 @@ from nbrollout.worker.messages import Greeting
 
 assert sys.platform == "linux"
 
-_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras")
+_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
+"""Whatever the server has imported, no worker spends time or memory on."""
 # Libraries read these as they load, so a server that started with other values would hand out stale ones.
 _READ_AT_IMPORT = (
     *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
