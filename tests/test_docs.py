@@ -1,0 +1,56 @@
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nbrollout as nbr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text_of(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/data.md", "docs/learning.md", "docs/dashboard.md"]
+)
+def test_the_page_s_code_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)
+    assert blocks
+    (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
+    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_reference_has_every_public_name():
+    names = [*nbr.__all__, *nbr.learn.__all__, *inspect.signature(nbr.RolloutPool).parameters]
+    for kind in (nbr.RolloutPool, nbr.Batch, nbr.Episode, nbr.Categorical, nbr.NumpyMLP, nbr.RunningNorm):
+        names += [name for name in dir(kind) if not name.startswith("_")]
+    reference = text_of("docs/reference.md")
+    assert [name for name in names if not re.search(rf"(`|## |\.){name}\b", reference)] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "nbrollout").rglob("*.py"))
+    source = re.sub(r"[\"']\n\s+f?[\"']", "", source)
+    table = text_of("docs/troubleshooting.md").partition("| with no message")[0]
+    quotes = [quote for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for quote in cell.split("`")[1::2]]
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in source] == []

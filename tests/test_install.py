@@ -1,0 +1,40 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    (built,) = folder.glob("*.whl")
+    assert {"nbrollout/py.typed", "nbrollout/notebooks/01_quickstart.ipynb"} <= set(zipfile.ZipFile(built).namelist())
+    return built
+
+
+def git_url(folder):
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        pytest.skip("needs git and a clone")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
+    site = tmp_path / "site-packages"
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, source(tmp_path))
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in run(sys.executable, "-c", "import nbrollout; print(nbrollout.__file__)", **elsewhere)
+    assert "steps per second" in run(shutil.which("nbrollout", path=site / "bin"), "demo", **elsewhere)
