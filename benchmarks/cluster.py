@@ -29,7 +29,7 @@ LINK_BYTES_PER_SECOND = 10e9 / 8
 
 @contextmanager
 def two_nodes(cpus_each: int) -> Iterator[Any]:
-    with local_cluster(cpus_each) as cluster:
+    with local_cluster(cpus_each, log_to_driver=False) as cluster:
         cluster.add_node(num_cpus=cpus_each, **NODE)
         import ray
 

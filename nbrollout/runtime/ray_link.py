@@ -11,6 +11,7 @@ Ray, where the user's `ray.shutdown()` would pull the ground from under it.
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -33,7 +34,7 @@ _START_SECONDS = 300.0
 _LAST_WORDS_SECONDS = 60.0
 """Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
 _PULSES_PER_SECOND = 200
-"""From all workers together: each costs the driver a call."""
+"""From all workers together."""
 
 
 class _Stored:
@@ -206,8 +207,9 @@ class RayLink:
         self._listen()
 
     def _pause(self) -> float:
-        longest = min(2.0, (self._greeting.timeout or 8.0) / 4)
-        return max(PULSE_SECONDS, min(self._crew.size / _PULSES_PER_SECOND, longest))
+        """Seconds between pulses: longer than on one machine, since each costs a call, but well inside `timeout`."""
+        affordable = min(max(0.3, self._crew.size / _PULSES_PER_SECOND), 2.0)
+        return max(PULSE_SECONDS, min(affordable, (self._greeting.timeout or math.inf) / 4))
 
     def _when_done(self, ref: Any, step: Callable[[Future[Any]], Any]) -> None:
         steps = self._steps

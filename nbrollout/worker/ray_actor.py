@@ -98,8 +98,8 @@ class _Station:
         with self._lock:
             if not self._seems_patient:
                 self._delivered.set()  # The driver asks again only once it has had the last answer.
-        if not self._urgent.wait(pause):
-            self._stirred.wait(_IDLE_SECONDS)
+        if not self._urgent.wait(pause) and not self._stirred.is_set() and self._stirred.wait(_IDLE_SECONDS):
+            self._urgent.wait(pause)  # Work has only just begun, and its reply may save a round trip.
         self._urgent.clear()
         self._stirred.clear()
         has_stopped = self._has_stopped

@@ -11,6 +11,7 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name this holds on Linux too: Ray uses the loopback address, and doesn't look for a route outside.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # Or anything else on the machine would starve the actors.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -18,7 +19,7 @@ NODE = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_stor
 
 
 @contextlib.contextmanager
-def local_cluster(cpus, **head):
+def local_cluster(cpus, log_to_driver=True, **head):
     """Starts a head node and connects to it. More come from `cluster.add_node(num_cpus=n, **NODE)`."""
     with contextlib.ExitStack() as stack:
         # Not under pytest's own folder, whose name is too long for a socket's.
@@ -37,5 +38,5 @@ def local_cluster(cpus, **head):
         stack.callback(cluster.shutdown)
         cluster.add_node(num_cpus=cpus, no_monitor=True, **NODE, **head)
         stack.callback(ray.shutdown)
-        ray.init(address=cluster.address, logging_level=logging.ERROR)
+        ray.init(address=cluster.address, logging_level=logging.ERROR, log_to_driver=log_to_driver)
         yield cluster

@@ -20,7 +20,7 @@ from local_ray import NODE, SETTINGS, local_cluster
 
 import nbrollout as nbr
 
-if importlib.util.find_spec("ray") is None:  # Not imported yet, because it reads SETTINGS as it loads.
+if importlib.util.find_spec("ray") is None:  # Importing it here would slow every quick run.
     pytest.skip("needs the extra `ray`", allow_module_level=True)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
