@@ -129,8 +129,13 @@ class RolloutPool(Front):
         with _converting(self._policy):
             self._sender.begin_converting(self._policy)
         answers = supervisor.gather(tickets)
-        observations, actions = group.common_spaces([pair for pairs, _ in answers for pair in pairs])
-        self._statistics_keepers = sorted({name for _, names in answers for name in names})
+        observations, actions = group.common_spaces([pair for pairs, _, _ in answers for pair in pairs])
+        self._statistics_keepers = sorted({name for _, names, _ in answers for name in names})
+        if not all(is_seeded for _, _, is_seeded in answers):
+            warn(
+                "EnvPool can only be seeded as it is made, so all workers will start from the same states. Let make "
+                "take a seed: nbr.Batched(lambda n, seed: envpool.make_gymnasium(..., num_envs=n, seed=seed))."
+            )
         self._layouts = Layout(observations), Layout(actions)
         with _converting(self._policy):
             self._snapshot()

@@ -24,11 +24,11 @@ class Simulator:
         self.action_space = getattr(env, "single_action_space", env.action_space)
         mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
         self.mode = gym.vector.AutoresetMode(mode)
+        self.ignores_seeds = any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
+        """EnvPool takes its seed only when it is made."""
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, Any]:
-        # EnvPool takes its seed only when it is made.
-        is_seeded = type(self.env).__module__.startswith("envpool")
-        return contract.reset(self.env) if seed is None or is_seeded else contract.reset(self.env, seed=seed)
+        return contract.reset(self.env) if seed is None or self.ignores_seeds else contract.reset(self.env, seed=seed)
 
     def close(self) -> None:
         self.env.close()

@@ -43,15 +43,16 @@ class Open:
 
 @dataclass(frozen=True)
 class Describe:
-    """Gives each env's spaces, and the names of the wrappers that keep running statistics."""
+    """Gives each env's spaces, the names of the wrappers that keep running statistics, and whether seeds work."""
 
-    def run(self, place: Place) -> tuple[list[tuple[gym.Space, gym.Space]], set[str]]:
+    def run(self, place: Place) -> tuple[list[tuple[gym.Space, gym.Space]], set[str], bool]:
         site: Site = place.service
         layers = [layer for _, env in site.live_envs() for layer in layers_of(env)]
         keepers = {
             type(each).__name__ for each in layers if {"obs_rms", "return_rms"} & set(getattr(each, "__dict__", ()))
         }
-        return site.spaces(), keepers
+        simulators = [member.env for member in site.group.members.values() if site.setup.is_batched]
+        return site.spaces(), keepers, all(each.takes_seed or not each.ignores_seeds for each in simulators)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ def test_envpool_is_seeded_through_make():
         pool.reset(seed=0)
         assert same(contents(pool.collect(80)), contents(first))
         assert same(stories(pool.episodes(4, seed=1)), stories(pool.episodes(4, seed=1)))
+    with pytest.warns(nbr.WorkerWarning, match="take a seed"):
+        inline(nbr.Batched(lambda n: envpool.make_gymnasium("CartPole-v1", num_envs=n))).close()
 
 
 def test_make_must_give_that_many_envs():
