@@ -65,7 +65,7 @@ def ppo(
             value_loss = tf.reduce_mean(tf.square(policy.value(rows["observations"]) - rows["targets"]))
             entropy = tf.reduce_mean(pi.entropy())
             loss = policy_loss + value_coef * value_loss - entropy_coef * entropy
-        optimizer.apply(tape.gradient(loss, variables, unconnected_gradients="zero"), variables)
+        optimizer.apply(tape.gradient(loss, variables), variables)
         kl = tf.reduce_mean(ratio - 1 - log_ratio)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 

@@ -17,6 +17,7 @@ from nbrollout.learn.settings import CHECKS
 from nbrollout.view.curve import LiveCurve
 
 _LEAST_RECENT_EPISODES = 20
+_PAUSE = 0.25
 
 
 class Run:
@@ -68,7 +69,7 @@ class Run:
         self._max_seconds = checks.seconds("max_seconds", max_seconds) or math.inf
         self._began = time.monotonic()
         self._recent: deque[float] = deque(maxlen=max(_LEAST_RECENT_EPISODES, pool.num_envs))
-        self._episodes = 0
+        self._episodes, self._due = 0, 0.0
         self._curve = LiveCurve(name, x_label=unit, y_label="return per episode") if progress else None
 
     def check(self, **settings: Any) -> None:
@@ -134,7 +135,8 @@ class Run:
             recent = batch.episode_returns if len(batch.episode_returns) > len(self._recent) else self._recent
             row |= {"episodes": self._episodes, "mean_return": float(np.mean(recent)) if len(recent) else math.nan}
         self.history._rows.append(row | {name: float(value) for name, value in figures.items()})
-        self._draw()
+        if time.monotonic() >= self._due:
+            self._draw()
         if self._callback is not None:
             answer = self._callback(self.history)
             if isinstance(answer, bool | np.bool_) and answer:
@@ -162,7 +164,7 @@ class Run:
         return is_interrupt
 
     def _draw(self) -> None:
-        history = self.history
+        history, self._due = self.history, time.monotonic() + _PAUSE
         if self._curve is not None:
             mean = history[-1].get("mean_return", math.nan) if history else math.nan
             notes = [f"mean return {mean:.4g}"] * math.isfinite(mean)

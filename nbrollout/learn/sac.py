@@ -17,7 +17,7 @@ def sac(
     batch_size: int = 128,
     minibatch_size: int = 128,
     updates_per_step: float = 1.0,
-    learning_starts: int = 1000,
+    learning_starts: int | None = None,
     buffer_size: int = 1_000_000,
     learning_rate: float = 1e-3,
     gamma: float = 0.98,
@@ -34,6 +34,7 @@ def sac(
     Args:
         total_steps, batch_size: transitions from all envs together: in all, and between two rounds of updates.
         critics: Keras models from `[observations, actions]` to a value, trained in place. By default, two new ones.
+        learning_starts: transitions before the first update. By default 1,000, or a quarter of a shorter run.
         target_entropy: by default -1 per action dimension, for actions scaled to ±1.
         callback: gets the history after each round of updates, and may return True to stop.
     """
@@ -41,7 +42,7 @@ def sac(
     run.require_gradients(nbr.SquashedGaussian)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
-    run.check(gamma=gamma, tau=tau, target_entropy=target_entropy)
+    run.check(gamma=gamma, tau=tau, target_entropy=target_entropy, critics=critics)
     import keras
     import tensorflow as tf
 
@@ -49,8 +50,8 @@ def sac(
     box: Any = pool.action_space
     if critics is None:
         critics = [make_critic(pool, with_actions=True, hidden=(128, 128), activation="relu", seed=rng) for _ in "12"]
-    if not (isinstance(critics, Sequence) and critics and all(isinstance(q, keras.Model) and q.built for q in critics)):
-        raise TypeError("critics must be a list of built Keras models from [observations, actions] to a value.")
+    if learning_starts is None:
+        learning_starts = min(1000, total_steps // 4)
     if target_entropy is None:
         target_entropy = float(np.sum(np.log((box.high - box.low) / 2) - 1))
 
@@ -85,7 +86,7 @@ def sac(
             actions, log_probs = policy.distribution(rows["observations"]).sample(rows["noise"])
             policy_loss = tf.reduce_mean(alpha * log_probs - tf.reduce_min(q_values([rows["q_inputs"], actions]), 0))
         entropy = -tf.reduce_mean(log_probs)
-        gradients = tape.gradient(policy_loss, pi_variables, unconnected_gradients="zero")
+        gradients = tape.gradient(policy_loss, pi_variables)
         # The temperature falls while the entropy is above its target, and rises while it is below.
         pi_optimizer.apply([*gradients, entropy - target_entropy], [*pi_variables, log_alpha])
 
