@@ -48,7 +48,7 @@ def connection(handle: int) -> Any:
 
 
 def hang_up(link: Any) -> None:
-    """Ends a read or write that another thread waits in, whoever still holds the other end. What arrived stays."""
+    """Ends a read or write that another thread waits in, whoever still holds the other end."""
     if sys.platform != "win32":  # There the other end is not inherited further, and closes with the job.
         with contextlib.suppress(OSError), socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
             copy.shutdown(socket.SHUT_RDWR)

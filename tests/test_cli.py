@@ -16,8 +16,10 @@ from nbrollout.commands import doctor
 # As after a plain `pip install`: no extra can be imported, in the command or in its workers.
 NO_EXTRAS = """
 import sys
-for name in "cma pandas matplotlib pygame ray torch stable_baselines3 ipykernel scipy cv2".split():
-    sys.modules[name] = None
+from importlib.machinery import PathFinder
+EXTRAS = "cma pandas matplotlib pygame ray torch stable_baselines3 ipykernel scipy cv2".split()
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in EXTRAS else find(name, *rest)
 """
 
 

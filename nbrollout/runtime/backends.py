@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 from nbrollout import checks
 from nbrollout.runtime import limits
@@ -32,7 +33,23 @@ def resolve(backend: str, *, needs_tensorflow: bool) -> str:
     return "forkserver" if needs_tensorflow and sys.platform == "linux" else "spawn"
 
 
+def _refuse_workers_without_end() -> None:
+    """A module that starts workers as it is imported would start more in each worker that imports it."""
+    module = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") and name != "__main__":
+            module = module or name
+        elif module and name == "nbrollout.worker.process":
+            raise RuntimeError(
+                f"Workers import the module {module!r} for what it defines, and importing it starts workers again. "
+                f'Move the lines of {module!r} that start them into a function, or under `if __name__ == "__main__":`.'
+            )
+
+
 def opener(backend: str, *, gpu: bool = False) -> Opener:
+    if backend not in IN_PROCESS:
+        _refuse_workers_without_end()
     if backend == "ray":
         from nbrollout.runtime import ray_link
 
@@ -106,7 +123,8 @@ def worker_settings(*, gpu: bool) -> dict[str, str]:
 
 def search_path() -> tuple[str, ...]:
     here = folder()
-    return tuple(os.path.normpath(os.path.join(here, entry)) for entry in sys.path if isinstance(entry, str))
+    entries = [os.path.join(here, entry) for entry in sys.path if isinstance(entry, str)]
+    return tuple(os.path.normpath(entry) for entry in entries if os.path.isabs(entry))
 
 
 def folder() -> str:

@@ -50,8 +50,10 @@ _servers: dict[tuple[tuple[str, str], ...], _Server] = {}
 
 
 def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _Server:
-    environ = spawn.start_environment(environ, path)
-    key = tuple(sorted(item for item in environ.items() if item[0].startswith(_READ_AT_IMPORT)))
+    # Importing Keras imports OpenCV, which adds a folder that doesn't exist. That must not waste a warmed-up server.
+    libraries = os.pathsep.join(filter(os.path.isdir, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    settings = {**environ, "LD_LIBRARY_PATH": libraries}
+    key = tuple(sorted(item for item in settings.items() if item[0].startswith(_READ_AT_IMPORT)))
     with _lock:
         for other, server in list(_servers.items()):
             if server.process.poll() is not None:
@@ -61,7 +63,7 @@ def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _Server:
                     if not psutil.Process(server.process.pid).children():
                         _servers.pop(other).process.kill()
         if key not in _servers:
-            _servers[key] = _Server(environ)
+            _servers[key] = _Server(spawn.start_environment(environ, path))
         return _servers[key]
 
 

@@ -155,6 +155,25 @@ class Worker:
             self.ended("was never started")
 
 
+def stop_all(workers: Sequence[Worker], reason: str, grace: float = 2.0) -> None:
+    """Asks them to end, and kills those that haven't after `grace` seconds; sooner if any is in the middle of work."""
+    links = [worker.link for worker in workers if worker.link is not None]
+    try:
+        for worker in workers:
+            if worker.how_ended is None and worker.link is not None:
+                worker.dismissal = reason
+                worker.call_off()
+                # One that is still setting up has nothing to close, and can't be hurried.
+                worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
+        deadline = monotonic() + (min(grace, 0.3) if any(worker.busy for worker in workers) else grace)
+        links = [link for link in links if not link.join(max(0.0, deadline - monotonic()))]
+    finally:
+        for link in links:
+            link.kill()
+    for link in links:
+        link.join(2.0)
+
+
 def _buries_the_crash(line: str) -> bool:
     """Whether this is one of the lines of faulthandler's report that would crowd out the user's own."""
     frame = _DUMPED_FRAME.match(line)

@@ -23,7 +23,7 @@ from nbrollout.errors import WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
 from nbrollout.runtime.monitor import Monitor, Progress
-from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker
+from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker, stop_all
 from nbrollout.runtime.status import Observer
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.worker.messages import PULSE_SECONDS, Counters, Frames, Greeting, Kind, Packet
@@ -179,8 +179,10 @@ class Supervisor:
 
     def cancel(self) -> None:
         """Calls off all requests. Their replies will be dropped."""
-        for seat in self._seats if os.getpid() == self._owner else ():
-            seat.worker.call_off()
+        # A stream that is still open at exit comes here when this module's globals are already gone.
+        if not self.monitor.closed and os.getpid() == self._owner:
+            for seat in self._seats:
+                seat.worker.call_off()
 
     def tick(self) -> None:
         """Shows workers' output and lets the view paint, in the caller's thread."""
@@ -205,7 +207,7 @@ class Supervisor:
             self.backend = self.monitor._backend = backend
             self._opener = backends.opener(backend)
             unused = [seat for seat in self._seats if not (seat.worker.answered or seat.worker.ticket)]
-            self._stop([seat.worker for seat in unused], "")
+            stop_all([seat.worker for seat in unused], "")
             for seat in unused:
                 seat.worker = self._new_worker(seat.worker.index, seat.restarts)
                 seat.worker.open(self._opener)
@@ -217,7 +219,7 @@ class Supervisor:
         if self._turn.acquire(blocking=False):
             try:
                 if not any(seat.worker.busy for seat in self._seats):
-                    self._stop([seat.worker for seat in self._seats], reason)
+                    stop_all([seat.worker for seat in self._seats], reason)
             finally:
                 self._turn.release()
 
@@ -228,7 +230,7 @@ class Supervisor:
         try:
             self.monitor.close()
             self._events.put(None)
-            self._stop([seat.worker for seat in self._seats], "", grace)
+            stop_all([seat.worker for seat in self._seats], "", grace)
         except BaseException:
             self.monitor.close()
             for seat in self._seats:
@@ -279,7 +281,7 @@ class Supervisor:
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            self._stop([worker], reason)
+            stop_all([worker], reason)
         if worker.how_ended is None and worker.link is not None and worker.dismissal is None and not worker.verdict:
             return worker
         with interrupts.put_off():
@@ -318,20 +320,3 @@ class Supervisor:
     def _refuse_if_closed(self) -> None:
         if self.monitor.closed:
             raise RuntimeError("The workers are closed. Make a new pool to go on.")
-
-    def _stop(self, workers: Sequence[Worker], reason: str, grace: float = 2.0) -> None:
-        links = [worker.link for worker in workers if worker.link is not None]
-        try:
-            for worker in workers:
-                if worker.how_ended is None and worker.link is not None:
-                    worker.dismissal = reason
-                    worker.call_off()
-                    # One that is still setting up has nothing to close, and can't be hurried.
-                    worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
-            deadline = monotonic() + (min(grace, 0.3) if any(worker.busy for worker in workers) else grace)
-            links = [link for link in links if not link.join(max(0.0, deadline - monotonic()))]
-        finally:
-            for link in links:
-                link.kill()
-        for link in links:
-            link.join(2.0)

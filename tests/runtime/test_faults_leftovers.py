@@ -51,7 +51,7 @@ time.sleep(2)
         segments |= set(os.listdir("/dev/shm")) - {Path(m.path).name for each in ours for m in each.memory_maps()}
         try:
             assert len(ours) == 1 + 4 * 5
-            kernel.kill() if end == "kill" else kernel.restart(now=True)
+            kernel.kill() if end == "kill" else kernel.restart()
             assert gone(ours, patience(3))
         finally:
             for process in still_running([bystander, *ours]):

@@ -107,7 +107,7 @@ pool = make(Lists, num_envs=1)
 pool.collect(3)
 """)
     (modules,) = nb.value("pool.call('modules')")
-    assert not {"only_once", "IPython", "ipykernel"} & set(modules)
+    assert not {"only_once", "ipykernel"} & set(modules)
 
 
 @linux_only

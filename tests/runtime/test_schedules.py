@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -32,6 +33,12 @@ def _interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@functools.cache
+def _holds_state(filename):
+    """Leaves out the thousands of places at which a message is only being pickled."""
+    return re.search(r"nbrollout/(?!transfer|spaces)|multiprocess|threading|contextlib|weakref", filename) is not None
+
+
 def interrupted_at(point, call, results):
     """Signals at the nth place where Python looks for one: as a function begins, or C returns. False if too late."""
     places = itertools.count()
@@ -39,7 +46,7 @@ def interrupted_at(point, call, results):
     def profile(frame, event, _):
         if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
             return  # Raised from here it would skip the generator's `finally`, which no real signal does.
-        if event in ("call", "c_return") and frame.f_code is not interrupted_at.__code__ and next(places) == point:
+        if event in ("call", "c_return") and _holds_state(frame.f_code.co_filename) and next(places) == point:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
@@ -83,7 +90,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
             "set_attr": lambda: pool.set_attr("cargo", cargo + point),
         }
         # Inline, the worker's own code adds thousands of points.
-        for point in itertools.count(0, 7 if backend == "inline" else 1 if backend == "spawn" else 3):
+        for point in itertools.count(0, {"spawn": 1, "thread": 5, "inline": 11}[backend]):
             action = point % 3
             pool.policy.set_flat(ledger.weights_for(action))
             if not interrupted_at(point, calls[call], []):
@@ -110,7 +117,7 @@ def test_an_interrupt_at_any_point_of_starting_or_closing_leaves_nothing():
     before, threads = set(psutil.Process().children()), len(ours())
     make = functools.partial(nbr.RolloutPool, ledger.Ledger, num_envs=1, progress=False)
     make().close()
-    for point in itertools.count(0, 97):
+    for point in itertools.count(0, 31):
         if not interrupted_at(point, make, []):
             break
         gc.collect(1)
@@ -138,6 +145,24 @@ def test_an_interrupt_while_a_dropped_pool_closes_still_stops_the_caller():
         del pool
         time.sleep(30)
     assert gone([worker])
+
+
+@pytest.mark.slow
+def test_a_stuck_thread_times_out_and_is_left_to_run_on(tmp_path):
+    class Waits(ledger.Ledger):
+        def spring(self, trap):
+            trap.unlink()
+            while not (tmp_path / "released").exists():
+                time.sleep(0.01)
+
+    (trap := tmp_path / "trap").touch()
+    with nbr.RolloutPool(lambda: Waits(str(trap)), ledger.always(1), num_envs=1, backend="thread", timeout=1) as pool:
+        try:
+            with pytest.raises(nbr.WorkerTimeout, match="in spring"):
+                pool.collect(30)
+            ledger.Auditor().check(pool.collect(30), 30, 1)
+        finally:
+            (tmp_path / "released").touch()
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

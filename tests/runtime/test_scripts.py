@@ -48,10 +48,24 @@ def test_a_script_with_no_main_guard_runs_once(tmp_path, way):
 
 @pytest.mark.slow
 def test_a_test_module_with_no_main_guard_runs_once(tmp_path):
-    (tmp_path / "test_work.py").write_text(BODY.format(backend="auto") + "def test_it(): assert total() == 20")
+    body = BODY.replace('Doubled(gym.make("CartPole-v1"))', "gym.make('CartPole-v1')")
+    (tmp_path / "test_work.py").write_text(body.format(backend="auto") + "def test_it(): assert total() == 10")
     done = python(tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider")
     assert done.returncode == 0, done.stdout
     assert (tmp_path / "runs").read_text() == "top level\n"
+
+
+@pytest.mark.slow
+def test_a_module_that_starts_workers_as_it_is_imported_does_not_start_them_without_end(tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import gymnasium as gym, nbrollout as nbr\n"
+        "with open('runs', 'a+') as file: file.write('x'); assert file.tell() < 4\n"
+        "def make(): return gym.make('CartPole-v1')\n"
+        "other = nbr.RolloutPool('CartPole-v1', num_envs=1)"
+    )
+    done = python(tmp_path, "-c", "import work; work.nbr.RolloutPool(work.make, num_envs=1)")
+    assert "importing it starts workers again. Move the lines of 'work'" in done.stderr
+    assert (tmp_path / "runs").read_text() == "xx"
 
 
 OPEN_POOLS = """
