@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 
 from nbrollout import transfer
@@ -13,7 +14,7 @@ _LONGEST_TEXT = 20_000
 
 
 def is_plumbing(filename: str) -> bool:
-    return filename.startswith((_PACKAGE, "<frozen ")) or filename == traceback.__file__.replace("traceback", "threading")
+    return filename.startswith((_PACKAGE, "<frozen ")) or filename == threading.__file__
 
 
 def original_of(error: BaseException) -> BaseException:

@@ -15,7 +15,7 @@ _BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
 
 
 class Outlet:
-    """The worker's one way out. Printed lines go ahead of the next packet, so they show in the cell that caused them."""
+    """The worker's one way out. Printed lines go ahead of the next packet, to show in the cell that caused them."""
 
     def __init__(self, write: Callable[[Packet], None]) -> None:
         self._write = write
