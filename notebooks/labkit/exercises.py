@@ -259,5 +259,6 @@ def _leak_per_step(answer: Answer) -> None:
             "That is steps per byte. Fit memory against steps.": 1 / (leak or np.inf),
         }
         # A fitted slope of zero is only nearly so.
-        result = numbers(call(answer, steps, memory)).round(5)
+        result = numbers(call(answer, steps, memory))
+        result = np.where(abs(result) < 1e-4, 0.0, result)
         compare(result, leak, mistakes, f"a worker that warms up for 2,000 steps and leaks {leak:g} bytes a step")

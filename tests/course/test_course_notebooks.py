@@ -1,0 +1,158 @@
+"""Each notebook as shipped, from top to bottom in a real kernel, in a folder that `nbrollout lab` filled."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+import pytest
+from course_files import NOTEBOOKS, cells
+
+from nbrollout.cli import main
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+# What the tests' own surroundings hide from a notebook.
+UNSET = ("PYTEST_CURRENT_TEST", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER", "TF_CPP_MIN_LOG_LEVEL", "MPLBACKEND")
+SMALL_HUB = {"NBROLLOUT_MAX_WORKERS": "1", "CPU_LIMIT": "1", "MEM_LIMIT": "2G"}
+ONE_CPU = "import os\nif hasattr(os, 'sched_setaffinity'): os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+
+
+def slow(test):
+    return pytest.mark.slow(pytest.mark.timeout(900)(test))
+
+
+@dataclass
+class Ran:
+    outputs: dict
+    facts: dict
+
+    def shown(self, cell, kind="text/plain"):
+        return "".join(each.get("data", {}).get(kind, "") for each in self.outputs[cell])
+
+    def printed(self, cell, stream="stdout"):
+        return "".join(each.text for each in self.outputs[cell] if each.get("name") == stream)
+
+    @property
+    def pictures(self):
+        return [cell for cell in self.outputs if self.shown(cell, "image/png")]
+
+    @property
+    def complaints(self):
+        text = "".join(self.printed(cell, "stderr") + self.printed(cell) for cell in self.outputs)
+        return re.findall(r".*(?:Warning|WARNING|error:|\b[IWE]0000).*", text)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(number, facts, *, env=None, before="", after_cell=None):
+        assert main(["lab", str(tmp_path), "--copy-only"]) == 0
+        notebook = nbformat.read(tmp_path / NOTEBOOKS[number - 1].name, 4)
+        for name, source in (after_cell or {}).items():
+            at = [cell.id for cell in notebook.cells].index(name)
+            notebook.cells.insert(at + 1, nbformat.v4.new_code_cell(source))
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(before))
+        report = f"import json\nprint(json.dumps(dict({facts}), default=lambda value: value.tolist()))"
+        notebook.cells.append(nbformat.v4.new_code_cell(report))
+        environ = {name: value for name, value in os.environ.items() if name not in UNSET}
+        environ |= {"IPYTHONDIR": str(tmp_path / "ipython"), **(env or {})}
+        nbclient.NotebookClient(notebook, timeout=600, startup_timeout=120).execute(cwd=str(tmp_path), env=environ)
+        outputs = {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
+        return Ran(outputs, json.loads(Ran(outputs, {}).printed(notebook.cells[-1].id)))
+
+    return run
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_is_valid_bare_and_links_to_what_exists(path):
+    notebook = json.loads(path.read_text("utf-8"))
+    nbformat.validate(notebook)
+    assert notebook["metadata"]["kernelspec"]["name"] == "python3"
+    for cell in cells(path):
+        assert not cell.get("outputs") and cell.get("execution_count") is None
+        if cell["cell_type"] == "markdown":
+            assert all((path.parent / link).is_file() for link in re.findall(r"\]\((.+?)\)", cell["source"]))
+
+
+def test_every_notebook_has_a_run_below():
+    runs = [name for name in globals() if re.match(r"test_\d_", name)]
+    assert [name[5] for name in runs] == [path.name[1] for path in NOTEBOOKS]
+
+
+@slow
+def test_1_the_agent_learns_to_balance_and_is_replayed(run):
+    ran = run(1, "before=before.returns.mean(), after=after.returns.mean()")
+    assert ran.facts["before"] < 50 and ran.facts["after"] > 400
+    assert "CartPole-v1" in ran.shown("pool", "text/html")
+    assert "data:image/gif" in ran.shown("replay", "text/html")
+    assert ran.pictures == ["after"] and not ran.complaints
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, a fork crashes or doesn't exist.")
+def test_2_fork_hangs_and_spawn_fails_on_one_cpu_and_nothing_is_left(run):
+    ran = run(
+        2,
+        "left=left, same=in_workers == [count_right_pushes(seed) for seed in range(4)], engines=list(rates)",
+        env=SMALL_HUB,
+        before=ONE_CPU,
+        after_cell={"spawn": "left = [child.cmdline() for child in psutil.Process().children(recursive=True)]"},
+    )
+    assert "finished" in ran.shown("fork-plain")
+    assert "HUNG" in ran.shown("fork") and "tensorflow" in ran.shown("fork")
+    assert "FAILED" in ran.shown("spawn") and "count_right_pushes" in ran.shown("spawn")
+    assert "Error" in ran.printed("by-value")
+    assert ran.facts == {"left": [], "same": True, "engines": ["tensorflow", "litert"]}
+    assert ran.pictures == ["engines"]
+
+
+@slow
+def test_3_the_rover_finds_the_spring(run):
+    ends = "np.array([episode.observations[-1] for episode in after])"
+    facts = f"before=before.returns.mean(), real=true_returns.mean(), misses=np.hypot(*({ends} - 0.6).T)"
+    ran = run(3, facts, env=SMALL_HUB)
+    assert ran.facts["before"] < 10 and ran.facts["real"] > 20
+    assert sum(miss < 0.3 for miss in ran.facts["misses"]) >= 20
+    assert "data:image/gif" in ran.shown("replay", "text/html")
+    assert ran.pictures == ["map", "paths"] and not ran.complaints
+
+
+@slow
+def test_4_cem_stalls_on_the_ridge_and_both_swing_the_acrobot_up(run):
+    facts = "cem=ridge(stalled), cma=ridge(strategy.mean), returns=[each.mean() for each in held_out.values()]"
+    ran = run(4, f"{facts}, marks=labkit.marks(), tensorflow='tensorflow' in __import__('sys').modules")
+    assert ran.facts["cem"] < -10 and ran.facts["cma"] > -0.1
+    assert min(ran.facts["returns"]) > -120
+    assert list(ran.facts["marks"].values()) == ["unanswered"] * 3 and not ran.facts["tensorflow"]
+    assert len(ran.pictures) == 3 and not ran.complaints
+
+
+@slow
+def test_5_reinforce_and_ppo_learn_and_a_merged_done_flag_shows(run):
+    facts = "reinforce=reinforce_returns.mean(), ppo=ppo_returns.mean(), values=estimates, marks=labkit.marks()"
+    ran = run(5, facts, env=SMALL_HUB)
+    assert ran.facts["reinforce"] > 120 and ran.facts["ppo"] > 400
+    assert ran.facts["values"] == pytest.approx({"terminated only": 50, "either flag": 1 / (1 - 0.98 * 0.95)}, abs=0.2)
+    assert "agrees: True" in ran.printed("library")
+    assert list(ran.facts["marks"].values()) == ["unanswered"] * 4
+    assert len(ran.pictures) == 5 and not ran.complaints
+
+
+@slow
+def test_6_a_killed_worker_is_replaced_and_the_leak_is_found_under_a_cap(run):
+    ran = run(
+        6,
+        "counts=counts, leaks=[leak_per_step(*each) for each in runs.values()], "
+        "peaks=[memory.max() for _, memory in runs.values()], restarts=pool.workers[0].restarts, first=batch.first[0]",
+        env=SMALL_HUB,
+    )
+    assert ran.facts["counts"] == [1] and "allows one worker" in ran.printed("workers")
+    assert ran.facts["restarts"] == 1 and all(ran.facts["first"])
+    assert "SIGKILL" in ran.printed("kill", "stderr") and "as before: True" in ran.printed("kill")
+    assert "time.sleep(3600)" in ran.printed("hang")
+    healthy, leaking, _ = ran.facts["leaks"]
+    assert abs(healthy) < 2500 and 6000 < leaking < 14_000
+    assert ran.facts["peaks"][2] < 0.85 * ran.facts["peaks"][1]
+    assert len(ran.pictures) == 5
