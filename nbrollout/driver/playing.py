@@ -40,7 +40,8 @@ class Playing:
             for jobs, (found, seconds) in supervisor.spread(map(task, chunks)):
                 results.update(zip(jobs, found))
                 self._pace = sort, seconds / len(jobs)
-                supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
+                if not rules.render:  # A replay is often cut short, and would look like a collapse on the chart.
+                    supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
                 if held > rules.most_bytes * supervisor.size and len(results) < count:
                     raise ValueError(

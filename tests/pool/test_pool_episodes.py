@@ -103,6 +103,14 @@ def test_rendered_episode_is_an_animation(tmp_path):
         assert gif.size == (600, 400) and gif.n_frames > 1
 
 
+def test_a_replay_stays_off_the_chart_of_returns(monkeypatch):
+    pool, charted = cartpole(), []
+    monkeypatch.setattr(pool._supervisor.monitor, "add_returns", charted.extend)
+    pool.episodes(1, render=True, max_steps=2)
+    pool.episodes(1, max_steps=3)
+    assert charted == [3]
+
+
 def test_rendering_a_factory_says_how():
     with pytest.raises(ValueError, match='render_mode="rgb_array"'):
         inline(lambda: gym.make("CartPole-v1")).episodes(1, render=True)
