@@ -101,7 +101,7 @@ def with_new_weights(work: str, make: Any, head: Any, repeats: int) -> Row:
 
 def rows(quick: bool) -> Iterator[Row]:
     repeats = 3 if quick else 7
-    yield from cartpole(repeats)
+    yield from cartpole(3 * repeats)
     cheetah = partial(gym.make, "HalfCheetah-v5")
     yield with_new_weights("HalfCheetah-v5, 256×256", cheetah, nbr.Gaussian(setups.mlp(17, 256, 6)), repeats)
     yield with_new_weights("Seaquest, Atari CNN", setups.seaquest, nbr.Categorical(setups.atari_cnn(18)), repeats)

@@ -1,6 +1,7 @@
 """`ParallelVectorEnv` beside other vector envs: steps per second, and the time from nothing to the first steps."""
 
 import contextlib
+import importlib
 import itertools
 import subprocess
 import sys
@@ -75,14 +76,16 @@ def take(envs: Any, actions: Iterator[np.ndarray], count: int) -> None:
 
 
 def start_rows(quick: bool) -> Iterator[Row]:
-    """One run gives all the step counts: the clock is read as it passes each."""
-    counts = STEP_COUNTS[:2] if quick else STEP_COUNTS
-    labels = {"nbrollout": "nbrollout"} | {f"Async with {context}": context for context in CONTEXTS}
-    runs = [{label: timed_run(how, counts) for label, how in labels.items()} for _ in range(1 if quick else 3)]
-    for at, count in enumerate(counts):
-        times = {label: float(np.median([run[label][at] for run in runs])) for label in labels}
+    """One run gives several step counts: the clock is read as it passes each. Short runs are repeated more often."""
+    plans = [STEP_COUNTS[:2]] if quick else [STEP_COUNTS[:2]] * 8 + [STEP_COUNTS] * 3
+    labels = {"nbrollout": "nbrollout", "nbrollout with its import": "unloaded"}
+    labels |= {f"Async with {context}": context for context in CONTEXTS}
+    runs = [{label: timed_run(how, counts) for label, how in labels.items()} for counts in plans]
+    for at, count in enumerate(plans[-1]):
+        reached = [run for run, counts in zip(runs, plans) if count in counts]
+        times = {label: float(np.median([run[label][at] for run in reached])) for label in labels}
         ours = times.pop("nbrollout")
-        peer = min(times, key=times.__getitem__) if count else "Async with fork"
+        peer = min((f"Async with {context}" for context in CONTEXTS[: 3 if count else 1]), key=times.__getitem__)
         theirs = times.pop(peer)
         work = f"{ENVS} × {short(SEAQUEST)}, start to " + (f"step {count:,}" if count else "first reset")
         if count:
@@ -103,10 +106,12 @@ def timed_run(how: str, counts: tuple[int, ...]) -> list[float]:
 def run_here(how: str, counts: list[int]) -> list[float]:
     import ale_py  # noqa: F401  # A notebook has imported it by then, and forked workers inherit it.
 
+    if how == "nbrollout":
+        importlib.import_module("nbrollout.vector")  # Before the clock starts, like Gymnasium's own.
     made = []
 
     def start() -> None:
-        if how == "nbrollout":
+        if how not in CONTEXTS:
             made.append(nbr.make_vec(SEAQUEST, ENVS))
         else:
             made.append(gym.make_vec(SEAQUEST, ENVS, "async", {"context": how}))

@@ -93,6 +93,8 @@ class Layout:
 
     def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
         """The leaves of a nested value, each checked."""
+        if self.is_single:
+            return [self.leaves[0].fit(value, what, lead)]
         return [leaf.fit(self._part(value, leaf, what), what, lead) for leaf in self.leaves]
 
     def fit_actions(self, value: Any, what: str, count: int) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from typing import Any
 
 from nbrollout.lockstep.line import ANSWER, END, ORDER, Line
 from nbrollout.lockstep.session import IDLE_MILLISECONDS, Session, SharedStep
+from nbrollout.lockstep.waiter import Waiter
 from nbrollout.place import Task
 from nbrollout.runtime.seat import Ticket
 from nbrollout.runtime.supervisor import TRIES, Supervisor
@@ -38,6 +39,7 @@ class Overdue(Exception):
 class _Hand:
     index: int
     line: Line | None = None
+    wait: Any = None
     ticket: Ticket | None = None
     session: int = 0
     """The first order of the session that `ticket` stands for; 0 if it stands for the task itself."""
@@ -60,10 +62,12 @@ class Crew:
         self._may_watch = False
         self._received_at = self._waited = 0.0
 
-    def connect(self, lines: Sequence[Line], *, may_watch: bool) -> None:
-        self._may_watch = may_watch
+    def connect(self, lines: Sequence[Line], *, cpus: int) -> None:
+        """Nobody stays awake for a token unless each worker has one of `cpus`; the caller, unless it has one too."""
+        self._may_watch = max(2, len(lines)) <= cpus
         for hand, line in zip(self._hands, lines):
             hand.line = line
+            hand.wait = Waiter(line.is_ready, True).wait if len(lines) < cpus else line.is_ready
 
     def settle(self) -> None:
         """Waits out the tasks that were given up on. After this no worker touches shared memory unasked."""
@@ -179,7 +183,7 @@ class Crew:
             wait = 0.0 if was_done else _POLL_MILLISECONDS
             if deadline != math.inf:
                 wait = min(wait, max(0.0, 1000 * (deadline - monotonic())))
-            if line.is_ready(wait):
+            if hand.wait(wait):
                 number, size = ANSWER.unpack(line.incoming.read(ANSWER.size))
                 if number == (hand.session if size == END else hand.number):
                     return int(size)

@@ -132,8 +132,8 @@ class Engine:
         if self._lines:
             self._board = Board(blueprint, self._lines[0].memory)
             # Under a quota, watching would use up time that the envs need, whichever CPU it is on.
-            is_roomy = max(2, len(self._workers)) <= limits.cpus() == len(os.sched_getaffinity(0))  # type: ignore[attr-defined]
-            self._crew.connect(self._lines, may_watch=is_roomy)
+            cpus = limits.cpus()
+            self._crew.connect(self._lines, cpus=cpus if cpus == len(os.sched_getaffinity(0)) else 0)  # type: ignore[attr-defined]
 
     def begin_reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> None:
         frozen = {index: tasks.freeze(each, "options") for index, each in keywords.items()}

@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from nbrollout import system
 from nbrollout.lockstep.line import ANSWER, END, ORDER, Line
+from nbrollout.lockstep.waiter import Waiter
 from nbrollout.place import Place
 
 IDLE_MILLISECONDS = 50
 """Well under the least `timeout`, so that waiting is never taken for hanging. Starting again costs about 1% of it."""
-_WATCH_SECONDS = 200e-6
-_MOST_SKIPS = 512
 
 
 class SharedStep(NamedTuple):
@@ -44,9 +42,9 @@ class Session:
 
     def run(self, place: Place) -> Overflow | None:
         line: Line = place.service.line
-        meter, waiter, due = place.meter, _Waiter(line, self.may_watch), self.first
+        meter, waiter, due = place.meter, Waiter(line.is_ready, self.may_watch), self.first
         try:
-            while waiter.wait():
+            while waiter.wait(IDLE_MILLISECONDS):
                 number, size, *fields = ORDER.unpack(line.incoming.read(ORDER.size))
                 if number < due:
                     continue
@@ -65,27 +63,3 @@ class Session:
             return None
         finally:
             line.outgoing.write(ANSWER.pack(self.first, END))
-
-
-class _Waiter:
-    """Waking a sleeping CPU can take longer than a cheap env's step, so where orders follow each other closely the
-    worker watches for the next for a moment. It offers its CPU to others all the while, and each time that watching
-    was in vain, as it is when the caller or anyone else needs that CPU, it goes without for four times as long.
-    """
-
-    def __init__(self, line: Line, may_watch: bool) -> None:
-        self._is_ready, self._may_watch = line.is_ready, may_watch
-        self._skips_left = self._penalty = 1
-
-    def wait(self) -> bool:
-        if self._skips_left:
-            self._skips_left -= self._may_watch
-        else:
-            deadline = perf_counter() + _WATCH_SECONDS
-            while perf_counter() < deadline:
-                if self._is_ready(0):
-                    self._penalty -= self._penalty > 0
-                    return True
-                system.give_way()
-            self._skips_left, self._penalty = self._penalty, min(4 * self._penalty + 1, _MOST_SKIPS)
-        return bool(self._is_ready(IDLE_MILLISECONDS))

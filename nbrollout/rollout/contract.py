@@ -33,7 +33,7 @@ def reset(env: Any, **options: Any) -> tuple[Any, Any]:
         if "reset() got an unexpected keyword" in text or ("(expected 2" in text and _is_from_wrapper(error)):
             raise TypeError(_OLD_RESET) from error
         raise
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+    if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
         raise TypeError(_OLD_RESET)
     return result[0], result[1]
 
@@ -59,7 +59,7 @@ def _is_from_wrapper(error: BaseException) -> bool:
 
 
 def as_reward(value: Any) -> float:
-    if isinstance(value, np.number | int):
+    if isinstance(value, (float, np.number, int)):
         return float(value)
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":

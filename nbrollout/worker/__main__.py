@@ -1,5 +1,6 @@
 """`python -m nbrollout.worker`: where every process comes from, so that none imports the user's `__main__`."""
 
+import gc
 import sys
 
 from nbrollout import system
@@ -10,8 +11,11 @@ def _main(arguments: list[str]) -> None:
         case ["serve", work, control]:
             connections = system.connection(int(work)), system.connection(int(control))
             system.tether()
+            gc.disable()  # Imports make many objects and little garbage.
             from nbrollout.worker import process
 
+            gc.freeze()
+            gc.enable()
             process.run(*connections)
         case ["fork", socket, idle_seconds, *modules]:
             system.tether()
