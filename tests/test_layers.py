@@ -23,15 +23,36 @@ LAYERS = [
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
+def files():
+    """What each file imports from the package, also inside functions. The public names at the top are left out."""
+    paths = {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in ROOT.rglob("*.py")
+    }
+    del paths["__init__"]
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "nbrollout":
+                module = node.module.split(".")[1:]
+                for alias in node.names:
+                    options = [".".join([*module, alias.name]), ".".join(module)]
+                    found[name].update([each for each in options if each in paths][:1])
+    return found
+
+
 def imports():
     found = {}
-    for path in ROOT.rglob("*.py"):
-        part = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and part != "__init__" and node.module.split(".")[0] == "nbrollout":
-                names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                found.setdefault(part, set()).update(set(names) - {part, "__version__", *nbrollout.__all__})
+    for name, others in files().items():
+        part = name.split(".")[0]
+        found.setdefault(part, set()).update({other.split(".")[0] for other in others} - {part})
     return found
+
+
+def test_no_file_imports_itself_by_way_of_others():
+    found = files()
+    found["learn"].clear()  # A learner imports from its package what a copy of it in a cell would.
+    assert "policy.differentiable" in found["policy.heads"]
+    assert len(list(graphlib.TopologicalSorter(found).static_order())) == len(found)
 
 
 def test_imports_run_downward_with_no_cycle():

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.policy import heads
+from nbrollout.policy.mlp import NumpyMLP
+from nbrollout.policy.plan import read_log_std
+from nbrollout.policy.weights import trainable_weights
 from nbrollout.spaces import leaves_of
 
 
@@ -19,12 +21,12 @@ def trainable_variables(policy: Any, *networks: Any) -> list[Any]:
 
     from nbrollout.policy import differentiable
 
-    if any(isinstance(each, heads.NumpyMLP) for each in networks):
+    if any(isinstance(each, NumpyMLP) for each in networks):
         raise TypeError("The critic is a NumpyMLP, which gives no gradients. Use a Keras model, or leave it out.")
-    found = [weight for net in (policy.net, *networks) for weight in heads.trainable_weights(net)]
+    found = [weight for net in (policy.net, *networks) for weight in trainable_weights(net)]
     if differentiable.reads_log_std(policy):
         if not hasattr(policy.log_std, "assign"):
-            start = np.resize(heads.read_log_std(policy.log_std), policy.action_space.shape)
+            start = np.resize(read_log_std(policy.log_std), policy.action_space.shape)
             policy.log_std = keras.Variable(start, dtype="float32", name="log_std")
         found += [policy.log_std] * policy.log_std.trainable
     return list({id(each): each for each in found}.values())

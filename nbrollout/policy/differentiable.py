@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nbrollout.policy import distributions, heads, norm, plan, sampling
+from nbrollout.policy import distributions, norm, plan, sampling
 from nbrollout.policy.distributions import check_same_rows, rows_of
 from nbrollout.policy.mlp import NumpyMLP
 from nbrollout.policy.networks import Architecture, NetworkSender
 from nbrollout.spaces import Layout, leaves_of
 
 # Beside the heads and not in them, so that a head can still be copied, or sent to a worker.
-_networks: weakref.WeakKeyDictionary[heads.Head, dict[str, NetworkSender]] = weakref.WeakKeyDictionary()
+_networks: weakref.WeakKeyDictionary[Any, dict[str, NetworkSender]] = weakref.WeakKeyDictionary()
 
 
 @tf.autograph.experimental.do_not_convert
@@ -40,7 +40,7 @@ def distribution(head: Any, observations: Any, state: Any) -> distributions.Dist
 
 
 @tf.autograph.experimental.do_not_convert
-def value(head: heads.Head, observations: Any, state: Any) -> Any:
+def value(head: Any, observations: Any, state: Any) -> Any:
     if head.critic is None:
         raise ValueError("This head has no critic. Give it one: critic=, or policy.critic = ...")
     with tf.init_scope():
@@ -51,18 +51,18 @@ def value(head: heads.Head, observations: Any, state: Any) -> Any:
     return tf.reshape(outputs[0], lead)
 
 
-def reads_log_std(head: heads.Head) -> bool:
+def reads_log_std(head: Any) -> bool:
     """Whether it is a Gaussian whose network leaves the log-std to `head.log_std`."""
     return getattr(_settled(head)[1], "log_std", None) is not None
 
 
-def _settled(head: heads.Head) -> tuple[Architecture, sampling.Sampler]:
+def _settled(head: Any) -> tuple[Architecture, sampling.Sampler]:
     architecture = _architecture(head, "network", head.net)
     outputs = architecture.outputs[: len(architecture.outputs) - len(_state_shapes(head))]
     return architecture, plan.sampler_for(head, outputs, architecture.softmax, Layout(head.action_space))
 
 
-def _architecture(head: heads.Head, role: str, net: Any) -> Architecture:
+def _architecture(head: Any, role: str, net: Any) -> Architecture:
     if isinstance(net, NumpyMLP):
         raise TypeError(f"The {role} is a NumpyMLP, which TensorFlow can't differentiate. Use a Keras model.")
     if head.observation_space is None or head.action_space is None:
@@ -78,12 +78,12 @@ def _architecture(head: heads.Head, role: str, net: Any) -> Architecture:
     )
 
 
-def _state_shapes(head: heads.Head) -> list[tuple[int, ...]]:
+def _state_shapes(head: Any) -> list[tuple[int, ...]]:
     with tf.init_scope():
         return [] if head.state is None else [part.shape for part in leaves_of(plan.initial_state(head.state))]
 
 
-def _run(head: heads.Head, architecture: Architecture, observations: Any, state: Any) -> tuple[list[Any], list[Any]]:
+def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -> tuple[list[Any], list[Any]]:
     """The network's outputs with one leading axis, and the sizes of the observations' leading axes."""
     layout, feeds = Layout(head.observation_space), architecture.traced.signature.feeds
     given = [(layout._part(observations, e, "observations"), e.shape, e.name("observations")) for e in layout.leaves]

@@ -1,56 +1,14 @@
 """Heads: how a network's output becomes an action."""
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 
-from nbrollout import checks
-from nbrollout.policy.mlp import NumpyMLP
+from nbrollout.policy import plan
 from nbrollout.policy.norm import RunningNorm
-
-
-def is_network(candidate: Any) -> bool:
-    # Whoever has one of these has imported its library.
-    kinds = [getattr(sys.modules.get(module), name, NumpyMLP) for module, name in _NETWORK_TYPES]
-    return isinstance(candidate, (NumpyMLP, *kinds)) and callable(candidate)
-
-
-_NETWORK_TYPES = (("keras", "Layer"), ("tensorflow", "Module"))
-
-
-def checked_network(name: str, candidate: Any) -> Any:
-    if not (is_network(candidate) or hasattr(candidate, "get_concrete_function")):
-        raise TypeError(
-            f"{name} must be a Keras model, a tf.Module with __call__, or an nbr.NumpyMLP; not {candidate!r:.80}. "
-            "A function that chooses actions itself needs no head: pass it as the policy."
-        )
-    return candidate
-
-
-def trainable_weights(net: Any) -> list[Any]:
-    """In the order of a flat vector."""
-    if isinstance(net, NumpyMLP):
-        return net.weights
-    if hasattr(net, "trainable_weights"):
-        return list(net.trainable_weights)
-    if not hasattr(net, "trainable_variables"):
-        raise TypeError("A bare tf.function doesn't list its weights. Make it the __call__ of a tf.Module.")
-    # tf.Module doesn't look inside Keras 3 layers.
-    layer = getattr(sys.modules.get("keras"), "Layer", ())
-    inside = [
-        each for part in net._flatten(predicate=lambda x: isinstance(x, layer)) for each in part.trainable_weights
-    ]
-    return list({id(each): each for each in [*net.trainable_variables, *inside]}.values())
-
-
-def _assign(weights: list[Any], parts: list[np.ndarray]) -> None:
-    for weight, part in zip(weights, parts):
-        if isinstance(weight, np.ndarray):
-            weight[...] = part.reshape(weight.shape)
-        else:
-            weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))
+from nbrollout.policy.sampling import Sampler
+from nbrollout.policy.weights import assign, checked_network, trainable_weights
 
 
 class Head:
@@ -90,10 +48,14 @@ class Head:
             raise ValueError("The vector holds NaN or infinity. The network was left as it was.")
         parts = np.split(vector, np.cumsum(sizes)[:-1])
         try:
-            _assign(weights, parts)
+            assign(weights, parts)
         except KeyboardInterrupt:  # Half of one network and half of another would be neither.
-            _assign(weights, parts)
+            assign(weights, parts)
             raise
+
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        """The arithmetic that workers are to run, with the head's settings as they are now."""
+        raise NotImplementedError
 
     def _built_weights(self) -> list[Any]:
         weights = trainable_weights(self.net)
@@ -148,6 +110,9 @@ class Categorical(_Stochastic):
             raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
         self.from_logits = from_logits
 
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        return fit.categorical(self.from_logits)
+
 
 class _Normal(_Stochastic):
     def __init__(
@@ -161,7 +126,7 @@ class _Normal(_Stochastic):
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         self.log_std = log_std
-        read_log_std(log_std)
+        plan.read_log_std(log_std)
 
 
 class Gaussian(_Normal):
@@ -173,11 +138,17 @@ class Gaussian(_Normal):
 
     __module__ = "nbrollout"
 
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        return fit.gaussian(self.log_std, squashed=False)
+
 
 class SquashedGaussian(_Normal):
     """A `Gaussian` whose samples go through tanh and are then stretched to the Box's bounds."""
 
     __module__ = "nbrollout"
+
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        return fit.gaussian(self.log_std, squashed=True)
 
 
 class EpsilonGreedy(_Stochastic):
@@ -190,7 +161,10 @@ class EpsilonGreedy(_Stochastic):
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         self.epsilon = epsilon
-        read_epsilon(epsilon)
+        plan.read_epsilon(epsilon)
+
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        return fit.epsilon_greedy(self.epsilon)
 
 
 class Deterministic(Head):
@@ -198,15 +172,5 @@ class Deterministic(Head):
 
     __module__ = "nbrollout"
 
-
-def read_log_std(log_std: Any) -> np.ndarray:
-    value = np.array(log_std.numpy() if hasattr(log_std, "numpy") else log_std)
-    if value.dtype.kind not in "iuf":
-        raise TypeError(f"log_std must be a number, an array or a variable, not {log_std!r:.80}.")
-    if not np.isfinite(value).all():
-        raise ValueError(f"log_std holds NaN or infinity: {value}. If it is trained, lower the learning rate.")
-    return value.astype(np.float64)
-
-
-def read_epsilon(epsilon: Any) -> float:
-    return checks.number("epsilon", epsilon.numpy() if hasattr(epsilon, "numpy") else epsilon, least=0, most=1)
+    def _sampler(self, fit: plan.Fit) -> Sampler:
+        return fit.deterministic()

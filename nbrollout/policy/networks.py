@@ -10,9 +10,10 @@ import numpy as np
 
 from nbrollout import transfer
 from nbrollout.errors import warn
-from nbrollout.policy import heads, signature
+from nbrollout.policy import signature
 from nbrollout.policy.engine import FlatLayout, ModelUpdate, Program, WeightsUpdate
 from nbrollout.policy.mlp import MlpProgram, NumpyMLP
+from nbrollout.policy.weights import is_network, trainable_weights
 from nbrollout.spaces import Layout, leaves_of
 
 
@@ -197,7 +198,7 @@ class NetworkSender:
 
 def _trainable(net: Any, variables: Sequence[Any]) -> FlatLayout:
     numbers = {id(variable): at for at, variable in enumerate(variables)}
-    listed = heads.trainable_weights(net) if heads.is_network(net) else []
+    listed = trainable_weights(net) if is_network(net) else []
     return tuple((numbers.get(id(getattr(each, "_value", each))), math.prod(each.shape)) for each in listed)
 
 

@@ -16,11 +16,12 @@ from nbrollout.policy.holder import PolicyUpdate
 from nbrollout.policy.mlp import NumpyMLP
 from nbrollout.policy.networks import Architecture, NetworkSender, NetworkVersion
 from nbrollout.policy.plan import Plan, initial_state, sampler_for
+from nbrollout.policy.weights import checked_network, is_network
 from nbrollout.spaces import Layout, leaves_of
 
 
 def as_policy(policy: Any) -> Any:
-    if heads.is_network(policy):
+    if is_network(policy):
         return heads.Deterministic(policy)
     if isinstance(policy, type) and issubclass(policy, heads.Head):
         raise TypeError(f"The policy is the class {policy.__name__}. Give it a network: nbr.{policy.__name__}(net).")
@@ -116,7 +117,7 @@ class PolicySender:
 
     def _head(self, head: heads.Head, observations: Layout, actions: Layout) -> dict[str, Any]:
         state = initial_state(head.state)
-        net = heads.checked_network("net", head.net)
+        net = checked_network("net", head.net)
         actor = self._actor.snapshot(net, observations, state, is_critic=False)
         outputs = _without_state(actor.architecture, state)
         names = actor.architecture.traced and actor.architecture.traced.names
@@ -125,9 +126,7 @@ class PolicySender:
         sampler = sampler_for(head, outputs, actor.architecture.softmax, actions)
         critic = None
         if head.critic is not None:
-            critic = self._critic.snapshot(
-                heads.checked_network("critic", head.critic), observations, state, is_critic=True
-            )
+            critic = self._critic.snapshot(checked_network("critic", head.critic), observations, state, is_critic=True)
             if math.prod(shape := critic.architecture.outputs[0]) != 1:
                 raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
         if self._net() is not net:

@@ -12,6 +12,7 @@ from nbrollout.place import Meter
 from nbrollout.policy import heads, tracing
 from nbrollout.policy.engine import ModelUpdate, Network
 from nbrollout.policy.signature import Signature
+from nbrollout.policy.weights import trainable_weights
 from nbrollout.spaces import Layout
 
 
@@ -32,7 +33,7 @@ class ModelSlot:
     @contextlib.contextmanager
     def candidates(self, rows: np.ndarray) -> Iterator[Callable[[Sequence[int]], Network]]:
         head = heads.Deterministic(self._receiver.value)
-        weights = heads.trainable_weights(head.net)
+        weights = trainable_weights(head.net)
         own = [weight.numpy() for weight in weights]
         try:
             head.set_flat(rows[0])

@@ -6,11 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from nbrollout.transfer.caches import Caches
-    from nbrollout.transfer.streams import Streams
+from typing import Any
 
 Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave the object to pickle.
 
@@ -88,12 +84,12 @@ class Opening:
     """One load of a parcel."""
 
     at_home: bool
-    streams: Streams | None
+    streams: Any  # A `Streams`, if carried generators are to be replaced.
     refill: bool
     watched: bool  # By a `Receiver`, which keeps this object for as long as it keeps the copy.
     blobs: Mapping[bytes, bytes]
     values: Sequence[Any]
-    caches: Caches | None = None
+    caches: Any = None
     fills: list[tuple[Filling, Callable[[], None]]] = field(default_factory=list)
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # Run once every cycle is complete.
 
