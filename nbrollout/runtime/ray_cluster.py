@@ -1,6 +1,7 @@
 """The user's Ray cluster: joining it, and reserving a CPU on it for each worker.
 
-Most of Ray's functions start a cluster if there is none, so each call of one follows a look at `session`.
+Most of Ray's functions start a cluster if there is none, and can crash the process while `ray.shutdown()` runs. So a
+background thread calls one only while it holds `steady`, and has seen under it that its `session` still stands.
 """
 
 import contextlib
@@ -18,6 +19,9 @@ try:
     import ray
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('backend="ray" needs Ray. Run: pip install "nbrollout[ray]"', name="ray") from error
+
+steady = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
+"""Ray's own lock, which `ray.shutdown` takes. Never wait for a worker while holding it."""
 
 _PLACEMENT_SECONDS = 20.0
 _REPORT_SECONDS = 0.5
@@ -54,7 +58,7 @@ def connect() -> None:
 
 def session() -> object | None:
     """Differs after each `ray.init`, and is None after `ray.shutdown`."""
-    with contextlib.suppress(Exception):  # It is being shut down.
+    with steady, contextlib.suppress(Exception):  # It is still being opened.
         if ray.is_initialized():
             context = ray.runtime_context.get_runtime_context()  # Unlike its alias in `ray`, it starts nothing.
             return context.get_job_id(), context.get_node_id()
@@ -94,22 +98,26 @@ def reserve(crew: object, index: int, *, gpu: bool, is_replacement: bool, check:
     On a full cluster a worker shares a CPU that this process already holds, as local workers would. That lets a cell
     run again while its old pool lives, and lets a pool go on when it has lost a node.
     """
-    check()
-    slot = Slot(ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [crew])
+    with steady:
+        check()
+        slot = Slot(ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [crew])
     began, limit = time.monotonic(), placement_seconds()
     try:
-        while (report := ray.util.placement_group_table(slot.group)).get("state") != "CREATED":
-            waited = time.monotonic() - began
-            is_full = report.get("stats", {}).get("scheduling_state") in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
-            # A replacement first gives the CPU of the worker before it time to come free.
-            is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
-            if is_full and is_due and not gpu and (shared := _share(crew, slot.session, is_replacement)):
-                release(slot, crew)
-                return shared
-            if is_full and waited > limit:
-                raise _no_room(index, limit, gpu)
+        while True:
+            with steady:
+                check()
+                if (report := ray.util.placement_group_table(slot.group)).get("state") == "CREATED":
+                    break
+                waited, state = time.monotonic() - began, report.get("stats", {}).get("scheduling_state")
+                is_full = state in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
+                # A replacement first gives the CPU of the worker before it time to come free.
+                is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
+                if is_full and is_due and not gpu and (shared := _share(crew, slot.session, is_replacement)):
+                    release(slot, crew)
+                    return shared
+                if is_full and waited > limit:
+                    raise _no_room(index, limit, gpu)
             time.sleep(min(0.01 + waited / 4, 0.5))
-            check()
     except BaseException:
         release(slot, crew)
         raise
@@ -126,10 +134,10 @@ def release(slot: Slot, crew: object) -> None:
             return
         if slot in _slots:
             _slots.remove(slot)
-    if session() == slot.session:
-        with contextlib.suppress(Exception):  # The cluster may be gone, and its reservations with it.
+    with steady, contextlib.suppress(Exception):  # The cluster may be gone, and its reservations with it.
+        if session() == slot.session:
             ray.util.remove_placement_group(slot.group)
-        _released_at = time.monotonic()
+            _released_at = time.monotonic()
 
 
 def is_alive(node: str) -> bool:

@@ -14,7 +14,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -33,6 +33,7 @@ from nbrollout.worker.messages import PULSE_SECONDS, Counters, Greeting, Kind, P
 _START_SECONDS = 300.0
 _LAST_WORDS_SECONDS = 60.0
 """Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
+_ANY = 1 << 30
 _PULSES_PER_SECOND = 200
 """From all workers together."""
 
@@ -136,8 +137,9 @@ class RayLink:
             how, error = "could not be placed", refusal.with_traceback(None)
         except Exception as trouble:
             how, error = f"could not be started or reached ({trouble})", None
-        self._actor = self._files = None
-        self._in_use, self._steps = [], SimpleQueue()
+        with ray_cluster.steady:  # Dropping a handle calls Ray too.
+            self._actor = self._files = None
+            self._in_use, self._steps = [], SimpleQueue()
         self._listener.ended(how, error)
 
     def _live(self, held: contextlib.ExitStack) -> None:
@@ -147,32 +149,32 @@ class RayLink:
         )
         held.callback(ray_cluster.release, slot, crew)
         crew.placed.add(greeting.index)
-        self._check()
-        self._actor = _remote(ray_actor.Host, self._session).options(
-            num_cpus=0,  # The slot holds the CPU, and so can be shared.
-            num_gpus=int(crew.gpu),
-            max_concurrency=4,
-            max_restarts=0,
-            enable_task_events=False,
-            runtime_env={"env_vars": crew.settings},  # Math libraries read these as they load.
-            scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(slot.group),
-        ).remote()  # fmt: skip
+        with self._calling():
+            self._actor = _remote(ray_actor.Host, self._session).options(
+                num_cpus=0,  # The slot holds the CPU, and so can be shared.
+                num_gpus=int(crew.gpu),
+                max_concurrency=4,
+                max_restarts=0,
+                enable_task_events=False,
+                runtime_env={"env_vars": crew.settings},  # Math libraries read these as they load.
+                scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(slot.group),
+            ).remote()  # fmt: skip
         try:
             self._start()
             while True:
                 with contextlib.suppress(Empty):
                     step = self._steps.get(timeout=1.0)
-                    self._check()
-                    step()
-                    del step
+                    with self._calling():
+                        step()
+                        del step
                 self._check()
         except ray.exceptions.RayError as error:
             self._is_dead = True
             self._end_actor()
             self._fetch_last_words()
-            self._check(self._kills)
+            with self._calling(self._kills):
+                is_alive = not self._node or ray_cluster.is_alive(self._node)
             is_death = isinstance(error, ray.exceptions.RayActorError)
-            is_alive = not self._node or ray_cluster.is_alive(self._node)
             raise ray_reports.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
         except BaseException:
             # While native code holds the GIL, the dump that says where can't be sent.
@@ -189,22 +191,30 @@ class RayLink:
         if self._kills > kills_allowed:
             raise Ended("was stopped")
 
-    def _result(self, ref: Any, seconds: float, kills_allowed: int = 0) -> Any:
-        future, deadline = ref.future(), monotonic() + seconds
+    @contextlib.contextmanager
+    def _calling(self, kills_allowed: int = 0) -> Iterator[None]:
+        with ray_cluster.steady:
+            self._check(kills_allowed)
+            yield
+
+    def _result(self, call: Callable[[], Any], seconds: float, kills_allowed: int = 0) -> Any:
+        with self._calling(kills_allowed):
+            future, deadline = call().future(), monotonic() + seconds
         while not future.done():
             with contextlib.suppress(TimeoutError):
                 future.exception(PULSE_SECONDS)
             self._check(kills_allowed)
             if not future.done() and monotonic() > deadline:
                 raise TimeoutError(f"Ray gave no answer in {seconds:g} s")
-        return future.result()
+        with ray_cluster.steady:
+            return _taken(future)
 
     def _start(self) -> None:
-        found = self._result(self._actor.describe.remote(), _START_SECONDS)
+        found = self._result(lambda: self._actor.describe.remote(), _START_SECONDS)
         self.host, self._node = found["host"], found["node"]
         ray_reports.refuse_other_versions(found["host"], found["versions"], self._crew.versions)
-        self._folder = self._result(self._actor.start.remote(self._greeting, Gauge), _START_SECONDS)
-        self._listen()
+        self._folder = self._result(lambda: self._actor.start.remote(self._greeting, Gauge), _START_SECONDS)
+        self._steps.put(self._listen)
 
     def _pause(self) -> float:
         """Seconds between pulses: longer than on one machine, since each costs a call, but well inside `timeout`."""
@@ -222,15 +232,12 @@ class RayLink:
         new_files, self._files = None if files is self._files else files, files
         self._in_use = parts or self._in_use  # Until the reply, so that links which send later find them stored.
         arguments = [each.ref(self._session) if isinstance(each, _Stored) else each for each in (new_files, *parts)]
-        self._check()
         ref = self._actor.give.remote(int(kind), number, *arguments)
         if any(isinstance(each, _Stored) for each in (new_files, *parts)):
-            self._when_done(ref, Future.result)  # Only fetching and unpacking can fail in a living actor.
+            self._when_done(ref, _taken)  # Only fetching and unpacking can fail in a living actor.
 
     def _hear(self, future: Future[ray_actor.News]) -> None:
-        news = future.result()
-        # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
-        vars(future).pop("object_ref", None)
+        news = _taken(future)
         self._usage, self._heard_at = news.usage, monotonic()
         self._show(news.printed)
         for packet in news.packets:
@@ -241,7 +248,6 @@ class RayLink:
             self._listener.received(packet)
         if news.has_stopped:
             raise Ended("was stopped" if self._is_stopping else "ended")
-        self._check()
         self._listen()
 
     def _show(self, entries: ray_journal.Entries) -> None:
@@ -255,21 +261,28 @@ class RayLink:
 
     def _end_actor(self) -> None:
         with contextlib.suppress(Exception):
-            if ray_cluster.session() == self._session:
+            with self._calling(_ANY):
                 ray.kill(self._actor)
-                for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
-                    self._result(self._actor.cancel.remote(0), 2.0, kills_allowed=1 << 30)
+            for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
+                self._result(lambda: self._actor.cancel.remote(0), 2.0, _ANY)
 
     def _fetch_last_words(self) -> None:
+        def ask() -> Any:
+            there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
+            task = _remote(ray_journal.last_words, self._session)
+            return task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
+                self._folder, self._read_to
+            )
+
         if self._folder and not self._is_stopping:
             with contextlib.suppress(Exception):
-                self._check(kills := self._kills)
-                there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
-                task = _remote(ray_journal.last_words, self._session)
-                ref = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
-                    self._folder, self._read_to
-                )
-                self._show(self._result(ref, _LAST_WORDS_SECONDS, kills))
+                self._show(self._result(ask, _LAST_WORDS_SECONDS, self._kills))
+
+
+def _taken(future: Future[Any]) -> Any:
+    # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
+    vars(future).pop("object_ref", None)
+    return future.result()
 
 
 @functools.lru_cache(maxsize=4)

@@ -322,14 +322,31 @@ def test_call_gives_the_same_episodes_when_a_node_is_removed_in_the_middle_of_it
     cluster.second = cluster.add_node()
 
 
-def test_pool_says_when_ray_was_shut_down_and_goes_on_when_it_is_back(cluster, ray):
-    with nbr.RolloutPool(Counting, num_envs=1, backend="ray") as pool:
-        (shutting_down := threading.Timer(0.5, ray.shutdown)).start()
+SHUTTING_DOWN = """
+import os, random, sys, threading
+import pytest, ray
+import nbrollout as nbr
+from nbrollout.runtime import ray_cluster
+
+assert ray_cluster.steady is ray._private.worker._connect_or_shutdown_lock
+sys.setswitchinterval(1e-5)
+random.seed(0)
+with nbr.RolloutPool("CartPole-v1", num_envs=1, backend="ray") as pool:
+    for steps in (1_000_000, 2, 2):
+        (shutting_down := threading.Timer(random.uniform(0.1, 0.5), ray.shutdown)).start()
         with pytest.raises(nbr.WorkerError, match="Ray has been shut down"):
-            pool.collect(1_000_000)
+            while True:
+                pool.collect(steps)
         with pytest.raises(nbr.WorkerError, match="Ray has been shut down"):
             pool.collect(1)
         shutting_down.join()
         assert not ray.is_initialized()
-        ray.init(address=cluster.nodes.address)
-        assert pool.collect(2).observations.ravel().tolist() == [0, 1]
+        ray.init(address=os.environ["RAY_ADDRESS"])
+        print("first:", pool.collect(2).first.ravel().tolist())
+"""
+
+
+def test_pool_says_when_ray_was_shut_down_and_goes_on_when_it_is_back(cluster, ray):
+    script = python(SHUTTING_DOWN, RAY_ADDRESS=cluster.nodes.address)
+    assert script.returncode == 0, script.stderr
+    assert script.stdout.count("first: [True, False]") == 3
