@@ -42,7 +42,7 @@ class Ran:
     @property
     def complaints(self):
         text = "".join(self.printed(cell, "stderr") + self.printed(cell) for cell in self.outputs)
-        return re.findall(r".*(?:Warning|WARNING|error:|\b[IWE]0000).*", text)
+        return re.findall(r".*(?:Warning|WARNING|\berror:|\b[IWE]0000).*", text)
 
 
 @pytest.fixture
