@@ -49,11 +49,7 @@ def converted(traced: tracing.Traced) -> LiteProgram:
 
 
 def _refuse_side_effects(traced: tracing.Traced) -> None:
-    definition = traced.function.graph.as_graph_def()
-    kinds = {
-        node.op for nodes in (definition.node, *[f.node_def for f in definition.library.function]) for node in nodes
-    }
-    for kind in sorted(kinds - _HARMLESS_STATE):
+    for kind in sorted(tracing.operation_kinds(traced.function) - _HARMLESS_STATE):
         if traced.function.graph.op_def_for_type(kind).is_stateful:
             raise Unconvertible(f"it draws random numbers or changes state as it runs ({kind})")
 

@@ -39,6 +39,12 @@ class Traced:
         return [(variable.handle, variable.dtype) for variable in self.function.variables]
 
 
+def operation_kinds(function: Any) -> set[str]:
+    """Of a concrete function, and of all that it calls."""
+    graph = function.graph.as_graph_def()
+    return {node.op for nodes in (graph.node, *[each.node_def for each in graph.library.function]) for node in nodes}
+
+
 def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -> Traced:
     refuse_stateful(net, name)
     options = {"training": False} if _takes_training(net) else {}

@@ -150,6 +150,25 @@ def test_a_weight_that_the_network_never_reads_does_not_stop_training(keras, nam
     assert (pool.policy.get_flat() == before).sum() == 1
 
 
+def test_compiled_steps_run_once_for_each_row_whatever_the_amount_of_data():
+    import tensorflow as tf
+
+    digits = tf.Variable(0.0)
+
+    def step(rows):
+        digits.assign(10 * digits + tf.reduce_sum(rows["x"]))
+        return {"total": tf.reduce_sum(rows["x"])}
+
+    update = learn.compile_steps(step)
+    assert update({"x": np.float32([0, 1, 2, 3])}, [[0, 1], [2, 3]]) == {"total": 3}
+    assert update({"x": np.float32([4])}, [[0, 0]]) == {"total": 8}
+    assert update({"x": np.float32([0, 1, 2, 3, 4])}, [[4, 0], [1, 1], [3, 0]]) == {"total": 3}
+    for rows in ([[0, 1]], [[0, -1]]):
+        with pytest.raises(ValueError, match=r"but x has shape \(1,\)"):
+            update({"x": np.float32([4])}, rows)
+    assert digits.numpy() == 158423
+
+
 def test_steps_run_in_order_and_fall_back_where_xla_cannot_compile_them():
     import tensorflow as tf
 
