@@ -36,7 +36,8 @@ class Open:
         with site.working(), place.meter.patient():
             site.open()
             for module in self.imports:
-                importlib.import_module(module)
+                with contextlib.suppress(ImportError):  # The notebook meets it too, and picks another engine.
+                    importlib.import_module(module)
         site.collector = (SimulatorCollector if self.setup.is_batched else LaneCollector)(site)
         site.player = Player(site)
 
