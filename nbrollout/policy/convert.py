@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
-from nbrollout.policy import split, tracing
+from nbrollout.policy import tracing
 from nbrollout.policy.litert import LiteProgram
 
 CHECKED_ROWS = 19
@@ -36,6 +36,8 @@ def converted(traced: tracing.Traced) -> LiteProgram:
             while len(_cache) >= _MOST_CACHED:
                 del _cache[next(iter(_cache))]
             try:
+                from nbrollout.policy import split  # It imports LiteRT, which may be broken on this system.
+
                 _refuse_side_effects(traced)
                 with _hushed():
                     model, inputs, outputs = _flatbuffer(traced)
