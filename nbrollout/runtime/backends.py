@@ -110,8 +110,8 @@ def worker_settings(*, gpu: bool) -> dict[str, str]:
     is_headless = sys.platform == "linux" and not any(map(os.environ.get, screen))
     return {
         **dict.fromkeys(_ONE_THREAD, "1"),
-        # Left to search for a screen, pygame prints an error and then renders all the same.
-        **({"SDL_VIDEODRIVER": "dummy"} if is_headless else {}),
+        # Left to search for a screen and a sound card, pygame prints errors and then renders all the same.
+        **({"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"} if is_headless else {}),
         **({"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if gpu else {"CUDA_VISIBLE_DEVICES": "-1"}),
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "PYGAME_HIDE_SUPPORT_PROMPT": "1",

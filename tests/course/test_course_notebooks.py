@@ -16,6 +16,8 @@ nbformat = pytest.importorskip("nbformat")
 
 # What the tests' own surroundings hide from a notebook.
 UNSET = ("PYTEST_CURRENT_TEST", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER", "TF_CPP_MIN_LOG_LEVEL", "MPLBACKEND")
+# Keras 3.13 and TensorFlow 2.20 print these whatever their settings.
+UNSTOPPABLE = r"`np\.object`|Compiled cluster using XLA|before absl::InitializeLog"
 SMALL_HUB = {"NBROLLOUT_MAX_WORKERS": "1", "CPU_LIMIT": "1", "MEM_LIMIT": "2G"}
 ONE_CPU = "import os\nif hasattr(os, 'sched_setaffinity'): os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
 
@@ -42,7 +44,8 @@ class Ran:
     @property
     def complaints(self):
         text = "".join(self.printed(cell, "stderr") + self.printed(cell) for cell in self.outputs)
-        return re.findall(r".*(?:Warning|WARNING|\berror:|\b[IWE]0000).*", text)
+        found = re.findall(r".*(?:Warning|WARNING|\berror:|\b[IWE]0000).*", text)
+        return [line for line in found if not re.search(UNSTOPPABLE, line)]
 
 
 @pytest.fixture

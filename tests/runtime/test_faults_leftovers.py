@@ -176,7 +176,7 @@ class Camera(gym.Env):
     def step(self, action):
         self.t += 1
         return np.full((210, 160, 3), self.t, np.uint8), 0.0, False, False, {}
-sockets = lambda: {each.laddr for each in psutil.Process().net_connections("all") if each.laddr}
+sockets = lambda: {each.laddr for each in psutil.net_connections("all") if each.laddr and each.pid == os.getpid()}
 before = sockets()
 pool = make(Camera, lambda rows: np.zeros(len(rows), int))
 images = pool.collect(200).observations

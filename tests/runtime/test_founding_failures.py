@@ -45,7 +45,8 @@ critic.layers[-1].bias.assign([3.0])
 pool.set_attr("judge", score)
 check(pool.collect(20))
 """)
-    assert not cell.stdout + cell.stderr
+    lines = (cell.stdout + cell.stderr).splitlines()
+    assert not [line for line in lines if "np.object" not in line and 'np, "object"' not in line]  # Keras 3.13's own.
 
 
 def test_a_sampling_tf_function_has_a_stream_per_worker_and_flat_memory(nb):

@@ -300,7 +300,9 @@ def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
     def held():
         me = psutil.Process()
         maps = sum("memfd:nbrollout" in each.path for each in me.memory_maps(grouped=False))
-        return me.num_fds(), len(me.children()), maps
+        # The least of several looks, since another test's monitor thread may have a file in /proc open just now.
+        descriptors = min(time.sleep(0.01) or me.num_fds() for _ in range(10))
+        return descriptors, len(me.children()), maps
 
     gc.collect()
     before = held()
