@@ -46,18 +46,23 @@ GROWN = ("steps", "envs", "candidates", "observation size")
 
 
 def peak_megabytes(work: Callable[[], Any]) -> float:
+    """The median of three, since now and then the interpreter grows a table of its own by megabytes."""
+
+    def traced() -> float:
+        tracemalloc.start()
+        try:
+            work()
+            return tracemalloc.get_traced_memory()[1] / 1e6
+        finally:
+            tracemalloc.stop()
+
     work()
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1] / 1e6
-    finally:
-        tracemalloc.stop()
+    return race({"peak": traced}, 3)["peak"]
 
 
 def rows(quick: bool) -> Iterator[Row]:
     for grown in GROWN:
-        rates = race({str(times): rate(job(grown, times, "auto"), 1) for times in (1, 10)}, 3 if quick else 7)
+        rates = race({str(times): rate(job(grown, times, "auto"), 1) for times in (1, 10)}, 3 if quick else 15)
         small, large = 1000 / rates["1"], 1000 / rates["10"]
         yield Row(f"10× the {grown}: time", "ms", large, "usual size", small, large / small, 11, None, True)
         # Inline, one tracer sees the workers' allocations too.

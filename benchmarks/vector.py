@@ -77,13 +77,13 @@ def take(envs: Any, actions: Iterator[np.ndarray], count: int) -> None:
 
 def start_rows(quick: bool) -> Iterator[Row]:
     """One run gives several step counts: the clock is read as it passes each. Short runs are repeated more often."""
-    plans = [STEP_COUNTS[:2]] if quick else [STEP_COUNTS[:2]] * 8 + [STEP_COUNTS] * 3
-    labels = {"nbrollout": "nbrollout", "nbrollout with its import": "unloaded"}
-    labels |= {f"Async with {context}": context for context in CONTEXTS}
-    runs = [{label: timed_run(how, counts) for label, how in labels.items()} for counts in plans]
-    for at, count in enumerate(plans[-1]):
-        reached = [run for run, counts in zip(runs, plans) if count in counts]
-        times = {label: float(np.median([run[label][at] for run in reached])) for label in labels}
+    labels = {"nbrollout": "nbrollout"} | {f"Async with {context}": context for context in CONTEXTS}
+    close_race = dict(itertools.islice(labels.items(), 2))
+    plans = [(close_race, 1)] * 20 + [(labels, 2)] * 3 + [(labels, 3)] * 2 if not quick else [(labels, 2)]
+    runs = [{label: timed_run(how, STEP_COUNTS[:far]) for label, how in who.items()} for who, far in plans]
+    for at, count in enumerate(STEP_COUNTS[: plans[-1][1]]):
+        reached = {label: [run[label][at] for run in runs if len(run.get(label, ())) > at] for label in labels}
+        times = {label: float(np.median(each)) for label, each in reached.items()}
         ours = times.pop("nbrollout")
         peer = min((f"Async with {context}" for context in CONTEXTS[: 3 if count else 1]), key=times.__getitem__)
         theirs = times.pop(peer)

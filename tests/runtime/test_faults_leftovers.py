@@ -185,7 +185,9 @@ assert sockets() == before
 del images
 """)
     for process in nb.descendants():
-        assert not [each for each in process.net_connections("all") if each.laddr or each.raddr]
+        assert not [
+            each for each in psutil.net_connections("all") if each.pid == process.pid and (each.laddr or each.raddr)
+        ]
         assert not [each for each in process.memory_maps() if "/dev/shm" in each.path or "SYSV" in each.path]
         for file in Path(f"/proc/{process.pid}/fd").iterdir():
             assert not (stat.S_ISREG(file.stat().st_mode) and file.stat().st_mode & 0o066), file.readlink()
