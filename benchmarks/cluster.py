@@ -23,7 +23,8 @@ from tests.cluster.local_ray import NODE, local_cluster
 
 ENVS, STEPS = 64, 1024
 SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1000)
-MOST_MEASURED = 4
+MOST_MEASURED = max(2, min(cpus(), 8))
+"""No more than have a core each, or calls would last longer, and so would the driver's watch over them."""
 LINK_BYTES_PER_SECOND = 10e9 / 8
 
 
@@ -193,8 +194,8 @@ def main() -> None:
     quick = parser.parse_args().quick
     os.environ.setdefault("NBROLLOUT_PROGRESS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    repeats, steps = (3, 64) if quick else (9, STEPS)
-    with two_nodes(MOST_MEASURED // 2):
+    repeats, steps = (3, 64) if quick else (25, STEPS)
+    with two_nodes(-(-MOST_MEASURED // 2)):
         cartpole = fit("CartPole-v1", setups.mlp(4, 64, 2), 32, steps, repeats)
         seaquest = fit(setups.seaquest, setups.atari_cnn(18), 2, steps // 8, repeats)
     models = {

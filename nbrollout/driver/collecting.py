@@ -100,7 +100,8 @@ class Collecting:
         return [supervisor.submit(index, task) for index in range(supervisor.size)]
 
     def _receive(self, tickets: list[Ticket], version: PolicyVersion) -> Batch:
-        batch = Batch(self._supervisor.gather(tickets), self._layouts, version.number)
+        pieces = [piece for answer in self._supervisor.gather(tickets) for piece in answer]
+        batch = Batch(pieces, self._layouts, version.number)
         self._supervisor.monitor.add_returns(batch.episode_returns.tolist())
         self._is_broken = False
         return batch

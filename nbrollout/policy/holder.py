@@ -103,6 +103,12 @@ class Holder:
     def is_function(self) -> bool:
         return self._function is not None
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether a row's action is the same in any batch, and small batches are cheap."""
+        slots = [slot for slot in (self.slot, self._critic) if slot is not None]
+        return not self.is_function and all(isinstance(slot, _WeightsSlot) for slot in slots)
+
     def probe(self, update: PolicyUpdate, count: int) -> None:
         """Refuses a new function that is written for one observation, where using it wouldn't show that."""
         is_ambiguous = count > 1 and any(leaf.shape[:1] == (count,) for leaf in self._observations.leaves)

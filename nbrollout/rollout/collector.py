@@ -10,7 +10,7 @@ from nbrollout.place import Blame
 from nbrollout.policy.actors import Actor
 from nbrollout.policy.noise import Noise
 from nbrollout.rollout import loop, seeding
-from nbrollout.rollout.group import blamed
+from nbrollout.rollout.group import blamed, shares
 from nbrollout.rollout.infos import Columns, VectorInfos
 from nbrollout.rollout.lanes import Lane, Lanes
 from nbrollout.rollout.seeding import Use
@@ -20,6 +20,7 @@ from nbrollout.rollout.tape import Finals, Outcomes, Piece, Tape
 from nbrollout.spaces import map_nested
 
 _QUICKLY_FINISHED_ROWS = 8192
+_ENVS_IN_CACHE, _STEPS_WORTH_A_TURN = 40, 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Collector:
         self._course, self._state = course, (None, [])
         self._first = np.ones(self._count, bool)
 
-    def collect(self, steps: int) -> Piece:
+    def collect(self, steps: int) -> list[Piece]:
         raise NotImplementedError
 
     def _prepare(self, seed: int) -> None:
@@ -71,22 +72,26 @@ class Collector:
     def _begin(self, seeds: list[Any]) -> None:
         raise NotImplementedError
 
-    def _run(self, envs: loop.Stepper, most_steps: int) -> tuple[int, Actor, Finals, dict[str, Any]]:
+    def _run(self, envs: loop.Stepper, most_steps: int, span: slice) -> tuple[int, Actor, Finals, dict[str, Any]]:
+        """`envs` are that span of this worker's."""
         policy, tape = self._site.policy, envs.tape
-        plan, initial = policy.plan, policy.initial_state(self._count)
+        plan, initial = policy.plan, policy.initial_state(1)
         owner = plan and plan.actor_id, [part.shape for part in initial]
         kind = plan and (type(plan.sampler), plan.sampler.noise_width, getattr(plan.sampler, "from_logits", None))
         if kind != self._noise_kind:
             self._noise_kind = kind
             for noise in self._noises:
                 noise.forget()
-        state = self._state[1] if owner == self._state[0] else initial
+        if owner != self._state[0]:
+            self._state = owner, policy.initial_state(self._count)
+        state = [part[span].copy() for part in self._state[1]]
         with _blamed_on_the_policy("as it was loaded"):
-            actor = policy.actor(self._noises, most_steps, state, with_critic=True)
+            actor = policy.actor(self._noises[span], most_steps, state, with_critic=True)
         steps = loop.run(envs, actor, most_steps, self._meter, counts_progress=True)
-        self._current, self._state = tape.row(steps), (owner, actor.state)
+        for kept, part in zip([*self._current, *self._state[1]], [*tape.row(steps), *actor.state]):
+            kept[span] = part
         finals = tape.finals()
-        is_long = steps * self._count > _QUICKLY_FINISHED_ROWS or tape.observations[0].nbytes > 1 << 22
+        is_long = steps * tape.envs > _QUICKLY_FINISHED_ROWS or tape.observations[0].nbytes > 1 << 22
         with (
             self._meter.patient() if is_long else contextlib.nullcontext(),
             _blamed_on_the_policy("after the last step"),
@@ -94,10 +99,10 @@ class Collector:
             observations = [record[: steps + 1] for record in tape.observations]
             return steps, actor, finals, actor.extras(steps) | actor.values(observations, finals, steps)
 
-    def _mark_first(self, flags: np.ndarray) -> None:
+    def _mark_first(self, flags: np.ndarray, span: slice) -> None:
         ended = flags[0] | flags[1]
-        flags[2, 0], flags[2, 1:] = self._first, ended[:-1]
-        self._first = ended[-1]
+        flags[2, 0], flags[2, 1:] = self._first[span], ended[:-1]
+        self._first[span] = ended[-1]
 
 
 @contextlib.contextmanager
@@ -118,11 +123,17 @@ class LaneCollector(Collector):
             for record, part in zip(self._current, lane.begin(self._layout, seed)):
                 record[at] = part
 
-    def collect(self, steps: int) -> Piece:
-        tape = Tape(self._layout, steps, self._current)
-        lanes = Lanes(self._lanes, tape, self._site.layouts, self._meter, carries_on=True)
-        _, actor, finals, extras = self._run(lanes, steps)
-        self._mark_first(tape.flags)
+    def collect(self, steps: int) -> list[Piece]:
+        """Hundreds of envs don't fit in the CPU's cache, so they take all their steps a few dozen at a time."""
+        may_split = self._site.policy.is_steady and steps >= _STEPS_WORTH_A_TURN
+        turns = shares(self._count, -(-self._count // _ENVS_IN_CACHE) if may_split else 1)
+        return [self._piece(steps, slice(turn.start, turn.stop)) for turn in turns]
+
+    def _piece(self, steps: int, span: slice) -> Piece:
+        tape = Tape(self._layout, steps, [part[span] for part in self._current])
+        lanes = Lanes(self._lanes[span], tape, self._site.layouts, self._meter, carries_on=True)
+        _, actor, finals, extras = self._run(lanes, steps, span)
+        self._mark_first(tape.flags, span)
         ended = np.array(lanes.outcomes, np.float64).reshape(-1, 4).T
         outcomes = Outcomes(finals.steps, finals.envs, ended[2], ended[3].astype(np.int64))
         infos = Columns.of(lanes.info_positions, lanes.infos)
@@ -153,7 +164,10 @@ class SimulatorCollector(Collector):
         self._resetting = np.zeros(self._count, bool)
         self._totals, self._lengths = np.zeros(self._count), np.zeros(self._count)
 
-    def collect(self, steps: int) -> Piece:
+    def collect(self, steps: int) -> list[Piece]:
+        return [self._piece(steps)]
+
+    def _piece(self, steps: int) -> Piece:
         site, most_steps = self._site, 2 * steps + 1
         tape = Tape(self._layout, most_steps, self._current)
         envs = SimulatorSteps(
@@ -165,7 +179,7 @@ class SimulatorCollector(Collector):
             wanted=steps,
             resetting=self._resetting,
         )
-        taken, actor, finals, extras = self._run(envs, most_steps)
+        taken, actor, finals, extras = self._run(envs, most_steps, slice(None))
         self._meter.steps -= (taken - steps) * self._count
         self._resetting = envs.resetting
         is_real, columns = ~envs.is_reset(taken), np.arange(self._count)
@@ -177,7 +191,7 @@ class SimulatorCollector(Collector):
             return record[chosen, columns]
 
         flags = np.stack([delivered(each) for each in tape.flags])
-        self._mark_first(flags)
+        self._mark_first(flags, slice(None))
         self._first = self._first | (chosen[-1] < taken - 1)
         ends = when, who = np.divmod(np.flatnonzero(flags[0] | flags[1]), self._count)
         if not len(finals.steps):

@@ -34,7 +34,7 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """One worker's columns of a batch. `observations` has a row more than the rest."""
+    """Neighbouring columns of a batch, from one worker. `observations` has a row more than the rest."""
 
     observations: list[np.ndarray]
     finals: Finals

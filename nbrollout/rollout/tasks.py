@@ -140,11 +140,11 @@ class Collect:
     steps: int
     """With none, the envs only start the course."""
 
-    def run(self, place: Place) -> Piece | None:
+    def run(self, place: Place) -> list[Piece]:
         site: Site = place.service
         with site.working():
             site.collector.follow(self.course)
-            return site.collector.collect(self.steps) if self.steps else None
+            return site.collector.collect(self.steps) if self.steps else []
 
 
 @dataclass(frozen=True)

@@ -237,6 +237,22 @@ def test_stateful_layers_and_misfits_are_refused():
 
 
 @slow
+def test_many_envs_in_turns_give_what_they_give_all_together():
+    head = nbr.Categorical(gru(4), state=np.zeros(6), critic=mlp(last=1))
+    in_turns, together = (inline("CartPole-v1", head, num_envs=83, num_workers=1) for _ in range(2))
+
+    def joined(pool, cuts):
+        batches = [pool.collect(steps) for steps in cuts]
+        fields = [
+            (b.observations, b.actions, b.next_observations, b.first, b.extras, b.episode_returns) for b in batches
+        ]
+        return map_nested(lambda *parts: np.concatenate(parts), *fields), len(batches[0]._infos)
+
+    (found, turns), (expected, one) = joined(in_turns, [20, 4, 16]), joined(together, [10] * 4)
+    assert (turns, one) == (3, 1) and same(found, expected) and len(found[-1]) > 20
+
+
+@slow
 def test_what_litert_cannot_run_falls_back_with_one_warning():
     net = mlp(layers.Lambda(lambda x: tf.math.digamma(x + 3.0), output_shape=(4,)))
     with pytest.warns(nbr.WorkerWarning, match="LiteRT can't run the network.*Digamma") as caught:
