@@ -64,7 +64,8 @@ def line_chart(
     x_axis, y_axis = _Axis.over(xs, max(4, width // 80), snap=False), _Axis.over(ys, max(3, height // 55), snap=True)
     colors = [escape(one.color or PALETTE[index % len(PALETTE)]) for index, one in enumerate(series)]
 
-    margin = 8 + _LETTER * max(3, *(len(label) for _, label in y_axis.ticks))
+    # A fluid chart's margin shrinks with it, where its container is a little too narrow.
+    margin = (14 if fluid else 8) + _LETTER * max(3, *(len(label) for _, label in y_axis.ticks))
     left, span = 100 * margin / width, 100 * (width - margin - 12) / width
     key, key_height = _legend(series, colors, margin, width, height) if legend else ("", 0)
     top = 24
