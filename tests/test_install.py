@@ -38,3 +38,16 @@ def test_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run(sys.executable, "-c", "import nbrollout; print(nbrollout.__file__)", **elsewhere)
     assert "steps per second" in run(shutil.which("nbrollout", path=site / "bin"), "demo", **elsewhere)
+
+
+@pytest.mark.slow
+def test_a_litert_that_cannot_be_imported_gives_way_to_tensorflow(tmp_path):
+    (tmp_path / "ai_edge_litert.py").write_text("raise ImportError('built for another system')")
+    code = """if True:
+        import keras, nbrollout as nbr
+        net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        pool = nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=1)
+        print(pool.engine, pool.collect(2).rewards.sum())
+    """
+    script = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert script.stdout == "tensorflow 2.0\n" and "built for another system" in script.stderr, script.stderr

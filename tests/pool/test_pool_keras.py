@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import gymnasium as gym
 import keras
 import numpy as np
@@ -264,19 +261,6 @@ def test_what_litert_cannot_run_falls_back_with_one_warning():
     pool.close()
     with pytest.raises(ValueError, match='engine="auto"'):
         inline(sampler(VECTOR, FREE), net, engine="litert")
-
-
-@slow
-def test_a_litert_that_cannot_be_imported_gives_way_to_tensorflow(tmp_path):
-    (tmp_path / "ai_edge_litert.py").write_text("raise ImportError('built for another system')")
-    code = """if True:
-        import keras, nbrollout as nbr
-        net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-        pool = nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=1)
-        print(pool.engine, pool.collect(2).rewards.sum())
-    """
-    script = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=100)
-    assert script.stdout == "tensorflow 2.0\n" and "built for another system" in script.stderr, script.stderr
 
 
 @slow
