@@ -14,7 +14,7 @@ from nbrollout.lockstep.deferred import defer
 from nbrollout.lockstep.line import Address, Line
 from nbrollout.lockstep.stepper import Report, Stepper
 from nbrollout.place import Place, Sharing
-from nbrollout.rollout.group import blamed
+from nbrollout.rollout.group import blamed, layers_of
 
 Frozen = tuple[bytes, ...]
 
@@ -163,11 +163,8 @@ class Ask:
         return results
 
     def _apply(self, env: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
-        layers = [env]
-        while isinstance(layers[-1], gym.Wrapper):
-            layers.append(layers[-1].env)
         if self.verb is Verb.IS_WRAPPED:
-            return any(isinstance(layer, arguments[0]) for layer in layers[:-1])
+            return any(isinstance(layer, arguments[0]) for layer in layers_of(env)[:-1])
         if self.verb is Verb.SET_THROUGH and isinstance(env, gym.Env):
             env.set_wrapper_attr(self.name, arguments[0])
             return None

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from nbrollout.runtime import limits
+from nbrollout.runtime import backends, limits
 from nbrollout.runtime.gauge import Gauge
 from nbrollout.runtime.seat import Seat, Worker
 from nbrollout.runtime.status import Call, Report, Sample, State, TimeSpent, WorkerStatus
@@ -175,7 +175,7 @@ class Monitor:
 
     def _status(self, seat: Seat) -> WorkerStatus:
         worker, now = seat.worker, monotonic()
-        if worker.pid and not worker.usage.memory_bytes and self._backend not in ("thread", "inline"):
+        if worker.pid and not worker.usage.memory_bytes and self._backend not in backends.IN_PROCESS:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
         rate = cpu = 0.0
