@@ -41,3 +41,15 @@ def warn(text: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
         frame = frame.f_back
     warnings.warn_explicit(text, WorkerWarning, frame.f_code.co_filename, frame.f_lineno)
+
+
+class WarnOnce:
+    """Like `warn`, but each text is given only the first time."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, text: str) -> None:
+        if text not in self._given:
+            self._given.add(text)
+            warn(text)

@@ -4,31 +4,44 @@ import _thread
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 
 
-@contextmanager
-def put_off() -> Iterator[None]:
+def put_off() -> AbstractContextManager[None]:
     """Raises an interrupt at the end of the block, not inside it. A second one gets through at once.
 
     It costs system calls, so it has no place on the path of an ordinary call.
     """
+    return _noted(held_back=1)
+
+
+def never_lost() -> AbstractContextManager[None]:
+    """Lets an interrupt through at once, and raises it again at the end of the block if code inside swallowed it."""
+    return _noted(held_back=0)
+
+
+@contextmanager
+def _noted(held_back: int) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    is_due = has_noted = False
+    count, is_due = 0, False
 
     def note(number: int, frame: FrameType | None) -> None:
-        nonlocal is_due, has_noted
-        is_due, has_noted = not has_noted, True
-        if not is_due:
+        nonlocal count, is_due
+        count, is_due = count + 1, True
+        if count > held_back:
             handler(number, frame)
+            is_due = False  # The program has a handler of its own, which raises nothing.
 
     try:
         signal.signal(signal.SIGINT, note)
         yield
+    except KeyboardInterrupt:
+        is_due = False
+        raise
     finally:
         signal.signal(signal.SIGINT, handler)
         if is_due:

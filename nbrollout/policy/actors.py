@@ -1,7 +1,7 @@
 """Actors: what the step loop asks for actions. One is made for each stretch of steps, and keeps their record."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ class Actor:
     def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int) -> None:
         self.actions = layout.empty(most_steps, len(noises))
         self.state: list[np.ndarray] = []
+        self.idle_envs: Callable[[], Any] = list
+        """Gives the envs whose episode is over and whose next action won't be used."""
         self._layout, self._noises, self._most_steps = layout, noises, most_steps
         self._noise = np.empty((0, 0, 0))
         self._drawn = 0
@@ -98,6 +100,7 @@ class HeadActor(Actor):
         self.state = state
         self._plan, self._sampler, self._network, self._critic = plan, plan.sampler, network, critic
         self._is_noisy = not deterministic and plan.sampler.noise_width > 0
+        self._floor = -np.inf if plan.sampler.ruled_out is None else plan.sampler.ruled_out
         self._outputs: list[np.ndarray] = []
         self._states_before: list[list[np.ndarray]] = []
         self._states_after: list[list[np.ndarray]] = []
@@ -118,10 +121,8 @@ class HeadActor(Actor):
             output = np.concatenate([each.reshape(len(each), -1) for each in outputs], 1)
         # `argmax` stops at the first NaN, and is several times quicker than any other way to look for one.
         highest = output.item(output.argmax())
-        if highest - highest != 0 or not (
-            self._sampler.allows_minus_infinity or output.item(output.argmin()) > -np.inf
-        ):
-            raise _not_finite(output, observations)
+        if highest - highest != 0 or output.item(output.argmin()) <= self._floor:
+            output = self._checked(output, observations)
         self._outputs.append(output)
         if self._is_noisy:
             if t == self._drawn:
@@ -132,6 +133,20 @@ class HeadActor(Actor):
         for record, part in zip(self.actions, actions):
             record[t] = part
         return actions
+
+    def _checked(self, output: np.ndarray, observations: list[np.ndarray]) -> np.ndarray:
+        """For an output that holds NaN or infinity, or rules out actions. At an episode's end, it may rule out all."""
+        if len(idle := self.idle_envs()):
+            output = output.copy()
+            output[idle] = 1
+        if not np.isfinite(output[output != self._sampler.ruled_out]).all():
+            raise _not_finite(output, observations)
+        if self._sampler.ruled_out is not None and self._sampler.has_no_action(output).any():
+            raise FloatingPointError(
+                f"The network rules out every action: its output is {self._sampler.ruled_out:g} for all of them, so "
+                "their chances are NaN. Look at its mask, which must allow an action in each state that isn't terminal."
+            )
+        return output
 
     def restart(self, envs: Any) -> None:
         if self.state:
@@ -148,7 +163,7 @@ class HeadActor(Actor):
             if not np.isfinite(log_probs).all() or not np.isfinite(actions).all():
                 raise FloatingPointError(
                     "The network's output is no distribution, so sampling from it gave NaN or infinity. "
-                    "Look for a row in which every action is ruled out, or for a huge log-std."
+                    "Look for a huge log-std."
                 )
             extras["log_probs"] = log_probs.astype(np.float32).reshape(steps, envs)
         if self.state:
@@ -203,5 +218,6 @@ def _not_finite(output: np.ndarray, observations: list[np.ndarray]) -> FloatingP
         return FloatingPointError(f"The network gave {what}, because the env's observation holds NaN or infinity.")
     return FloatingPointError(
         f"The network gave {what} for a finite observation. Look at its weights: a learning rate that is too high "
-        "often leaves NaN in them."
+        "often leaves NaN in them. If it applies a mask, check that some action is allowed, and that the mask picks "
+        "with `where`: zero times infinity is NaN."
     )

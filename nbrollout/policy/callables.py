@@ -11,6 +11,7 @@ from gymnasium import spaces
 from nbrollout.place import Meter
 from nbrollout.policy.actors import Actor
 from nbrollout.policy.noise import Noise
+from nbrollout.policy.weights import FOR_TORCH, is_torch_module
 from nbrollout.spaces import Layout, map_nested
 
 ADVICE = (
@@ -51,18 +52,27 @@ class Function:
 
     def __call__(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
         leaves = [copy.deepcopy(leaf) if leaf.dtype.hasobject else leaf.copy() for leaf in leaves]
-        return self._all_at_once(leaves) if self._is_batched else self._one_by_one(leaves)
+        try:
+            result = self._all_at_once(leaves) if self._is_batched else self._one_by_one(leaves)
+        except Exception as error:
+            if self._is_new and (advice := self._advice_on(error)):
+                error.add_note(advice)
+            raise
+        self._is_new = False
+        return result
+
+    def _advice_on(self, error: Exception) -> str | None:
+        if is_torch_module(self._call):
+            return f"The policy is a torch.nn.Module, and it is given NumPy arrays. {FOR_TORCH}"
+        if "Tensor, not numpy.ndarray" in str(error):
+            return f"The policy is given NumPy arrays, and passed one on to PyTorch. {FOR_TORCH}"
+        is_about_shapes = isinstance(error, TypeError | ValueError | IndexError | KeyError)
+        return ADVICE if self._is_batched and is_about_shapes else None
 
     def _all_at_once(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
         count = len(leaves[0])
-        try:
-            actions, extras = self._split(self._call(self._observations.nest(leaves)))
-            parts = self._actions.fit_actions(actions, "The policy's result", count)
-        except (TypeError, ValueError, IndexError, KeyError) as error:
-            if self._is_new:
-                error.add_note(ADVICE)
-            raise
-        self._is_new = False
+        actions, extras = self._split(self._call(self._observations.nest(leaves)))
+        parts = self._actions.fit_actions(actions, "The policy's result", count)
         return parts, {name: _per_env(name, value, count) for name, value in extras.items()}
 
     def _one_by_one(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:

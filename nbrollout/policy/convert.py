@@ -1,23 +1,21 @@
-"""Converts a traced network to LiteRT, with its variables as inputs, and checks the result against TensorFlow."""
+"""Converts a traced network to LiteRT, with its variables as inputs."""
 
 import contextlib
-import dataclasses
 import io
 import logging
 import os
+import re
 import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
-from nbrollout.policy import tracing
+from nbrollout.policy import rewrites, tracing
 from nbrollout.policy.litert import LiteProgram
 
-CHECKED_ROWS = 19
 _MOST_CACHED = 32
 _HARMLESS_STATE = {"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"}
 
@@ -39,28 +37,51 @@ def converted(traced: tracing.Traced) -> LiteProgram:
                 from nbrollout.policy import split  # It imports LiteRT, which may be broken on this system.
 
                 _refuse_side_effects(traced)
-                with _hushed():
+                with quietly():
                     model, inputs, outputs = _flatbuffer(traced)
                 _cache[key] = split.program(model, inputs, outputs, traced.signature.feeds)
             except Exception as error:
-                _cache[key] = _reason(error)
+                _cache[key] = reason(error)
+            except KeyboardInterrupt as interrupt:
+                # A process can have one graph optimiser. IPython keeps the last traceback, whose frames would hold it.
+                traceback.clear_frames(interrupt.__traceback__)
+                raise
         found = _cache[key]
     if isinstance(found, str):
         raise Unconvertible(found)
     return found
 
 
+def forget_failures() -> None:
+    """For use after an interrupt, which may have been the real cause of one."""
+    with _lock:
+        for key in [key for key, found in _cache.items() if isinstance(found, str)]:
+            del _cache[key]
+
+
 def _refuse_side_effects(traced: tracing.Traced) -> None:
     for kind in sorted(tracing.operation_kinds(traced.function) - _HARMLESS_STATE):
         if traced.function.graph.op_def_for_type(kind).is_stateful:
-            raise Unconvertible(f"it draws random numbers or changes state as it runs ({kind})")
+            raise Unconvertible(_side_effect(kind))
+
+
+def _side_effect(kind: str) -> str:
+    if kind.startswith("Cudnn"):
+        return "a recurrent layer in it uses cuDNN, which needs a GPU. Give that layer use_cudnn=False"
+    if "PyFunc" in kind:
+        return f"it calls Python as it runs ({kind})"
+    return f"it draws random numbers or changes state as it runs ({kind})"
 
 
 def _flatbuffer(traced: tracing.Traced) -> tuple[bytes, list[str], list[str]]:
     """The model, and the names that its signature gives the feeds, then the variables; and the outputs."""
+    # This name is private, so it is imported where its absence only rules out LiteRT.
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
+
     function, count = traced.function, len(traced.signature.feeds)
     # Freezing inlines calls and turns each variable into one constant, which an input then replaces.
     frozen, definition = convert_variables_to_constants_v2_as_graph(function, lower_control_flow=False)
+    rewrites.stabilize(definition)
     inside = {id(outside): inner.name for outside, inner in function.graph.captures}
     names = [tensor.name for tensor in function.inputs[:count]] + [inside[id(v.handle)] for v in function.variables]
     specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*function.inputs[:count], *function.variables)]
@@ -79,62 +100,32 @@ def _flatbuffer(traced: tracing.Traced) -> tuple[bytes, list[str], list[str]]:
     return converter.convert(), inputs, outputs
 
 
-def checked(
-    program: LiteProgram, weights: Sequence[np.ndarray], samples: list[np.ndarray], expected: list[np.ndarray]
-) -> LiteProgram:
-    """The program if it agrees with TensorFlow, set to run row by row if its results depend on the batch's size."""
-
-    def run(program: LiteProgram) -> Callable[[int], list[np.ndarray]]:
-        network = program.load(weights)
-        return lambda count: network([sample[:count] for sample in samples])
-
-    try:
-        with _lock, _hushed():
-            by_rows = dataclasses.replace(program, by_rows=True)
-            singly = run(by_rows)(CHECKED_ROWS)
-            if program.by_rows:
-                together, is_steady = singly, True
-            else:
-                batched = run(program)
-                together = batched(CHECKED_ROWS)
-                is_steady = all(_same(outputs, singly) for outputs in (together, batched(2), batched(7)))
-    except Exception as error:
-        raise Unconvertible(_reason(error)) from error
-    if (gap := _gap(together, expected)) is not None:
-        raise Unconvertible(f"its results differ from TensorFlow's by up to {gap:.2g}")
-    # A network that mixes the rows of a batch on purpose can't be run one row at a time.
-    return program if is_steady or _gap(singly, expected) is not None else by_rows
-
-
-def _same(some: list[np.ndarray], whole: list[np.ndarray]) -> bool:
-    return all(part.tobytes() == other[: len(part)].tobytes() for part, other in zip(some, whole))
-
-
-def _gap(found: list[np.ndarray], expected: list[np.ndarray]) -> float | None:
-    for ours, theirs in zip(found, expected, strict=True):
-        if ours.shape != theirs.shape:
-            return np.inf
-        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-        # Not the largest, which may be a mask of -1e9.
-        scale = np.median(np.abs(theirs[np.isfinite(theirs)])) if np.isfinite(theirs).any() else 0.0
-        differs = ~np.isclose(ours, theirs, rtol=1e-4, atol=1e-5 + 1e-4 * min(scale, 1e3), equal_nan=True)
-        if differs.any():
-            return float(np.abs(ours[differs] - theirs[differs]).max())
-    return None
-
-
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
+    """The part of an error that completes "LiteRT can't run this network: ..."."""
+    if isinstance(error, Unconvertible):
+        return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    chosen = next((line for line in lines if line.startswith("TF Select ops:")), None)
-    if chosen:
+    if chosen := next((line for line in lines if line.startswith("TF Select ops:")), None):
         return f"it has no{chosen.partition(':')[2]}"
+    if missing := re.search(r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error)):
+        return f"it has no {missing[1]}"
     return (lines[0].rpartition("error: ")[2] if lines else type(error).__name__)[:200]
 
 
+def precision_reason(traced: tracing.Traced) -> str | None:
+    """LiteRT has most operations only for float32, and reports one of another precision as missing altogether."""
+    used = {node.attr["T"].type for node in tracing.nodes_of(traced.function) if "T" in node.attr}
+    if used & {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}:
+        return "it uses mixed precision or 16-bit floats, and LiteRT runs float32"
+    if any(variable.dtype == tf.float64 for variable in traced.function.variables):
+        return "its weights are float64, and LiteRT runs float32"
+    return None
+
+
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The converter writes straight to the process's standard error, which a notebook shows in the cell."""
-    with contextlib.ExitStack() as undo:
+def quietly() -> Iterator[None]:
+    """The converter and LiteRT write straight to the process's standard error, which a notebook shows in the cell."""
+    with _lock, contextlib.ExitStack() as undo:
         for logger in (logging.getLogger("absl"), tf.get_logger()):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)

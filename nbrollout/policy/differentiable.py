@@ -1,9 +1,12 @@
 """Runs a head's networks in the notebook's TensorFlow, fed exactly as the workers feed them."""
 
+import contextlib
 import math
+import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,20 +20,61 @@ from nbrollout.spaces import Layout, leaves_of
 
 # Beside the heads and not in them, so that a head can still be copied, or sent to a worker.
 _networks: weakref.WeakKeyDictionary[Any, dict[str, NetworkSender]] = weakref.WeakKeyDictionary()
+_in_use: ContextVar[dict[tuple[Any, str], Any] | None] = ContextVar("in_use", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether a head used in this block has changed in a way that its graph would miss."""
+    constants: dict[tuple[Any, str], Any] = {}
+    previous = _in_use.set(constants)
+    try:
+        yield lambda: any(_constants(head, role) != then for (head, role), then in constants.items())
+        constants.update({use: _constants(*use) for use in constants})
+    finally:
+        _in_use.reset(previous)
+
+
+def _note_use(head: Any, role: str) -> None:
+    if (constants := _in_use.get()) is not None:
+        constants[head, role] = None
+
+
+def _constants(head: Any, role: str) -> list[Any]:
+    """All that a graph holds of a head's network or critic, other than the values of variables."""
+    if head.normalize is not None:  # This also catches up with statistics that were edited in place.
+        _Statistics.of(head.normalize, Layout(head.observation_space))
+    if role == "critic":
+        return [head.normalize, None if head.critic is None else _architecture(head, role, head.critic)]
+    settings = [getattr(head, name, None) for name in ("log_std", "epsilon", "from_logits")]
+    return [head.normalize, _architecture(head, role, head.net), *map(_Setting, settings)]
+
+
+class _Setting:
+    """Compares a variable by identity, and anything else by the value that it had when this was made."""
+
+    def __init__(self, value: Any) -> None:
+        self._variable = value if hasattr(value, "assign") else None
+        self._value = value.trainable if hasattr(value, "assign") else pickle.dumps(np.asarray(value))
+
+    def __eq__(self, other: Any) -> bool:
+        return self._variable is other._variable and bool(self._value == other._value)
 
 
 @tf.autograph.experimental.do_not_convert
 def distribution(head: Any, observations: Any, state: Any) -> distributions.Distribution:
     with tf.init_scope():
         architecture, sampler = _settled(head)
+        _note_use(head, "network")
     outputs, lead = _run(head, architecture, observations, state)
-    widths = map(math.prod, architecture.outputs[: len(outputs) - len(_state_shapes(head))])
+    widths = [math.prod(each.shape) for each in architecture.outputs[: len(outputs) - len(_state_shapes(head))]]
     output = tf.concat([tf.reshape(each, [-1, width]) for each, width in zip(outputs, widths)], 1)
     if isinstance(sampler, sampling.CategoricalSampler):
         return distributions.Discrete(lead, sampler.choices, output, from_logits=sampler.from_logits)
     if isinstance(sampler, sampling.EpsilonSampler):
-        epsilon, count = _tensor(head.epsilon), output.shape[1]
-        chances = epsilon / count + (1 - epsilon) * tf.one_hot(tf.argmax(output, 1), count)
+        epsilon, allowed = _tensor(head.epsilon), tf.cast(output > -np.inf, tf.float32)
+        chances = epsilon * allowed / tf.reduce_sum(allowed, 1, keepdims=True)
+        chances += (1 - epsilon) * tf.one_hot(tf.argmax(output, 1), output.shape[1])
         return distributions.Discrete(lead, sampler.choices, chances, from_logits=False)
     assert isinstance(sampler, sampling.GaussianSampler)
     mean, log_std = tf.split(output, 2, 1) if sampler.log_std is None else (output, _tensor(head.log_std))
@@ -45,7 +89,8 @@ def value(head: Any, observations: Any, state: Any) -> Any:
         raise ValueError("This head has no critic. Give it one: critic=, or policy.critic = ...")
     with tf.init_scope():
         architecture = _architecture(head, "critic", head.critic)
-    if math.prod(shape := architecture.outputs[0]) != 1:
+        _note_use(head, "critic")
+    if math.prod(shape := architecture.outputs[0].shape) != 1:
         raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
     outputs, lead = _run(head, architecture, observations, state)
     return tf.reshape(outputs[0], lead)
@@ -59,7 +104,7 @@ def reads_log_std(head: Any) -> bool:
 def _settled(head: Any) -> tuple[Architecture, sampling.Sampler]:
     architecture = _architecture(head, "network", head.net)
     outputs = architecture.outputs[: len(architecture.outputs) - len(_state_shapes(head))]
-    return architecture, plan.sampler_for(head, outputs, architecture.softmax, Layout(head.action_space))
+    return architecture, head._sampler(plan.Fit(type(head).__name__, outputs, Layout(head.action_space)))
 
 
 def _architecture(head: Any, role: str, net: Any) -> Architecture:
@@ -86,24 +131,31 @@ def _state_shapes(head: Any) -> list[tuple[int, ...]]:
 def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -> tuple[list[Any], list[Any]]:
     """The network's outputs with one leading axis, and the sizes of the observations' leading axes."""
     layout, feeds = Layout(head.observation_space), architecture.traced.signature.feeds
-    given = [(layout._part(observations, e, "observations"), e.shape, e.name("observations")) for e in layout.leaves]
+    given = {
+        at: (layout._part(observations, leaf, "observations"), leaf.shape, leaf.name("observations"))
+        for at, leaf in enumerate(layout.leaves)
+        if any(feed.source == at for feed in feeds)
+    }
     if architecture.reads_state:
         shapes, parts = _state_shapes(head), [] if state is None else leaves_of(state)
         if len(parts) != len(shapes):
             raise ValueError('This head is recurrent, so it needs each row\'s state: state=batch.extras["state"].')
-        given += [(part, shape, "state") for part, shape in zip(parts, shapes)]
+        given |= {at: (*pair, "state") for at, pair in enumerate(zip(parts, shapes), len(layout.leaves))}
     statistics = {} if head.normalize is None else _Statistics.of(head.normalize, layout).variables
     tensors, leads = [], []
     for feed in feeds:
         part, shape, name = given[feed.source]
-        rows, lead = rows_of(part, shape, name, tf.float32 if feed.source in statistics else feed.dtype)
+        offset, numbers = statistics.get(feed.source, (None, None))
+        rows, lead = rows_of(part, shape, name, feed.dtype if offset is None else offset.dtype)
         leads.append(lead)
         check_same_rows(name, lead, leads[0])
-        if feed.source in statistics:
-            mean, factor, clip = tf.unstack(statistics[feed.source])
-            rows = tf.cast(tf.minimum(tf.maximum((rows - mean) * factor, -clip), clip), feed.dtype)
+        if offset is not None:
+            mean, factor, clip = tf.unstack(numbers)
+            rows = (tf.cast(rows - offset, tf.float32) - mean) * factor
+            rows = tf.cast(tf.minimum(tf.maximum(rows, -clip), clip), feed.dtype)
         tensors.append(tf.reshape(rows, [-1, *feed.shape]))
-    function = architecture.traced.function
+    # The gradient of a graph with no fixed batch size makes XLA compile again for every minibatch.
+    function = architecture.traced.inline if tf.inside_function() else architecture.traced.function
     return [tf.cast(output, tf.float32) for output in function(*tensors)], leads[0]
 
 
@@ -118,10 +170,14 @@ class _Statistics:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.variables = {
-            number: tf.Variable(tf.zeros((3, *leaf.shape)), trainable=False)
+            number: (
+                tf.Variable(np.zeros(leaf.shape, np.promote_types(leaf.dtype, np.float32)), trainable=False),
+                tf.Variable(tf.zeros((3, *leaf.shape)), trainable=False),
+            )
             for number, leaf in enumerate(layout.leaves)
             if leaf.dtype.kind == "f" or leaf.dtype == np.uint8
         }
+        """For each leaf that is scaled: the offset, in the leaf's own precision; and the mean, factor and clip."""
 
     @classmethod
     def of(cls, source: norm.RunningNorm, layout: Layout) -> "_Statistics":
@@ -139,14 +195,18 @@ class _Statistics:
         try:
             self._assign(norm.scalings(source, self._layout))
         except (TypeError, ValueError):  # Half set, or set for another space. The next assignment may mend it.
-            for variable in self.variables.values():
+            for _, variable in self.variables.values():
                 variable.assign(tf.fill(variable.shape, np.nan))
 
     def _assign(self, scalings: Sequence[norm.Scaling] | None) -> None:
-        for number, variable in self.variables.items():
-            values = np.empty(variable.shape, np.float32)
+        for number, (offset, variable) in self.variables.items():
+            shift, values = np.zeros(offset.shape, offset.dtype.name), np.empty(variable.shape, np.float32)
             values[0], values[1], values[2] = 0, 1, np.inf
             if scalings and (scaling := scalings[number]).mean is not None:
                 values[0], values[1] = scaling.mean, scaling.factor
                 values[2] = np.inf if scaling.clip is None else scaling.clip
+                if scaling.offset is not None:
+                    shift[...] = scaling.offset
+                    values[0] += scaling.offset - shift
+            offset.assign(shift)
             variable.assign(values)

@@ -13,6 +13,12 @@ FlatLayout = tuple[tuple[int | None, int], ...]
 """For each stretch of a flat vector, the weight that it is (None if inference doesn't read it) and its size."""
 
 
+def by_rows(network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Runs a network on each row of a batch by itself."""
+    rows = [network([leaf[row : row + 1] for leaf in leaves]) for row in range(len(leaves[0]))]
+    return [np.concatenate(parts) for parts in zip(*rows)]
+
+
 class Feed(NamedTuple):
     """One input of a network, and the leaf that it is made from."""
 

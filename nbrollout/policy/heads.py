@@ -91,7 +91,8 @@ class _Stochastic(Head):
 class Categorical(_Stochastic):
     """Samples Discrete actions from logits. For MultiDiscrete, the network gives each part's logits in turn.
 
-    The output counts as probabilities if the network ends in softmax, or if `from_logits` is False.
+    The output counts as probabilities if the network ends in softmax, masked or not, or if `from_logits` is False.
+    An action whose logit is -inf, or whose probability is 0, is never taken.
     """
 
     __module__ = "nbrollout"
@@ -118,7 +119,7 @@ class _Normal(_Stochastic):
     def __init__(
         self,
         net: Any,
-        log_std: Any = 0.0,
+        log_std: Any = plan.DEFAULT_LOG_STD,
         *,
         critic: Any = None,
         state: Any = None,
@@ -152,7 +153,7 @@ class SquashedGaussian(_Normal):
 
 
 class EpsilonGreedy(_Stochastic):
-    """Takes the action with the highest value; or, with probability `epsilon`, any action."""
+    """Takes the action with the highest value; or, with probability `epsilon`, any whose value isn't -inf."""
 
     __module__ = "nbrollout"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbrollout.policy.engine import Feed, Network
+from nbrollout.policy.engine import Feed, Network, by_rows
 
 ALIGNMENT = 64
 
@@ -31,7 +31,7 @@ class LiteProgram:
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
         runner = self._runner(weights)
-        return partial(_by_rows, runner.run) if self.by_rows else runner.run
+        return partial(by_rows, runner.run) if self.by_rows else runner.run
 
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
         runners = [self._runner(each) for each in weights]
@@ -98,11 +98,6 @@ class _Runner:
                 self.interpreter.resize_tensor_input(index, [count, *feed.shape])
             self.interpreter.allocate_tensors()
             self._count = count
-
-
-def _by_rows(network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-    rows = [network([leaf[row : row + 1] for leaf in leaves]) for row in range(len(leaves[0]))]
-    return [np.concatenate(parts) for parts in zip(*rows)]
 
 
 def _side_by_side(runners: list[_Runner], spans: list[slice]) -> Network:

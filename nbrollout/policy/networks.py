@@ -1,32 +1,37 @@
 """Follows one network in the notebook: picks its engine, converts it when its architecture changes, reads weights."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nbrollout import transfer
-from nbrollout.errors import warn
+from nbrollout import interrupts, transfer
+from nbrollout.errors import WarnOnce
 from nbrollout.policy import signature
 from nbrollout.policy.engine import FlatLayout, ModelUpdate, Program, WeightsUpdate
 from nbrollout.policy.mlp import MlpProgram, NumpyMLP
-from nbrollout.policy.weights import is_network, trainable_weights
+from nbrollout.policy.plan import Output
+from nbrollout.policy.weights import is_network, keras_layers, require_tensorflow_backend, trainable_weights
 from nbrollout.spaces import Layout, leaves_of
+
+_SAMPLE_ROWS = 19
 
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
     engine: str
-    outputs: Sequence[tuple[int, ...]]
-    """The shape of one row of each."""
+    outputs: Sequence[Output]
     program: Program | None = None
     traced: Any = None
     reads_state: bool = False
-    softmax: bool = False
     trainable: FlatLayout = ()
+    litert_fault: str | None = None
+    """Why LiteRT can't run it, where it was asked to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,23 +59,23 @@ class NetworkSender:
         self._known: tuple[Any, Architecture] | None = None
         self._early: tuple[bytes, Any] | None = None
         self._latest: NetworkVersion | None = None
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def begin_converting(self, net: Any) -> None:
         """Does what it can before the spaces are known. Any fault will show again later, with more to say about it."""
         if self._engine != "tensorflow" and (own := signature.own_signature(net)):
-            from nbrollout.policy import convert, tracing
+            with _converting(), contextlib.suppress(Exception):
+                from nbrollout.policy import convert, tracing
 
-            try:
-                traced = tracing.trace(net, own, self._name)
+                with tracing.without_cudnn(net):
+                    traced = tracing.trace(net, own, self._name)
                 self._early = transfer.fingerprint(net), traced
                 convert.converted(traced)
-            except Exception:
-                return
 
     def snapshot(self, net: Any, layout: Layout, state: Any, *, is_critic: bool) -> NetworkVersion:
         """The same object as last time, if nothing has changed."""
         architecture = self.architecture(net, layout, state, is_critic)
+        self._report(architecture)
         latest = self._latest
         is_same = latest is not None and latest.architecture is architecture
         if architecture.program is None:
@@ -99,9 +104,23 @@ class NetworkSender:
             if isinstance(net, NumpyMLP):
                 architecture = self._numpy(net, layout, None if is_critic else state)
             else:
-                architecture = self._tensorflow(net, layout, state, is_critic)
+                with _converting():
+                    architecture = self._tensorflow(net, layout, state, is_critic)
             self._known = key(), architecture  # Taken again, because the first call of a network builds it.
         return self._known[1]
+
+    def check_on(self, inputs: list[np.ndarray]) -> None:
+        """Gives the network to TensorFlow from now on, if LiteRT gets these inputs wrong."""
+        if self._known is None or self._known[1].engine != "litert":
+            return
+        from nbrollout.policy import agreement
+
+        key, architecture = self._known
+        program: Any = architecture.program
+        if fault := agreement.disagreement(program, architecture.traced, inputs):
+            fault = f"on an observation of the latest batch, {fault}, so don't trust that batch or those before it"
+            self._known = key, dataclasses.replace(architecture, engine="tensorflow", program=None, litert_fault=fault)
+            self._report(self._known[1])
 
     def _numpy(self, net: NumpyMLP, layout: Layout, state: Any) -> Architecture:
         if type(net).__call__ is not NumpyMLP.__call__:
@@ -117,41 +136,39 @@ class NetworkSender:
                 f"{layout.space.shape}. Change sizes[0], or wrap the env in gymnasium.wrappers.FlattenObservation."
             )
         trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
-        return Architecture("python", [net.weights[-1].shape], MlpProgram(width, net.activation), trainable=trainable)
+        outputs = [Output(net.weights[-1].shape)]
+        return Architecture("python", outputs, MlpProgram(width, net.activation), trainable=trainable)
 
     def _tensorflow(self, net: Any, layout: Layout, state: Any, is_critic: bool) -> Architecture:
-        from nbrollout.policy import convert, tracing
+        if keras_layers(net):
+            require_tensorflow_backend()
+        from nbrollout.policy import outputs, tracing
 
         tracing.refuse_stateful(net, self._name)
-        state_parts = [] if state is None else leaves_of(state)
-        options = signature.signatures(net, self._name, layout, state, state_is_optional=is_critic)
-        samples = layout.samples(convert.CHECKED_ROWS) if not any(e.is_ragged for e in layout.leaves) else []
-        # An unbounded Box may say so with the largest float, and its samples would overflow any network.
-        samples = [np.where(np.abs(s) > 1e4, np.sin(s), s) if s.dtype.kind == "f" else s for s in samples]
-        rng = np.random.default_rng(0)
-        samples += [rng.uniform(-1, 1, (convert.CHECKED_ROWS, *part.shape)).astype("f4") for part in state_parts]
-        traced, expected = self._first_that_runs(net, list(options), samples)
-        if any(each.shape[:1] != (convert.CHECKED_ROWS,) for each in expected):
+        options = list(signature.signatures(net, self._name, layout, state, state_is_optional=is_critic))
+        samples = _samples(layout, state)
+        traced, expected = self._first_that_runs(net, options, samples)
+        if any(each.shape[:1] != (_SAMPLE_ROWS,) for each in expected):
             raise ValueError(
-                f"{self._name} gave shape {[each.shape for each in expected]} for a batch of {convert.CHECKED_ROWS}. "
+                f"{self._name} gave shape {[each.shape for each in expected]} for a batch of {_SAMPLE_ROWS}. "
                 "Each output needs one row per observation."
             )
-        found = Architecture(
-            "tensorflow",
-            [each.shape[1:] for each in expected],
-            traced=traced,
-            reads_state=any(feed.source >= len(layout.leaves) for feed in traced.signature.feeds),
-            softmax=not is_critic and tracing.ends_in_softmax(traced, len(expected) - len(state_parts)),
-        )
+        reads_state = any(feed.source >= len(layout.leaves) for feed in traced.signature.feeds)
+        found = Architecture("tensorflow", outputs.describe(net, traced, expected), None, traced, reads_state)
         if self._engine == "tensorflow":
             return found
+        from nbrollout.policy import agreement, convert
+
         try:
             traced, program = self._convert(net, traced)
-            program = convert.checked(program, traced.weights(), samples, expected)
-        except convert.Unconvertible as reason:
-            self._fall_back(str(reason))
-            return found
-        trainable = _trainable(net, traced.function.variables)
+            program = agreement.checked(program, traced, samples, expected)
+            if (extremes := _extremes(layout, samples)) and (
+                fault := agreement.disagreement(program, traced, extremes)
+            ):
+                raise convert.Unconvertible(f"on very large or very small inputs, {fault}")
+            trainable = _trainable(net, traced.function.variables)
+        except Exception as error:
+            return dataclasses.replace(found, litert_fault=convert.precision_reason(traced) or convert.reason(error))
         return dataclasses.replace(found, engine="litert", program=program, traced=traced, trainable=trainable)
 
     def _first_that_runs(
@@ -160,12 +177,14 @@ class NetworkSender:
         from nbrollout.policy import tracing
 
         early, self._early = self._early, None
-        failures = []
+        is_for_litert, failures = self._engine != "tensorflow", []
         for option in options:
             try:
                 is_traced = early and early[1].signature == option and early[0] == transfer.fingerprint(net)
-                traced = early[1] if early and is_traced else tracing.trace(net, option, self._name)
-                return traced, traced.run(samples)
+                with tracing.without_cudnn(net) if is_for_litert else contextlib.nullcontext():
+                    traced = early[1] if early and is_traced else tracing.trace(net, option, self._name)
+                run = traced.run_on_cpu if is_for_litert else traced.run
+                return dataclasses.replace(traced, signature=option), run(samples)
             except Exception as error:
                 failures.append((option, error))
         option, cause = failures[0]
@@ -184,22 +203,70 @@ class NetworkSender:
             # A recurrent layer's loop converts only for a fixed batch size.
             if not any(operation.type.endswith("While") for operation in traced.function.graph.get_operations()):
                 raise
-        single = tracing.trace(net, traced.signature, self._name, batch=1)
+        with tracing.without_cudnn(net):
+            single = tracing.trace(net, traced.signature, self._name, batch=1)
         return single, convert.converted(single)
 
-    def _fall_back(self, reason: str) -> None:
-        problem = f"LiteRT can't run {self._name.lower()}: {reason}."
-        if self._engine == "litert":
-            raise ValueError(f'{problem} Use engine="auto" or engine="tensorflow".')
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warn(f'{problem} Workers will run it in TensorFlow, which is slower; engine="tensorflow" says so up front.')
+    def _report(self, architecture: Architecture) -> None:
+        """Says once what had to be assumed about the inputs, and why LiteRT isn't used."""
+        texts = [architecture.traced and architecture.traced.signature.assumption]
+        if architecture.litert_fault:
+            problem = f"LiteRT can't run {self._name.lower()}: {architecture.litert_fault}."
+            if self._engine == "litert":
+                raise ValueError(f'{problem} Use engine="auto" or engine="tensorflow".')
+            texts += [
+                f'{problem} Workers will run it in TensorFlow, which is slower; engine="tensorflow" says so up front.'
+            ]
+        for text in filter(None, texts):
+            self._warn_once(text)
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
+    """An interrupt inside a trace is lost in a finaliser of TensorFlow's, or leaves one of its imports half done."""
+    try:
+        with interrupts.put_off():
+            yield
+    except KeyboardInterrupt:
+        if hasattr(convert := sys.modules.get("nbrollout.policy.convert"), "forget_failures"):
+            convert.forget_failures()  # type: ignore[union-attr]
+        raise
+
+
+def _samples(layout: Layout, state: Any) -> list[np.ndarray]:
+    """Ordinary inputs for a network: the observation's leaves, then the state's."""
+    # An unbounded Box may say so with the largest float, and its samples would overflow any network.
+    samples = [
+        np.where(np.abs(s) > 1e4, np.sin(s), s) if s.dtype.kind == "f" else s for s in layout.samples(_SAMPLE_ROWS)
+    ]
+    rng, parts = np.random.default_rng(0), [] if state is None else leaves_of(state)
+    return samples + [rng.uniform(-1, 1, (_SAMPLE_ROWS, *part.shape)).astype("f4") for part in parts]
+
+
+def _extremes(layout: Layout, samples: list[np.ndarray]) -> list[np.ndarray] | None:
+    """The samples, with each Box of floats running from 1e-8 to 1e4 in size, as far as its bounds allow."""
+    boxes = {at: leaf.space for at, leaf in enumerate(layout.leaves) if leaf.dtype.kind == "f"}
+    rng, extremes = np.random.default_rng(0), list(samples)
+    for at, box in boxes.items():
+        sizes = np.logspace(-8, 4, _SAMPLE_ROWS).reshape(-1, *[1] * len(box.shape))
+        extremes[at] = np.clip(sizes * rng.uniform(-1, 1, samples[at].shape), box.low, box.high).astype(box.dtype)
+    return extremes if boxes else None
 
 
 def _trainable(net: Any, variables: Sequence[Any]) -> FlatLayout:
+    """Which of the graph's variables each trainable weight is. One that can't be traced to them is an error."""
+    from nbrollout.policy import convert, tracing
+
     numbers = {id(variable): at for at, variable in enumerate(variables)}
-    listed = trainable_weights(net) if is_network(net) else []
-    return tuple((numbers.get(id(getattr(each, "_value", each))), math.prod(each.shape)) for each in listed)
+    layout: list[tuple[int | None, int]] = []
+    for weight in trainable_weights(net) if is_network(net) else []:
+        own = getattr(weight, "_value", weight)  # A Keras variable holds a TensorFlow one.
+        behind = [own] if id(own) in numbers else tracing.variables_behind(weight)
+        is_read = any(id(variable) in numbers for variable in behind)
+        if not behind or (is_read and [variable.shape for variable in behind] != [weight.shape]):
+            raise convert.Unconvertible(f"its weight {weight.name!r} isn't one plain variable")
+        layout.append((numbers[id(behind[0])] if is_read else None, math.prod(weight.shape)))
+    return tuple(layout)
 
 
 def _is_same(old: np.ndarray, new: np.ndarray) -> bool:

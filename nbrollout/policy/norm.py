@@ -10,6 +10,9 @@ import numpy as np
 from nbrollout import checks
 from nbrollout.spaces import Layout, map_nested
 
+_MOST_DEVIATIONS_IN_FLOAT32 = 2048
+"""With a mean this many standard deviations from zero, float32 rounds a value by about 1e-4 of one."""
+
 followers: "weakref.WeakKeyDictionary[RunningNorm, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 """Called when a `RunningNorm` changes, to keep the copies that traced functions read up to date."""
 
@@ -76,7 +79,9 @@ class RunningNorm:
         if mean is None:
             return Scaling(None, None, None)
         factor = 1 / np.sqrt(np.asarray(var, np.float64) + self.epsilon)
-        return Scaling(np.array(mean, np.float32), np.array(factor, np.float32), self.clip)
+        offset = np.where(np.abs(mean) * factor > _MOST_DEVIATIONS_IN_FLOAT32, mean, 0.0)
+        rest, factor = np.array(mean - offset, np.float32), np.array(factor, np.float32)
+        return Scaling(rest, factor, self.clip, offset if offset.any() else None)
 
     def __repr__(self) -> str:
         return f"RunningNorm(count={self.count})"
@@ -87,10 +92,13 @@ class Scaling:
     mean: np.ndarray | None
     factor: np.ndarray | None
     clip: float | None
+    offset: np.ndarray | None = None
+    """The means that are too far from zero for float32. They are taken off first, and are 0 in `mean`."""
 
     def __call__(self, part: np.ndarray) -> np.ndarray:
         if self.mean is None:
             return part
+        part = part if self.offset is None else part - self.offset
         scaled = (np.asarray(part, np.float32) - self.mean) * self.factor
         return scaled if self.clip is None else np.minimum(np.maximum(scaled, -self.clip), self.clip)
 

@@ -1,8 +1,9 @@
 """Checks that a head, its network and the action space fit each other, and settles how actions will be chosen."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,33 @@ from nbrollout.policy.norm import Scaling
 from nbrollout.spaces import Layout, Leaf, map_nested
 
 Shape = tuple[int, ...]
+
+_VALUE_NAME = re.compile(r"value|critic|baseline|^v[f_]?$", re.IGNORECASE)
+_LOG_STD_NAME = re.compile(r"log_?(std|sigma|scale)", re.IGNORECASE)
+_DEVIATION_NAME = re.compile(r"std|sigma|scale|variance|(^|_|log)var($|_)", re.IGNORECASE)
+
+
+class _Default(float):
+    """A default that can be told from the same number passed on purpose."""
+
+
+DEFAULT_LOG_STD = _Default(0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One output of a network, with what its graph shows about its meaning."""
+
+    shape: Shape
+    """Of one row."""
+    name: str = ""
+    is_probability: bool = False
+    """It is a softmax, at most masked afterwards."""
+    is_bounded: bool = False
+    """It is a sigmoid, or a softmax or the like after other arithmetic."""
+    last_operation: str = ""
+    sample: np.ndarray | None = field(default=None, repr=False)
+    """What it was for some samples of the observation space."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +86,28 @@ def read_epsilon(epsilon: Any) -> float:
 
 
 class Fit:
-    """A network's outputs beside an action space. Each method gives one head's sampler, or says what doesn't fit."""
+    """A network's outputs beside an action space. Each method gives one head's sampler, or says what doesn't fit.
 
-    def __init__(self, head_name: str, outputs: Sequence[Shape], ends_in_softmax: bool, layout: Layout) -> None:
-        """`outputs` are the shapes of one row of each output, the state's left out."""
-        self._name, self._outputs, self._ends_in_softmax = head_name, outputs, ends_in_softmax
+    Where the outputs could be read in two ways, it adds a warning to `assumptions` that says which one it took.
+    """
+
+    def __init__(self, head_name: str, outputs: Sequence[Output], layout: Layout) -> None:
+        """`outputs` leave out the recurrent state."""
+        self.assumptions: list[str] = []
+        self._name, self._outputs = head_name, outputs
         self._layout, self._space = layout, layout.space
-        self._widths = list(map(math.prod, outputs))
+        self._widths = [math.prod(output.shape) for output in outputs]
 
     def categorical(self, from_logits: bool | None) -> sampling.Sampler:
-        is_logits = not self._ends_in_softmax if from_logits is None else bool(from_logits)
-        return sampling.CategoricalSampler(self._scored_choices(may_be_several=True), is_logits)
+        choices = self._scored_choices(may_be_several=True)
+        if from_logits is None:
+            from_logits = not all(output.is_probability for output in self._outputs)
+            if from_logits and any(_looks_like_probabilities(output, choices) for output in self._outputs):
+                self.assumptions.append(
+                    "The network's output looks like probabilities, but it is read as logits, because it doesn't end "
+                    "in a softmax. If it is probabilities, pass from_logits=False; if not, from_logits=True."
+                )
+        return sampling.CategoricalSampler(choices, bool(from_logits))
 
     def epsilon_greedy(self, epsilon: Any) -> sampling.Sampler:
         return sampling.EpsilonSampler(self._scored_choices(may_be_several=False), read_epsilon(epsilon))
@@ -87,6 +126,9 @@ class Fit:
                     f"log_std has shape {given.shape}, but it must be one number or have shape {space.shape}."
                 )
             log_std = np.broadcast_to(given.ravel(), size).copy()
+        elif doubt := self._doubt_about_log_std(own_log_std):
+            part = "second output" if len(self._outputs) == 2 else "output's second half"
+            self.assumptions.append(f"{self._name} reads the network's {part} as the log-std, but {doubt}")
         if squashed:
             low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
             if not space.is_bounded() or (low >= high).any():
@@ -102,8 +144,9 @@ class Fit:
         widths = [sum(self._widths)] if self._layout.is_single else self._widths
         if len(widths) != len(leaves) or any(leaf.is_ragged for leaf in leaves):
             raise self._misfit("one output for each part of it, and no ragged part")
-        parts, start = [], 0
-        for leaf, width in zip(leaves, widths):
+        parts, starts = [], np.cumsum([0, *widths]).tolist()
+        for leaf, at in zip(leaves, self._output_for_each_leaf()):
+            start, width = starts[at], widths[at]
             choices, whole = _choices(leaf), (None, *leaf.shape)
             if choices is not None and width != sum(choices.sizes):
                 if width != math.prod(leaf.shape):
@@ -112,8 +155,33 @@ class Fit:
             elif choices is None and width != math.prod(leaf.shape):
                 raise self._misfit(str(whole))
             parts.append((slice(start, start + width), leaf, choices))
-            start += width
         return sampling.DeterministicSampler(tuple(parts))
+
+    def _output_for_each_leaf(self) -> list[int]:
+        """An output that is named after a key of a Dict action gives that key. The others follow in order."""
+        names = [output.name for output in self._outputs]
+        keys: list[Any] = [leaf.path[-1] if leaf.path else None for leaf in self._layout.leaves]
+        named = [names.index(key) if names.count(key) == keys.count(key) == 1 else None for key in keys]
+        others = (at for at in range(len(names)) if at not in named)
+        return [next(others) if at is None else at for at in named]
+
+    def _doubt_about_log_std(self, own_log_std: Any) -> str | None:
+        first, last = self._outputs[0], self._outputs[-1]
+        if first is not last:
+            if _VALUE_NAME.search(last.name):
+                return f"it is named {last.name!r}. For a value, give the head a model of its own as critic=."
+            if _DEVIATION_NAME.search(first.name) and not _DEVIATION_NAME.search(last.name):
+                return f"it is the first that is named {first.name!r}. Return [mean, log_std], in that order."
+            if _DEVIATION_NAME.search(last.name) and not _LOG_STD_NAME.search(last.name):
+                return f"it is named {last.name!r}. Return the log of the standard deviation, and name it log_std."
+            if last.last_operation in ("Softplus", "Exp"):
+                return f"it ends in {last.last_operation}, as a standard deviation would. Return its logarithm."
+        if not isinstance(own_log_std, _Default):
+            return (
+                "log_std was given too, and is ignored. Leave log_std out; or, to use it, make the network give "
+                "only the mean. A value belongs in a model of its own, as critic=."
+            )
+        return None
 
     def _scored_choices(self, *, may_be_several: bool) -> sampling.Choices:
         choices = _choices(self._layout.leaves[0]) if self._layout.is_single else None
@@ -128,15 +196,22 @@ class Fit:
         return ValueError(f"{self._name} is for {wanted}, but the action space is {space}. {_suggestion(space)}")
 
     def _misfit(self, needed: str) -> ValueError:
-        shown = " and ".join(str((None, *shape)) for shape in self._outputs)
+        shown = " and ".join(str((None, *output.shape)) for output in self._outputs)
         return ValueError(
             f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. "
             "Change the size of its last layer."
         )
 
 
-def sampler_for(head: Any, outputs: Sequence[Shape], ends_in_softmax: bool, layout: Layout) -> sampling.Sampler:
-    return head._sampler(Fit(type(head).__name__, outputs, ends_in_softmax, layout))
+def _looks_like_probabilities(output: Output, choices: sampling.Choices) -> bool:
+    if output.sample is None:
+        return False
+    rows = output.sample.reshape(len(output.sample), -1).astype(np.float64)
+    rows = rows[np.isfinite(rows).all(1) & rows.any(1)]  # A sampled mask may rule out every action.
+    if not len(rows) or rows.min() < 0:
+        return False
+    sums = rows.sum(1)
+    return output.is_bounded or any(np.allclose(sums, total, atol=2e-3) for total in (1, len(choices.sizes)))
 
 
 def _suggestion(space: Any) -> str:

@@ -18,7 +18,15 @@ class Sampler:
 
     noise_width = 0
     has_log_probs = False
-    allows_minus_infinity = False
+    ruled_out: float | None = None
+    """The output that marks an action as forbidden, if the head has such a thing."""
+
+    def has_no_action(self, output: np.ndarray) -> np.ndarray:
+        """Which rows rule out every action, or every choice of one part of it."""
+        return np.any([(output[:, span] == self.ruled_out).all(1) for span in self._choice_spans()], 0)
+
+    def _choice_spans(self) -> list[slice]:
+        return [slice(None)]
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.random((count, self.noise_width))
@@ -57,7 +65,14 @@ class Choices:
 class CategoricalSampler(Sampler):
     choices: Choices
     from_logits: bool
-    has_log_probs = allows_minus_infinity = True
+    has_log_probs = True
+
+    @property
+    def ruled_out(self) -> float:  # type: ignore[override]
+        return -np.inf if self.from_logits else 0.0
+
+    def _choice_spans(self) -> list[slice]:
+        return self.choices.spans
 
     @property
     def noise_width(self) -> int:  # type: ignore[override]
@@ -133,18 +148,24 @@ class GaussianSampler(Sampler):
 class EpsilonSampler(Sampler):
     choices: Choices
     epsilon: float
-    has_log_probs = allows_minus_infinity = True
+    has_log_probs = True
+    ruled_out = -np.inf
     noise_width = 2
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
         best = output.argmax(1)
         if noise is not None:
-            best = np.where(noise[:, 0] < self.epsilon, (noise[:, 1] * output.shape[1]).astype(np.int64), best)
+            if output.item(output.argmin()) > -np.inf:
+                drawn = (noise[:, 1] * output.shape[1]).astype(np.int64)
+            else:
+                allowed_so_far = (output > -np.inf).cumsum(1)
+                drawn = (allowed_so_far > noise[:, 1:] * allowed_so_far[:, -1:]).argmax(1)
+            best = np.where(noise[:, 0] < self.epsilon, drawn, best)
         return [self.choices.actions(best)]
 
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
         is_best = actions == self.choices.best(output)
-        return np.log(self.epsilon / output.shape[1] + is_best * (1 - self.epsilon))
+        return np.log(self.epsilon / (output > -np.inf).sum(1) + is_best * (1 - self.epsilon))
 
 
 @dataclass(frozen=True)
@@ -154,8 +175,12 @@ class DeterministicSampler(Sampler):
     parts: Sequence[tuple[slice, Any, Choices | None]]
 
     @property
-    def allows_minus_infinity(self) -> bool:  # type: ignore[override]
-        return all(choices is not None for _, _, choices in self.parts)
+    def ruled_out(self) -> float | None:  # type: ignore[override]
+        return -np.inf if all(choices is not None for _, _, choices in self.parts) else None
+
+    def _choice_spans(self) -> list[slice]:
+        spans = [(part.start, span) for part, _, choices in self.parts if choices for span in choices.spans]
+        return [slice(start + span.start, start + span.stop) for start, span in spans]
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
         actions = []

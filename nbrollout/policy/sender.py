@@ -7,17 +7,21 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from nbrollout import checks, transfer
+from nbrollout.errors import WarnOnce
 from nbrollout.policy import heads, norm
 from nbrollout.policy.callables import Unbatched
 from nbrollout.policy.holder import PolicyUpdate
 from nbrollout.policy.mlp import NumpyMLP
 from nbrollout.policy.networks import Architecture, NetworkSender, NetworkVersion
-from nbrollout.policy.plan import Plan, initial_state, sampler_for
+from nbrollout.policy.plan import Fit, Output, Plan, initial_state
 from nbrollout.policy.weights import checked_network, is_network
 from nbrollout.spaces import Layout, leaves_of
+
+_BATCHES_PER_CHECK = 64
 
 
 def as_policy(policy: Any) -> Any:
@@ -70,7 +74,8 @@ class PolicySender:
         self._latest: tuple[bytes, PolicyVersion] | None = None
         self._numbers = itertools.count()
         self._net: Any = lambda: None
-        self._actor_id = 0
+        self._actor_id = self._batches = 0
+        self._warn_once = WarnOnce()
 
     def will_need_tensorflow(self, policy: Any) -> bool:
         """As far as can be told before the spaces are known. Raises if the policy can't be sent at all."""
@@ -105,6 +110,22 @@ class PolicySender:
         assert self._latest is not None
         return self._latest[1]
 
+    def check_engine(self, observations: Any, state: Any, layout: Layout) -> None:
+        """Now and then, compares LiteRT with TensorFlow on a few of a batch's own observations."""
+        self._batches += 1
+        is_due = self._batches.bit_count() == 1 or self._batches % _BATCHES_PER_CHECK == 0
+        if not is_due or self._latest is None or (version := self._latest[1]).engine != "litert":
+            return
+        assert version.plan is not None
+        parts = [layout._part(observations, leaf, "observations") for leaf in layout.leaves]
+        parts += [] if version.plan.state is None or state is None else leaves_of(state)
+        rows = _telling_rows(parts)
+        for at, scaling in enumerate(version.plan.scalings or ()):
+            rows[at] = scaling(rows[at])
+        for sender, network in ((self._actor, version.actor), (self._critic, version.critic)):
+            if network is not None:
+                sender.check_on(rows)
+
     def _refuse_wrong_engine(self, policy: Any) -> None:
         is_head = isinstance(policy, heads.Head)
         if self._engine != "auto" and is_head and isinstance(policy.net, NumpyMLP):
@@ -123,12 +144,15 @@ class PolicySender:
         names = actor.architecture.traced and actor.architecture.traced.names
         if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
             raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
-        sampler = sampler_for(head, outputs, actor.architecture.softmax, actions)
+        fit = Fit(type(head).__name__, outputs, actions)
+        sampler = head._sampler(fit)
         critic = None
         if head.critic is not None:
             critic = self._critic.snapshot(checked_network("critic", head.critic), observations, state, is_critic=True)
-            if math.prod(shape := critic.architecture.outputs[0]) != 1:
+            if math.prod(shape := critic.architecture.outputs[0].shape) != 1:
                 raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
+        for text in fit.assumptions:
+            self._warn_once(text)
         if self._net() is not net:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
         head.observation_space, head.action_space = observations.space, actions.space
@@ -138,14 +162,24 @@ class PolicySender:
         return {"plan": settings, "actor": actor, "critic": critic}
 
 
-def _without_state(architecture: Architecture, state: Any) -> list[tuple[int, ...]]:
+def _telling_rows(parts: list[np.ndarray]) -> list[np.ndarray]:
+    """From `[steps, num_envs, ...]` arrays: the first row, the last, and those with the extremes of each float part."""
+    parts = [part.reshape(-1, *part.shape[2:]) for part in parts]
+    chosen = {0, len(parts[0]) - 1}
+    for part in parts:
+        if part.dtype.kind == "f" and part.size:
+            chosen |= {int(part.argmin()) // part[0].size, int(part.argmax()) // part[0].size}
+    return [part[sorted(chosen)] for part in parts]
+
+
+def _without_state(architecture: Architecture, state: Any) -> list[Output]:
     outputs = list(architecture.outputs)
     if state is None:
         return outputs
-    shapes = [part.shape for part in leaves_of(state)]
-    if len(outputs) <= len(shapes) or list(map(math.prod, outputs[-len(shapes) :])) != list(map(math.prod, shapes)):
+    shapes, given = [part.shape for part in leaves_of(state)], [output.shape for output in outputs]
+    if len(given) <= len(shapes) or list(map(math.prod, given[-len(shapes) :])) != list(map(math.prod, shapes)):
         raise ValueError(
             f"With state=, the network must return [output, new_state]. The state has shape {shapes}, and the "
-            f"network's outputs have {[(None, *shape) for shape in outputs]}."
+            f"network's outputs have {[(None, *shape) for shape in given]}."
         )
     return outputs[: -len(shapes)]

@@ -29,7 +29,7 @@ def take_over() -> None:
     """Call it whenever TensorFlow may just have been imported."""
     global _stock
     module: Any = sys.modules.get("tensorflow.python.framework.random_seed")
-    if _stock is None and _rng is not None and module is not None:
+    if _stock is None and _rng is not None and hasattr(module, "get_seed"):
         _stock, module.get_seed = module.get_seed, _get_seed
 
 
