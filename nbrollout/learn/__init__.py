@@ -4,9 +4,10 @@ Importing this imports neither TensorFlow nor `cma`: each learner does that when
 """
 
 from nbrollout.learn.critics import make_critic
-from nbrollout.learn.gradients import compile_steps, trainable_variables
+from nbrollout.learn.gradients import trainable_variables
 from nbrollout.learn.history import History
 from nbrollout.learn.run import Run
+from nbrollout.learn.steps import compile_steps
 
 # isort: split
 # The learners take those parts from here, as a copy in a cell would.

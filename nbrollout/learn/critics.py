@@ -1,4 +1,4 @@
-"""Default critics, for any observation space of fixed shape."""
+"""Default critics, for any observation space that has a part of fixed shape."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from nbrollout.policy.signature import input_name
+from nbrollout.policy.weights import require_tensorflow_backend
 from nbrollout.spaces import Layout, Leaf
 
 _SMALLEST_IMAGE = 36
@@ -24,9 +26,11 @@ def make_critic(
     """A Keras model from the pool's observations, or from `[observations, actions]`, to values of shape `(n, 1)`.
 
     Discrete parts are made one-hot, images go through three convolutions, and actions are scaled to ±1.
+    Parts of no fixed shape, such as text, are left out.
     """
     import keras
 
+    require_tensorflow_backend()
     rng, layout = np.random.default_rng(seed), Layout(pool.observation_space)
     is_normalized = getattr(pool.policy, "normalize", None) is not None
 
@@ -48,10 +52,12 @@ def make_critic(
                 x = keras.layers.Conv2D(filters, size, stride, activation="relu", **seeded())(x)
         return x if len(x.shape) == 2 else keras.layers.Reshape((math.prod(x.shape[1:]),))(x)
 
-    if ragged := [leaf.space for leaf in layout.leaves if leaf.is_ragged]:
-        raise ValueError(f"A critic can't take {ragged[0]}, which has no fixed shape.")
-    inputs = [keras.Input(leaf.shape) for leaf in layout.leaves]
-    parts = list(map(features, layout.leaves, inputs))
+    leaves = [leaf for leaf in layout.leaves if not leaf.is_ragged]
+    if not leaves:
+        raise ValueError(f"A critic can't take {layout.space}, which has no fixed shape.")
+    names = list(map(input_name, leaves))
+    inputs = [keras.Input(e.shape, name=name if names.count(name) == 1 else None) for e, name in zip(leaves, names)]
+    parts = list(map(features, leaves, inputs))
     argument = inputs[0] if len(inputs) == 1 else inputs
     if with_actions:
         box = pool.action_space
@@ -60,7 +66,11 @@ def make_critic(
         actions = keras.Input(box.shape)
         low, high = box.low.astype("float32").ravel(), box.high.astype("float32").ravel()
         parts.append((keras.layers.Reshape(low.shape)(actions) - (high + low) / 2) / ((high - low) / 2))
-        argument = [layout.nest(inputs), actions]
+        # `compile_steps` gives a part of no fixed shape as rows of no numbers.
+        fixed = iter(inputs)
+        every = [keras.Input((0,)) if leaf.is_ragged else next(fixed) for leaf in layout.leaves]
+        parts += [each for each, leaf in zip(every, layout.leaves) if leaf.is_ragged]
+        argument = [layout.nest(every), actions]
     x = parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
     for size in hidden:
         x = keras.layers.Dense(size, activation, **seeded())(x)

@@ -51,9 +51,13 @@ def ppo(
     if policy.critic is None:
         policy.critic = make_critic(pool, seed=run.rng)
     pool.policy = policy  # Checks the critic, and builds it if it has no weights yet.
-    variables = trainable_variables(policy, policy.critic)
-    optimizer = keras.optimizers.Adam(float(learning_rate), epsilon=1e-5, global_clipnorm=max_grad_norm)
-    optimizer.build(variables)
+
+    def adam(variables: list[Any]) -> Any:
+        optimizer = keras.optimizers.Adam(float(learning_rate), epsilon=1e-5, global_clipnorm=max_grad_norm)
+        optimizer.build(variables)
+        return optimizer
+
+    optimizer = adam(variables := trainable_variables(policy, policy.critic))
 
     def step(rows: dict[str, Any]) -> dict[str, Any]:
         with tf.GradientTape() as tape:
@@ -75,6 +79,9 @@ def ppo(
 
     with run:
         while run.going:
+            # A callback may have frozen a layer, or replaced a network.
+            if list(map(id, now := trainable_variables(policy, policy.critic))) != list(map(id, variables)):
+                optimizer = adam(variables := now)
             batch = run.collect(batch_size)
             rewards, values, next_values = batch.rewards, batch.extras["values"], batch.extras["next_values"]
             ends = batch.terminated, batch.truncated

@@ -14,6 +14,8 @@ import nbrollout as nbr
 from nbrollout import checks
 from nbrollout.learn.history import Ending, History
 from nbrollout.learn.settings import CHECKS
+from nbrollout.policy.plan import read_log_std
+from nbrollout.policy.weights import require_tensorflow_backend
 from nbrollout.view.curve import LiveCurve
 
 _LEAST_RECENT_EPISODES = 20
@@ -70,6 +72,7 @@ class Run:
         self._began = time.monotonic()
         self._recent: deque[float] = deque(maxlen=max(_LEAST_RECENT_EPISODES, pool.num_envs))
         self._episodes, self._due = 0, 0.0
+        self._trained_head: Any = None
         self._curve = LiveCurve(name, x_label=unit, y_label="return per episode") if progress else None
 
     def check(self, **settings: Any) -> None:
@@ -98,6 +101,8 @@ class Run:
                 f"{name} trains on shuffled steps, so it can't train a recurrent policy. Use an "
                 f"nbr.{type(head).__name__} without state=, on stacked frames if need be; or use cem or cma_es."
             )
+        require_tensorflow_backend()
+        self._trained_head = head
 
     @property
     def going(self) -> bool:
@@ -138,9 +143,28 @@ class Run:
         if time.monotonic() >= self._due:
             self._draw()
         if self._callback is not None:
-            answer = self._callback(self.history)
-            if isinstance(answer, bool | np.bool_) and answer:
-                self.history.ending = Ending.CALLBACK
+            self._call_back(self._callback)
+
+    def _call_back(self, callback: Callable[[History], Any]) -> None:
+        head = self._trained_head
+        log_std = getattr(head, "log_std", None)
+        answer = callback(self.history)
+        if isinstance(answer, bool | np.bool_) and answer:
+            self.history.ending = Ending.CALLBACK
+        if head is None or not self.going:
+            return
+        if self._pool.policy is not head:
+            raise RuntimeError(
+                f"The callback left another policy in the pool, so {self.history.name} would train one policy on the "
+                "other's batches. Put the first one back before the callback returns; or change its attributes, such "
+                "as policy.net; or return True and start a second run."
+            )
+        # A number goes into the variable that is being trained, so that the optimizer and the compiled step go on.
+        if log_std is not None and hasattr(log_std, "assign") and not hasattr(head.log_std, "assign"):
+            value = read_log_std(head.log_std)
+            if value.size in (1, math.prod(log_std.shape)):
+                log_std.assign(np.resize(value, log_std.shape).astype(log_std.numpy().dtype))
+                head.log_std = log_std
 
     def __enter__(self) -> Self:
         # The pool's own bar would come and go over the curve, or speak up in spite of progress=False.

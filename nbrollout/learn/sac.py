@@ -55,13 +55,16 @@ def sac(
     if target_entropy is None:
         target_entropy = float(np.sum(np.log((box.high - box.low) / 2) - 1))
 
+    def adam(variables: list[Any]) -> Any:
+        optimizer = keras.optimizers.Adam(float(learning_rate))
+        optimizer.build(variables)
+        return optimizer
+
     pi_variables = trainable_variables(policy)
     q_variables = [variable for q in critics for variable in q.trainable_variables]
     slow = [[tf.Variable(variable.numpy(), trainable=False) for variable in q.trainable_variables] for q in critics]
     log_alpha = keras.Variable(np.log(0.2), dtype="float32")
-    q_optimizer, pi_optimizer = (keras.optimizers.Adam(float(learning_rate)) for _ in range(2))
-    q_optimizer.build(q_variables)
-    pi_optimizer.build([*pi_variables, log_alpha])
+    q_optimizer, pi_optimizer = adam(q_variables), adam([*pi_variables, log_alpha])
 
     def q_values(inputs: list[Any], *, target: bool = False) -> Any:
         """A row per critic. A target critic is the same model, run on the slow copy of its weights."""
@@ -95,11 +98,14 @@ def sac(
         return {"policy_loss": policy_loss, "q_loss": q_loss, "entropy": entropy, "alpha": alpha}
 
     update = compile_steps(step, jit_compile=jit_compile)
-    each, normalize = tf.nest.map_structure, policy.normalize or (lambda observations: observations)
+    each = tf.nest.map_structure
     capacity, buffer = min(buffer_size, total_steps + pool.num_envs), None
 
     with run:
         while run.going:
+            # A callback may have frozen a layer, or replaced the network.
+            if list(map(id, now := trainable_variables(policy))) != list(map(id, pi_variables)):
+                pi_variables, pi_optimizer = now, adam([*now, log_alpha])
             batch = run.collect(batch_size)
             new, seen = batch.flatten(), run.done + batch.rewards.size
             buffer = buffer or each(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), new)
@@ -114,6 +120,7 @@ def sac(
                 picks = rng.integers(min(seen, capacity), size=count)
                 data = each(lambda stored, picks=picks: stored[picks], buffer)
                 data["noise"], data["next_noise"] = rng.standard_normal((2, count, *box.shape), np.float32)
+                normalize = policy.normalize or (lambda observations: observations)
                 data["q_inputs"] = normalize(data["observations"])
                 data["next_q_inputs"] = normalize(data["next_observations"])
                 figures = update(data, np.arange(count).reshape(-1, minibatch_size))

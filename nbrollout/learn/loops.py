@@ -1,0 +1,158 @@
+"""Runs a gradient step over minibatches inside TensorFlow: under XLA or as a plain graph, whichever is faster.
+
+XLA runs a small dense network's step in half the time of a plain graph, and a convolution's in up to 40 times as long.
+"""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from nbrollout import interrupts
+from nbrollout.policy import differentiable
+
+T = TypeVar("T")
+Step = Callable[[Any], dict[str, Any]]
+
+_SECONDS_PER_CALL = 0.25
+"""TensorFlow doesn't notice an interrupt during a call, so a long update is made in calls of about this length."""
+_TRIAL_STEPS, _TRIAL_REPEATS, _TRIAL_SECONDS = 4, 4, 0.2
+_FAST_ENOUGH = 1e-3
+"""Seconds per step. A plain graph needs about this long just to call a learner's few hundred operations."""
+_CLEARLY_SLOWER = 1.25
+"""The two ways round differently, so a choice that went by small differences in time would keep runs from repeating."""
+
+_each = tf.nest.map_structure
+
+
+def choose_loop(step: Step, data: Any, rows: np.ndarray, *, try_xla: bool) -> "StepLoop":
+    """The loop for this step, after timing it on copies of its variables where there is a choice."""
+    if not try_xla:
+        return StepLoop(step, data, rows.shape[1], uses_xla=False)
+    xla = StepLoop(step, data, rows.shape[1], uses_xla=True)
+    try:
+        xla_seconds = xla.trial(data, rows)
+    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+        if "XLA" not in error.message.upper():
+            raise
+        warnings.warn("XLA can't compile this training step, so it runs as a plain graph.", RuntimeWarning, 3)
+        return StepLoop(step, data, rows.shape[1], uses_xla=False)
+    if xla_seconds < _FAST_ENOUGH:
+        return xla
+    plain = StepLoop(step, data, rows.shape[1], uses_xla=False)
+    return plain if xla_seconds > _CLEARLY_SLOWER * plain.trial(data, rows) else xla
+
+
+class StepLoop:
+    """One graph that runs `step` for any span of minibatches of one size."""
+
+    def __init__(self, step: Step, data: Any, size: int, *, uses_xla: bool) -> None:
+        self.uses_xla = uses_xla
+        self._seconds_per_step = math.inf
+        self._lengths = 0, 0
+        """XLA compiles for each shape, so the data and the rows are padded to these lengths."""
+        self._compiled_for: tuple[int, int] | None = None
+
+        def specs(rows: int | None) -> Any:
+            return _each(lambda part: tf.TensorSpec((rows, *part.shape[1:]), part.dtype), data)
+
+        def loop(data: Any, rows: Any, start: Any, stop: Any, sums: Any) -> Any:
+            def body(at: Any, sums: Any) -> Any:
+                figures = traced(_each(lambda part: tf.gather(part, rows[at]), data))
+                return at + 1, {name: sums[name] + tf.cast(figures[name], tf.float32) for name in sums}
+
+            return tf.while_loop(lambda at, _: at < stop, body, (start, sums), parallel_iterations=1)[1]
+
+        with interrupts.never_lost():
+            with differentiable.watching() as self.is_outdated:
+                traced = tf.function(step, jit_compile=uses_xla, autograph=False).get_concrete_function(specs(size))
+            self._zeros = dict.fromkeys(traced.structured_outputs, tf.zeros(()))
+            index, indices = tf.TensorSpec((), tf.int32), tf.TensorSpec((None, size), tf.int32)
+            function = tf.function(loop, jit_compile=uses_xla, autograph=False)
+            self._graph = function.get_concrete_function(specs(None), indices, index, index, self._zeros)
+
+    def run(self, data: Any, rows: np.ndarray) -> dict[str, float]:
+        """Runs every minibatch, or none if it is interrupted, and gives the means of the step's figures."""
+        tensors = self._tensors(data, rows)
+        if self._compiled_for != self._lengths:
+            self._compile(self._on_copies(), tensors)
+        sums, start = self._zeros, 0
+        # Reading a variable copies nothing, until a step writes to it.
+        before = [(variable, variable.read_value()) for variable in self._graph.variables]
+        try:
+            while start < len(rows):
+                stop = min(len(rows), start + max(1, int(_SECONDS_PER_CALL / self._seconds_per_step)))
+                began = perf_counter()
+                sums = self._graph(*tensors, tf.constant(start), tf.constant(stop), sums)
+                means = {name: float(total) / len(rows) for name, total in sums.items()}
+                self._seconds_per_step, start = (perf_counter() - began) / (stop - start), stop
+        except KeyboardInterrupt:
+            with interrupts.put_off():
+                for variable, value in before:
+                    variable.assign(value)
+            raise
+        return means
+
+    def trial(self, data: Any, rows: np.ndarray) -> float:
+        """Seconds per step. It leaves the variables as they are."""
+        graph = self._on_copies()
+        self._compile(graph, self._tensors(data, rows))
+        count, spent = 1, 0.0
+        for repeat in range(1, _TRIAL_REPEATS + 1):
+            # Other numbers each time, because XLA compiles some steps again whenever their data changes.
+            tensors = self._tensors(_each(lambda part, by=repeat: np.roll(part, by, 0), data), np.roll(rows, repeat))
+            seconds = _open_to_interrupts(self._timed, graph, tensors, count)
+            self._seconds_per_step, spent = min(self._seconds_per_step, seconds / count), spent + seconds
+            if spent > (_TRIAL_SECONDS if repeat > 1 else 10 * _TRIAL_SECONDS):
+                break
+            count = min(_TRIAL_STEPS, len(rows)) if seconds < _TRIAL_SECONDS / 10 else 1
+        return self._seconds_per_step
+
+    def _compile(self, graph: Any, tensors: tuple[Any, Any]) -> None:
+        _open_to_interrupts(self._timed, graph, tensors, 0)
+        self._compiled_for = self._lengths
+
+    def _timed(self, graph: Any, tensors: tuple[Any, Any], count: int) -> float:
+        arguments = *tensors, tf.constant(0), tf.constant(count), self._zeros
+        began = perf_counter()
+        _each(float, graph(*arguments))
+        return perf_counter() - began
+
+    def _on_copies(self) -> Any:
+        """The same compiled graph, over copies of its variables."""
+        copies = {id(each.handle): tf.Variable(each.read_value()) for each in self._graph.variables}
+        graph = copy.copy(self._graph)
+        graph.set_external_captures([copies[id(e)].handle if id(e) in copies else e for e in graph.captured_inputs])
+        graph.copies = copies  # A handle doesn't keep its variable alive.
+        return graph
+
+    def _tensors(self, data: Any, rows: np.ndarray) -> tuple[Any, Any]:
+        if self.uses_xla:
+            longest = max(map(len, tf.nest.flatten(data)))
+            self._lengths = _grown(self._lengths[0], longest), _grown(self._lengths[1], len(rows))
+        return _each(lambda part: _padded(part, self._lengths[0]), data), _padded(rows, self._lengths[1])
+
+
+def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:
+    """Waits for a call that TensorFlow can't cut short. After an interrupt, it ends by itself in the background."""
+    thread = ThreadPoolExecutor(1, "nbrollout_trial")
+    future = thread.submit(function, *arguments)
+    thread.shutdown(wait=False)
+    while not wait([future], 0.1).done:  # On Windows, no interrupt ends a wait that has no time limit.
+        pass
+    return future.result()
+
+
+def _padded(part: np.ndarray, length: int) -> Any:
+    missing = length - len(part)
+    return tf.constant(np.pad(part, [(0, missing), *[(0, 0)] * (part.ndim - 1)]) if missing > 0 else part)
+
+
+def _grown(had: int, needed: int) -> int:
+    return had if needed <= had else max(needed, 2 * had)

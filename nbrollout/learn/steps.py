@@ -1,0 +1,64 @@
+"""Turns one gradient step into an update over many minibatches, and checks the data that it is given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbrollout.spaces import leaves_of
+
+
+def compile_steps(
+    step: Callable[[Any], dict[str, Any]], *, jit_compile: bool = True
+) -> Callable[..., dict[str, float]]:
+    """Makes `update(data, rows)`, which runs `step` once for each row of `rows`, all in one TensorFlow graph.
+
+    `data` is a nest of arrays, and `rows[i]` lists the indices into them that make up minibatch `i`. An array of
+    objects, such as text, reaches `step` as rows of no numbers. An interrupt undoes the whole update.
+
+    The step is traced again for a new minibatch size, and when a head that it uses has changed in more than its
+    variables' values, as when a layer's attribute was set.
+
+    Args:
+        step: takes a minibatch, changes variables, and returns a dict of scalars. `update` returns their means.
+        jit_compile: use XLA, unless it can't compile the step or a trial shows it to be clearly slower.
+    """
+    import tensorflow as tf
+
+    from nbrollout.learn.loops import StepLoop, choose_loop
+
+    loops: dict[int, StepLoop] = {}
+
+    def update(data: Any, rows: Any) -> dict[str, float]:
+        nonlocal jit_compile
+        data, rows = tf.nest.map_structure(_numbers, data), np.asarray(rows, np.int32)
+        _check(data, rows)
+        size = rows.shape[1]
+        if size in loops and loops[size].is_outdated():
+            # What a callback changes once, it often changes at every update, and XLA takes seconds to compile.
+            jit_compile = False
+            loops.clear()
+        if size not in loops:
+            loops[size] = choose_loop(step, data, rows, try_xla=jit_compile)
+            jit_compile = loops[size].uses_xla
+        return loops[size].run(data, rows)
+
+    return update
+
+
+def _numbers(part: Any) -> np.ndarray:
+    array = np.asarray(part)
+    return np.zeros((len(array), 0), np.float32) if array.dtype.kind in "OUS" and array.ndim else array
+
+
+def _check(data: Any, rows: np.ndarray) -> None:
+    """Under XLA, an index past the end would raise nothing and read another row."""
+    if rows.ndim != 2 or not rows.size:
+        raise ValueError(f"rows has shape {rows.shape}, but needs a row of indices for each minibatch.")
+    lowest, highest = rows.min(), rows.max()
+    for name, value in data.items() if isinstance(data, dict) else [("data", data)]:
+        for part in leaves_of(value):
+            if lowest < 0 or not part.ndim or highest >= len(part):
+                raise ValueError(f"rows holds indices from {lowest} to {highest}, but {name} has shape {part.shape}.")
+            if not np.isfinite(part).all():
+                raise FloatingPointError(f"There is NaN or infinity in {name}, so nothing was trained on this batch.")
