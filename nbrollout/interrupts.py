@@ -1,6 +1,7 @@
 """Keeps Ctrl-C and the Stop button out of the few stretches that can't be left half done."""
 
 import _thread
+import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,13 +17,18 @@ def put_off() -> AbstractContextManager[None]:
     return _noted(held_back=1)
 
 
+def put_off_all() -> AbstractContextManager[None]:
+    """Like `put_off`, but a second interrupt waits too. Only for work that is sure to end."""
+    return _noted(held_back=math.inf)
+
+
 def never_lost() -> AbstractContextManager[None]:
     """Lets an interrupt through at once, and raises it again at the end of the block if code inside swallowed it."""
     return _noted(held_back=0)
 
 
 @contextmanager
-def _noted(held_back: int) -> Iterator[None]:
+def _noted(held_back: float) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

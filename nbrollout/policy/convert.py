@@ -7,12 +7,12 @@ import os
 import re
 import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Iterator
 
 import tensorflow as tf
 
+from nbrollout import interrupts
 from nbrollout.policy import rewrites, tracing
 from nbrollout.policy.litert import LiteProgram
 
@@ -37,15 +37,12 @@ def converted(traced: tracing.Traced) -> LiteProgram:
                 from nbrollout.policy import split  # It imports LiteRT, which may be broken on this system.
 
                 _refuse_side_effects(traced)
-                with quietly():
+                # A process can have one graph optimiser, and an interrupt can leave it taken for good.
+                with interrupts.put_off_all(), quietly():
                     model, inputs, outputs = _flatbuffer(traced)
                 _cache[key] = split.program(model, inputs, outputs, traced.signature.feeds)
             except Exception as error:
                 _cache[key] = reason(error)
-            except KeyboardInterrupt as interrupt:
-                # A process can have one graph optimiser. IPython keeps the last traceback, whose frames would hold it.
-                traceback.clear_frames(interrupt.__traceback__)
-                raise
         found = _cache[key]
     if isinstance(found, str):
         raise Unconvertible(found)

@@ -201,7 +201,7 @@ class NetworkSender:
             return traced, convert.converted(traced)
         except convert.Unconvertible:
             # A recurrent layer's loop converts only for a fixed batch size.
-            if not any(operation.type.endswith("While") for operation in traced.function.graph.get_operations()):
+            if not any(kind.endswith("While") for kind in tracing.operation_kinds(traced.function)):
                 raise
         with tracing.without_cudnn(net):
             single = tracing.trace(net, traced.signature, self._name, batch=1)

@@ -111,6 +111,6 @@ def _names(net: Any, sources: Sequence[_Source]) -> list[str]:
     if len(own := getattr(net, "output_names", None) or ()) == len(sources):
         return list(own)
     attributes = {layer.name: name for name, layer in vars(net).items() if hasattr(type(layer), "trainable_weights")}
-    # A node is named like "model_1/layer_1/BiasAdd", where TensorFlow has added each "_1".
-    layers = [re.sub(r"_\d+$", "", ["", *source.node.name.split("/")][-2]) for source in sources]
-    return [attributes.get(layer, layer) for layer in layers]
+    # A node is named like "model/layer/BiasAdd". TensorFlow may add a number to the layer's name.
+    layers = [["", *source.node.name.split("/")][-2] for source in sources]
+    return [attributes.get(layer) or attributes.get(re.sub(r"_\d+$", "", layer), layer) for layer in layers]

@@ -18,12 +18,12 @@ def _softplus(x: Any) -> Any:
 
 def _log1p(x: Any) -> Any:
     """LiteRT adds the 1 first, which loses a tiny x."""
-    return tf.where(tf.abs(x) < 1e-4, x, tf.math.log1p(x))
+    return tf.where(tf.abs(x) < 1e-3, x - 0.5 * x * x, tf.math.log1p(x))
 
 
 def _expm1(x: Any) -> Any:
     """LiteRT subtracts the 1 last, which loses a tiny x."""
-    return tf.where(tf.abs(x) < 1e-4, x, tf.math.expm1(x))
+    return tf.where(tf.abs(x) < 1e-3, x + 0.5 * x * x, tf.math.expm1(x))
 
 
 def _sqrt(x: Any) -> Any:
@@ -48,8 +48,8 @@ _REPLACEMENTS: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 def stabilize(graph: Any) -> None:
     """Edits a `GraphDef` in place, the bodies of its loops and branches too."""
-    used = set()
-    for nodes in (graph.node, *[function.node_def for function in graph.library.function]):
+    used, bodies = set(), [graph.node, *[function.node_def for function in graph.library.function]]
+    for nodes in bodies:
         sums = {node.name for node in nodes if node.op in ("Add", "AddV2")}
         for node in nodes:
             if node.op not in _REPLACEMENTS or node.attr["T"].type != tf.float32.as_datatype_enum:
@@ -60,7 +60,18 @@ def stabilize(graph: Any) -> None:
             used.add(node.op)
             node.op = f"Stable{node.op}"
             node.attr.clear()
-    graph.library.function.extend(map(_definition, sorted(used)))
+    if used:
+        _rename_functions(graph.library.function, [node for nodes in bodies for node in nodes])
+        graph.library.function.extend(map(_definition, sorted(used)))
+
+
+def _rename_functions(functions: Any, nodes: list[Any]) -> None:
+    """TensorFlow still knows each function as it was before the edit, and refuses another of the same name."""
+    names = {function.signature.name: f"{function.signature.name}_stable" for function in functions}
+    references = [each for node in nodes for attr in node.attr.values() for each in (attr.func, *attr.list.func)]
+    for named in (*[function.signature for function in functions], *references):
+        if named.name in names:
+            named.name = names[named.name]
 
 
 def _definition(operation: str) -> Any:
