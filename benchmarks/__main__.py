@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
-SUITES = ("collect", "start", "evaluate", "dashboard", "growth", "vector", "cluster", "learn")
+SUITES = ("collect", "start", "evaluate", "dashboard", "growth", "vector", "cluster", "learn", "networks")
 
 
 def shown(value: float) -> str:

@@ -19,7 +19,8 @@ MINIGRID = """
 import minigrid
 gym.make("MiniGrid-Empty-5x5-v0").reset()
 image = keras.Input((7, 7, 3), name="image")
-actor = keras.Model({"image": image}, keras.layers.Dense(7)(keras.layers.Dense(32, "tanh")(keras.layers.Flatten()(image / 10))))
+hidden = keras.layers.Dense(32, "tanh")(keras.layers.Flatten()(image / 10))
+actor = keras.Model({"image": image}, keras.layers.Dense(7)(hidden))
 pool = nbr.RolloutPool("MiniGrid-Empty-5x5-v0", nbr.Categorical(actor), num_workers=2, seed=0)
 """
 TRAINING = """
