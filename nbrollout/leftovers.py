@@ -70,8 +70,12 @@ def _sweep(latest: Any = None) -> None:
         _warn_of_a_pile()
 
 
+def _is_history_name(name: object) -> bool:
+    return type(name) is str and _HISTORY_NAME.fullmatch(name) is not None
+
+
 def _nameless(shell: Any) -> bool:
-    named = {id(value) for name, value in list(shell.user_ns.items()) if not _HISTORY_NAME.fullmatch(str(name))}
+    named = {id(value) for name, value in list(shell.user_ns.items()) if not _is_history_name(name)}
     return any(each.running() and id(each.front()) not in named for each in _followed)
 
 
@@ -100,7 +104,7 @@ def _warn_of_a_pile() -> None:
 def _in_history(shell: Any) -> Iterator[Any]:
     yield from list(shell.user_ns.get("_oh", {}).values())
     for namespace in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook), vars(sys.modules["builtins"])):
-        yield from [value for name, value in list(namespace.items()) if _HISTORY_NAME.fullmatch(str(name))]
+        yield from [value for name, value in list(namespace.items()) if _is_history_name(name)]
 
 
 def _in_last_traceback() -> Iterator[Any]:
@@ -115,5 +119,5 @@ def _in_last_traceback() -> Iterator[Any]:
         if id(holder := waiting.pop()) not in seen:
             seen.add(id(holder))
             held = (holder.__closure__ or ()) if type(holder) is FunctionType else gc.get_referents(holder)
-            waiting += [each for each in held if type(each) in (CellType, FunctionType, MethodType)]
+            waiting += [each for each in held if issubclass(type(each), CellType | FunctionType | MethodType)]
             yield from held

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nbrollout import transfer
+from nbrollout.transfer.introspection import namespace_of
 from nbrollout.transfer.modules import reloads
 
 _MOST_BYTES = 20 << 20
@@ -45,9 +46,11 @@ def _imported(modules: dict[str, ModuleType]) -> Iterator[tuple[str, Path]]:
     for name, module in modules.items():
         if "." in name:
             continue
-        namespace = vars(module)
+        namespace = namespace_of(module)
         if folders := list(namespace.get("__path__", ())):
-            members = [vars(each).get("__file__") for key, each in modules.items() if key.partition(".")[0] == name]
+            members = [
+                namespace_of(each).get("__file__") for key, each in modules.items() if key.partition(".")[0] == name
+            ]
             # Compiled code is built for its machine, so such a package has to be installed on the nodes.
             if not any(str(member).endswith(tuple(EXTENSION_SUFFIXES)) for member in members):
                 for folder in map(Path, reversed(folders)):

@@ -16,6 +16,7 @@ from typing import Any
 from nbrollout.transfer.context import Call, Filling, Reduction, Walk, opening, staged
 from nbrollout.transfer.functions import globals_of
 from nbrollout.transfer.identity import IdentityMap
+from nbrollout.transfer.introspection import module_name, qualified_name
 from nbrollout.transfer.modules import goes_by_name, is_local
 
 _HEAP_TYPE = 1 << 9
@@ -39,16 +40,16 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 def reduce_class(walk: Walk, cls: type) -> Reduction:
     if goes_by_name(cls):
-        walk.modules.add(cls.__module__)
-        if is_local(cls.__module__):
-            walk.names.add(cls.__qualname__.partition(".")[0])
+        walk.modules.add(module := module_name(cls))
+        if is_local(module):
+            walk.names.update(qualified_name(cls).split("."))
         return NotImplemented
     if not cls.__flags__ & _HEAP_TYPE:
         return (getattr, (types, _BUILTIN[cls])) if cls in _BUILTIN else NotImplemented
 
     attributes = _attributes(cls)
     namespace = {name: vars(cls)[name] for name in _NEEDED_AT_CREATION if name in vars(cls)}
-    namespace["__qualname__"] = cls.__qualname__
+    namespace["__qualname__"] = qualified_name(cls)
     members = {}
     if issubclass(cls, enum.Enum):
         namespace |= {name: member._value_ for name, member in cls.__members__.items()}
@@ -103,7 +104,7 @@ def _without_enum_machinery(attributes: Any) -> dict[str, Any]:
 def methods_in(attributes: dict[str, Any]) -> Iterator[tuple[str, types.FunctionType]]:
     for name, value in attributes.items():
         kind = type(value)
-        if kind in (staticmethod, classmethod):
+        if kind is staticmethod or kind is classmethod:
             parts = [value.__func__]
         elif kind is property:
             parts = [value.fget, value.fset, value.fdel]
@@ -137,7 +138,7 @@ def _empty_class(
             try:  # A helper module's hooks get their chance: what they record doesn't travel.
                 cls = create(lambda each: _records.get(each) is not None)
             except Exception:
-                cls = create(lambda each: _records.get(each) is not None or is_local(each.__module__))
+                cls = create(lambda each: _records.get(each) is not None or is_local(module_name(each)))
             _classes[class_id] = cls
             _records.put(cls, _Record(class_id, defined_here=False))
         return cls

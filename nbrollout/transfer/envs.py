@@ -9,6 +9,7 @@ import numpy as np
 
 from nbrollout.errors import TransferError
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, opening, staged
+from nbrollout.transfer.introspection import attribute
 from nbrollout.transfer.modules import is_importable, package_of
 from nbrollout.transfer.objects import reduce_instance
 
@@ -67,7 +68,8 @@ def _resolved(walk: Walk, entry_point: Any) -> Any:
         return entry_point
     module, _, name = entry_point.partition(":")
     if module in sys.modules and not is_importable(module):
-        return getattr(sys.modules[module], name, entry_point)
+        found = attribute(sys.modules[module], name)
+        return entry_point if found is None else found
     walk.modules.add(module)
     return entry_point
 

@@ -15,6 +15,7 @@ from nbrollout.transfer.bytecode import identifiers, references
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, staged
 from nbrollout.transfer.guards import guard_globals
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import namespace_of, short_name
 from nbrollout.transfer.modules import goes_by_name, is_importable, is_local
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
@@ -87,7 +88,7 @@ def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
 def _library_of(function: FunctionType) -> str | None:
     """The installed module whose globals this closure uses: those are that library's business, not ours to copy."""
     name = function.__globals__.get("__name__", "")
-    if is_importable(name) and not is_local(name) and vars(sys.modules[name]) is function.__globals__:
+    if is_importable(name) and not is_local(name) and namespace_of(sys.modules[name]) is function.__globals__:
         return name
     return None
 
@@ -114,7 +115,7 @@ def import_submodules(values: Iterable[object], names: Iterable[str]) -> tuple[C
 
 
 def _submodules(values: Iterable[object], names: Iterable[str]) -> Iterator[str]:
-    pending = [vars(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
+    pending = [namespace_of(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
     while pending:
         parent = pending.pop()
         children = sorted(child for name in names if is_importable(child := f"{parent}.{name}"))
@@ -127,13 +128,13 @@ def reduce_code(walk: Walk, code: CodeType) -> Reduction:
 
 
 def reduce_method(walk: Walk, method: MethodType) -> Reduction:
-    if type(method.__func__).__name__ == "cython_function_or_method":
+    if short_name(type(method.__func__)) == "cython_function_or_method":
         return getattr, (method.__self__, method.__name__)
     return _bind, (method.__func__, method.__self__)
 
 
 def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
-    name = vars(module).get("__name__", "")
+    name = str(namespace_of(module).get("__name__", ""))
     if module is sys.modules.get("__main__"):
         raise Refusal("the notebook's whole namespace, __main__", "Name the variables that you need instead.")
     tensorflow = sys.modules.get("tensorflow")
@@ -147,7 +148,7 @@ def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
         walk.module_objects.append(module)
         return importlib.import_module, (name,)
     skipped = ("__builtins__", "__spec__", "__loader__")
-    values = {key: value for key, value in vars(module).items() if key not in skipped}
+    values = {key: value for key, value in namespace_of(module).items() if key not in skipped}
     return staged(ModuleType, (name,), Call(_set_attributes, module, values))
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, opening, staged
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import module_name
 from nbrollout.transfer.modules import goes_by_name
 from nbrollout.transfer.objects import reduce_instance
 from nbrollout.transfer.tensors import TRACKING, blank, by_attributes, fill, has_own_pickling, reduce_trackable
 
+_SAVEABLE = "keras.src.saving.keras_saveable"
 _TRACED = ("train_function", "test_function", "predict_function")
 _COMPILED_METRICS = ("_compile_metrics", "_loss_tracker")
 _SET_BY_COMPILE = ("loss", "optimizer", "_compile_loss", "_compile_config", *_COMPILED_METRICS)
@@ -47,7 +49,7 @@ _COMPILED_BOOKKEEPING = _MODEL_BOOKKEEPING.union(_SET_BY_COMPILE)
 
 def reduce_operation(walk: Walk, operation: Any) -> Reduction:
     """A layer, a model, or a step of a functional model's graph."""
-    if has_own_pickling(type(operation)) and type(operation).__reduce__.__module__ != "keras.src.saving.keras_saveable":
+    if has_own_pickling(type(operation)) and module_name(type(operation).__reduce__) != _SAVEABLE:
         return reduce_instance(walk, operation)
     if walk.hashing:
         return nothing, (token(operation),), (type(operation), _what_matters(vars(operation)))
@@ -91,7 +93,7 @@ def _what_matters(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_history(value: object) -> bool:
-    return type(value).__module__ == "keras.src.callbacks.history"
+    return module_name(type(value)) == "keras.src.callbacks.history"
 
 
 def _clear_training(walk: Walk, state: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Which modules a worker can import, which are the user's own, and which of those were reloaded."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from nbrollout.transfer.introspection import attribute, module_name, namespace_of, qualified_name
 from nbrollout.transfer.source import shell
 
 TENSORFLOW = frozenset({"tensorflow", "keras", "tf_keras", "tensorflow_probability"})
@@ -25,17 +27,14 @@ def package_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def namespace_of(module: object) -> dict[str, Any]:
-    """A module's variables, read without waking a lazy module."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-
-
 def _location(name: str) -> str | None:
     namespace = namespace_of(sys.modules.get(name))
-    location = namespace.get("__file__")
-    if location is None and namespace.get("__spec__") is not None:
-        location = next(iter(namespace.get("__path__", ())), None)
-    return location if isinstance(location, str) else None
+    location, spec = namespace.get("__file__"), namespace.get("__spec__")
+    if location is None and spec is not None and attribute(spec, "origin") not in ("built-in", "frozen"):
+        location = f"<{name}>"  # An import hook can make a module that has no file.
+        with contextlib.suppress(Exception):
+            location = next(iter(namespace["__path__"]))
+    return location if issubclass(type(location), str) else None
 
 
 @functools.cache
@@ -62,38 +61,46 @@ def local_modules() -> dict[str, ModuleType]:
     except RuntimeError:  # Another thread is importing.
         state = object()
     if state != _listing[0]:
-        names = list(modules)
+        names = [name for name in list(modules) if type(name) is str]
         packages = set(filter(is_local, set(map(package_of, names))))
         _listing = state, [name for name in names if package_of(name) in packages]
     return {name: module for name in _listing[1] if namespace_of(module := modules.get(name))}  # type: ignore[misc]
 
 
+def find_spec(finders: Iterable[Any], name: str, path: Any = None) -> tuple[Any, Any]:
+    """The first of `finders` that finds the module, and its spec; or two Nones."""
+    for finder in finders:
+        with contextlib.suppress(Exception):
+            if (spec := finder.find_spec(name, path)) is not None:
+                return finder, spec
+    return None, None
+
+
 def is_importable(name: object) -> bool:
     """Whether `import name` would give a worker the module that has this name here."""
-    if not isinstance(name, str) or name in ("__main__", "__mp_main__") or name not in sys.modules:
+    if type(name) is not str or name in ("__main__", "__mp_main__") or name not in sys.modules:
         return False
     package = package_of(name)
     if package == "nbrollout" or package in sys.stdlib_module_names:
         return True
     location = _location(package)
     if location is None:
-        return getattr(sys.modules.get(package), "__spec__", None) is not None
+        return attribute(sys.modules.get(package), "__spec__") is not None
     if not _is_users(location):
         return True
     if (package, location) not in _findable:  # It may have been loaded straight from a file.
-        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-        _findable[package, location] = any(finder.find_spec(package, None) for finder in finders)
+        _findable[package, location] = find_spec(list(sys.meta_path), package)[1] is not None
     return _findable[package, location]
 
 
 def goes_by_name(obj: Any) -> bool:
     """Whether a worker can look this class or function up by its module and name."""
-    module = getattr(obj, "__module__", None)
+    module = module_name(obj)
     if not is_importable(module):
         return False
-    found: Any = sys.modules[module]  # type: ignore[index]
-    for part in getattr(obj, "__qualname__", "").split("."):
-        found = getattr(found, part, None)
+    found: Any = sys.modules[module]
+    for part in qualified_name(obj).split("."):
+        found = attribute(found, part)
     return found is obj
 
 
@@ -103,8 +110,8 @@ def _modules_held_by(name: str) -> Iterator[str]:
         if issubclass(kind, ModuleType):
             held = namespace_of(value).get("__name__")
         else:
-            held = value.__module__ if issubclass(kind, type | FunctionType) else kind.__module__
-        if isinstance(held, str):
+            held = module_name(value if issubclass(kind, type | FunctionType) else kind)
+        if held and type(held) is str:
             yield held
 
 

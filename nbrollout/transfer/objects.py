@@ -16,6 +16,7 @@ import numpy as np
 
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, opening
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import class_attribute, module_name
 from nbrollout.transfer.modules import goes_by_name, is_local
 
 
@@ -47,7 +48,7 @@ def _own_namespace(cls: Any) -> Any:
 def reduce_array_subclass(walk: Walk, array: Any) -> Reduction:
     """NumPy leaves out a subclass's attributes."""
     cls, reduction = type(array), reduce_instance(walk, array)
-    if (goes_by_name(cls) and not is_local(cls.__module__)) or cls.__reduce__ is not np.ndarray.__reduce__:
+    if (goes_by_name(cls) and not is_local(module_name(cls))) or cls.__reduce__ is not np.ndarray.__reduce__:
         return reduction
     return *reduction[:2], (reduction[2], getattr(array, "__dict__", {})), None, None, _fill_array
 
@@ -70,9 +71,7 @@ def _new_npz(arrays: dict[str, Any]) -> Any:
 
 
 def forwards_attributes(cls: type) -> bool:
-    if not hasattr(cls, "__getattr__") or hasattr(cls, "__setstate__"):
-        return False
-    return any("__getattr__" in vars(base) for base in cls.__mro__)  # Not a metaclass's, such as an enum's.
+    return class_attribute(cls, "__getattr__") is not None and class_attribute(cls, "__setstate__") is None
 
 
 def set_state(obj: object, state: Any) -> None:
@@ -98,7 +97,7 @@ def reduce_exception(walk: Walk, error: BaseException) -> Reduction:
 
 
 def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    base: Any = next(base for base in cls.__mro__ if module_name(base) == "builtins")
     error = base.__new__(cls, *args)
     base.__init__(error, *args)
     return error

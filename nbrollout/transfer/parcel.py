@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbrollout.errors import TransferError, warn
-from nbrollout.transfer import modules, source
+from nbrollout.transfer import finders, modules, source
 from nbrollout.transfer.caches import Caches
 from nbrollout.transfer.context import Opening, opening
 from nbrollout.transfer.depth import with_room
@@ -29,6 +29,7 @@ class Parcel:
     blobs: Mapping[bytes, bytes] = field(repr=False)  # The contents of large arrays.
     sources: Mapping[str, list[str]] = field(repr=False)
     reloads: tuple[tuple[str, int], ...] = field(repr=False)
+    finders: Mapping[str, "Parcel | None"] = field(default_factory=dict, repr=False)  # Import hooks, by package.
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +56,7 @@ def unpack(
     is_origin(sending=False)
     at_home = parcel.sender == this_process()
     if not at_home:
+        finders.install({package: each and each.open for package, each in parcel.finders.items()})
         modules.follow_reloads(parcel.sender, parcel.reloads)
         source.install(parcel.sources)
     this = Opening(at_home, streams, refill, values is not None, parcel.blobs, values or (), caches)
@@ -64,6 +66,8 @@ def unpack(
             copy, variables = pickle.loads(parcel.data)
             for step in this.last_steps:
                 step()
+    except ModuleNotFoundError as error:
+        raise finders.not_found(error, parcel.name) from error
     finally:
         opening.reset(previous)
     this.values, this.last_steps = (), []
@@ -76,7 +80,7 @@ def pack(obj: object, name: str) -> Parcel:
 
 
 def pack_with_variables(
-    obj: object, name: str, *, watching: bool = False, large_data_expected: bool = False
+    obj: object, name: str, *, watching: bool = False, large_data_expected: bool = False, with_finders: bool = True
 ) -> tuple[Parcel, tuple[Any, ...]]:
     from nbrollout.transfer.pickler import Pickler, way_through
 
@@ -98,8 +102,18 @@ def pack_with_variables(
             _warn_of_size(way_through(name, trail), size)
     walk = pickler.walk
     needs_tensorflow = modules.lead_to_tensorflow(walk.modules)
-    parcel = Parcel(name, needs_tensorflow, this_process(), data, pickler.blobs, walk.sources, modules.reloads())
+    hooks = finders.needed(walk.modules) if with_finders else {}
+    packed = {address: _packed_finder(each) for address, each in {id(each): each for each in hooks.values()}.items()}
+    hooks = {package: packed[id(finder)] for package, finder in hooks.items()}
+    parcel = Parcel(name, needs_tensorflow, this_process(), data, pickler.blobs, walk.sources, modules.reloads(), hooks)
     return parcel, pickler.variables()
+
+
+def _packed_finder(finder: object) -> Parcel | None:
+    try:
+        return pack_with_variables(finder, "an import hook", with_finders=False)[0]
+    except TransferError:  # The worker may never import what it finds.
+        return None
 
 
 def _warn_of_size(way: str, size: int) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import itertools
 import pickle
+import reprlib
 import sys
 import types
 import weakref
@@ -15,6 +16,7 @@ import dill
 from nbrollout.errors import TransferError
 from nbrollout.transfer import digest, envs, functions, objects, settings
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
+from nbrollout.transfer.introspection import module_name, short_name
 from nbrollout.transfer.modules import TENSORFLOW, package_of
 from nbrollout.transfer.rules import rule_for
 
@@ -91,7 +93,7 @@ class Pickler(dill.Pickler):
             way = way_through(name, self.trail)
             raise TransferError(f"Can't send {way}: it is {refusal.what}. {refusal.advice}") from None
         except Exception as error:
-            kind = type(self.trail[-1]).__name__ if self.trail else "object"
+            kind = short_name(type(self.trail[-1])) if self.trail else "object"
             raise TransferError(
                 f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
                 f"({error}). Create it inside the code that runs in the worker, in a @functools.cache function if once "
@@ -137,8 +139,8 @@ class Pickler(dill.Pickler):
             if base is not None and (base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo):
                 return objects.reduce_view(obj, base)
             return objects.reduce_array(obj, self._stored(obj.tobytes("A")))
-        if package_of(str(kind.__module__)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
-            self.walk.modules.add(kind.__module__)
+        if package_of(module_name(kind)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
+            self.walk.modules.add(module_name(kind))
         return rule_for(kind)(self.walk, obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
@@ -172,11 +174,11 @@ def way_through(name: str, trail: list[object]) -> str:
         if type(parent) is dict:
             key = next((key for key, value in parent.items() if value is child), None)
             if key is not None:
-                steps.append(key if isinstance(key, str) else f"[{key!r}]")
+                steps.append(key if type(key) is str else f"[{reprlib.repr(key)}]")
         elif type(parent) is list:
             steps[-1] += f"[{next(index for index, value in enumerate(parent) if value is child)}]"
-        elif issubclass(type(parent), type) and steps[-1] != parent.__name__:  # type: ignore[attr-defined]
-            steps.append(parent.__name__)  # type: ignore[attr-defined]
+        elif issubclass(type(parent), type) and steps[-1] != short_name(parent):
+            steps.append(short_name(parent))
         elif type(parent) is types.FunctionType and len(steps) == 1 and parent.__name__ not in (name, "<lambda>"):
             steps.append(parent.__name__)
     if len(steps) > 12:

@@ -6,6 +6,7 @@ from typing import Any
 from nbrollout.transfer import caches, classes, envs, functions, layers, objects, streams, tensors
 from nbrollout.transfer.context import Reduction, Refusal, Walk
 from nbrollout.transfer.identity import IdentityMap
+from nbrollout.transfer.introspection import class_attribute, module_name, mro, short_name
 from nbrollout.transfer.modules import package_of
 
 Rule = Callable[[Walk, Any], Reduction]
@@ -13,7 +14,7 @@ Rule = Callable[[Walk, Any], Reduction]
 
 def _refuse(what: str, advice: str) -> Rule:
     def rule(walk: Walk, obj: object) -> Reduction:
-        raise Refusal(what.format(type(obj).__name__), advice)
+        raise Refusal(what.format(short_name(type(obj))), advice)
 
     return rule
 
@@ -136,9 +137,9 @@ def rule_for(cls: type) -> Rule:
 
 
 def _choose(cls: type) -> Rule:
-    if getattr(cls, "_nbrollout_stays", False):
+    if class_attribute(cls, "_nbrollout_stays"):
         return _stays
-    for base in cls.__mro__:
-        if rule := _RULES.get(package_of(str(base.__module__)), {}).get(base.__name__):
+    for base in mro(cls):
+        if rule := _RULES.get(package_of(module_name(base)), {}).get(short_name(base)):
             return rule
     return objects.reduce_instance

@@ -20,7 +20,8 @@ from nbrollout.transfer.classes import methods_in
 from nbrollout.transfer.context import Call, Filling, Walk, opening
 from nbrollout.transfer.functions import note_code
 from nbrollout.transfer.identity import is_origin
-from nbrollout.transfer.modules import is_importable, is_local, namespace_of
+from nbrollout.transfer.introspection import module_name, namespace_of
+from nbrollout.transfer.modules import is_importable, is_local
 
 _fillings: dict[tuple[str, str], Filling] = collections.defaultdict(Filling)
 
@@ -59,7 +60,7 @@ def _note(walk: Walk, value: Any) -> None:
         walk.modules.update(filter(is_local, [str(namespace_of(value).get("__name__"))]))
         return
     for part in [value] if kind is FunctionType else (value if issubclass(kind, type) else kind).__mro__:
-        if is_local(str(part.__module__)):
+        if is_local(module_name(part)):
             walk.modules.add(part.__module__)
             for _, function in methods_in({"": part} if kind is FunctionType else dict(vars(part))):
                 note_code(walk, function.__code__)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.transfer.context import Reduction, Refusal, Walk, nothing, opening
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import module_name
 from nbrollout.transfer.modules import package_of
 from nbrollout.transfer.objects import reduce_instance
 
@@ -157,7 +158,7 @@ def has_own_pickling(cls: type) -> bool:
     return any(
         name in vars(base)
         for base in cls.__mro__[:-1]
-        if package_of(base.__module__) not in ("tensorflow", "keras")
+        if package_of(module_name(base)) not in ("tensorflow", "keras")
         for name in ("__reduce__", "__reduce_ex__", "__getstate__")
     )
 

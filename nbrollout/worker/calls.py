@@ -16,6 +16,7 @@ from typing import Any
 
 from nbrollout import transfer
 from nbrollout.place import Blame, Cancelled, Place
+from nbrollout.transfer.introspection import attribute, namespace_of
 
 INITIALIZER = "the initializer"
 _EMPTY_CODE = compile("None", "<string>", "eval")
@@ -23,9 +24,10 @@ Namespace = dict[str, Any]
 
 
 def anchor_for(initializer: Any) -> FunctionType:
-    while isinstance(initializer, functools.partial):
+    while issubclass(type(initializer), functools.partial):
         initializer = initializer.func
-    return FunctionType(_EMPTY_CODE, getattr(initializer, "__globals__", vars(sys.modules["__main__"])))
+    namespace = attribute(initializer, "__globals__")
+    return FunctionType(_EMPTY_CODE, namespace if type(namespace) is dict else vars(sys.modules["__main__"]))
 
 
 @dataclass
@@ -125,7 +127,7 @@ def _desk(place: Place) -> _Desk:
 def _open(parcel: transfer.Parcel) -> Any:
     anchor, *rest = parcel.open()
     namespace = anchor.__globals__ if anchor else {}
-    is_shared_already = getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+    is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
     return {} if is_shared_already else namespace, *rest
 
 
@@ -145,7 +147,7 @@ def _counted(place: Place, call: Callable[[], Any]) -> Any:
 
 def _contents(value: object) -> bytes | None:
     """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
-    if isinstance(value, FunctionType | ModuleType | type):
+    if issubclass(type(value), FunctionType | ModuleType | type):
         return None
     digest = hashlib.sha256()
     try:

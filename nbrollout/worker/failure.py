@@ -1,12 +1,15 @@
 """Turns an exception, or a thread that stands still, into text that shows the user's own lines."""
 
 import os
+import reprlib
 import sys
 import threading
 import traceback
 
 from nbrollout import transfer
 from nbrollout.place import Blame, Refusal
+from nbrollout.transfer import finders
+from nbrollout.transfer.introspection import short_name
 from nbrollout.worker.messages import Failure
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -26,17 +29,29 @@ def original_of(error: BaseException) -> BaseException:
 def describe(error: BaseException) -> Failure:
     who, when = (error.who, error.when) if isinstance(error, Blame) else ("", "")
     original = original_of(error)
-    report = traceback.TracebackException.from_exception(original)
-    report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)]
-    text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
+    if finders.is_from_hook(original):
+        original = finders.not_found(original, "all that the code imports")
+    text, summary = _texts(original)
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n  ...\n{text[-_LONGEST_TEXT // 2 :]}"
     try:
         encoded = [bytes(frame) for frame in transfer.encode(original, "the exception")]
     except Exception:
         encoded = None
-    summary = "".join(report.format_exception_only()).strip()[:_LONGEST_TEXT]
-    return Failure(who, when, text, encoded, summary, isinstance(error, Refusal))
+    return Failure(who, when, text, encoded, summary[:_LONGEST_TEXT], isinstance(error, Refusal))
+
+
+def _texts(error: BaseException) -> tuple[str, str]:
+    """The traceback, and its last line."""
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)]
+        text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
+        return text, "".join(report.format_exception_only()).strip()
+    except Exception:  # Python can't format an exception whose class has no `__module__`.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_plumbing(frame.filename)]
+        summary = f"{short_name(type(error))}: {', '.join(map(reprlib.repr, error.args))}"
+        return "".join(traceback.format_list(frames)) + summary, summary
 
 
 def stack_of(thread: int) -> str:

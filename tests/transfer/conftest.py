@@ -1,5 +1,9 @@
+import importlib
+import itertools
 import shutil
+import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -7,6 +11,7 @@ from two_processes import PRELUDE, Pair, Worker
 
 # Kept for as long as this folder's tests run, and no longer: other tests count child processes.
 _pairs = {}
+_numbers = itertools.count()
 
 
 def _pair(prelude):
@@ -33,6 +38,23 @@ def fresh_worker(tmp_path):
     worker = Worker(tmp_path)
     yield worker
     worker.close()
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes a module with a name of its own into a folder on `sys.path`, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def write(text):
+        names.append(name := f"own_{next(_numbers)}")
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 def _close_pairs():
