@@ -11,6 +11,7 @@ from nbrollout.place import Task
 from nbrollout.runtime.link import Link, Opener, Usage
 from nbrollout.runtime.local import InlineLink
 from nbrollout.runtime.transcript import Transcript, is_greeting
+from nbrollout.show.markup import for_terminal
 from nbrollout.worker.failure import is_plumbing
 from nbrollout.worker.messages import Counters, Greeting, Kind, Packet
 
@@ -106,7 +107,7 @@ class Worker:
     def received(self, packet: Packet) -> None:
         kind = packet.kind
         if kind == Kind.OUTPUT:
-            for at, line in enumerate(packet.text.split("\n")):
+            for at, line in enumerate(map(for_terminal, packet.text.split("\n"))):
                 self.last_lines.append(line)
                 self._transcript.add(self.index, line, skipped=0 if at else packet.number)
         elif kind == Kind.READY:
@@ -117,7 +118,7 @@ class Worker:
                 self.counters, self.patient, self.still_for = counters, counters.patient, 0.0
                 self.stack, self.dump = "", []
             if kind == Kind.PULSE:
-                self.stack = packet.text or self.stack
+                self.stack = for_terminal(packet.text) or self.stack
             else:
                 self._finish(ticket, packet)
 
@@ -133,6 +134,7 @@ class Worker:
         self._wake(None)
 
     def printed(self, line: str) -> None:
+        line = for_terminal(line)
         if line.startswith("Timeout (") and line.endswith(")!"):
             self._dumping, self.dump = True, []
         self._dumping = self._dumping and _DUMP_LINE.match(line) is not None
@@ -144,7 +146,7 @@ class Worker:
 
     def ended(self, how: str, error: Exception | None = None) -> None:
         self.verdict = self.verdict or error
-        self.how_ended = how
+        self.how_ended = for_terminal(how)
         self._wake(None)
 
     def kill(self, *, verdict: Exception | None = None, dismissal: str | None = None) -> None:

@@ -8,6 +8,7 @@ import traceback
 
 from nbrollout import transfer
 from nbrollout.place import Blame, Refusal
+from nbrollout.show.markup import for_terminal
 from nbrollout.transfer import finders
 from nbrollout.transfer.introspection import short_name
 from nbrollout.worker.messages import Failure
@@ -34,11 +35,12 @@ def describe(error: BaseException) -> Failure:
     text, summary = _texts(original)
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n  ...\n{text[-_LONGEST_TEXT // 2 :]}"
+    text, summary = for_terminal(text), for_terminal(summary[:_LONGEST_TEXT])
     try:
         encoded = [bytes(frame) for frame in transfer.encode(original, "the exception")]
     except Exception:
         encoded = None
-    return Failure(who, when, text, encoded, summary[:_LONGEST_TEXT], isinstance(error, Refusal))
+    return Failure(who, when, text, encoded, summary, isinstance(error, Refusal))
 
 
 def _texts(error: BaseException) -> tuple[str, str]:
