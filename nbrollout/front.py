@@ -1,5 +1,8 @@
 """What the pool, the vector envs and the executor have in common: workers that show themselves and end with them."""
 
+import contextlib
+import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +22,8 @@ class Front:
     def _start(self, supervisor: Supervisor, *, progress: bool = True, when_dropped: Any = None) -> None:
         self._supervisor = supervisor
         self._watch = supervisor.observer = Watch(supervisor.monitor.report, progress=progress)
-        weakref.finalize(self, _finalise, when_dropped or supervisor.close)
+        close = when_dropped or functools.partial(supervisor.close, grace=supervisor.bounded_grace)
+        weakref.finalize(self, _finalise, close)
         leftovers.follow(self, supervisor)
         supervisor.start()
 
@@ -47,6 +51,10 @@ class Front:
 
 
 def _finalise(close: Callable[[], None]) -> None:
+    if threading.current_thread().name.startswith("nbrollout"):
+        # Garbage collection can run in one of the threads that closing waits for.
+        with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
+            return threading.Thread(target=close, name="nbrollout_close", daemon=False).start()
     try:
         close()
     except KeyboardInterrupt:

@@ -74,7 +74,7 @@ class Worker:
         """Raised in place of trying again."""
         self.dismissal: str | None = None
         """Why it was ended on purpose; empty if that needs no mention."""
-        self.reported = False
+        self.reported = self.is_closing = False
         self.attend = attend
         self._greeting, self._transcript, self._wake = greeting, transcript, wake
         self._dumping = False
@@ -110,6 +110,8 @@ class Worker:
             for at, line in enumerate(map(for_terminal, packet.text.split("\n"))):
                 self.last_lines.append(line)
                 self._transcript.add(self.index, line, skipped=0 if at else packet.number)
+        elif kind == Kind.CLOSING:
+            self.is_closing = True
         elif kind == Kind.READY:
             self.pid, self.still_for = packet.number, 0.0
         elif (ticket := self.ticket) is not None and ticket.number == packet.number:
@@ -155,25 +157,6 @@ class Worker:
             self.link.kill()
         else:
             self.ended("was never started")
-
-
-def stop_all(workers: Sequence[Worker], reason: str, grace: float = 2.0) -> None:
-    """Asks them to end, and kills those that haven't after `grace` seconds; sooner if any is in the middle of work."""
-    links = [worker.link for worker in workers if worker.link is not None]
-    try:
-        for worker in workers:
-            if worker.how_ended is None and worker.link is not None:
-                worker.dismissal = reason
-                worker.call_off()
-                # One that is still setting up has nothing to close, and can't be hurried.
-                worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
-        deadline = monotonic() + (min(grace, 0.3) if any(worker.busy for worker in workers) else grace)
-        links = [link for link in links if not link.join(max(0.0, deadline - monotonic()))]
-    finally:
-        for link in links:
-            link.kill()
-    for link in links:
-        link.join(2.0)
 
 
 def _buries_the_crash(line: str) -> bool:

@@ -23,8 +23,9 @@ from nbrollout.errors import WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
 from nbrollout.runtime.monitor import Monitor, Progress
-from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker, stop_all
+from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker
 from nbrollout.runtime.status import Observer
+from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.worker.messages import PULSE_SECONDS, Counters, Frames, Greeting, Kind, Packet
 
@@ -35,6 +36,7 @@ Briefing = Callable[[int, Mapping[Any, Any]], Sequence[Brief]]
 DEFAULT_TIMEOUT = 300.0
 TRIES = 3
 _LONGEST_WAIT_COUNTED = 10.0
+_LEAST_GRACE = 2.0
 
 
 class Supervisor:
@@ -63,6 +65,9 @@ class Supervisor:
         self._greeting = Greeting(0, 0, timeout, backends.search_path(), backends.folder(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
+        self._grace = None if timeout is None else max(timeout, _LEAST_GRACE)
+        self.bounded_grace = self._grace or DEFAULT_TIMEOUT
+        """How long envs may take to close where the user made no call, and so must never wait without end."""
         self._events: SimpleQueue[None] = SimpleQueue()
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
@@ -207,7 +212,7 @@ class Supervisor:
             self.backend = self.monitor._backend = backend
             self._opener = backends.opener(backend)
             unused = [seat for seat in self._seats if not (seat.worker.answered or seat.worker.ticket)]
-            stop_all([seat.worker for seat in unused], "")
+            stop_all([seat.worker for seat in unused], "", _LEAST_GRACE)
             for seat in unused:
                 seat.worker = self._new_worker(seat.worker.index, seat.restarts)
                 seat.worker.open(self._opener)
@@ -219,18 +224,18 @@ class Supervisor:
         if self._turn.acquire(blocking=False):
             try:
                 if not any(seat.worker.busy for seat in self._seats):
-                    stop_all([seat.worker for seat in self._seats], reason)
+                    stop_all([seat.worker for seat in self._seats], reason, self.bounded_grace)
             finally:
                 self._turn.release()
 
-    def close(self, *, grace: float = 2.0) -> None:
-        """Safe from any thread, and from a finaliser."""
+    def close(self, *, grace: float | None = None) -> None:
+        """Gives the envs `grace` seconds to close, by default `timeout`. Safe from any thread, and from a finaliser."""
         if self.closed or os.getpid() != self._owner:
             return
         try:
             self.monitor.close()
             self._events.put(None)
-            stop_all([seat.worker for seat in self._seats], "", grace)
+            stop_all([seat.worker for seat in self._seats], "", self._grace if grace is None else grace)
         except BaseException:
             self.monitor.close()
             for seat in self._seats:
@@ -281,7 +286,7 @@ class Supervisor:
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            stop_all([worker], reason)
+            stop_all([worker], reason, self._grace)
         if worker.how_ended is None and worker.link is not None and worker.dismissal is None and not worker.verdict:
             return worker
         with interrupts.put_off():

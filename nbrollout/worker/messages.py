@@ -26,6 +26,8 @@ class Kind(IntEnum):
     CANCELLED = 6
     PULSE = 7
     OUTPUT = 8
+    CLOSING = 9
+    """The worker was told to stop, and is now closing its envs."""
 
 
 class Counters(NamedTuple):

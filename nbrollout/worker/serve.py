@@ -87,6 +87,7 @@ class Server:
         service, self.place.service = self.place.service, None
         self.last_error = None
         if hasattr(service, "close"):
+            self._send(Packet(Kind.CLOSING))
             service.close()
 
     def _counters(self) -> tuple[float, ...]:

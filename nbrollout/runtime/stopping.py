@@ -1,0 +1,79 @@
+"""Ends workers, giving their envs time to close."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from time import monotonic
+
+from nbrollout.errors import warn
+from nbrollout.runtime.seat import Worker
+
+_BUSY_SECONDS = 0.3
+_ANSWER_SECONDS = 5.0
+"""An idle worker that has not begun to close by then is frozen."""
+_SLICE_SECONDS = 0.05
+
+
+def stop_all(workers: Sequence[Worker], reason: str, grace: float | None) -> None:
+    """Asks them to end, and kills those that are still closing after `grace` seconds, or at an interrupt.
+
+    One that doesn't leave the work that it is in the middle of is killed sooner.
+    """
+    left = [worker for worker in workers if worker.link is not None]
+    try:
+        for worker in workers:
+            if worker.how_ended is None and worker.link is not None:
+                worker.dismissal = reason
+                worker.call_off()
+                # One that is still setting up has nothing to close, and can't be hurried.
+                worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
+        began, cut_short = monotonic(), []
+        while left:
+            waited = monotonic() - began
+            for worker in [worker for worker in left if waited >= _allowed(worker, grace)]:
+                if worker.link is not None and not worker.link.join(0):
+                    cut_short += [worker] if worker.is_closing and worker.how_ended is None else []
+                    cut_short += [worker] if _is_frozen(worker, waited) else []
+                    worker.link.kill()
+                left.remove(worker)
+            if left and _has_ended(left[0]):
+                del left[0]
+    except BaseException:
+        cut_short = [worker for worker in left if worker.is_closing and worker.how_ended is None]
+        for worker in left:
+            if worker.link is not None:
+                worker.link.kill()
+        with contextlib.suppress(Warning):  # Where warnings are errors, this one must not replace the interrupt.
+            _report(cut_short, "at an interrupt", "")
+        raise
+    for worker in workers:
+        if worker.link is not None:
+            worker.link.join(2.0)
+    if grace is None or grace > _BUSY_SECONDS:  # Less than that is a request to kill them.
+        _report(cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=.")
+
+
+def _allowed(worker: Worker, grace: float | None) -> float:
+    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _ANSWER_SECONDS
+    return most if grace is None else min(most, grace)
+
+
+def _is_frozen(worker: Worker, waited: float) -> bool:
+    return waited >= _ANSWER_SECONDS and not worker.is_closing and worker.how_ended is None
+
+
+def _has_ended(worker: Worker) -> bool:
+    if worker.link is None or worker.link.join(_SLICE_SECONDS):
+        return True
+    with contextlib.suppress(OSError):
+        worker.link.poll()  # This notices a death while the worker's children hold its connection open.
+    return False
+
+
+def _report(workers: Sequence[Worker], when: str, advice: str) -> None:
+    if workers:
+        who = " and ".join(f"worker {worker.index}" for worker in workers)
+        warn(
+            f"{who} had not finished closing {'its' if len(workers) == 1 else 'their'} envs, and had to be stopped "
+            f"{when}. What an env's close() writes, such as a video, may be incomplete.{advice}"
+        )
