@@ -91,7 +91,8 @@ class Executor(Front, concurrent.futures.Executor):
         _check_callable("The first argument of submit", fn)
         self._dispatcher.refuse_if_finishing()
         parcel = transfer.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
-        job = Job(Promise(self._watch.tick), calls.Invoke(parcel), self._setup, parcel.needs_tensorflow)
+        environ = self._supervisor.environ.current()
+        job = Job(Promise(self._watch.tick), calls.Invoke(parcel), self._setup, parcel.needs_tensorflow, environ)
         self._dispatcher.add([job])
         return job.promise
 
@@ -118,7 +119,7 @@ class Executor(Front, concurrent.futures.Executor):
         dispatcher.refuse_if_finishing()
         function = transfer.pack((anchor, fn), "the task")
         briefs = (*self._setup, Brief("function", next(_map_numbers), calls.Adopt(function)))
-        items = zip(*iterables)
+        items, environ = zip(*iterables), self._supervisor.environ.current()
         promises: deque[Promise] = deque()
 
         def add(most: int | None) -> None:
@@ -126,7 +127,7 @@ class Executor(Front, concurrent.futures.Executor):
             for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
                 parcel = transfer.pack((anchor, {"items": chunk}), "the task")
                 needs_tensorflow = function.needs_tensorflow or parcel.needs_tensorflow
-                jobs.append(Job(Promise(attend), calls.Chunk(parcel), briefs, needs_tensorflow, len(chunk)))
+                jobs.append(Job(Promise(attend), calls.Chunk(parcel), briefs, needs_tensorflow, environ, len(chunk)))
             if jobs:
                 promises.extend(job.promise for job in jobs)
                 dispatcher.add(jobs)

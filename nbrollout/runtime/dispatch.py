@@ -22,6 +22,7 @@ from nbrollout.runtime import backends, local, reports
 from nbrollout.runtime.promise import Promise
 from nbrollout.runtime.seat import Brief, Ticket, Worker
 from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.messages import Kind
 
 
@@ -31,6 +32,7 @@ class Job:
     task: Task
     briefs: Sequence[Brief]
     needs_tensorflow: bool
+    environ: SetEnviron
     calls: int = 1
     is_second_try: bool = False
 
@@ -186,7 +188,7 @@ class Dispatcher:
             try:
                 if self._is_auto and job.needs_tensorflow:
                     self.supervisor.rehouse(backends.resolve("auto", needs_tensorflow=True))
-                self._running[self.supervisor.submit(index, job.task)] = job
+                self._running[self.supervisor.submit(index, job.task, job.environ)] = job
                 self._free.remove(index)
             except Exception as error:
                 self._settled += job.calls

@@ -22,11 +22,13 @@ from nbrollout import checks, interrupts, transfer
 from nbrollout.errors import WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
+from nbrollout.runtime.environ import EnvironWatcher
 from nbrollout.runtime.monitor import Monitor, Progress
 from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker
 from nbrollout.runtime.status import Observer
 from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
+from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.messages import PULSE_SECONDS, Counters, Frames, Greeting, Kind, Packet
 
 T = TypeVar("T")
@@ -61,7 +63,10 @@ class Supervisor:
         self.backend, self.size = backend, len(envs_per_worker)
         self.observer: Observer | None = None
         self._briefing, self._opener = briefing, backends.opener(backend, gpu=gpu)
-        environ = {**os.environ, **backends.worker_settings(gpu=gpu)}
+        # Threads share the notebook's variables, and a cluster must not get the secrets among them.
+        follows = backend not in (*backends.IN_PROCESS, "ray")
+        self.environ = EnvironWatcher(backends.worker_settings(gpu=gpu), follows=follows)
+        environ = dict(self.environ.first.variables)
         self._greeting = Greeting(0, 0, timeout, backends.search_path(), backends.folder(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
@@ -132,11 +137,13 @@ class Supervisor:
         first = {self.submit(index, task): label for index, (label, task) in zip(range(self.size), waiting)}
         return self._see_through(first, waiting)
 
-    def submit(self, index: int, task: Task) -> Ticket:
-        """Sends a task, after whatever that worker needs to be up to date."""
+    def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> Ticket:
+        """Sends a task, after whatever that worker needs to be up to date. `environ` is by default as it is now."""
         seat = self._seats[index]
         worker = self._fit_worker(seat)
         briefs = self._briefing(index, worker.knows)
+        if worker.knows.get("environ") is not (environ := environ or self.environ.current()):
+            briefs = [Brief("environ", environ, environ), *briefs]
         parts = [self._encode(each) for each in (*[brief.task for brief in briefs], task)]
         number = next(self._numbers)
         request = Packet(Kind.REQUEST, number, parts)
@@ -311,7 +318,9 @@ class Supervisor:
 
     def _new_worker(self, index: int, restarts: int) -> Worker:
         greeting = dataclasses.replace(self._greeting, index=index, restarts=restarts)
-        return Worker(greeting, self.monitor.transcript, self._events.put, self.tick)
+        worker = Worker(greeting, self.monitor.transcript, self._events.put, self.tick)
+        worker.knows["environ"] = self.environ.first
+        return worker
 
     def _encode(self, task: Task) -> Frames:
         """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""

@@ -5,7 +5,6 @@ import os
 import pickle
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any, NoReturn
 
 from nbrollout import system
 from nbrollout.place import Sharing
-from nbrollout.worker import messages
+from nbrollout.worker import environ, messages
 from nbrollout.worker.messages import PULSE_SECONDS, Greeting, Kind, Packet
 from nbrollout.worker.output import Outlet
 from nbrollout.worker.serve import Server
@@ -60,8 +59,7 @@ def serve(
 
 
 def _adopt(greeting: Greeting) -> None:
-    os.environ.clear()
-    os.environ.update(greeting.environ)
+    environ.adopt(greeting.environ)
     sys.path[:] = greeting.path
     if os.path.isdir(greeting.cwd):
         os.chdir(greeting.cwd)
@@ -70,7 +68,6 @@ def _adopt(greeting: Greeting) -> None:
     # What a fork server may have worked out from the variables that it started with.
     if "tempfile" in sys.modules:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
-    getattr(time, "tzset", lambda: None)()
 
 
 def _report(server: Server, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:

@@ -1,0 +1,35 @@
+"""Keeps a worker's environment variables as they are in the notebook."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbrollout.place import Place
+
+_last_given: dict[str, str] = {}
+
+
+def adopt(variables: Mapping[str, str]) -> None:
+    """Replaces all of this process's variables."""
+    os.environ.clear()
+    _last_given.clear()
+    _follow(variables)
+
+
+@dataclass(frozen=True)
+class SetEnviron:
+    variables: Mapping[str, str]
+
+    def run(self, place: Place) -> None:
+        _follow(self.variables)
+
+
+def _follow(variables: Mapping[str, str]) -> None:
+    """Applies only what the notebook has changed, so that what an env or an initializer has set here stays."""
+    for name in _last_given.keys() - variables.keys():
+        os.environ.pop(name, None)
+    os.environ.update({name: value for name, value in variables.items() if _last_given.get(name) != value})
+    _last_given.clear()
+    _last_given.update(variables)
+    getattr(time, "tzset", lambda: None)()
