@@ -78,6 +78,7 @@ class Supervisor:
         self._encoded: dict[int, tuple[Task, Frames]] = {}
         self._turn = threading.RLock()
         self._ticked_at, self._ticked = 0.0, False
+        self._warned: set[str] = set()
         self._owner = os.getpid()
         self._seats: list[Seat] = []
         self.monitor = Monitor(self._seats, self._watchdog, title=title, backend=backend, unit=unit)
@@ -183,6 +184,10 @@ class Supervisor:
         if reply is None:
             raise self._mourn(worker, tries)
         if reply.kind == Kind.RESULT:
+            for text in reply.text.splitlines():
+                if text not in self._warned:
+                    self._warned.add(text)
+                    warn(text)
             return transfer.decode(reply.parts[0])
         if reply.kind == Kind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")

@@ -57,7 +57,7 @@ def reduce_cached_function(walk: Walk, function: Any) -> Reduction:
 
 
 class _CountingClear:
-    """Takes the place of a function's `cache_clear`. Clearing a cache that only workers filled leaves no other trace."""
+    """Replaces a function's `cache_clear`. Clearing a cache that only workers filled leaves no other trace."""
 
     def __init__(self, function: Any) -> None:
         self._function, self.count = function, 0

@@ -56,6 +56,11 @@ class Walk:
         self.module_objects: list[object] = []
         self.names: set[str] = set()  # Every global and attribute that the code met so far names.
         self.strings: set[str] = set()
+        self.codes: set[int] = set()  # The ids of that code.
+        self.rebinds: set[str] = set()  # The globals, and attributes of modules and classes, that it assigns.
+        self.mutates: set[str] = set()  # Those that it changes in place.
+        self.shares_modules = False  # Functions from the user's modules use the worker's import for their globals.
+        self.has_tf_function = False
         self.has_moving_parts = False  # Variables, or code that assigns globals.
         self.makes_envs = False
         self.sources: dict[str, list[str]] = {}
@@ -69,6 +74,28 @@ class Walk:
         if id(obj) not in self.shared:
             self.shared[id(obj)] = obj, Call(function, *args)
         return self.shared[id(obj)][1]
+
+    def include(self, other: Walk) -> None:
+        """Counts the code that another walk has met as met here."""
+        self.modules |= other.modules
+        self.names |= other.names
+        self.strings |= other.strings
+        self.codes |= other.codes
+        self.rebinds |= other.rebinds
+        self.mutates |= other.mutates
+        self.makes_envs |= other.makes_envs
+
+    def packed_apart(self, obj: object) -> Any:
+        """`obj` as a pickle of its own for `attach`, which a worker need not load; or what packing it raised."""
+        raise NotImplementedError
+
+    def digest_when_packed(self, obj: object) -> bytes | Exception | None:
+        """A digest that counts variables' values, or None if those travel apart; or what packing `obj` raised."""
+        raise NotImplementedError
+
+    def attach(self, packed: Any) -> bytes:
+        """Adds to this message what such a pickle needs, and gives the pickle."""
+        raise NotImplementedError
 
     def trouble_with(self, obj: object, owner: object) -> Exception | None:
         """What packing `obj` would raise, leaving aside its references to `owner`."""
@@ -100,13 +127,17 @@ class Opening:
 
     def take_back(self) -> None:
         """Fill again whatever another receiver has filled since."""
-        for filling, action in self.fills:
-            if not filling.is_from(self) and filling.claim(self):
-                action()
+        previous = opening.set(self)
+        try:
+            for filling, action in self.fills:
+                if not filling.is_from(self) and filling.claim(self):
+                    action()
+        finally:
+            opening.reset(previous)
 
 
 class Filling:
-    """Who last set something that exists once in a process: a class from a cell, or a module's setting."""
+    """Who last set something that exists once in a process: a class from a cell, or a module's variable."""
 
     def __init__(self) -> None:
         self._by: weakref.ref[Opening] | None = None

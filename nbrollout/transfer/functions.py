@@ -28,6 +28,11 @@ def note_code(walk: Walk, code: CodeType) -> None:
     walk.modules |= found.imports
     walk.names |= found.names
     walk.strings |= found.strings
+    walk.codes.add(id(code))
+    walk.rebinds |= found.rebinds
+    walk.mutates |= found.mutates
+    if found.evaluates or not {"getattr", "vars", "__dict__"}.isdisjoint(found.names):
+        walk.names.update(filter(str.isidentifier, found.strings))
     walk.makes_envs |= not _ENV_MAKERS.isdisjoint(found.names)
 
 
@@ -37,12 +42,15 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
         walk.modules.add(module)
         walk.makes_envs |= function.__name__ in _ENV_MAKERS
         if is_local(module):
+            walk.names.update(function.__qualname__.split("."))
             note_code(walk, function.__code__)
         return NotImplemented
 
     code, namespace = function.__code__, function.__globals__
-    if library := _library_of(function):
+    if library := _library_of(walk, function):
         walk.modules.add(library)
+        if is_local(library):
+            note_code(walk, code)
         new_namespace = walk.stand_in(namespace, _module_namespace, library)
     else:
         basics = tuple((key, namespace[key]) for key in ("__name__", "__package__", "__file__") if key in namespace)
@@ -56,7 +64,7 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
     steps = [
         Call(_set_attributes, function, {name: getattr(function, name) for name in _ATTRIBUTES}),
         Call(_set_defaults, function, _defaults_of(function), function.__kwdefaults__),
-        Call(_fill_closure, function, _closure_of(function)),
+        Call(_fill_closure, function, closure_of(function)),
         Call(_set_attributes, function, vars(function)),
     ]
     if id(function) not in walk.methods:
@@ -66,11 +74,11 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
 
 def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
     """The steps that give the copy of `function` the globals it names."""
-    if _library_of(function):
+    if _library_of(walk, function):
         return ()
     found, namespace = references(function.__code__), function.__globals__
     values = {name: namespace[name] for name in found.globals if name in namespace}
-    reached = [*values.values(), *_closure_of(function).values(), *(function.__defaults__ or ())]
+    reached = [*values.values(), *closure_of(function).values(), *(function.__defaults__ or ())]
     texts = [value for value in reached if type(value) is str]
     walk.strings.update(texts)
     if found.evaluates:
@@ -85,15 +93,14 @@ def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
     return tuple(steps)
 
 
-def _library_of(function: FunctionType) -> str | None:
+def _library_of(walk: Walk, function: FunctionType) -> str | None:
     """The installed module whose globals this closure uses: those are that library's business, not ours to copy."""
     name = function.__globals__.get("__name__", "")
-    if is_importable(name) and not is_local(name) and namespace_of(sys.modules[name]) is function.__globals__:
-        return name
-    return None
+    is_imported = is_importable(name) and namespace_of(sys.modules[name]) is function.__globals__
+    return name if is_imported and (walk.shares_modules or not is_local(name)) else None
 
 
-def _closure_of(function: FunctionType) -> dict[str, Any]:
+def closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # Not yet assigned.

@@ -1,8 +1,11 @@
 """Names for objects and for this process that, unlike `id()` and the pid, are never used twice."""
 
+import contextlib
 import itertools
 import os
 import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -28,14 +31,27 @@ _tokens: IdentityMap[int] = IdentityMap()
 _counter = itertools.count(1)
 _process = os.urandom(12).hex()
 _sent_first: dict[str, bool] = {}
+_tokens_are_off = ContextVar("tokens_are_off", default=False)
 
 
 def token(obj: object) -> int:
     """A number that stands for `obj` in this process."""
+    if _tokens_are_off.get():
+        return 0
     try:
         return _tokens.get(obj) or _tokens.put(obj, next(_counter))
     except TypeError:  # It can't be weakly referenced.
         return -id(obj)
+
+
+@contextlib.contextmanager
+def without_tokens() -> Iterator[None]:
+    """Makes every token 0, for a digest that another process will compare with its own."""
+    previous = _tokens_are_off.set(True)
+    try:
+        yield
+    finally:
+        _tokens_are_off.reset(previous)
 
 
 def this_process() -> str:

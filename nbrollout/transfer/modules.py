@@ -7,9 +7,11 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from nbrollout.transfer.identity import token
 from nbrollout.transfer.introspection import attribute, module_name, namespace_of, qualified_name
 from nbrollout.transfer.source import shell
 
@@ -50,6 +52,24 @@ def is_local(name: str) -> bool:
         return False
     location = _location(package)
     return location is not None and _is_users(location)
+
+
+def is_installed(name: str) -> bool:
+    """Whether pip put this local module where it is, as `pip install --target` does."""
+    package = package_of(name)
+    return _is_recorded(package, _location(package) or "")
+
+
+@functools.cache
+def _is_recorded(package: str, location: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        path = Path(location)
+        folder = path.parents[path.stem == "__init__"]
+        starts = f"{package}/", f"{package}."
+        for record in folder.glob("*.dist-info/RECORD"):
+            if any(line.startswith(starts) and ".pth," not in line for line in record.read_text("utf-8").splitlines()):
+                return True
+    return False
 
 
 def local_modules() -> dict[str, ModuleType]:
@@ -157,6 +177,12 @@ def reloads() -> tuple[tuple[str, int], ...]:
             _reloads.pop(name, None)
             _reloads[name] = number
         return tuple(_reloads.items())
+
+
+def version_of(name: str) -> object:
+    """Something that is different after the module was loaded again."""
+    spec = namespace_of(sys.modules.get(name)).get("__spec__")
+    return token(spec), _autoreload_times().get(name)
 
 
 def follow_reloads(sender: str, made: Iterable[tuple[str, int]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import dill
 
 from nbrollout.errors import TransferError
-from nbrollout.transfer import digest, envs, functions, objects, settings
+from nbrollout.transfer import digest, envs, functions, module_state, objects
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
 from nbrollout.transfer.introspection import module_name, short_name
 from nbrollout.transfer.modules import TENSORFLOW, package_of
@@ -50,6 +50,36 @@ _LEFT_TO_DILL = {
 
 
 class _Packing(Walk):
+    def __init__(self, *, watching: bool, blobs: dict[bytes, bytes]) -> None:
+        super().__init__(watching=watching)
+        self._blobs = blobs
+
+    def packed_apart(self, obj: object) -> Any:
+        apart = Pickler(watching=True, keep_views=True)  # Watching names blobs by content, so that none collide.
+        apart.walk.shares_modules = True
+        try:
+            apart.dump(obj)
+        except Exception as error:
+            return error.with_traceback(None)
+        return apart.file.getvalue(), apart.blobs, apart.walk.sources, apart.walk.strings
+
+    def digest_when_packed(self, obj: object) -> bytes | Exception | None:
+        trial = Pickler(watching=self.watching)
+        try:
+            trial.dump(obj)
+        except Exception as error:
+            return error
+        return (
+            None if self.watching else hashlib.sha256(b"".join([trial.file.getvalue(), *trial.blobs.values()])).digest()
+        )
+
+    def attach(self, packed: Any) -> bytes:
+        data, blobs, sources, strings = packed
+        self._blobs |= blobs
+        self.sources |= sources
+        self.strings |= strings
+        return data
+
     def trouble_with(self, obj: object, owner: object) -> Exception | None:
         trial = Pickler(watching=False)
         trial.walk.left_out = self.left_out | {id(owner)}
@@ -73,8 +103,8 @@ class Pickler(dill.Pickler):
     def __init__(self, *, watching: bool, keep_views: bool = False) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
-        self.walk = _Packing(watching=watching)
         self.blobs: dict[bytes, bytes] = {}
+        self.walk = _Packing(watching=watching, blobs=self.blobs)
         self.large: list[tuple[list[object], int]] = []
         self.trail: list[object] = []  # Left as it stands when something fails.
         self._keep_views = keep_views
@@ -162,7 +192,7 @@ class Pickler(dill.Pickler):
     def _rest(self) -> Reduction:
         # A registered env's own code may name further ids, and further variables.
         walk = self.walk
-        if steps := settings.steps(walk, self._applied) or envs.registrations(walk, self._registered):
+        if steps := module_state.steps(walk, self._applied) or envs.registrations(walk, self._registered):
             return last, (*steps, _Rest())
         return last, (*functions.import_submodules(walk.module_objects, walk.names), self.variables())
 

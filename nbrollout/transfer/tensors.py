@@ -113,6 +113,7 @@ def _new_variable(value: np.ndarray | int, options: dict[str, Any]) -> Any:
 def reduce_tf_function(walk: Walk, function: Any) -> Reduction:
     if type(function).__name__ == "RestoredFunction":
         return refuse_traced(walk, function)
+    walk.has_tf_function = True
     python_function = function.python_function
     target = getattr(getattr(python_function, "__original_wrapped__", None), "__self__", None)
     if type(target).__name__ == "TfMethodTarget":

@@ -22,6 +22,7 @@ class Kind(IntEnum):
     STOP = 2
     READY = 3
     RESULT = 4
+    """Each line of its text is a warning for the user."""
     FAILURE = 5
     CANCELLED = 6
     PULSE = 7

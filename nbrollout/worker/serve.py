@@ -7,6 +7,7 @@ from time import perf_counter
 
 from nbrollout import transfer
 from nbrollout.place import Cancelled, Meter, Place, Sharing
+from nbrollout.transfer.module_offers import take_warnings
 from nbrollout.worker import failure
 from nbrollout.worker.messages import Kind, Packet
 
@@ -61,7 +62,8 @@ class Server:
             began = perf_counter()
             kind, parts = Kind.FAILURE, [transfer.encode(failure.describe(error), "the error")]
         self._thread = None
-        reply = Packet(kind, request.number, parts, self._counters(), finished)
+        warnings = "\n".join(take_warnings()) if kind == Kind.RESULT else ""
+        reply = Packet(kind, request.number, parts, self._counters(), finished, warnings)
         with contextlib.nullcontext() if reply.is_small else meter.patient():
             self._send(reply)
         meter.transfer_seconds += perf_counter() - began

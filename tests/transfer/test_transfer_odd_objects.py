@@ -33,7 +33,7 @@ class Proxy:
 class Lazy(types.ModuleType):
     __getattribute__ = fail
 class Finder:
-    find_spec = fail
+    def find_spec(self, name, *rest): return fail() if name == __name__ else None
 def nameless(): return 1
 nameless.__module__ = None
 Numbered = type("Numbered", (), {"__module__": 3})
@@ -51,7 +51,7 @@ def test_a_module_full_of_odd_objects_is_used_as_any_other(module, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "odd_lazy", odd.lazy)
         patch.setitem(sys.modules, "odd_proxy", odd.proxy)
-        patch.setattr(sys, "meta_path", [*sys.meta_path, odd.Finder()])
+        patch.setattr(sys, "meta_path", [odd.Finder(), *sys.meta_path])
         parcel = transfer.pack(odd.count, "count")
         assert transfer.fingerprint(odd.count) == transfer.fingerprint(odd.count)
     assert parcel.open() is odd.count

@@ -1,0 +1,127 @@
+"""Reads from a module's source how it gives each of its variables a first value."""
+
+import ast
+import collections
+import contextlib
+import functools
+import os
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_ARITHMETIC = frozenset(
+    {"math", "np", "numpy", "abs", "bool", "float", "int", "len", "max", "min", "round", "str", "sum"}
+)
+_CONTAINERS = frozenset({"dict", "list", "set", "defaultdict", "OrderedDict", "Counter", "deque"})
+# A value that is computed with one of these describes the process that computed it, or something that it has opened.
+_ABOUT_THE_PROCESS = frozenset(
+    {"getpid", "getppid", "current_process", "get_ident", "gethostname", "uuid1", "uuid4", "mkdtemp", "mkstemp"}
+    | {"TemporaryDirectory", "connect", "cuda", "mps", "list_physical_devices", "list_logical_devices", "devices"}
+)
+
+
+@dataclass
+class Bindings:
+    """Variables by their path in the module, such as "GAIN" or "Agent.epsilon"."""
+
+    settings: set[str] = field(default_factory=set)
+    """Public, bound once to a literal that isn't an empty container, and never assigned by the module's functions."""
+    constants: set[str] = field(default_factory=set)
+    """Bound once, to a literal or to arithmetic on other constants. Every import gives the same value."""
+    empty: set[str] = field(default_factory=set)
+    """Containers that start empty."""
+    per_process: set[str] = field(default_factory=set)
+    bound: set[str] = field(default_factory=set)
+    """All that the source binds. With "*" among them, there may be others."""
+
+    def may_compute(self, path: str) -> bool:
+        return path not in self.constants and not {path, "*"}.isdisjoint(self.bound)
+
+
+def bindings_in(file: object) -> Bindings:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if type(file) is str and file.endswith(".py"):
+            return _read(file, os.stat(file).st_mtime_ns)
+    return Bindings(bound={"*"})
+
+
+@functools.lru_cache(1024)
+def _read(file: str, version: int) -> Bindings:
+    with tokenize.open(file) as text:
+        tree = ast.parse(text.read())
+    rebound = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Global):
+            rebound.update(node.names)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self":
+            rebound.add(node.attr)
+    found = Bindings()
+    _read_scope(tree.body, "", rebound, set(_ABOUT_THE_PROCESS), found)
+    return found
+
+
+def _read_scope(body: list[ast.stmt], prefix: str, rebound: set[str], process_words: set[str], found: Bindings) -> None:
+    times_bound = collections.Counter(
+        name for each in body if not isinstance(each, _DEFINITIONS) for name in _bound(each)
+    )
+    for statement in body:
+        is_about_the_process = not process_words.isdisjoint(_words(statement))
+        if isinstance(statement, _DEFINITIONS):
+            if isinstance(statement, ast.ClassDef):
+                _read_scope(statement.body, f"{prefix}{statement.name}.", rebound, set(process_words), found)
+            process_words.update([statement.name] if is_about_the_process else [])
+            continue
+        if is_about_the_process:
+            process_words.update(_bound(statement))
+            found.per_process.update(prefix + name for name in _bound(statement))
+        found.bound.update(prefix + name for name in _bound(statement))
+        for name, value in _assignments(statement):
+            if times_bound[name] == 1 and _is_empty(value):
+                found.empty.add(prefix + name)
+            elif times_bound[name] == 1 and _is_constant(value, prefix, found):
+                found.constants.add(prefix + name)
+                if _is_literal(value) and name[0] != "_" and name not in rebound:
+                    found.settings.add(prefix + name)
+
+
+def _assignments(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+    match statement:
+        case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+            yield name, value
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            yield from ((each.id, value) for each, value in zip(targets, values) if isinstance(each, ast.Name))
+
+
+def _bound(node: ast.AST) -> Iterator[str]:
+    for each in ast.walk(node):
+        if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
+            yield each.id
+        elif isinstance(each, ast.alias):
+            yield each.asname or each.name
+
+
+def _words(node: ast.AST) -> set[str]:
+    return {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)}
+
+
+def _is_empty(value: ast.expr) -> bool:
+    match value:
+        case ast.Dict([]) | ast.List([]):
+            return True
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments, keywords) if name in _CONTAINERS:
+            return name in ("defaultdict", "deque") or not (arguments or keywords)
+    return False
+
+
+def _is_constant(value: ast.expr, prefix: str, found: Bindings) -> bool:
+    names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)} - _ARITHMETIC
+    return "random" not in _words(value) and all({name, prefix + name} & found.constants for name in names)
+
+
+def _is_literal(value: ast.expr) -> bool:
+    try:
+        ast.literal_eval(value)
+    except (ValueError, TypeError):
+        return False
+    return True

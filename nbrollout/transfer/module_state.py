@@ -1,0 +1,227 @@
+"""Decides which variables of the user's modules travel. A worker imports those, and would miss `helper.W[0] = 5`.
+
+A variable that the sent code can read is offered to the worker, which takes it if its own import gave something else.
+One that belongs to a process, as a cache or a flag that says "loaded" does, stays behind, and a difference is reported.
+"""
+
+import enum
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nbrollout.transfer import module_offers
+from nbrollout.transfer.bindings import Bindings, bindings_in
+from nbrollout.transfer.bytecode import references
+from nbrollout.transfer.classes import methods_in
+from nbrollout.transfer.contents import MOST_BYTES, Contents, examine, portable_digest
+from nbrollout.transfer.context import Call, Refusal, Walk, nothing
+from nbrollout.transfer.functions import closure_of, note_code
+from nbrollout.transfer.introspection import (
+    class_attribute,
+    class_variables,
+    instance_variables,
+    module_name,
+    mro,
+    namespace_of,
+    qualified_name,
+)
+from nbrollout.transfer.modules import is_importable, is_installed, is_local, version_of
+
+_MOST_BYTES_PER_TASK = 4 * 10**6
+"""A policy is sent once for each change, but an Executor's task brings its variables every time."""
+_CACHED_FUNCTION = type(functools.cache(nothing))
+
+_WRITTEN = "the code that runs in the workers also writes to it, so each worker keeps its own"
+_COMPUTED = "the module computes it as it is imported, so each worker keeps its own"
+
+
+@dataclass
+class _History:
+    """What this process has seen of one variable since its module was last loaded."""
+
+    version: object
+    first: bytes
+    has_changed: bool = False
+    too_large: int | None = None  # The id of a value that isn't worth reading again.
+    prepared: tuple[bytes, bytes] = b"", b""  # A digest in this process, and the portable one for it.
+    packed: tuple[bytes, Any] = b"", None
+
+
+_histories: dict[tuple[str, str], _History] = {}
+
+
+def steps(walk: Walk, done: set[tuple[str, str]]) -> tuple[Call, ...]:
+    """The steps for each variable which the code met so far could read, other than those `done`."""
+    found: dict[tuple[str, str], tuple[Any, Contents | None]] = {}
+    size = None
+    while size != (size := (len(walk.modules), len(walk.names))):  # A value can lead to more code.
+        for module in sorted(filter(is_local, walk.modules)):
+            namespace = namespace_of(sys.modules.get(module))
+            for name in walk.names.intersection(namespace):
+                _note(walk, namespace[name])
+            for path, value in _variables(module, namespace, walk.names) if is_importable(module) else ():
+                if (module, path) not in done:
+                    done.add((module, path))
+                    found[module, path] = value, _examined(walk, module, path, value)
+    made = [step for key, each in sorted(found.items()) if (step := _step(walk, *key, *each))]
+    together = tuple(step for step in made if step.function is module_offers.Linked)
+    apart = tuple(step for step in made if step.function is not module_offers.Linked)
+    return (*apart, Call(module_offers.apply_together, together)) if together else apart
+
+
+def _note(walk: Walk, value: Any) -> None:
+    """Records what the user's own code in `value`, or in its class, names."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        walk.modules.update(filter(is_local, [str(namespace_of(value).get("__name__"))]))
+        return
+    for cls in mro(value if issubclass(kind, type) else kind):
+        if is_local(module_name(cls)):
+            walk.modules.add(module_name(cls))
+    for function in _functions_in(value):
+        if is_local(module := str(function.__globals__.get("__name__"))):
+            walk.modules.add(module)
+            note_code(walk, function.__code__)
+
+
+def _functions_in(value: Any) -> Iterator[FunctionType]:
+    """The function itself, or the methods of the user's own classes, and the functions that those decorate."""
+    classes = [
+        cls for cls in mro(value if issubclass(type(value), type) else type(value)) if is_local(module_name(cls))
+    ]
+    pending = [value, *(each for cls in classes for each in class_variables(cls).values())]
+    seen = set()
+    while pending:
+        if id(each := pending.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType:
+            yield each
+            pending += [held for held in closure_of(each).values() if type(held) is FunctionType]
+        pending += [_without_static(each), *(function for _, function in methods_in({"": each}))]
+        pending.append(instance_variables(each).get("__wrapped__"))
+
+
+def _without_static(value: Any) -> Any:
+    return value.__func__ if type(value) is staticmethod or type(value) is classmethod else value
+
+
+def _variables(
+    module: str, variables: Mapping[str, Any], names: set[str], prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Each of `names` in the module, and in the classes and functions that it defines, with its path."""
+    for name, value in list(variables.items()):
+        if type(name) is not str or name.startswith("__"):
+            continue
+        kind, path = type(value), prefix + name
+        is_definition = kind is FunctionType or issubclass(kind, type)
+        if is_definition and (module_name(value), qualified_name(value)) == (module, path):
+            if kind is not FunctionType and not issubclass(kind, enum.EnumType):
+                yield from _variables(module, class_variables(value), names, f"{path}.")
+            elif kind is FunctionType and name in names:
+                yield from _variables(module, vars(value), names - {"cache_clear"}, f"{path}.")
+                if not _is_simple(value.__defaults__):
+                    yield f"{path}.__defaults__", value.__defaults__
+                if not _is_simple(tuple((value.__kwdefaults__ or {}).values())):
+                    yield f"{path}.__kwdefaults__", value.__kwdefaults__
+        elif name in names and not issubclass(kind, ModuleType):
+            if type(_without_static(value)) is _CACHED_FUNCTION and kind is not classmethod:
+                yield path, _without_static(value)
+            elif not prefix or is_definition or class_attribute(kind, "__get__") is None:
+                yield path, value
+
+
+def _bindings(module: str) -> Bindings:
+    return bindings_in(namespace_of(sys.modules.get(module)).get("__file__"))
+
+
+def _examined(walk: Walk, module: str, path: str, value: Any) -> Contents | None:
+    """None for a value that needs no comparison with the worker's."""
+    if is_installed(module) or (path in _bindings(module).settings and walk.trouble_with(value, None) is None):
+        return None
+    history, version = _histories.get((module, path)), version_of(module)
+    is_current = history is not None and history.version == version
+    contents = examine(value, skip=history is not None and is_current and history.too_large == id(value))
+    if history is None or not is_current:
+        history = _histories[module, path] = _History(version, contents.digest)
+    history.has_changed |= contents.digest != history.first
+    history.too_large = None if contents.is_complete else id(value)
+    walk.include(contents.walk)
+    return contents
+
+
+def _step(walk: Walk, module: str, path: str, value: Any, contents: Contents | None) -> Call | None:
+    bindings = _bindings(module)
+    if contents is None:
+        is_setting = path in bindings.settings and walk.trouble_with(value, None) is None
+        return Call(module_offers.apply_setting, module, {path: value}) if is_setting else None
+    if type(value) is _CACHED_FUNCTION and (module_name(value), qualified_name(value)) == (module, path):
+        return Call(nothing, value)  # Its own rule repeats `cache_clear()` in the worker.
+
+    history, name = _histories[module, path], path.rpartition(".")[2]
+    is_private = name.startswith("_") and not name.startswith("__")
+    is_written = (
+        name in walk.rebinds
+        or (name in walk.mutates and (is_private or path in bindings.empty))
+        or class_attribute(type(value), "__next__") is not None
+    )
+    is_computed = path in bindings.per_process or (_is_simple(value) and bindings.may_compute(path))
+    most_bytes = MOST_BYTES if walk.watching or history.has_changed else _MOST_BYTES_PER_TASK
+    if walk.hashing:
+        walk.has_moving_parts |= contents.walk.has_moving_parts and not is_written
+        return Call(nothing, module, path, history.has_changed if is_written else contents.digest)
+
+    def offer(packed: Any, reason: str) -> Call:
+        return Call(module_offers.consider, module, path, _digest(history, module, value, contents), packed, reason)
+
+    if is_written:
+        is_internal = is_private and not _has_other_writers(walk, module, name)
+        return Call(nothing, Call(module_offers.leave, module, path), None if is_internal else offer(None, _WRITTEN))
+    if is_computed and not history.has_changed:
+        return None if path in bindings.per_process and _is_simple(value) else offer(None, _COMPUTED)
+    if not contents.is_complete or contents.nbytes > most_bytes:
+        return offer(None, "it is too large, or too deeply nested, to send with the code")
+    if contents.walk.has_moving_parts or contents.walk.has_tf_function:
+        # Its variables must be the very ones that other objects hold and updates assign, so it isn't packed apart.
+        if isinstance(digest := walk.digest_when_packed(value), Exception):
+            return offer(None, _cannot_travel(digest))
+        return Call(module_offers.Linked, module, {path: value}, digest, history.has_changed)
+    if history.packed[0] != contents.digest:
+        history.packed = contents.digest, walk.packed_apart(value)
+    if isinstance(packed := history.packed[1], Exception):
+        return offer(None, _cannot_travel(packed))
+    return offer((walk.attach(packed), history.has_changed), "it failed to load in a worker")
+
+
+def _cannot_travel(trouble: Exception) -> str:
+    return f"it can't be sent: it is or holds {trouble.what}" if isinstance(trouble, Refusal) else "it can't be pickled"
+
+
+def _digest(history: _History, module: str, value: Any, contents: Contents) -> bytes:
+    """What a worker compares with its own value. Once the notebook has changed it, no import matches."""
+    if history.has_changed or not contents.is_complete:
+        return contents.digest
+    if history.prepared[0] != contents.digest:
+        history.prepared = contents.digest, portable_digest(value, module)
+    return history.prepared[1]
+
+
+def _has_other_writers(walk: Walk, module: str, name: str) -> bool:
+    """Whether a function that isn't sent, such as one that trains or loads, writes to this variable."""
+    values = list(namespace_of(sys.modules.get(module)).values())
+    codes = (function.__code__ for value in values for function in _functions_in(value))
+    unsent = (references(code) for code in codes if id(code) not in walk.codes)
+    return any(name in found.rebinds or name in found.mutates for found in unsent)
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether it is a number, a string, a path or the like, which only an assignment can change."""
+    kind = type(value)
+    if issubclass(kind, tuple | frozenset):
+        return all(map(_is_simple, value))
+    has_attributes = any("__dict__" in each or each.get("__slots__") for each in map(class_variables, mro(kind)))
+    return issubclass(kind, PurePath) or (class_attribute(kind, "__hash__") is not None and not has_attributes)
