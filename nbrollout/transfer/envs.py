@@ -9,6 +9,7 @@ import numpy as np
 
 from nbrollout.errors import TransferError
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, opening, staged
+from nbrollout.transfer.handles import handles_of
 from nbrollout.transfer.introspection import attribute
 from nbrollout.transfer.modules import is_importable, package_of
 from nbrollout.transfer.objects import reduce_instance
@@ -137,7 +138,10 @@ def reduce_ezpickle(walk: Walk, env: Any) -> Reduction:
     if cls.__getstate__.__qualname__ != "EzPickle.__getstate__" or "_ezpickle_args" not in vars(env):
         return reduce_instance(walk, env)
     attributes, refused = {}, {}
+    handles = handles_of(env)  # The constructor opens the copy's own.
     for name, value in vars(env).items():
+        if name in handles and handles[name][1]:
+            continue
         trouble = walk.trouble_with(value, env)
         if trouble is None:
             attributes[name] = value

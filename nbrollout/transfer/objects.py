@@ -158,6 +158,23 @@ def reduce_environment(walk: Walk, environment: object) -> Reduction:
     return (getattr, (os, "environ")) if environment is os.environ else reduce_instance(walk, environment)
 
 
+def reduce_library(walk: Walk, library: Any) -> Reduction:
+    """A `ctypes` library is loaded again, since it holds its address in this process as a plain number."""
+    functions = {name: each for name, each in vars(library).items() if isinstance(each, library._FuncPtr)}
+    return _load_library, (
+        type(library),
+        library._name,
+        {name: (f.argtypes, f.restype) for name, f in functions.items()},
+    )
+
+
+def _load_library(kind: type, name: str | None, signatures: dict[str, tuple[Any, Any]]) -> Any:
+    library = kind(name)
+    for function, signature in signatures.items():
+        getattr(library, function).argtypes, getattr(library, function).restype = signature
+    return library
+
+
 def reduce_struct(walk: Walk, packer: Any) -> Reduction:
     return struct.Struct, (packer.format,)
 

@@ -56,7 +56,7 @@ def unpack(
     is_origin(sending=False)
     at_home = parcel.sender == this_process()
     if not at_home:
-        finders.install({package: each and each.open for package, each in parcel.finders.items()})
+        finders.install({package: each.open if each else None for package, each in parcel.finders.items()})
         modules.follow_reloads(parcel.sender, parcel.reloads)
         source.install(parcel.sources)
     this = Opening(at_home, streams, refill, values is not None, parcel.blobs, values or (), caches)

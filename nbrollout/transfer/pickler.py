@@ -13,10 +13,10 @@ from typing import Any
 
 import dill
 
-from nbrollout.errors import TransferError
-from nbrollout.transfer import digest, envs, functions, module_state, objects
+from nbrollout.errors import TransferError, WorkerWarning
+from nbrollout.transfer import digest, envs, functions, handles, module_state, objects
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
-from nbrollout.transfer.introspection import module_name, short_name
+from nbrollout.transfer.introspection import class_attribute, module_name, short_name
 from nbrollout.transfer.modules import TENSORFLOW, package_of
 from nbrollout.transfer.rules import rule_for
 
@@ -117,19 +117,26 @@ class Pickler(dill.Pickler):
         """Bytes that load as `(obj, variables)`."""
         try:
             self.dump((obj, _Rest()))
-        except (RecursionError, MemoryError):
+        except (RecursionError, MemoryError, WorkerWarning):
             raise
         except Refusal as refusal:
             way = way_through(name, self.trail)
-            raise TransferError(f"Can't send {way}: it is {refusal.what}. {refusal.advice}") from None
+            advice = refusal.advice if refusal.advice == handles.FACTORY else refusal.advice + self._for_instance()
+            raise TransferError(f"Can't send {way}: it is {refusal.what}. {advice}") from None
         except Exception as error:
             kind = short_name(type(self.trail[-1])) if self.trail else "object"
             raise TransferError(
                 f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
                 f"({error}). Create it inside the code that runs in the worker, in a @functools.cache function if once "
-                "is enough, or leave it out with __getstate__."
+                "is enough, or leave it out with __getstate__." + self._for_instance()
             ) from error
         return self.file.getvalue()
+
+    def _for_instance(self) -> str:
+        """More advice, where the way to the trouble leads through an env that was made in the notebook."""
+        kinds = map(type, self.trail)
+        is_in_env = any(class_attribute(kind, "step") and class_attribute(kind, "reset") for kind in kinds)
+        return " Or pass a factory in place of the env instance, as in `lambda: MyEnv()`." if is_in_env else ""
 
     def variables(self) -> tuple[Any, ...]:
         return tuple(self.walk.owners.get(id(variable), variable) for variable in self.walk.variables)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbrollout.transfer import caches, classes, envs, functions, layers, objects, streams, tensors
+from nbrollout.transfer import caches, classes, envs, functions, handles, layers, objects, streams, tensors
 from nbrollout.transfer.context import Reduction, Refusal, Walk
 from nbrollout.transfer.identity import IdentityMap
 from nbrollout.transfer.introspection import class_attribute, module_name, mro, short_name
@@ -53,6 +53,7 @@ _RULES: dict[str, dict[str, Rule]] = {
     "os": {"_Environ": objects.reduce_environment},
     "logging": _by_cloudpickle("Logger"),
     "_weakrefset": _by_cloudpickle("WeakSet"),
+    "ctypes": {"CDLL": objects.reduce_library},
     "_struct": {"Struct": objects.reduce_struct},
     "_io": {"_IOBase": objects.reduce_file},
     "_thread": {"lock": objects.reduce_lock, "RLock": objects.reduce_lock, "_local": objects.reduce_thread_local},
@@ -142,4 +143,4 @@ def _choose(cls: type) -> Rule:
     for base in mro(cls):
         if rule := _RULES.get(package_of(module_name(base)), {}).get(short_name(base)):
             return rule
-    return objects.reduce_instance
+    return handles.reduce_holder if handles.may_hold_handle(cls) else objects.reduce_instance
