@@ -38,6 +38,7 @@ class Ticket:
     briefs: Sequence[Brief]
     request: Packet | None
     """Held until it is certain to have left."""
+    environ: object = None
     reply: Packet | None = None
     cancelled: bool = False
 

@@ -148,7 +148,7 @@ class Supervisor:
         parts = [self._encode(each) for each in (*[brief.task for brief in briefs], task)]
         number = next(self._numbers)
         request = Packet(Kind.REQUEST, number, parts)
-        ticket = Ticket(worker, task, number, briefs, request)
+        ticket = Ticket(worker, task, number, briefs, request, environ)
         if worker.answered_at is not None and (waited := monotonic() - worker.answered_at) < _LONGEST_WAIT_COUNTED:
             seat.waited += waited
         worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
@@ -159,6 +159,10 @@ class Supervisor:
         worker.link.send(request)
         ticket.request = None
         return ticket
+
+    def has_old_environ(self, ticket: Ticket) -> bool:
+        """Whether the notebook's environment variables have changed since this request was sent."""
+        return ticket.environ is not self.environ.current()
 
     def wait(self, tickets: Collection[Ticket], seconds: float | None = None) -> list[Ticket]:
         """The tickets that are done, as soon as any is; or none after `seconds`."""
