@@ -48,7 +48,7 @@ class _Use:
 
     method: FunctionType
     path: tuple[str, ...]
-    name: str
+    name: str  # Empty for a connection whose number the instance doesn't keep.
 
 
 _uses: IdentityMap[tuple[_Use, ...]] = IdentityMap()
@@ -64,9 +64,8 @@ def may_hold_handle(cls: type) -> bool:
 def reduce_holder(walk: Walk, obj: Any) -> Reduction:
     cls = type(obj)
     for name, (function, is_certain) in handles_of(obj).items():
-        what = (
-            f"a {short_name(cls)} whose `{name}` is a handle to something in this process (see its call of {function})"
-        )
+        part = f"whose `{name}` is" if name else "that has"
+        what = f"a {short_name(cls)} {part} a handle to something in this process (see its call of {function})"
         if is_certain:
             raise Refusal(what, FACTORY)
         if not walk.hashing and not _warned.get(cls):
@@ -80,9 +79,10 @@ def handles_of(obj: object) -> dict[str, tuple[str, bool]]:
     found: dict[str, tuple[str, bool]] = {}
     reset = class_attribute(type(obj), "reset")
     renewed = {each.argval for each in _instructions(reset) if each.opname == "STORE_ATTR"}
+    if type(reset) is FunctionType and "connect" in reset.__code__.co_names:
+        renewed.add("")
     for use in _uses_in(type(obj)):
-        value = instance_variables(obj).get(use.name, class_attribute(type(obj), use.name))
-        if type(value) is not int or value < 0 or (called := _called(obj, use)) is None:
+        if (called := _called(obj, use)) is None or not _is_open(obj, use.name, called[0]):
             continue
         owner, function = called
         is_native = type(function) is BuiltinFunctionType or class_attribute(type(function), "_restype_") is not None
@@ -95,17 +95,31 @@ def handles_of(obj: object) -> dict[str, tuple[str, bool]]:
     return found
 
 
+def _is_open(obj: object, name: str, library: object) -> bool:
+    if name:
+        return type(value := _member(obj, name)) is int and value >= 0
+    is_connected = _member(library, "isConnected")  # PyBullet's default client needs no id.
+    return module_name(is_connected) == "pybullet" and bool(is_connected())
+
+
 def _called(obj: object, use: _Use) -> tuple[Any, Any] | None:
-    """The function that is called and the object that has it; None for one of the standard library, but for `os`."""
+    """The function that is called and the object that has it; None for one that can't be freeing a handle."""
     root, *rest = use.path
     known = {**use.method.__globals__, **closure_of(use.method), use.method.__code__.co_varnames[0]: obj}
     owner, function = None, known[root] if root in known else sys.modules.get(root)
     for name in rest:
-        owner, function = function, attribute(function, name)
+        owner, function = function, _member(function, name)
     bound_to = attribute(function, "__self__") if type(function) is BuiltinFunctionType else None
     home = package_of(module_name(function) or (module_name(type(bound_to)) if bound_to is not None else ""))
     is_standard = home in sys.stdlib_module_names and home not in ("posix", "nt", "ctypes")
-    return None if function is None or is_standard else (owner, function)
+    return None if function is None or is_standard or home == "numpy" else (owner, function)
+
+
+def _member(owner: object, name: str) -> Any:
+    # Not `getattr`: merely asking a PyBullet client for `disconnect` makes it forget its id.
+    if class_attribute(type(owner), "_func_flags_") is not None:  # A ctypes library finds its functions on demand.
+        return attribute(owner, name)
+    return instance_variables(owner).get(name, class_attribute(type(owner), name))
 
 
 def _uses_in(cls: type) -> tuple[_Use, ...]:
@@ -150,5 +164,6 @@ def _opened(method: Any) -> Iterator[_Use]:
         instructions = _instructions(method)
         for path, _, following in _calls(method):
             store = instructions[min(instructions.index(following) + 1, len(instructions) - 1)]
-            if path[-1] == "connect" and following.opname.startswith("LOAD_") and store.opname == "STORE_ATTR":
-                yield _Use(method, path, store.argval)
+            is_kept = following.opname.startswith("LOAD_") and store.opname == "STORE_ATTR"
+            if path[-1] == "connect":
+                yield _Use(method, path, store.argval if is_kept else "")

@@ -25,6 +25,11 @@ class Base(gym.Env):
 class WithClient(Base):
     def __init__(self): self.client = BulletClient(pybullet.DIRECT)
     def id(self): return self.client._client
+class ClosedById(WithClient):
+    def __init__(self): super().__init__(); self.number = self.id()
+    def close(self): self.client.disconnect(self.number)
+class Unnumbered(Base):
+    def __init__(self): pybullet.connect(pybullet.DIRECT)
 class NeverClosed(Base):
     def __init__(self): self.number = pybullet.connect(pybullet.DIRECT)
     def id(self): return self.number
@@ -57,7 +62,7 @@ def has_a_world_for_each_env(source, backend="spawn"):
 
 
 @pytest.mark.parametrize("backend", ["spawn", "inline"])
-@pytest.mark.parametrize("kind", ["WithClient", "NeverClosed", "ClosedByHelper"])
+@pytest.mark.parametrize("kind", ["WithClient", "NeverClosed", "ClosedByHelper", "ClosedById"])
 def test_an_env_with_a_pybullet_client_asks_for_a_factory_and_stays_connected(bullet, kind, backend):
     env = bullet[kind]()
     with pytest.raises(nbr.TransferError, match="handle to something in this process.*pybullet.*factory"):
@@ -65,6 +70,11 @@ def test_an_env_with_a_pybullet_client_asks_for_a_factory_and_stays_connected(bu
     gc.collect()
     assert env.step(0)[0] == 1
     assert has_a_world_for_each_env(bullet[kind], backend)
+
+
+def test_an_env_that_uses_the_default_client_asks_for_a_factory(bullet):
+    with pytest.raises(nbr.TransferError, match="Unnumbered that has a handle.*factory"):
+        nbr.RolloutPool(bullet["Unnumbered"]())
 
 
 @pytest.mark.parametrize("kind", ["Rebuilt", "Lazy"])
