@@ -13,7 +13,6 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _ARITHMETIC = frozenset(
     {"math", "np", "numpy", "abs", "bool", "float", "int", "len", "max", "min", "round", "str", "sum"}
 )
-_CONTAINERS = frozenset({"dict", "list", "set", "defaultdict", "OrderedDict", "Counter", "deque"})
 # A value that is computed with one of these describes the process that computed it, or something that it has opened.
 _ABOUT_THE_PROCESS = frozenset(
     {"getpid", "getppid", "current_process", "get_ident", "gethostname", "uuid1", "uuid4", "mkdtemp", "mkstemp"}
@@ -29,8 +28,6 @@ class Bindings:
     """Public, bound once to a literal that isn't an empty container, and never assigned by the module's functions."""
     constants: set[str] = field(default_factory=set)
     """Bound once, to a literal or to arithmetic on other constants. Every import gives the same value."""
-    empty: set[str] = field(default_factory=set)
-    """Containers that start empty."""
     per_process: set[str] = field(default_factory=set)
     bound: set[str] = field(default_factory=set)
     """All that the source binds. With "*" among them, there may be others."""
@@ -77,11 +74,9 @@ def _read_scope(body: list[ast.stmt], prefix: str, rebound: set[str], process_wo
             found.per_process.update(prefix + name for name in _bound(statement))
         found.bound.update(prefix + name for name in _bound(statement))
         for name, value in _assignments(statement):
-            if times_bound[name] == 1 and _is_empty(value):
-                found.empty.add(prefix + name)
-            elif times_bound[name] == 1 and _is_constant(value, prefix, found):
+            if times_bound[name] == 1 and _is_constant(value, prefix, found):
                 found.constants.add(prefix + name)
-                if _is_literal(value) and name[0] != "_" and name not in rebound:
+                if _is_filled_literal(value) and name[0] != "_" and name not in rebound:
                     found.settings.add(prefix + name)
 
 
@@ -105,23 +100,13 @@ def _words(node: ast.AST) -> set[str]:
     return {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)}
 
 
-def _is_empty(value: ast.expr) -> bool:
-    match value:
-        case ast.Dict([]) | ast.List([]):
-            return True
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments, keywords) if name in _CONTAINERS:
-            return name in ("defaultdict", "deque") or not (arguments or keywords)
-    return False
-
-
 def _is_constant(value: ast.expr, prefix: str, found: Bindings) -> bool:
     names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)} - _ARITHMETIC
     return "random" not in _words(value) and all({name, prefix + name} & found.constants for name in names)
 
 
-def _is_literal(value: ast.expr) -> bool:
+def _is_filled_literal(value: ast.expr) -> bool:
     try:
-        ast.literal_eval(value)
+        return ast.literal_eval(value) not in ([], {}, set())
     except (ValueError, TypeError):
         return False
-    return True

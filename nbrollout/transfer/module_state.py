@@ -13,6 +13,8 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from nbrollout.transfer import module_offers
 from nbrollout.transfer.bindings import Bindings, bindings_in
 from nbrollout.transfer.bytecode import references
@@ -141,6 +143,8 @@ def _bindings(module: str) -> Bindings:
 
 def _examined(walk: Walk, module: str, path: str, value: Any) -> Contents | None:
     """None for a value that needs no comparison with the worker's."""
+    if value is not None and value is namespace_of(sys.modules.get("gymnasium.envs.registration")).get("registry"):
+        return None  # Env ids travel by a rule of their own.
     if is_installed(module) or (path in _bindings(module).settings and walk.trouble_with(value, None) is None):
         return None
     history, version = _histories.get((module, path)), version_of(module)
@@ -166,7 +170,7 @@ def _step(walk: Walk, module: str, path: str, value: Any, contents: Contents | N
     is_private = name.startswith("_") and not name.startswith("__")
     is_written = (
         name in walk.rebinds
-        or (name in walk.mutates and (is_private or path in bindings.empty))
+        or (name in walk.mutates and (is_private or type(value) is not np.ndarray))
         or class_attribute(type(value), "__next__") is not None
     )
     is_computed = path in bindings.per_process or (_is_simple(value) and bindings.may_compute(path))
@@ -179,8 +183,10 @@ def _step(walk: Walk, module: str, path: str, value: Any, contents: Contents | N
         return Call(module_offers.consider, module, path, _digest(history, module, value, contents), packed, reason)
 
     if is_written:
-        is_internal = is_private and not _has_other_writers(walk, module, name)
+        is_internal = is_private and not _other_writers(walk, module, name)
         return Call(nothing, Call(module_offers.leave, module, path), None if is_internal else offer(None, _WRITTEN))
+    if not history.has_changed and _is_registry(walk, module, name, value):
+        return offer(None, "it is a registry, which each worker's own imports fill")
     if is_computed and not history.has_changed:
         return None if path in bindings.per_process and _is_simple(value) else offer(None, _COMPUTED)
     if not contents.is_complete or contents.nbytes > most_bytes:
@@ -210,12 +216,18 @@ def _digest(history: _History, module: str, value: Any, contents: Contents) -> b
     return history.prepared[1]
 
 
-def _has_other_writers(walk: Walk, module: str, name: str) -> bool:
-    """Whether a function that isn't sent, such as one that trains or loads, writes to this variable."""
+def _other_writers(walk: Walk, module: str, name: str) -> list[str]:
+    """The module's functions that aren't sent, such as one that trains or loads, and that write to this variable."""
     values = list(namespace_of(sys.modules.get(module)).values())
     codes = (function.__code__ for value in values for function in _functions_in(value))
-    unsent = (references(code) for code in codes if id(code) not in walk.codes)
-    return any(name in found.rebinds or name in found.mutates for found in unsent)
+    unsent = ((code.co_name, references(code)) for code in codes if id(code) not in walk.codes)
+    return [writer for writer, found in unsent if name in found.rebinds or name in found.mutates]
+
+
+def _is_registry(walk: Walk, module: str, name: str, value: Any) -> bool:
+    """Whether imports fill it. A worker's own imports would find their entries already there, and may refuse that."""
+    is_container = issubclass(type(value), dict | list | set)
+    return is_container and any("regist" in writer for writer in _other_writers(walk, module, name))
 
 
 def _is_simple(value: Any) -> bool:

@@ -142,6 +142,16 @@ STAYS = {
         "own.load()",
         "also writes to it",
     ),
+    "flag in a dict": (
+        "X = dict(on=0)\ndef read():\n was, X['on'] = X['on'], 0\n return was",
+        "own.X['on'] = 1",
+        "also writes to it",
+    ),
+    "registry": (
+        "X = {}\ndef register(name): X[name] = 1\ndef read(): return len(X)",
+        "own.register('plugin')",
+        "a registry",
+    ),
     "computed": ("import os\nX = int(os.getenv('UNSET', 0))\ndef read(): return X", "own.X = 1", "computes it"),
     "unpicklable": ("X = [0, (i for i in ())]\ndef read(): return X[0]", "own.X[0] = 1", "running generator"),
     "huge": ("import numpy as np\nX = np.zeros(13_000_000)\ndef read(): return X[9]", "own.X[9] = 1", "too large"),
