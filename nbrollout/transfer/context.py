@@ -57,6 +57,7 @@ class Walk:
         self.names: set[str] = set()  # Every global and attribute that the code met so far names.
         self.strings: set[str] = set()
         self.codes: set[int] = set()  # The ids of that code.
+        self.followed: dict[int, object] = {}  # The values in the user's modules whose code has been recorded.
         self.rebinds: set[str] = set()  # The globals, and attributes of modules and classes, that it assigns.
         self.mutates: set[str] = set()  # Those that it changes in place.
         self.shares_modules = False  # Functions from the user's modules use the worker's import for their globals.

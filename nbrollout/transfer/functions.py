@@ -24,6 +24,8 @@ _ENV_MAKERS = frozenset({"make", "make_vec", "spec", "make_vec_env", "make_atari
 
 def note_code(walk: Walk, code: CodeType) -> None:
     """Record the modules and env ids that running `code` may ask for."""
+    if id(code) in walk.codes:
+        return
     found = references(code)
     walk.modules |= found.imports
     walk.names |= found.names

@@ -18,20 +18,18 @@ import numpy as np
 from nbrollout.transfer import module_offers
 from nbrollout.transfer.bindings import Bindings, bindings_in
 from nbrollout.transfer.bytecode import references
-from nbrollout.transfer.classes import methods_in
 from nbrollout.transfer.contents import MOST_BYTES, Contents, examine, portable_digest
 from nbrollout.transfer.context import Call, Refusal, Walk, nothing
-from nbrollout.transfer.functions import closure_of, note_code
 from nbrollout.transfer.introspection import (
     class_attribute,
     class_variables,
-    instance_variables,
     module_name,
     mro,
     namespace_of,
     qualified_name,
 )
-from nbrollout.transfer.modules import is_importable, is_installed, is_local, version_of
+from nbrollout.transfer.module_code import follow, functions_in, without_static
+from nbrollout.transfer.modules import is_importable, is_installed, version_of
 
 _MOST_BYTES_PER_TASK = 4 * 10**6
 """A policy is sent once for each change, but an Executor's task brings its variables every time."""
@@ -58,58 +56,22 @@ _histories: dict[tuple[str, str], _History] = {}
 
 def steps(walk: Walk, done: set[tuple[str, str]]) -> tuple[Call, ...]:
     """The steps for each variable which the code met so far could read, other than those `done`."""
-    found: dict[tuple[str, str], tuple[Any, Contents | None]] = {}
+    found: dict[tuple[str, str], tuple[Any, Bindings, Contents | None]] = {}
     size = None
-    while size != (size := (len(walk.modules), len(walk.names))):  # A value can lead to more code.
-        for module in sorted(filter(is_local, walk.modules)):
-            namespace = namespace_of(sys.modules.get(module))
-            for name in walk.names.intersection(namespace):
-                _note(walk, namespace[name])
-            for path, value in _variables(module, namespace, walk.names) if is_importable(module) else ():
-                if (module, path) not in done:
-                    done.add((module, path))
-                    found[module, path] = value, _examined(walk, module, path, value)
-    made = [step for key, each in sorted(found.items()) if (step := _step(walk, *key, *each))]
+    while size != (len(walk.modules), len(walk.names)):  # A value can lead to more code.
+        own = follow(walk)
+        size = len(walk.modules), len(walk.names)
+        for module in sorted(filter(is_importable, own)):
+            namespace = namespace_of(sys.modules[module])
+            new = [each for each in _variables(module, namespace, walk.names) if (module, each[0]) not in done]
+            bindings = bindings_in(namespace.get("__file__")) if new else Bindings()
+            for path, value in new:
+                done.add((module, path))
+                found[module, path] = value, bindings, _examined(walk, module, path, value, bindings)
+    made = [step for (module, path), each in sorted(found.items()) if (step := _step(walk, module, path, *each))]
     together = tuple(step for step in made if step.function is module_offers.Linked)
     apart = tuple(step for step in made if step.function is not module_offers.Linked)
     return (*apart, Call(module_offers.apply_together, together)) if together else apart
-
-
-def _note(walk: Walk, value: Any) -> None:
-    """Records what the user's own code in `value`, or in its class, names."""
-    kind = type(value)
-    if issubclass(kind, ModuleType):
-        walk.modules.update(filter(is_local, [str(namespace_of(value).get("__name__"))]))
-        return
-    for cls in mro(value if issubclass(kind, type) else kind):
-        if is_local(module_name(cls)):
-            walk.modules.add(module_name(cls))
-    for function in _functions_in(value):
-        if is_local(module := str(function.__globals__.get("__name__"))):
-            walk.modules.add(module)
-            note_code(walk, function.__code__)
-
-
-def _functions_in(value: Any) -> Iterator[FunctionType]:
-    """The function itself, or the methods of the user's own classes, and the functions that those decorate."""
-    classes = [
-        cls for cls in mro(value if issubclass(type(value), type) else type(value)) if is_local(module_name(cls))
-    ]
-    pending = [value, *(each for cls in classes for each in class_variables(cls).values())]
-    seen = set()
-    while pending:
-        if id(each := pending.pop()) in seen:
-            continue
-        seen.add(id(each))
-        if type(each) is FunctionType:
-            yield each
-            pending += [held for held in closure_of(each).values() if type(held) is FunctionType]
-        pending += [_without_static(each), *(function for _, function in methods_in({"": each}))]
-        pending.append(instance_variables(each).get("__wrapped__"))
-
-
-def _without_static(value: Any) -> Any:
-    return value.__func__ if type(value) is staticmethod or type(value) is classmethod else value
 
 
 def _variables(
@@ -119,33 +81,31 @@ def _variables(
     for name, value in list(variables.items()):
         if type(name) is not str or name.startswith("__"):
             continue
-        kind, path = type(value), prefix + name
-        is_definition = kind is FunctionType or issubclass(kind, type)
+        kind = type(value)
+        if name not in names and not issubclass(kind, type):
+            continue
+        path, is_definition = prefix + name, kind is FunctionType or issubclass(kind, type)
         if is_definition and (module_name(value), qualified_name(value)) == (module, path):
             if kind is not FunctionType and not issubclass(kind, enum.EnumType):
                 yield from _variables(module, class_variables(value), names, f"{path}.")
-            elif kind is FunctionType and name in names:
+            elif kind is FunctionType:
                 yield from _variables(module, vars(value), names - {"cache_clear"}, f"{path}.")
                 if not _is_simple(value.__defaults__):
                     yield f"{path}.__defaults__", value.__defaults__
                 if not _is_simple(tuple((value.__kwdefaults__ or {}).values())):
                     yield f"{path}.__kwdefaults__", value.__kwdefaults__
         elif name in names and not issubclass(kind, ModuleType):
-            if type(_without_static(value)) is _CACHED_FUNCTION and kind is not classmethod:
-                yield path, _without_static(value)
+            if type(without_static(value)) is _CACHED_FUNCTION and kind is not classmethod:
+                yield path, without_static(value)
             elif not prefix or is_definition or class_attribute(kind, "__get__") is None:
                 yield path, value
 
 
-def _bindings(module: str) -> Bindings:
-    return bindings_in(namespace_of(sys.modules.get(module)).get("__file__"))
-
-
-def _examined(walk: Walk, module: str, path: str, value: Any) -> Contents | None:
+def _examined(walk: Walk, module: str, path: str, value: Any, bindings: Bindings) -> Contents | None:
     """None for a value that needs no comparison with the worker's."""
     if value is not None and value is namespace_of(sys.modules.get("gymnasium.envs.registration")).get("registry"):
         return None  # Env ids travel by a rule of their own.
-    if is_installed(module) or (path in _bindings(module).settings and walk.trouble_with(value, None) is None):
+    if is_installed(module) or (path in bindings.settings and walk.trouble_with(value, None) is None):
         return None
     history, version = _histories.get((module, path)), version_of(module)
     is_current = history is not None and history.version == version
@@ -158,8 +118,7 @@ def _examined(walk: Walk, module: str, path: str, value: Any) -> Contents | None
     return contents
 
 
-def _step(walk: Walk, module: str, path: str, value: Any, contents: Contents | None) -> Call | None:
-    bindings = _bindings(module)
+def _step(walk: Walk, module: str, path: str, value: Any, bindings: Bindings, contents: Contents | None) -> Call | None:
     if contents is None:
         is_setting = path in bindings.settings and walk.trouble_with(value, None) is None
         return Call(module_offers.apply_setting, module, {path: value}) if is_setting else None
@@ -219,7 +178,7 @@ def _digest(history: _History, module: str, value: Any, contents: Contents) -> b
 def _other_writers(walk: Walk, module: str, name: str) -> list[str]:
     """The module's functions that aren't sent, such as one that trains or loads, and that write to this variable."""
     values = list(namespace_of(sys.modules.get(module)).values())
-    codes = (function.__code__ for value in values for function in _functions_in(value))
+    codes = (function.__code__ for value in values for function in functions_in(value, {}))
     unsent = ((code.co_name, references(code)) for code in codes if id(code) not in walk.codes)
     return [writer for writer, found in unsent if name in found.rebinds or name in found.mutates]
 
