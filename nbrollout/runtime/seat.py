@@ -11,6 +11,7 @@ from nbrollout.place import Task
 from nbrollout.runtime.link import Link, Opener, Usage
 from nbrollout.runtime.local import InlineLink
 from nbrollout.runtime.transcript import Transcript, is_greeting
+from nbrollout.show.markup import for_terminal
 from nbrollout.worker.failure import is_plumbing
 from nbrollout.worker.messages import Counters, Greeting, Kind, Packet
 
@@ -37,6 +38,7 @@ class Ticket:
     briefs: Sequence[Brief]
     request: Packet | None
     """Held until it is certain to have left."""
+    environ: object = None
     reply: Packet | None = None
     cancelled: bool = False
 
@@ -73,7 +75,7 @@ class Worker:
         """Raised in place of trying again."""
         self.dismissal: str | None = None
         """Why it was ended on purpose; empty if that needs no mention."""
-        self.reported = False
+        self.reported = self.is_closing = False
         self.attend = attend
         self._greeting, self._transcript, self._wake = greeting, transcript, wake
         self._dumping = False
@@ -106,9 +108,11 @@ class Worker:
     def received(self, packet: Packet) -> None:
         kind = packet.kind
         if kind == Kind.OUTPUT:
-            for at, line in enumerate(packet.text.split("\n")):
+            for at, line in enumerate(map(for_terminal, packet.text.split("\n"))):
                 self.last_lines.append(line)
                 self._transcript.add(self.index, line, skipped=0 if at else packet.number)
+        elif kind == Kind.CLOSING:
+            self.is_closing = True
         elif kind == Kind.READY:
             self.pid, self.still_for = packet.number, 0.0
         elif (ticket := self.ticket) is not None and ticket.number == packet.number:
@@ -117,7 +121,7 @@ class Worker:
                 self.counters, self.patient, self.still_for = counters, counters.patient, 0.0
                 self.stack, self.dump = "", []
             if kind == Kind.PULSE:
-                self.stack = packet.text or self.stack
+                self.stack = for_terminal(packet.text) or self.stack
             else:
                 self._finish(ticket, packet)
 
@@ -133,6 +137,7 @@ class Worker:
         self._wake(None)
 
     def printed(self, line: str) -> None:
+        line = for_terminal(line)
         if line.startswith("Timeout (") and line.endswith(")!"):
             self._dumping, self.dump = True, []
         self._dumping = self._dumping and _DUMP_LINE.match(line) is not None
@@ -144,7 +149,7 @@ class Worker:
 
     def ended(self, how: str, error: Exception | None = None) -> None:
         self.verdict = self.verdict or error
-        self.how_ended = how
+        self.how_ended = for_terminal(how)
         self._wake(None)
 
     def kill(self, *, verdict: Exception | None = None, dismissal: str | None = None) -> None:
@@ -153,25 +158,6 @@ class Worker:
             self.link.kill()
         else:
             self.ended("was never started")
-
-
-def stop_all(workers: Sequence[Worker], reason: str, grace: float = 2.0) -> None:
-    """Asks them to end, and kills those that haven't after `grace` seconds; sooner if any is in the middle of work."""
-    links = [worker.link for worker in workers if worker.link is not None]
-    try:
-        for worker in workers:
-            if worker.how_ended is None and worker.link is not None:
-                worker.dismissal = reason
-                worker.call_off()
-                # One that is still setting up has nothing to close, and can't be hurried.
-                worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
-        deadline = monotonic() + (min(grace, 0.3) if any(worker.busy for worker in workers) else grace)
-        links = [link for link in links if not link.join(max(0.0, deadline - monotonic()))]
-    finally:
-        for link in links:
-            link.kill()
-    for link in links:
-        link.join(2.0)
 
 
 def _buries_the_crash(line: str) -> bool:

@@ -22,10 +22,13 @@ from nbrollout import checks, interrupts, transfer
 from nbrollout.errors import WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
+from nbrollout.runtime.environ import EnvironWatcher
 from nbrollout.runtime.monitor import Monitor, Progress
-from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker, stop_all
+from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker
 from nbrollout.runtime.status import Observer
+from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
+from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.messages import PULSE_SECONDS, Counters, Frames, Greeting, Kind, Packet
 
 T = TypeVar("T")
@@ -35,6 +38,7 @@ Briefing = Callable[[int, Mapping[Any, Any]], Sequence[Brief]]
 DEFAULT_TIMEOUT = 300.0
 TRIES = 3
 _LONGEST_WAIT_COUNTED = 10.0
+_LEAST_GRACE = 2.0
 
 
 class Supervisor:
@@ -59,15 +63,22 @@ class Supervisor:
         self.backend, self.size = backend, len(envs_per_worker)
         self.observer: Observer | None = None
         self._briefing, self._opener = briefing, backends.opener(backend, gpu=gpu)
-        environ = {**os.environ, **backends.worker_settings(gpu=gpu)}
+        # Threads share the notebook's variables, and a cluster must not get the secrets among them.
+        follows = backend not in (*backends.IN_PROCESS, "ray")
+        self.environ = EnvironWatcher(backends.worker_settings(gpu=gpu), follows=follows)
+        environ = dict(self.environ.first.variables)
         self._greeting = Greeting(0, 0, timeout, backends.search_path(), backends.folder(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
+        self._grace = None if timeout is None else max(timeout, _LEAST_GRACE)
+        self.bounded_grace = self._grace or DEFAULT_TIMEOUT
+        """How long envs may take to close where the user made no call, and so must never wait without end."""
         self._events: SimpleQueue[None] = SimpleQueue()
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
         self._turn = threading.RLock()
         self._ticked_at, self._ticked = 0.0, False
+        self._warned: set[str] = set()
         self._owner = os.getpid()
         self._seats: list[Seat] = []
         self.monitor = Monitor(self._seats, self._watchdog, title=title, backend=backend, unit=unit)
@@ -127,15 +138,17 @@ class Supervisor:
         first = {self.submit(index, task): label for index, (label, task) in zip(range(self.size), waiting)}
         return self._see_through(first, waiting)
 
-    def submit(self, index: int, task: Task) -> Ticket:
-        """Sends a task, after whatever that worker needs to be up to date."""
+    def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> Ticket:
+        """Sends a task, after whatever that worker needs to be up to date. `environ` is by default as it is now."""
         seat = self._seats[index]
         worker = self._fit_worker(seat)
         briefs = self._briefing(index, worker.knows)
+        if worker.knows.get("environ") is not (environ := environ or self.environ.current()):
+            briefs = [Brief("environ", environ, environ), *briefs]
         parts = [self._encode(each) for each in (*[brief.task for brief in briefs], task)]
         number = next(self._numbers)
         request = Packet(Kind.REQUEST, number, parts)
-        ticket = Ticket(worker, task, number, briefs, request)
+        ticket = Ticket(worker, task, number, briefs, request, environ)
         if worker.answered_at is not None and (waited := monotonic() - worker.answered_at) < _LONGEST_WAIT_COUNTED:
             seat.waited += waited
         worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
@@ -146,6 +159,10 @@ class Supervisor:
         worker.link.send(request)
         ticket.request = None
         return ticket
+
+    def has_old_environ(self, ticket: Ticket) -> bool:
+        """Whether the notebook's environment variables have changed since this request was sent."""
+        return ticket.environ is not self.environ.current()
 
     def wait(self, tickets: Collection[Ticket], seconds: float | None = None) -> list[Ticket]:
         """The tickets that are done, as soon as any is; or none after `seconds`."""
@@ -171,6 +188,10 @@ class Supervisor:
         if reply is None:
             raise self._mourn(worker, tries)
         if reply.kind == Kind.RESULT:
+            for text in reply.text.splitlines():
+                if text not in self._warned:
+                    self._warned.add(text)
+                    warn(text)
             return transfer.decode(reply.parts[0])
         if reply.kind == Kind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")
@@ -207,7 +228,7 @@ class Supervisor:
             self.backend = self.monitor._backend = backend
             self._opener = backends.opener(backend)
             unused = [seat for seat in self._seats if not (seat.worker.answered or seat.worker.ticket)]
-            stop_all([seat.worker for seat in unused], "")
+            stop_all([seat.worker for seat in unused], "", _LEAST_GRACE)
             for seat in unused:
                 seat.worker = self._new_worker(seat.worker.index, seat.restarts)
                 seat.worker.open(self._opener)
@@ -219,18 +240,18 @@ class Supervisor:
         if self._turn.acquire(blocking=False):
             try:
                 if not any(seat.worker.busy for seat in self._seats):
-                    stop_all([seat.worker for seat in self._seats], reason)
+                    stop_all([seat.worker for seat in self._seats], reason, self.bounded_grace)
             finally:
                 self._turn.release()
 
-    def close(self, *, grace: float = 2.0) -> None:
-        """Safe from any thread, and from a finaliser."""
+    def close(self, *, grace: float | None = None) -> None:
+        """Gives the envs `grace` seconds to close, by default `timeout`. Safe from any thread, and from a finaliser."""
         if self.closed or os.getpid() != self._owner:
             return
         try:
             self.monitor.close()
             self._events.put(None)
-            stop_all([seat.worker for seat in self._seats], "", grace)
+            stop_all([seat.worker for seat in self._seats], "", self._grace if grace is None else grace)
         except BaseException:
             self.monitor.close()
             for seat in self._seats:
@@ -281,7 +302,7 @@ class Supervisor:
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            stop_all([worker], reason)
+            stop_all([worker], reason, self._grace)
         if worker.how_ended is None and worker.link is not None and worker.dismissal is None and not worker.verdict:
             return worker
         with interrupts.put_off():
@@ -306,7 +327,9 @@ class Supervisor:
 
     def _new_worker(self, index: int, restarts: int) -> Worker:
         greeting = dataclasses.replace(self._greeting, index=index, restarts=restarts)
-        return Worker(greeting, self.monitor.transcript, self._events.put, self.tick)
+        worker = Worker(greeting, self.monitor.transcript, self._events.put, self.tick)
+        worker.knows["environ"] = self.environ.first
+        return worker
 
     def _encode(self, task: Task) -> Frames:
         """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""

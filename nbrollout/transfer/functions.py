@@ -15,6 +15,7 @@ from nbrollout.transfer.bytecode import identifiers, references
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, nothing, staged
 from nbrollout.transfer.guards import guard_globals
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import namespace_of, short_name
 from nbrollout.transfer.modules import goes_by_name, is_importable, is_local
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
@@ -23,10 +24,17 @@ _ENV_MAKERS = frozenset({"make", "make_vec", "spec", "make_vec_env", "make_atari
 
 def note_code(walk: Walk, code: CodeType) -> None:
     """Record the modules and env ids that running `code` may ask for."""
+    if id(code) in walk.codes:
+        return
     found = references(code)
     walk.modules |= found.imports
     walk.names |= found.names
     walk.strings |= found.strings
+    walk.codes.add(id(code))
+    walk.rebinds |= found.rebinds
+    walk.mutates |= found.mutates
+    if found.evaluates or not {"getattr", "vars", "__dict__"}.isdisjoint(found.names):
+        walk.names.update(filter(str.isidentifier, found.strings))
     walk.makes_envs |= not _ENV_MAKERS.isdisjoint(found.names)
 
 
@@ -36,12 +44,15 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
         walk.modules.add(module)
         walk.makes_envs |= function.__name__ in _ENV_MAKERS
         if is_local(module):
+            walk.names.update(function.__qualname__.split("."))
             note_code(walk, function.__code__)
         return NotImplemented
 
     code, namespace = function.__code__, function.__globals__
-    if library := _library_of(function):
+    if library := _library_of(walk, function):
         walk.modules.add(library)
+        if is_local(library):
+            note_code(walk, code)
         new_namespace = walk.stand_in(namespace, _module_namespace, library)
     else:
         basics = tuple((key, namespace[key]) for key in ("__name__", "__package__", "__file__") if key in namespace)
@@ -55,7 +66,7 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
     steps = [
         Call(_set_attributes, function, {name: getattr(function, name) for name in _ATTRIBUTES}),
         Call(_set_defaults, function, _defaults_of(function), function.__kwdefaults__),
-        Call(_fill_closure, function, _closure_of(function)),
+        Call(_fill_closure, function, closure_of(function)),
         Call(_set_attributes, function, vars(function)),
     ]
     if id(function) not in walk.methods:
@@ -65,11 +76,11 @@ def reduce_function(walk: Walk, function: FunctionType) -> Reduction:
 
 def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
     """The steps that give the copy of `function` the globals it names."""
-    if _library_of(function):
+    if _library_of(walk, function):
         return ()
     found, namespace = references(function.__code__), function.__globals__
     values = {name: namespace[name] for name in found.globals if name in namespace}
-    reached = [*values.values(), *_closure_of(function).values(), *(function.__defaults__ or ())]
+    reached = [*values.values(), *closure_of(function).values(), *(function.__defaults__ or ())]
     texts = [value for value in reached if type(value) is str]
     walk.strings.update(texts)
     if found.evaluates:
@@ -84,15 +95,14 @@ def globals_of(walk: Walk, function: FunctionType) -> tuple[Call, ...]:
     return tuple(steps)
 
 
-def _library_of(function: FunctionType) -> str | None:
+def _library_of(walk: Walk, function: FunctionType) -> str | None:
     """The installed module whose globals this closure uses: those are that library's business, not ours to copy."""
     name = function.__globals__.get("__name__", "")
-    if is_importable(name) and not is_local(name) and vars(sys.modules[name]) is function.__globals__:
-        return name
-    return None
+    is_imported = is_importable(name) and namespace_of(sys.modules[name]) is function.__globals__
+    return name if is_imported and (walk.shares_modules or not is_local(name)) else None
 
 
-def _closure_of(function: FunctionType) -> dict[str, Any]:
+def closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # Not yet assigned.
@@ -114,7 +124,7 @@ def import_submodules(values: Iterable[object], names: Iterable[str]) -> tuple[C
 
 
 def _submodules(values: Iterable[object], names: Iterable[str]) -> Iterator[str]:
-    pending = [vars(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
+    pending = [namespace_of(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
     while pending:
         parent = pending.pop()
         children = sorted(child for name in names if is_importable(child := f"{parent}.{name}"))
@@ -127,13 +137,13 @@ def reduce_code(walk: Walk, code: CodeType) -> Reduction:
 
 
 def reduce_method(walk: Walk, method: MethodType) -> Reduction:
-    if type(method.__func__).__name__ == "cython_function_or_method":
+    if short_name(type(method.__func__)) == "cython_function_or_method":
         return getattr, (method.__self__, method.__name__)
     return _bind, (method.__func__, method.__self__)
 
 
 def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
-    name = vars(module).get("__name__", "")
+    name = str(namespace_of(module).get("__name__", ""))
     if module is sys.modules.get("__main__"):
         raise Refusal("the notebook's whole namespace, __main__", "Name the variables that you need instead.")
     tensorflow = sys.modules.get("tensorflow")
@@ -147,7 +157,7 @@ def reduce_module(walk: Walk, module: ModuleType) -> Reduction:
         walk.module_objects.append(module)
         return importlib.import_module, (name,)
     skipped = ("__builtins__", "__spec__", "__loader__")
-    values = {key: value for key, value in vars(module).items() if key not in skipped}
+    values = {key: value for key, value in namespace_of(module).items() if key not in skipped}
     return staged(ModuleType, (name,), Call(_set_attributes, module, values))
 
 

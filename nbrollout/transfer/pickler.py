@@ -5,6 +5,7 @@ import hashlib
 import io
 import itertools
 import pickle
+import reprlib
 import sys
 import types
 import weakref
@@ -12,9 +13,10 @@ from typing import Any
 
 import dill
 
-from nbrollout.errors import TransferError
-from nbrollout.transfer import digest, envs, functions, objects, settings
+from nbrollout.errors import TransferError, WorkerWarning
+from nbrollout.transfer import digest, envs, functions, handles, module_state, objects
 from nbrollout.transfer.context import Call, Reduction, Refusal, Walk, last, nothing
+from nbrollout.transfer.introspection import class_attribute, module_name, short_name
 from nbrollout.transfer.modules import TENSORFLOW, package_of
 from nbrollout.transfer.rules import rule_for
 
@@ -48,6 +50,36 @@ _LEFT_TO_DILL = {
 
 
 class _Packing(Walk):
+    def __init__(self, *, watching: bool, blobs: dict[bytes, bytes]) -> None:
+        super().__init__(watching=watching)
+        self._blobs = blobs
+
+    def packed_apart(self, obj: object) -> Any:
+        apart = Pickler(watching=True, keep_views=True)  # Watching names blobs by content, so that none collide.
+        apart.walk.shares_modules = True
+        try:
+            apart.dump(obj)
+        except Exception as error:
+            return error.with_traceback(None)
+        return apart.file.getvalue(), apart.blobs, apart.walk.sources, apart.walk.strings
+
+    def digest_when_packed(self, obj: object) -> bytes | Exception | None:
+        trial = Pickler(watching=self.watching)
+        try:
+            trial.dump(obj)
+        except Exception as error:
+            return error
+        return (
+            None if self.watching else hashlib.sha256(b"".join([trial.file.getvalue(), *trial.blobs.values()])).digest()
+        )
+
+    def attach(self, packed: Any) -> bytes:
+        data, blobs, sources, strings = packed
+        self._blobs |= blobs
+        self.sources |= sources
+        self.strings |= strings
+        return data
+
     def trouble_with(self, obj: object, owner: object) -> Exception | None:
         trial = Pickler(watching=False)
         trial.walk.left_out = self.left_out | {id(owner)}
@@ -71,8 +103,8 @@ class Pickler(dill.Pickler):
     def __init__(self, *, watching: bool, keep_views: bool = False) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
-        self.walk = _Packing(watching=watching)
         self.blobs: dict[bytes, bytes] = {}
+        self.walk = _Packing(watching=watching, blobs=self.blobs)
         self.large: list[tuple[list[object], int]] = []
         self.trail: list[object] = []  # Left as it stands when something fails.
         self._keep_views = keep_views
@@ -85,19 +117,26 @@ class Pickler(dill.Pickler):
         """Bytes that load as `(obj, variables)`."""
         try:
             self.dump((obj, _Rest()))
-        except (RecursionError, MemoryError):
+        except (RecursionError, MemoryError, WorkerWarning):
             raise
         except Refusal as refusal:
             way = way_through(name, self.trail)
-            raise TransferError(f"Can't send {way}: it is {refusal.what}. {refusal.advice}") from None
+            advice = refusal.advice if refusal.advice == handles.FACTORY else refusal.advice + self._for_instance()
+            raise TransferError(f"Can't send {way}: it is {refusal.what}. {advice}") from None
         except Exception as error:
-            kind = type(self.trail[-1]).__name__ if self.trail else "object"
+            kind = short_name(type(self.trail[-1])) if self.trail else "object"
             raise TransferError(
                 f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
                 f"({error}). Create it inside the code that runs in the worker, in a @functools.cache function if once "
-                "is enough, or leave it out with __getstate__."
+                "is enough, or leave it out with __getstate__." + self._for_instance()
             ) from error
         return self.file.getvalue()
+
+    def _for_instance(self) -> str:
+        """More advice, where the way to the trouble leads through an env that was made in the notebook."""
+        kinds = map(type, self.trail)
+        is_in_env = any(class_attribute(kind, "step") and class_attribute(kind, "reset") for kind in kinds)
+        return " Or pass a factory in place of the env instance, as in `lambda: MyEnv()`." if is_in_env else ""
 
     def variables(self) -> tuple[Any, ...]:
         return tuple(self.walk.owners.get(id(variable), variable) for variable in self.walk.variables)
@@ -137,8 +176,8 @@ class Pickler(dill.Pickler):
             if base is not None and (base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo):
                 return objects.reduce_view(obj, base)
             return objects.reduce_array(obj, self._stored(obj.tobytes("A")))
-        if package_of(str(kind.__module__)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
-            self.walk.modules.add(kind.__module__)
+        if package_of(module_name(kind)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
+            self.walk.modules.add(module_name(kind))
         return rule_for(kind)(self.walk, obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
@@ -160,7 +199,7 @@ class Pickler(dill.Pickler):
     def _rest(self) -> Reduction:
         # A registered env's own code may name further ids, and further variables.
         walk = self.walk
-        if steps := settings.steps(walk, self._applied) or envs.registrations(walk, self._registered):
+        if steps := module_state.steps(walk, self._applied) or envs.registrations(walk, self._registered):
             return last, (*steps, _Rest())
         return last, (*functions.import_submodules(walk.module_objects, walk.names), self.variables())
 
@@ -172,11 +211,11 @@ def way_through(name: str, trail: list[object]) -> str:
         if type(parent) is dict:
             key = next((key for key, value in parent.items() if value is child), None)
             if key is not None:
-                steps.append(key if isinstance(key, str) else f"[{key!r}]")
+                steps.append(key if type(key) is str else f"[{reprlib.repr(key)}]")
         elif type(parent) is list:
             steps[-1] += f"[{next(index for index, value in enumerate(parent) if value is child)}]"
-        elif issubclass(type(parent), type) and steps[-1] != parent.__name__:  # type: ignore[attr-defined]
-            steps.append(parent.__name__)  # type: ignore[attr-defined]
+        elif issubclass(type(parent), type) and steps[-1] != short_name(parent):
+            steps.append(short_name(parent))
         elif type(parent) is types.FunctionType and len(steps) == 1 and parent.__name__ not in (name, "<lambda>"):
             steps.append(parent.__name__)
     if len(steps) > 12:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbrollout.transfer import caches, classes, envs, functions, layers, objects, streams, tensors
+from nbrollout.transfer import caches, classes, envs, functions, handles, layers, objects, streams, tensors
 from nbrollout.transfer.context import Reduction, Refusal, Walk
 from nbrollout.transfer.identity import IdentityMap
+from nbrollout.transfer.introspection import class_attribute, module_name, mro, short_name
 from nbrollout.transfer.modules import package_of
 
 Rule = Callable[[Walk, Any], Reduction]
@@ -13,7 +14,7 @@ Rule = Callable[[Walk, Any], Reduction]
 
 def _refuse(what: str, advice: str) -> Rule:
     def rule(walk: Walk, obj: object) -> Reduction:
-        raise Refusal(what.format(type(obj).__name__), advice)
+        raise Refusal(what.format(short_name(type(obj))), advice)
 
     return rule
 
@@ -52,6 +53,7 @@ _RULES: dict[str, dict[str, Rule]] = {
     "os": {"_Environ": objects.reduce_environment},
     "logging": _by_cloudpickle("Logger"),
     "_weakrefset": _by_cloudpickle("WeakSet"),
+    "ctypes": {"CDLL": objects.reduce_library},
     "_struct": {"Struct": objects.reduce_struct},
     "_io": {"_IOBase": objects.reduce_file},
     "_thread": {"lock": objects.reduce_lock, "RLock": objects.reduce_lock, "_local": objects.reduce_thread_local},
@@ -136,9 +138,9 @@ def rule_for(cls: type) -> Rule:
 
 
 def _choose(cls: type) -> Rule:
-    if getattr(cls, "_nbrollout_stays", False):
+    if class_attribute(cls, "_nbrollout_stays"):
         return _stays
-    for base in cls.__mro__:
-        if rule := _RULES.get(package_of(str(base.__module__)), {}).get(base.__name__):
+    for base in mro(cls):
+        if rule := _RULES.get(package_of(module_name(base)), {}).get(short_name(base)):
             return rule
-    return objects.reduce_instance
+    return handles.reduce_holder if handles.may_hold_handle(cls) else objects.reduce_instance

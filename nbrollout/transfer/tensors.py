@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.transfer.context import Reduction, Refusal, Walk, nothing, opening
 from nbrollout.transfer.identity import token
+from nbrollout.transfer.introspection import module_name
 from nbrollout.transfer.modules import package_of
 from nbrollout.transfer.objects import reduce_instance
 
@@ -112,6 +113,7 @@ def _new_variable(value: np.ndarray | int, options: dict[str, Any]) -> Any:
 def reduce_tf_function(walk: Walk, function: Any) -> Reduction:
     if type(function).__name__ == "RestoredFunction":
         return refuse_traced(walk, function)
+    walk.has_tf_function = True
     python_function = function.python_function
     target = getattr(getattr(python_function, "__original_wrapped__", None), "__self__", None)
     if type(target).__name__ == "TfMethodTarget":
@@ -157,7 +159,7 @@ def has_own_pickling(cls: type) -> bool:
     return any(
         name in vars(base)
         for base in cls.__mro__[:-1]
-        if package_of(base.__module__) not in ("tensorflow", "keras")
+        if package_of(module_name(base)) not in ("tensorflow", "keras")
         for name in ("__reduce__", "__reduce_ex__", "__getstate__")
     )
 

@@ -22,10 +22,13 @@ class Kind(IntEnum):
     STOP = 2
     READY = 3
     RESULT = 4
+    """Each line of its text is a warning for the user."""
     FAILURE = 5
     CANCELLED = 6
     PULSE = 7
     OUTPUT = 8
+    CLOSING = 9
+    """The worker was told to stop, and is now closing its envs."""
 
 
 class Counters(NamedTuple):
