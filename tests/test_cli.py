@@ -65,6 +65,7 @@ def test_the_demo_runs_keras_in_workers_with_no_extras_and_no_chatter(tmp_path):
     assert after > before
     assert len(set(re.findall(r"pid (\d+)", done.stdout))) == 2
     assert {line.split()[0] for line in done.stderr.splitlines() if line.strip()} == {"collecting", "training"}
+    assert re.search(r"\| [\d,]+ steps/s", done.stderr) and "|," not in done.stderr
 
 
 @pytest.mark.slow
@@ -131,3 +132,21 @@ def test_each_problem_comes_with_what_to_do(monkeypatch, installed, variables, t
     (problem,) = [finding for finding in findings if finding.verdict is doctor.Verdict.PROBLEM]
     assert text in problem.text
     assert advice in problem.text + problem.advice
+
+
+@pytest.mark.slow
+def test_the_doctor_names_a_backend_from_keras_s_own_file(tmp_path):
+    (tmp_path / "keras.json").write_text('{"backend": "jax"}')
+    done = command("doctor", "--quick", KERAS_HOME=str(tmp_path), KERAS_BACKEND="")
+    assert done.returncode == 1 and done.stdout.endswith("1 problem found.\n")
+    assert re.search(
+        r"PROBLEM +Keras's backend is 'jax' in .*keras.json.*\n +Put \"backend\": \"tensorflow\"", done.stdout
+    )
+
+
+@pytest.mark.parametrize(("text", "variable"), [('{"backend": "jax"}', "tensorflow"), ("{", ""), ("{}", "")])
+def test_the_doctor_reads_the_backend_as_keras_does(tmp_path, monkeypatch, text, variable):
+    (tmp_path / "keras.json").write_text(text)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setenv("KERAS_BACKEND", variable)
+    assert list(doctor.keras_backend()) == []

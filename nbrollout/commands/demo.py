@@ -8,7 +8,7 @@ from typing import Any
 import nbrollout as nbr
 from nbrollout.commands.quiet import small_network
 
-_BAR = "{desc} {percentage:3.0f}%|{bar:30}|{postfix}"
+_BAR = "{desc} {percentage:3.0f}%|{bar:30}| {unit}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,12 +72,12 @@ def _bar(name: str, seconds: float) -> Any:
     from nbrollout.view.host import progress_wanted
     from nbrollout.view.progress import bar_class
 
-    return bar_class()(desc=name, total=seconds, bar_format=_BAR, leave=False, disable=not progress_wanted())
+    return bar_class()(desc=name, total=seconds, unit="", bar_format=_BAR, leave=False, disable=not progress_wanted())
 
 
 def _advance(bar: Any, elapsed: float, note: str) -> None:
     if not bar.disable:
-        bar.set_postfix_str(note, refresh=False)
+        bar.unit = note  # Before a postfix, tqdm would put a comma.
         bar.update(0.9999 * min(elapsed, bar.total) - bar.n)  # tqdm warns when rounding takes it past the total.
 
 

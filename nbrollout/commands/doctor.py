@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import importlib.util
+import json
 import os
 import platform
 import re
@@ -78,14 +79,31 @@ def versions() -> Iterator[Finding]:
             else:
                 text = f"{name} {found} is older than {least}" if found else f"{name} is not installed"
                 yield Finding(Verdict.PROBLEM, text, f'Run: pip install "{requirement}"')
-    if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
-        advice = "Set KERAS_BACKEND=tensorflow before the notebook imports Keras."
-        yield Finding(Verdict.PROBLEM, f"KERAS_BACKEND is {backend!r}, and heads run TensorFlow networks", advice)
+    yield from keras_backend()
     if (spec := importlib.util.find_spec("tensorflow")) and spec.origin and spec.cached:
         folder = os.path.dirname(spec.origin)
         if not os.path.exists(spec.cached) and (sys.dont_write_bytecode or not os.access(folder, os.W_OK)):
             text = "TensorFlow has no bytecode and none can be written, so each import of it is several times slower"
             yield Finding(Verdict.NOTE, text, f'Run: python -m compileall -q "{os.path.dirname(folder)}"')
+
+
+def keras_backend() -> Iterator[Finding]:
+    """Reads the setting where Keras would. Importing Keras is slow, and fails if that backend isn't installed."""
+    if backend := os.environ.get("KERAS_BACKEND"):
+        text, advice = f"KERAS_BACKEND is {backend!r}", "Set"
+    else:
+        home = os.path.expanduser("~")
+        folder = os.environ.get("KERAS_HOME", os.path.join(home if os.access(home, os.W_OK) else "/tmp", ".keras"))
+        path = os.path.expanduser(os.path.join(folder, "keras.json"))
+        try:
+            with open(path, "rb") as file:
+                backend = json.load(file).get("backend", "tensorflow")
+        except (OSError, ValueError, AttributeError):
+            return
+        text, advice = f"Keras's backend is {backend!r} in {path}", 'Put "backend": "tensorflow" in that file, or set'
+    if backend != "tensorflow":
+        advice += " KERAS_BACKEND=tensorflow before the notebook imports Keras."
+        yield Finding(Verdict.PROBLEM, f"{text}, and heads run TensorFlow networks", advice)
 
 
 def machine() -> Iterator[Finding]:
