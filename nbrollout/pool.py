@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar
 
 import gymnasium as gym
@@ -10,9 +10,11 @@ import numpy as np
 
 from nbrollout import checks, interrupts, transfer
 from nbrollout.driver.briefing import Briefing
+from nbrollout.driver.changing import Changing
 from nbrollout.driver.collecting import Collecting
+from nbrollout.driver.notices import Notices
 from nbrollout.driver.playing import Playing, checked_candidates
-from nbrollout.errors import warn
+from nbrollout.errors import WorkerError, warn
 from nbrollout.front import Front
 from nbrollout.policy.heads import Head
 from nbrollout.policy.mlp import NumpyMLP
@@ -20,6 +22,7 @@ from nbrollout.policy.sender import PolicySender, PolicyVersion, as_policy
 from nbrollout.rollout import group, seeding, sources, tasks
 from nbrollout.rollout.batch import Batch
 from nbrollout.rollout.episodes import Episodes
+from nbrollout.rollout.instances import Instances
 from nbrollout.rollout.player import Rules
 from nbrollout.runtime import backends, limits
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT, Supervisor
@@ -40,6 +43,17 @@ _EIGHT = _Unsaid(8)
 def _converting(policy: Any) -> contextlib.AbstractContextManager[None]:
     """An interrupt inside a trace is lost in a finaliser of TensorFlow's, or leaves one of its imports half done."""
     return interrupts.put_off() if isinstance(policy, Head) else contextlib.nullcontext()
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"An attribute's name must be a string, not {name!r:.80}.")
+
+
+def _check_method_name(name: Any) -> None:
+    _check_name(name)
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"Calling {name} behind the pool's back would spoil its data. Use the pool's own methods.")
 
 
 class RolloutPool(Front):
@@ -86,6 +100,7 @@ class RolloutPool(Front):
         self._partial: Callable[[], Any] = lambda: None
         self._unseeded_calls = 0
         recipes = sources.recipes(env, self._num_envs)
+        self._instances = Instances(env if isinstance(env, list | tuple) else [env] * self._num_envs)
         self._envs_need_tensorflow = any(recipe.needs_tensorflow for recipe in recipes)
         is_keras = isinstance(self._policy, Head) and not isinstance(self._policy.net, NumpyMLP)
         imports = ("ai_edge_litert.interpreter",) if is_keras and engine != "tensorflow" else ()
@@ -120,17 +135,19 @@ class RolloutPool(Front):
             self._supervisor.close()  # Only now has it shown that LiteRT can't run the network.
             start(True)
         self._watch.progress = progress
-        self._collecting = Collecting(self._supervisor, self._layouts, self._num_envs, self._seed)
-        self._playing = Playing(self._supervisor, self._num_envs)
+        self._collecting = Collecting(self._supervisor, self._layouts, self._num_envs, self._seed, self._notices)
+        self._playing = Playing(self._supervisor, self._num_envs, self._notices)
+        self._changing = Changing(self._supervisor, self._briefing)
 
     def _open(self) -> None:
         supervisor = self._supervisor
         tickets = [supervisor.submit(index, tasks.Describe()) for index in range(supervisor.size)]
         with _converting(self._policy):
             self._sender.begin_converting(self._policy)
-        answers = supervisor.gather(tickets)
+        with self._instances.advising(is_sending_envs=True):
+            answers = supervisor.gather(tickets)
         observations, actions = group.common_spaces([pair for pairs, _, _ in answers for pair in pairs])
-        self._statistics_keepers = sorted({name for _, names, _ in answers for name in names})
+        self._notices = Notices({keeper for _, keepers, _ in answers for keeper in keepers})
         if not all(is_seeded for _, _, is_seeded in answers):
             warn(
                 "EnvPool can only be seeded as it is made, so all workers will start from the same states. Let make "
@@ -156,7 +173,8 @@ class RolloutPool(Front):
         Other calls raise from the first batch until you leave the loop, or close the iterator.
         """
         self._call("stream", lambda: None)
-        return self._collecting.batches(self._collecting.checked_steps(steps, self._version), self._snapshot)
+        steps = self._collecting.checked_steps(steps, self._version)
+        return self._collecting.batches(steps, self._snapshot, self._instances)
 
     def reset(self, seed: int | None = None) -> None:
         """Starts new episodes in `collect`'s envs. With a seed, the pool goes on as a new one with that seed would."""
@@ -269,20 +287,61 @@ class RolloutPool(Front):
         return self._seed
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of each of `collect`'s envs, through its wrappers, and gives the results."""
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"Calling {name} behind the pool's back would spoil its data. Use the pool's own methods.")
-        return self._call("call", lambda: self._reach(tasks.Reach(name, transfer.pack((args, kwargs), "arguments"))))
+        """Calls a method of each of `collect`'s envs, through its wrappers, and gives the results.
+
+        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. `call_everywhere` does.
+        """
+        _check_method_name(name)
+        results = self._call("call", lambda: self._reach(tasks.Reach(name, transfer.pack((args, kwargs), "arguments"))))
+        if args or kwargs:
+            self._notices.plain_calls.add(name)
+        return results
+
+    def call_everywhere(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, those of `episodes`, of `evaluate` and of replacement workers included.
+
+            pool.call_everywhere("set_level", 5)
+
+        `collect`'s envs run every call, at once. Any other copy runs only the latest call of each name, before its
+        first reset and in the order in which those calls and `set_attr` were given. So the method should set a state,
+        as `set_level(5)` does, and not add to one, as `next_level()` would.
+
+        Args:
+            name: the method, which is looked for through the env's wrappers.
+            *args, **kwargs: its arguments, as they are now. Each env gets a copy of its own.
+
+        Returns:
+            A tuple with the result from each of `collect`'s envs.
+
+        Raises:
+            AttributeError, TypeError: an env has no such attribute, or it is not a method.
+            ValueError: the method is `reset`, `step` or `close`.
+            TransferError: an argument or a result can't be sent.
+            WorkerError: the method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
+                made again, with the earlier calls and values, and begin new episodes.
+        """
+        _check_method_name(name)
+
+        def call() -> tuple[Any, ...]:
+            arguments = transfer.pack((args, kwargs), "arguments")
+            return self._changing.make(name, [arguments] * self._num_envs, is_call=True)
+
+        results = self._call("call_everywhere", call)
+        self._notices.plain_calls.discard(name)
+        return results
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """A copy of an attribute of each of `collect`'s envs."""
+        _check_name(name)
         return self._call("get_attr", lambda: self._reach(tasks.Reach(name)))
 
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an existing attribute on every env, those of `episodes` and of replacement workers included.
 
-        As in Gymnasium, a list or tuple holds one value per env; anything else goes to all.
+        As in Gymnasium, a list or tuple holds one value per env; anything else goes to all. If one env's setter
+        raises, so does this, with a `WorkerError`, and every env has its old value.
         """
+        _check_name(name)
         if not isinstance(values, list | tuple):
             values = [values] * self._num_envs
         if len(values) != self._num_envs:
@@ -290,7 +349,12 @@ class RolloutPool(Front):
                 f"A list or tuple gives one value per env, and this one has {len(values)} for {self._num_envs} envs. "
                 "To give it to every env, pass [value] * pool.num_envs."
             )
-        self._call("set_attr", lambda: self._set(name, values))
+
+        def set_all() -> None:
+            parcels = {address: transfer.pack(value, name) for address, value in {id(v): v for v in values}.items()}
+            self._changing.make(name, [parcels[id(value)] for value in values], is_call=False)
+
+        self._call("set_attr", set_all)
 
     def close(self) -> None:
         """Ends the workers. It also happens when the pool is dropped, at the end of `with`, and at exit."""
@@ -310,12 +374,17 @@ class RolloutPool(Front):
         def guarded() -> T:
             self._collecting.refuse_if_streaming()
             self._briefing.set_policy(None, None)
+            self._changing.finish_interrupted()
             return body()
 
         # Also outside, because a call that fails calls off whatever the workers are doing.
         if not self._supervisor.closed:
             self._collecting.refuse_if_streaming()
-        return self._supervisor.call(name, guarded, total=total, unit=unit)
+        try:
+            return self._supervisor.call(name, guarded, total=total, unit=unit)
+        except WorkerError as error:
+            self._instances.advise(error)
+            raise
 
     def _call_keeping_partial(self, name: str, body: Callable[[], T], total: int) -> T:
         self._partial = lambda: None
@@ -330,24 +399,8 @@ class RolloutPool(Front):
         return self._version
 
     def _reach(self, task: tasks.Reach) -> tuple[Any, ...]:
-        if not isinstance(task.name, str):
-            raise TypeError(f"An attribute's name must be a string, not {task.name!r:.80}.")
         answers = self._supervisor.run(dict.fromkeys(range(self.num_workers), task))
         return tuple(value for answer in answers for value in answer)
-
-    def _set(self, name: str, values: Sequence[Any]) -> None:
-        check = tasks.Reach(name, only_check=True)
-        self._reach(check)
-        parcels = {address: transfer.pack(value, name) for address, value in {id(v): v for v in values}.items()}
-        before = self._briefing.settings
-        setting = tasks.SetAttr(name, tuple(parcels[id(value)] for value in values))
-        try:
-            # In one step, so that after an interrupt every env has the old value or every env gets the new.
-            self._briefing.settings = {key: each for key, each in before.items() if key != name} | {name: setting}
-            self._reach(check)
-        except Exception:
-            self._briefing.settings = before
-            raise
 
     def _play(
         self,
@@ -365,12 +418,7 @@ class RolloutPool(Front):
             self._unseeded_calls += 1
         else:
             first_seed = seeding.first_seed(checks.count("seed", seed, least=0), seeding.Use.EPISODES)
-        if keepers := self._statistics_keepers:
-            self._statistics_keepers = []
-            warn(
-                f"{' and '.join(keepers)} keeps statistics across resets, separately in each copy of the env, so an "
-                "episode depends on those before it. Leave it out, and give the head normalize=nbr.RunningNorm()."
-            )
+        self._notices.before_episodes(ignores_deterministic=bool(deterministic) and not isinstance(self._policy, Head))
         results: dict[int, Any] = {}
         self._partial = lambda: assemble(results)
         is_steady = self._snapshot().is_steady and not self._envs_need_tensorflow

@@ -26,6 +26,17 @@ class Leaf:
     def is_ragged(self) -> bool:
         return self.dtype.hasobject
 
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+    def outside(self, array: np.ndarray) -> np.ndarray:
+        """Which entries of a batch a discrete leaf's space doesn't hold."""
+        space = self.space
+        start = getattr(space, "start", 0)
+        size = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
+        return (array < start) | (array > start + (size - 1))
+
     def name(self, whole: str) -> str:
         return whole + "".join(f"[{key!r}]" for key in self.path)
 
@@ -55,14 +66,11 @@ class Leaf:
 
     def fit_action(self, value: Any, what: str, count: int) -> np.ndarray:
         """A batch of actions. Only a Box's may lie outside it, because those are clipped for the env."""
-        array, space = self.fit(value, what, (count,)), self.space
+        array = self.fit(value, what, (count,))
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise FloatingPointError(f"{self.name(what)} holds NaN.")
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            start = getattr(space, "start", 0)
-            size = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
-            if (outside := (array < start) | (array >= start + size)).any():
-                raise ValueError(f"{self.name(what)} holds {array[outside].flat[0]}, which is outside {space}.")
+        if self.is_discrete and (outside := self.outside(array)).any():
+            raise ValueError(f"{self.name(what)} holds {array[outside].flat[0]}, which is outside {self.space}.")
         return array
 
 

@@ -5,10 +5,15 @@ import math
 from collections.abc import Callable, Generator
 
 from nbrollout import checks, interrupts
+from nbrollout.driver.notices import Notices
+from nbrollout.errors import WorkerError
 from nbrollout.policy.sender import PolicyVersion
+from nbrollout.rollout import anomalies
 from nbrollout.rollout.batch import Batch
 from nbrollout.rollout.collector import Course
-from nbrollout.rollout.tasks import Collect, Describe
+from nbrollout.rollout.instances import Instances
+from nbrollout.rollout.tape import Piece
+from nbrollout.rollout.tasks import Collect, Nothing
 from nbrollout.runtime import limits
 from nbrollout.runtime.seat import Ticket
 from nbrollout.runtime.supervisor import Supervisor
@@ -20,8 +25,10 @@ _BOOKKEEPING_BYTES = 150
 
 
 class Collecting:
-    def __init__(self, supervisor: Supervisor, layouts: tuple[Layout, Layout], num_envs: int, seed: int) -> None:
-        self._supervisor, self._layouts, self._num_envs = supervisor, layouts, num_envs
+    def __init__(
+        self, supervisor: Supervisor, layouts: tuple[Layout, Layout], num_envs: int, seed: int, notices: Notices
+    ) -> None:
+        self._supervisor, self._layouts, self._num_envs, self._notices = supervisor, layouts, num_envs, notices
         self._course = Course(seed, 0, (0,) * supervisor.size, 0)
         self._is_broken = False
         """True from when a batch is asked for until it is delivered. If it never is, the envs must start afresh."""
@@ -47,7 +54,7 @@ class Collecting:
         self._is_broken = True
         if seed is not None:
             # Whoever has to be replaced is replaced first, and so counts as having been there from the start.
-            self._supervisor.run(dict.fromkeys(range(self._supervisor.size), Describe()))
+            self._supervisor.run(dict.fromkeys(range(self._supervisor.size), Nothing()))
             restarts = tuple(worker.restarts for worker in self._supervisor.monitor.workers())
             self._course = Course(seed, self._course.seedings + 1, restarts, 0)
         self._supervisor.gather(self._ask(0))
@@ -56,7 +63,9 @@ class Collecting:
     def collect(self, steps: int, version: PolicyVersion) -> Batch:
         return self._receive(self._ask(steps), version)
 
-    def batches(self, steps: int, snapshot: Callable[[], PolicyVersion]) -> Generator[Batch, None, None]:
+    def batches(
+        self, steps: int, snapshot: Callable[[], PolicyVersion], instances: Instances
+    ) -> Generator[Batch, None, None]:
         supervisor, token = self._supervisor, object()
         pending: tuple[list[Ticket], PolicyVersion] | None = None
 
@@ -76,6 +85,9 @@ class Collecting:
         try:
             while True:
                 yield supervisor.call("stream", advance, total=steps * self._num_envs)
+        except WorkerError as error:
+            instances.advise(error)
+            raise
         finally:
             if self.stream is token:
                 self.stream, self.has_lost_batch = None, True
@@ -103,5 +115,15 @@ class Collecting:
         pieces = [piece for answer in self._supervisor.gather(tickets) for piece in answer]
         batch = Batch(pieces, self._layouts, version.number)
         self._supervisor.monitor.add_returns(batch.episode_returns.tolist())
+        self._check(batch, pieces)
         self._is_broken = False
         return batch
+
+    def _check(self, batch: Batch, pieces: list[Piece]) -> None:
+        layout, envs = self._layouts[0], range(self._num_envs)
+        self._notices.give(anomalies.in_rewards(batch.rewards, envs))
+        for piece in pieces if any(leaf.is_discrete for leaf in layout.leaves) else ():
+            finals = [part[None] for part in piece.finals.observations]
+            self._notices.give(anomalies.in_observations(layout, piece.observations, envs))
+            self._notices.give(anomalies.in_observations(layout, finals, piece.finals.envs + envs.start))
+            envs = envs[piece.rewards.shape[1] :]

@@ -1,14 +1,17 @@
 """`episodes` and `evaluate`: cuts the jobs into chunks, and deals them out."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from nbrollout.driver.notices import Notices
 from nbrollout.rollout.episodes import Episode
-from nbrollout.rollout.player import Rules
-from nbrollout.rollout.tasks import Play
+from nbrollout.rollout.player import NoRoomForFrames, Rules
+from nbrollout.rollout.tasks import Nothing, Play
 from nbrollout.runtime import limits
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.spaces import leaves_of
@@ -17,16 +20,39 @@ _CHUNK_SECONDS = 0.25
 """Long enough to make a message's cost small; short enough that an interrupt or a death loses little."""
 _LARGEST_CHUNK = 512
 _EPISODE_OBJECT_BYTES = 600
+_MOST_KEPT_FREE = 768 << 20
 
 
 class Playing:
-    def __init__(self, supervisor: Supervisor, num_envs: int) -> None:
-        self._supervisor, self._num_envs = supervisor, num_envs
+    def __init__(self, supervisor: Supervisor, num_envs: int, notices: Notices) -> None:
+        self._supervisor, self._num_envs, self._notices = supervisor, num_envs, notices
         self._pace: tuple[Any, float] = None, math.inf
         """Seconds per job, the last time that jobs were of this sort."""
 
     def play(self, rules: Rules, count: int, candidates: np.ndarray | None, results: dict[int, Any]) -> None:
         """Fills `results` as chunks come in, so that it holds what was finished whatever ends the call."""
+        if not rules.render:
+            return self._in_parallel(rules, count, candidates, results)
+        memory = limits.memory()
+        if count > 1:
+            with contextlib.suppress(NoRoomForFrames):
+                return self._in_parallel(rules, count, None, results)
+            self._supervisor.cancel()
+            self._supervisor.run(dict.fromkeys(range(self._supervisor.size), Nothing()))  # They let go of their frames.
+        # The watchdog ends a worker before memory is quite gone, so frames must stop short of that.
+        room = max(3 * memory.free // 4, memory.free - min(memory.limit // 10, _MOST_KEPT_FREE))
+        self._one_at_a_time(rules, count, room - sum(map(_bytes_of, results.values())), results)
+
+    def _one_at_a_time(self, rules: Rules, count: int, room: int, results: dict[int, Any]) -> None:
+        """Each episode may take all the room that is left, where workers side by side get only a share each."""
+        for job in range(count):
+            if job not in results:
+                task = Play(dataclasses.replace(rules, most_bytes=room), range(job, job + 1), None)
+                (results[job],), _, anomalies = self._supervisor.run({0: task})[0]
+                self._notices.give(anomalies)
+                room -= _bytes_of(results[job])
+
+    def _in_parallel(self, rules: Rules, count: int, candidates: np.ndarray | None, results: dict[int, Any]) -> None:
         supervisor, held = self._supervisor, 0
         sort = rules.max_steps, rules.render, candidates is None
         self._pace = self._pace if self._pace[0] == sort else (sort, math.inf)
@@ -37,14 +63,15 @@ class Playing:
 
         rounds = [self._by_pace(count)] if rules.is_steady else self._in_fixed_rounds(count)
         for chunks in rounds:
-            for jobs, (found, seconds) in supervisor.spread(map(task, chunks)):
+            for jobs, (found, seconds, anomalies) in supervisor.spread(map(task, chunks)):
                 results.update(zip(jobs, found))
+                self._notices.give(anomalies)
                 self._pace = sort, seconds / len(jobs)
                 if not rules.render:  # A replay is often cut short, and would look like a collapse on the chart.
                     supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
                 if held > rules.most_bytes * supervisor.size and len(results) < count:
-                    raise ValueError(
+                    raise (NoRoomForFrames if rules.render else ValueError)(
                         f"{len(results):,} of {count:,} episodes already take {limits.show_bytes(held)}, which is the "
                         "limit that free memory sets. They are in pool.partial. Ask for fewer, or lower max_steps."
                     )

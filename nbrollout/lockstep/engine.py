@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from nbrollout.errors import WorkerError
+from nbrollout.errors import TransferError, WorkerError
 from nbrollout.lockstep import errors, infos, tasks
 from nbrollout.lockstep.board import ACTION_TYPES, Blueprint, Board, unpack_rows
 from nbrollout.lockstep.crew import Crew, Overdue
@@ -23,6 +23,7 @@ from nbrollout.lockstep.session import SharedStep
 from nbrollout.lockstep.stepper import Gap, Report
 from nbrollout.rollout import sources
 from nbrollout.rollout.group import shares
+from nbrollout.rollout.instances import Instances
 from nbrollout.runtime import backends, limits
 from nbrollout.runtime.supervisor import Supervisor
 
@@ -60,6 +61,7 @@ class Engine:
         backends.resolve(backend, needs_tensorflow=False)
         self.count = len(env_fns)
         recipes = sources.recipes(env_fns, self.count)
+        self._instances = Instances(env_fns)
         heavy = any(recipe.needs_tensorflow for recipe in recipes)
         backend = backends.resolve(backend, needs_tensorflow=heavy)
         most = min(self.count, most_workers or self.count)
@@ -91,7 +93,11 @@ class Engine:
         try:
             result: Any = self.supervisor.call(name, partial(_unless_overdue, body))
         except WorkerError as error:
+            self._instances.advise(error)
             raise errors.as_both(error) from error.__cause__
+        except TransferError as error:
+            self._instances.advise(error, is_sending_envs=name == "start")
+            raise
         except (ValueError, AttributeError):
             if self.supervisor.closed:  # By another thread, and the pipes and the board with it.
                 raise RuntimeError("The workers were closed during this call.") from None

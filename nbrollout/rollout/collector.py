@@ -21,6 +21,7 @@ from nbrollout.spaces import map_nested
 
 _QUICKLY_FINISHED_ROWS = 8192
 _ENVS_IN_CACHE, _STEPS_WORTH_A_TURN = 40, 16
+_MORE_THAN_ANY_RESTARTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,23 @@ class Collector:
         self._noises: list[Noise] = []
         self._noise_kind: Any = None
         self._state: tuple[Any, list[np.ndarray]] = None, []
+        self._has_new_envs, self._remakes = False, 0
+
+    def forget_envs(self) -> None:
+        """The envs are made again. They need seeds, and other ones than before, or they would repeat their data."""
+        self._has_new_envs = True
+        self._remakes += 1
 
     def follow(self, course: Course) -> None:
-        if course == self._course:
+        if course == self._course and not self._has_new_envs:
             return
         site, place, before = self._site, self._site.place, self._course
         seeds: list[Any] = [None] * self._count
-        if before is None or before.seedings != course.seedings:
-            salt, indices = place.restarts - course.restarts[place.index], site.setup.indices
+        if is_new_seed := before is None or before.seedings != course.seedings:
+            self._remakes = 0
+        if is_new_seed or self._has_new_envs:
+            salt = place.restarts - course.restarts[place.index] + self._remakes * _MORE_THAN_ANY_RESTARTS
+            indices = site.setup.indices
             seeds = [seeding.env_seed(course.seed, index, salt) for index in indices]
             self._prepare(seeds[0])
             self._noises = [Noise(seeding.sequence(course.seed, Use.NOISE, index, salt)) for index in indices]
@@ -60,7 +70,7 @@ class Collector:
             for index, member in site.group.members.items():
                 member.streams.reseed(seeding.sequence(course.seed, Use.ENV_GENERATORS, index, salt))
         self._begin(seeds)
-        self._course, self._state = course, (None, [])
+        self._course, self._state, self._has_new_envs = course, (None, []), False
         self._first = np.ones(self._count, bool)
 
     def collect(self, steps: int) -> list[Piece]:

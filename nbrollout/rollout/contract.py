@@ -6,6 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from nbrollout.rollout import foreign
+
 _OLD_STEP = (
     "step() returned four values, as in the old Gym interface. Gymnasium's has five: "
     "return observation, reward, terminated, truncated, info."
@@ -20,7 +22,8 @@ def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(env, name, None), gym.Space):
             raise TypeError(
-                f"{type(env).__name__}.{name} is {space!r:.80}. Set it to one of `gymnasium.spaces`, in __init__."
+                foreign.describe(env)
+                or f"{type(env).__name__}.{name} is {space!r:.80}. Set it to one of `gymnasium.spaces`, in __init__."
             )
     return env.observation_space, env.action_space
 

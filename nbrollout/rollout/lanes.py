@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.place import Blame, Meter
+from nbrollout.place import Blame, Meter, Refusal
 from nbrollout.rollout import contract, infos, loop
 from nbrollout.rollout.group import blamed
 from nbrollout.rollout.tape import Tape
@@ -81,7 +81,7 @@ class Lanes:
                 if terminated or truncated:
                     self._end(t, at, terminated, truncated)
                     ended = [at] if ended is None else [*ended, at]
-        except Blame:
+        except (Blame, Refusal):
             raise
         except (Exception, SystemExit) as error:
             lane = self.lanes[at]

@@ -12,19 +12,24 @@ import numpy as np
 from nbrollout.place import Blame, Refusal
 from nbrollout.policy.engine import Network
 from nbrollout.policy.noise import Noise
-from nbrollout.rollout import loop, seeding
+from nbrollout.rollout import anomalies, loop, seeding
 from nbrollout.rollout.episodes import Episode
+from nbrollout.rollout.frames import Filmed
 from nbrollout.rollout.group import Member
 from nbrollout.rollout.lanes import Lane, Lanes
 from nbrollout.rollout.seeding import Use
 from nbrollout.rollout.site import Site
-from nbrollout.rollout.spares import Filmed, Spares
+from nbrollout.rollout.spares import Spares
 from nbrollout.rollout.tape import Tape
 from nbrollout.transfer import Streams
 
 LONGEST_EPISODE = 200_000
 """Without `max_steps` or a time limit of the env's own. Above Atari's 108,000 frames."""
 _BLOCK_STEPS, _BLOCK_BYTES = 128, 1 << 24
+
+
+class NoRoomForFrames(ValueError):
+    """Rendered episodes have used up `Rules.most_bytes`."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +60,18 @@ class _Game:
 
 class Player:
     def __init__(self, site: Site) -> None:
-        self._site, self._meter, self._spares = site, site.place.meter, Spares(site)
+        self._site, self._meter, self.spares = site, site.place.meter, Spares(site)
         self._draws_shared_numbers: set[bool] = set()
         self._bytes = 0
+        self.anomalies: dict[str, str] = {}
+        """What the last `play` found wrong with the data."""
 
     def play(self, rules: Rules, jobs: range, candidates: np.ndarray | None) -> list[Any]:
         """An `Episode` per job; or, with `candidates` (the rows from the first job's on), its return."""
         site, results = self._site, dict[int, Any]()
-        self._bytes = 0
+        self._bytes, self.anomalies = 0, {}
         with contextlib.ExitStack() as held:
-            held.enter_context(site.group.globals.borrowed())
+            held.enter_context(site.group.globals.lent())
             for streams in self._shared_streams():
                 held.enter_context(streams.borrowed(seeding.sequence(rules.first_seed, Use.EPISODES)))
             if candidates is None:
@@ -89,34 +96,51 @@ class Player:
         try:
             while waiting or games:
                 is_alone = len(jobs) == 1 or site.policy.is_function in self._draws_shared_numbers
-                while waiting and len(games) < (1 if is_alone else self._spares.most_at_once(rules.is_steady)):
+                while waiting and len(games) < (1 if is_alone else self.spares.most_at_once(rules.is_steady)):
                     games.append(self._new_game(rules, waiting.popleft()))
                 streams = [*self._shared_streams(), *[game.member.streams for game in games]]
                 before = None if is_alone else site.group.globals.mark(streams)
+                torch_generator = site.group.globals.torch_generator()
                 for game in games:
                     if not game.current:
                         self._begin(game, rules, is_alone=is_alone)
                 ended = self._advance(games, rules, networks)
-                if before is not None and site.group.globals.mark(streams) != before:
-                    self._draws_shared_numbers.add(site.policy.is_function)
+                # If these steps were the first to import PyTorch, they ran before it could be seeded.
+                was_unseeded = site.group.globals.torch_generator() is not torch_generator
+                if was_unseeded or (before is not None and site.group.globals.mark(streams) != before):
+                    if not was_unseeded:
+                        self._draws_shared_numbers.add(site.policy.is_function)
                     waiting.extendleft(game.job for game in reversed(games))
                     ended = dict.fromkeys(games)
                 for game, flags in ended.items():
                     if flags is not None:
                         results[game.job] = self._episode(game, *flags) if networks is None else _total(game)
                         self._meter.done += 1
-                    self._spares.give_back(game.member)
+                    self.spares.give_back(game.member)
                 games = [game for game in games if game not in ended]
         finally:
             for game in games:
-                self._spares.give_back(game.member)
+                self.spares.give_back(game.member)
+                if isinstance(game.lane.env, Filmed):
+                    game.lane.env.discard()  # The error's traceback may outlive this call.
 
     def _new_game(self, rules: Rules, job: int) -> _Game:
         episode = job % rules.episodes
         index, seed = episode % len(self._site.setup.kinds), seeding.nth_seed(rules.first_seed, episode)
-        member = self._spares.take(index, seed, render=rules.render)
-        lane = Lane(Filmed(member.env) if rules.render else member.env, index, seed)
-        return _Game(job, member, lane, Noise(seeding.sequence(seed, Use.NOISE)))
+        member = self.spares.take(index, seed, render=rules.render)
+        env = Filmed(member.env, partial(self._reserve_frame, rules, seed)) if rules.render else member.env
+        return _Game(job, member, Lane(env, index, seed), Noise(seeding.sequence(seed, Use.NOISE)))
+
+    def _reserve_frame(self, rules: Rules, seed: int, size: int, compressed_size: int) -> None:
+        self._bytes += size + 2 * compressed_size  # As it arrives, both processes may still hold it compressed.
+        if self._bytes > rules.most_bytes:
+            raise Refusal(
+                NoRoomForFrames(
+                    f"The frames of the episode with seed {seed} don't fit in memory: each takes {size / 2**10:,.0f} "
+                    f"KB, and {max(0, rules.most_bytes) / 2**20:,.0f} MB is left for them. Render fewer episodes, cut "
+                    "them short with max_steps=, or draw smaller frames. Any finished episodes are in pool.partial."
+                )
+            )
 
     def _begin(self, game: _Game, rules: Rules, *, is_alone: bool) -> None:
         site, seed = self._site, game.lane.seed
@@ -154,7 +178,9 @@ class Player:
         except Exception as error:
             raise Blame("the policy", "during an episode") from error
         rewards, lasts = lanes.finish(steps), {at: (t + 1, length) for t, at, _, length in lanes.outcomes}
-        ended = {}
+        indices, seen = [game.lane.index for game in games], [record[: steps + 1] for record in tape.observations]
+        found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(site.layouts[0], seen, indices)
+        self.anomalies, ended = found | self.anomalies, {}
         for at, game in enumerate(games):
             own, length = lasts.get(at, (steps, game.lane.length))
             game.rewards.append(rewards[:own, at])
@@ -164,7 +190,6 @@ class Player:
                 game.observations.append([record[1 : own + 1, at].copy() for record in tape.observations])
                 game.actions.append([record[:own, at].copy() for record in actor.actions])
                 self._bytes += own * (site.layouts[0].nbytes + site.layouts[1].nbytes + 8)
-                self._bytes += own * game.lane.env.frames[0].nbytes if rules.render else 0
             if at in lasts or length == rules.max_steps:
                 terminated, truncated = tape.flags[:2, own - 1, at].tolist()
                 ended[game] = terminated, truncated or length == rules.max_steps
@@ -175,7 +200,7 @@ class Player:
     def _refuse_endless(self, game: _Game, rules: Rules) -> None:
         lane = game.lane
         has_limit = rules.max_steps or getattr(getattr(game.member.env, "spec", None), "max_episode_steps", None)
-        if self._bytes > rules.most_bytes:
+        if self._bytes > rules.most_bytes and not rules.render:  # There, the next frame is refused.
             limit = f"its worker has reached the limit of {rules.most_bytes / 2**20:,.0f} MB that free memory sets"
         elif lane.length >= LONGEST_EPISODE and not has_limit:
             limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
@@ -199,7 +224,7 @@ class Player:
             terminated,
             truncated,
             game.lane.seed,
-            np.stack(film.frames) if film else None,
+            film.finish() if film else None,
             film.fps if film else None,
         )
 

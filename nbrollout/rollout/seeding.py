@@ -26,6 +26,7 @@ class Use(IntEnum):
     EPISODES = 6
     UNSEEDED_CALL = 7
     TENSORFLOW = 8
+    CALLS = 9
 
 
 def sequence(seed: int, use: Use, *key: int) -> np.random.SeedSequence:
@@ -54,11 +55,15 @@ def seed_spaces(env: Any, seed: int) -> None:
 
 
 class Globals:
-    """NumPy's and `random`'s global generators as one worker sees them. Threads must leave them alone."""
+    """The global generators of NumPy, `random` and PyTorch as one worker sees them. Threads must leave them alone.
+
+    Inline, `collect` draws from the notebook's own PyTorch generator, which is seeded only while it is `lent`.
+    """
 
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
         self._own: Any = None
+        self._is_lent = False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -82,6 +87,25 @@ class Globals:
         finally:
             self._restore(saved)
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """As `borrowed`, and PyTorch's generator is put back too."""
+        generator, was_lent = self.torch_generator(), self._is_lent
+        state = generator and generator.get_state()
+        try:
+            self._is_lent = True
+            with self.borrowed():
+                yield
+        finally:
+            self._is_lent = was_lent
+            if generator is not None:
+                generator.set_state(state)
+
+    def torch_generator(self) -> Any:
+        """None until something has imported PyTorch."""
+        torch = None if self._sharing is Sharing.CONCURRENT else sys.modules.get("torch")
+        return getattr(torch, "default_generator", None)
+
     def seed(self, seed: np.random.SeedSequence) -> None:
         if self._sharing is not Sharing.CONCURRENT:
             words = seed.generate_state(9)
@@ -89,10 +113,14 @@ class Globals:
             random.seed(words[4:8].tobytes())
             if self._sharing is Sharing.OWN_PROCESS and "torch" in sys.modules:
                 sys.modules["torch"].manual_seed(int(words[8]))
+            elif self._is_lent and (generator := self.torch_generator()) is not None:
+                generator.manual_seed(int(words[8]))
 
     def mark(self, streams: Sequence[Streams] = ()) -> bytes:
         """Differs from an earlier mark if anything has drawn from these generators, or from `streams`, in between."""
-        return pickle.dumps([self._save(), *[each.states() for each in streams]])
+        generator = self.torch_generator()
+        torch_state = generator and generator.get_state().numpy().tobytes()
+        return pickle.dumps([self._save(), torch_state, *[each.states() for each in streams]])
 
     def _save(self) -> Any:
         return None if self._sharing is Sharing.CONCURRENT else (np.random.get_state(legacy=False), random.getstate())

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from nbrollout.place import Blame, Meter
-from nbrollout.rollout import contract, infos, loop, sources
+from nbrollout.rollout import contract, foreign, infos, loop, sources
 from nbrollout.rollout.tape import Tape
 from nbrollout.spaces import Layout
 
@@ -17,6 +17,9 @@ class Simulator:
         self.takes_seed = sources.takes(source.make, "seed", by_name=True) or _passes_keywords_on(source.make)
         self.env = env = source.make(count, seed=seed) if self.takes_seed else source.make(count)
         size = getattr(env, "num_envs", None) or (len(env) if hasattr(env, "__len__") else None)
+        space = getattr(env, "single_observation_space", getattr(env, "observation_space", None))
+        if not isinstance(space, gym.Space) and (advice := foreign.describe(env)):
+            raise TypeError(advice)
         if not sources.is_env(env) or size != count:
             found = f"{size} envs" if size else f"{env!r:.80}"
             raise TypeError(f"Batched's make({count}) must return a vector env of {count} envs, but it gave {found}.")

@@ -11,6 +11,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from nbrollout import transfer
+from nbrollout.rollout import contract, foreign
+from nbrollout.rollout.instances import Instances, is_env
 
 _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that returns an env, or an env'
 
@@ -37,14 +39,19 @@ class Batched:
 def recipes(env: Any, count: int) -> list[transfer.Parcel]:
     """One parcel per env. Envs that are made alike share one."""
     if not isinstance(env, list | tuple):
-        return [transfer.pack(env if isinstance(env, Batched) else _checked(env, "env"), "env")] * count
+        return [_packed(env if isinstance(env, Batched) else _checked(env, "env"), "env")] * count
     if len(env) != count:
         raise ValueError(f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out.")
     packed: dict[int, transfer.Parcel] = {}
     for index, each in enumerate(env):
         if id(each) not in packed:
-            packed[id(each)] = transfer.pack(_checked(each, f"env[{index}]"), f"env[{index}]")
+            packed[id(each)] = _packed(_checked(each, f"env[{index}]"), f"env[{index}]")
     return [packed[id(each)] for each in env]
+
+
+def _packed(env: Any, name: str) -> transfer.Parcel:
+    with Instances([env]).advising(is_sending_envs=True):
+        return transfer.pack(env, name)
 
 
 def title(env: Any) -> str:
@@ -65,12 +72,10 @@ def _checked(env: Any, name: str) -> Any:
     if isinstance(env, gym.vector.VectorEnv | Batched):
         raise TypeError(f"{name} is a vector env. Pass env=nbr.Batched(make), where make(n) returns one of n envs.")
     if not (isinstance(env, EnvSpec) or is_env(env) or callable(env)):
-        raise TypeError(f"{name} must be {_FORMS}; not {env!r:.80}.")
+        raise TypeError(foreign.describe(env) or f"{name} must be {_FORMS}; not {env!r:.80}.")
+    if is_env(env) and not isinstance(env, gym.Env) and foreign.describe(env):
+        contract.spaces_of(env)  # This raises now, before the copy can fail for some lesser reason.
     return env
-
-
-def is_env(candidate: Any) -> bool:
-    return not isinstance(candidate, type) and hasattr(candidate, "step") and hasattr(candidate, "reset")
 
 
 def find_spec(name: str) -> EnvSpec:
@@ -87,6 +92,8 @@ def find_spec(name: str) -> EnvSpec:
         spec = _registered(env_id)
     if spec is not None:
         return spec
+    if advice := foreign.describe_id(env_id):
+        raise ValueError(advice)
     if env_id.startswith("ALE/") and not importlib.util.find_spec("ale_py"):
         raise ValueError(f'{env_id!r} is an Atari game. Install those with: pip install "gymnasium[atari]"')
     known = {each.lower(): each for each in gym.registry}

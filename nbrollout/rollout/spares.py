@@ -2,9 +2,6 @@
 
 from functools import partial
 from time import perf_counter
-from typing import Any
-
-import numpy as np
 
 from nbrollout.place import Refusal
 from nbrollout.rollout import sources
@@ -64,38 +61,20 @@ class Spares:
         elif len(self._free) > 2 * self.most_at_once(True):
             self._drop(next(iter(self._free)))
 
+    def clear(self) -> None:
+        """Closes every copy. No episode may be under way."""
+        self._free, self._taken = {}, {}
+        while self._site.spares:
+            close_quietly(self._site.spares.pop().env)
+
     def _drop(self, member: Member) -> None:
         del self._free[member]
         self._site.spares.remove(member)
         close_quietly(member.env)
 
     def _kind(self, index: int) -> list[int]:
-        return [self._site.setup.kinds[index], *[id(values[index]) for values in self._site.settings.values()]]
+        return [self._site.setup.kinds[index], *[id(change.parcels[index]) for change in self._site.changes]]
 
 
 def _alone(source: sources.Batched, seed: int) -> Alone:
     return Alone(Simulator(source, 1, seed))
-
-
-class Filmed:
-    """Keeps a frame for every observation."""
-
-    def __init__(self, env: Any) -> None:
-        self.frames: list[np.ndarray] = []
-        self.fps = float((getattr(env, "metadata", None) or {}).get("render_fps") or 30)
-        self._env = env
-
-    def reset(self, **options: Any) -> Any:
-        return self._after(self._env.reset(**options))
-
-    def step(self, action: Any) -> Any:
-        return self._after(self._env.step(action))
-
-    def _after(self, result: Any) -> Any:
-        frame = np.array(self._env.render())
-        if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
-            raise TypeError(
-                f"render() gave {frame.dtype} of shape {frame.shape}. It must be uint8 of shape (height, width, 3)."
-            )
-        self.frames.append(frame)
-        return result

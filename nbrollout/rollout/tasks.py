@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -15,11 +15,14 @@ from nbrollout import transfer
 from nbrollout.errors import TransferError
 from nbrollout.place import Blame, Place, Sharing
 from nbrollout.policy.holder import PolicyUpdate
+from nbrollout.rollout import statistics
+from nbrollout.rollout.changes import Change
 from nbrollout.rollout.collector import Course, LaneCollector, SimulatorCollector
-from nbrollout.rollout.group import blamed, holder_of, layers_of
+from nbrollout.rollout.group import blamed, holder_of
 from nbrollout.rollout.player import Player, Rules
 from nbrollout.rollout.site import Setup, Site
 from nbrollout.rollout.tape import Piece
+from nbrollout.rollout.updater import Updater
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,16 @@ class Open:
                 with contextlib.suppress(ImportError):  # The notebook meets it too, and picks another engine.
                     importlib.import_module(module)
         site.collector = (SimulatorCollector if self.setup.is_batched else LaneCollector)(site)
-        site.player = Player(site)
+        site.player, site.updater = Player(site), Updater(site)
 
 
 @dataclass(frozen=True)
 class Describe:
-    """Gives each env's spaces, the names of the wrappers that keep running statistics, and whether seeds work."""
+    """Gives each env's spaces, the wrappers that keep running statistics, and whether seeds work."""
 
-    def run(self, place: Place) -> tuple[list[tuple[gym.Space, gym.Space]], set[str], bool]:
+    def run(self, place: Place) -> tuple[list[tuple[gym.Space, gym.Space]], set[tuple[str, bool]], bool]:
         site: Site = place.service
-        layers = [layer for _, env in site.live_envs() for layer in layers_of(env)]
-        keepers = {
-            type(each).__name__ for each in layers if {"obs_rms", "return_rms"} & set(getattr(each, "__dict__", ()))
-        }
+        keepers = statistics.keepers(member.env for member in site.group.members.values())
         simulators = [member.env for member in site.group.members.values() if site.setup.is_batched]
         return site.spaces(), keepers, all(each.takes_seed or not each.ignores_seeds for each in simulators)
 
@@ -95,22 +95,38 @@ class LoadPolicy:
 
 
 @dataclass(frozen=True)
-class SetAttr:
-    name: str
-    values: Sequence[transfer.Parcel] | None
+class Nothing:
+    """Is sent for the sake of the briefing that goes before it."""
 
     def run(self, place: Place) -> None:
-        with place.service.working(), place.meter.patient():
-            place.service.set_attr(self.name, self.values)
+        pass
+
+
+@dataclass(frozen=True)
+class FollowChanges:
+    """Has the arguments of `Updater.follow`."""
+
+    numbers: tuple[int, ...]
+    new: tuple[Change, ...]
+    accepted: int
+
+    def run(self, place: Place) -> None:
+        with place.service.working():
+            place.service.updater.follow(self.numbers, self.new, self.accepted)
+
+
+@dataclass(frozen=True)
+class FinishChange:
+    def run(self, place: Place) -> list[Any]:
+        return place.service.updater.finish()
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Reads an attribute of each live env; or calls it, given `arguments`; or only checks that it is there."""
+    """Reads an attribute of each live env; or calls it, given `arguments`."""
 
     name: str
     arguments: transfer.Parcel | None = None
-    only_check: bool = False
 
     def run(self, place: Place) -> list[Any]:
         site: Site = place.service
@@ -124,8 +140,6 @@ class Reach:
         return [found[id(env)] for _, env in envs]
 
     def _of(self, holder: Any, place: Place) -> Any:
-        if self.only_check:
-            return None
         value = getattr(holder, self.name)
         if self.arguments is None or not callable(value):
             return value
@@ -149,14 +163,15 @@ class Collect:
 
 @dataclass(frozen=True)
 class Play:
-    """Gives the results and the seconds that they took."""
+    """Gives the results, the seconds that they took, and warnings about the data by topic."""
 
     rules: Rules
     jobs: range
     candidates: np.ndarray | None
 
-    def run(self, place: Place) -> tuple[list[Any], float]:
+    def run(self, place: Place) -> tuple[list[Any], float, dict[str, str]]:
         site: Site = place.service
         began = perf_counter()
         with site.working():
-            return site.player.play(self.rules, self.jobs, self.candidates), perf_counter() - began
+            results = site.player.play(self.rules, self.jobs, self.candidates)
+        return results, perf_counter() - began, site.player.anomalies

@@ -187,21 +187,12 @@ def test_attributes_are_reached_through_wrappers():
     assert pool.get_attr("pay") == (1, 2, 3)
     assert pool.call("scaled", 2, plus=1) == (3, 5, 7)
     assert pool.collect(1).rewards.tolist() == [[1, 2, 3]]
-    assert pool.episodes(7).returns.tolist() == [3, 6, 9, 3, 6, 9, 3]
+    with pytest.warns(nbr.WorkerWarning, match="call_everywhere"):
+        assert pool.episodes(7).returns.tolist() == [3, 6, 9, 3, 6, 9, 3]
     with pytest.raises(AttributeError, match="Did you mean 'pay'"):
         pool.set_attr("pya", 1)
     with pytest.raises(ValueError, match="2 for 3 envs"):
         pool.set_attr("pay", [1, 2])
-
-
-def test_a_refused_value_is_not_kept():
-    class Picky(Counter):
-        level = property(lambda self: self.pay, lambda self, value: setattr(self, "pay", float(value)))
-
-    pool = inline(Picky, num_workers=2)
-    with pytest.raises(nbr.WorkerError, match="could not convert"):
-        pool.set_attr("level", [2, 2, "high"])
-    assert pool.episodes(6).returns.tolist() == [3] * 6
 
 
 def test_stream_is_one_version_behind_and_shuts_out_other_calls():

@@ -88,12 +88,6 @@ def test_endless_images_stop_before_memory_runs_out(monkeypatch):
         pool.episodes(1)
 
 
-def test_running_statistics_wrappers_get_a_warning():
-    pool = inline(lambda: gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")))
-    with pytest.warns(nbr.WorkerWarning, match="NormalizeObservation.*normalize="):
-        pool.episodes(1)
-
-
 def test_rendered_episode_is_an_animation(tmp_path):
     episode = cartpole().episodes(1, render=True, max_steps=6)[0]
     assert episode.frames.shape == (7, 400, 600, 3)

@@ -1,0 +1,33 @@
+"""Finds rewards and observations that can't be right. It looks at whole arrays, never at single steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbrollout.spaces import Layout
+
+
+def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
+    """A warning's text by its topic, or nothing. `rewards` is `[steps, envs]`."""
+    if (is_finite := np.isfinite(rewards)).all():
+        return {}
+    at = tuple(np.argwhere(~is_finite)[0])
+    value = "NaN" if np.isnan(rewards[at]) else rewards[at]
+    return {
+        "rewards": f"env {envs[at[1]]} gave the reward {value}, which spoils every return and loss that includes it. "
+        "Make its step() return a finite number."
+    }
+
+
+def in_observations(layout: Layout, parts: Sequence[np.ndarray], envs: Any) -> dict[str, str]:
+    """Likewise for leaves of shape `[steps, envs, ...]`. A Box's bounds aren't checked: real envs exceed them."""
+    for leaf, part in zip(layout.leaves, parts):
+        if leaf.is_discrete and (outside := leaf.outside(part)).any():
+            at = tuple(np.argwhere(outside)[0])
+            return {
+                "observations": f"env {envs[at[1]]} gave {part[at]} in {leaf.name('its observation')}, which is "
+                f"outside {leaf.space}. A network can't tell such a value apart, or fails on it. Change the value, or "
+                "widen observation_space."
+            }
+    return {}

@@ -1,0 +1,148 @@
+"""What a pool warns of, once."""
+
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from pool_envs import Counter, constant_network, inline
+
+import nbrollout as nbr
+
+
+def warned(*calls):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for call in calls:
+            call()
+    return [str(each.message) for each in caught if each.category is nbr.WorkerWarning]
+
+
+class Faulty(gym.Env):
+    """Gives `last` and `reward` as its episode ends, if `is_faulty` is set."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, usual, last, reward=1.0):
+        self.observation_space, self.usual, self.last, self.reward, self.is_faulty = space, usual, last, reward, False
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.usual, {}
+
+    def step(self, action):
+        self.t += 1
+        result = (self.last, self.reward) if self.t == 2 and self.is_faulty else (self.usual, 1.0)
+        return *result, self.t == 2, False, {}
+
+
+def streamed(pool):
+    for _ in pool.stream(4):
+        break
+
+
+CALLS = {
+    "collect": lambda pool: pool.collect(4),
+    "stream": streamed,
+    "episodes": lambda pool: pool.episodes(4),
+    "evaluate": lambda pool: pool.evaluate([pool.policy.get_flat()], episodes=4),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+def test_a_bad_reward_and_a_bad_observation_get_one_warning_each(call, mode):
+    def make():
+        return Faulty(spaces.MultiBinary(1), np.int8([1]), np.int8([7]), np.nan)
+
+    env = nbr.Batched(lambda n: gym.vector.SyncVectorEnv([make] * n, autoreset_mode=mode)) if mode else make
+    policy = nbr.Categorical(constant_network(1, [0.0, 0.0]))
+    with inline(env, policy, num_envs=4, num_workers=2, backend="inline" if mode else "spawn") as pool:
+        assert warned(lambda: CALLS[call](pool)) == []
+        pool.set_attr("is_faulty", [False, False, False, True])
+        reward, observation = warned(lambda: CALLS[call](pool))
+        assert reward.startswith("env 3 gave the reward NaN")
+        assert observation.startswith("env 3 gave 7 in its observation, which is outside MultiBinary(1)")
+        assert warned(*[lambda each=each: each(pool) for each in CALLS.values()]) == []
+
+
+@pytest.mark.parametrize("call", ["collect", "episodes"])
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ((spaces.Discrete(5), 4, 7), "7 in its observation, which is outside Discrete(5)"),
+        ((spaces.Discrete(5), 0, -1), "gave -1"),
+        ((spaces.Discrete(5, start=3), 7, 2), "gave 2"),
+        ((spaces.MultiDiscrete([2, 9], start=[-1, 0]), [-1, 8], [1, 8]), "gave 1"),
+        ((spaces.MultiDiscrete([200], np.uint8, start=[56]), [255], [55]), "gave 55"),
+        ((spaces.Dict(a=spaces.Tuple([spaces.Discrete(2)])), {"a": (1,)}, {"a": (2,)}), "observation['a'][0]"),
+        ((spaces.Discrete(2), 0, 0, -np.inf), "the reward -inf"),
+        ((spaces.Box(0, 1, (1,)), [0.5], [3.0]), None),
+    ],
+)
+def test_each_kind_of_value_is_checked_but_for_a_box_s_bounds(arguments, text, call):
+    pool = inline(lambda: Faulty(*arguments))
+    assert warned(lambda: CALLS[call](pool)) == []
+    pool.set_attr("is_faulty", True)
+    assert [text in each for each in warned(lambda: CALLS[call](pool))] == [True] * bool(text)
+
+
+@pytest.mark.parametrize("policy", [None, lambda rows: np.zeros(len(rows), int), nbr.Unbatched(lambda _: 0)])
+def test_deterministic_with_no_head_gets_one_warning(policy):
+    pool = inline(Counter, policy)
+    assert warned(lambda: pool.episodes(1)) == []
+    (text,) = warned(*[lambda: pool.episodes(1, deterministic=True)] * 2)
+    assert "deterministic=True has no effect" in text
+    assert warned(lambda: inline(Counter, constant_network(1, [0.0, 1.0])).episodes(1, deterministic=True)) == []
+
+
+class Holder:
+    """A wrapper that is none of Gymnasium's."""
+
+    def __init__(self, env):
+        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+
+    def reset(self, **options):
+        return self.env.reset(**options)
+
+    def step(self, action):
+        return self.env.step(action)
+
+
+def cartpole(name):
+    return getattr(wrappers, name)(gym.make("CartPole-v1"))
+
+
+def on_top(name, mode):
+    return nbr.Batched(lambda n: getattr(wrappers.vector, name)(gym.make_vec("CartPole-v1", n, mode)))
+
+
+def inside(name, kind):
+    return nbr.Batched(lambda n: wrappers.vector.ClipReward(kind([lambda: cartpole(name)] * n), 0, 9))
+
+
+WRAPPINGS = {
+    "under others": lambda name: lambda: wrappers.TimeLimit(wrappers.RecordEpisodeStatistics(cartpole(name)), 9),
+    "under a plain class": lambda name: lambda: Holder(cartpole(name)),
+    "a subclass": lambda name: lambda: type("Mine", (getattr(wrappers, name),), {})(gym.make("CartPole-v1")),
+    "one of a list": lambda name: ["CartPole-v1", "CartPole-v1", lambda: unbounded_as_before(cartpole(name))],
+    "on a sync vector env": lambda name: on_top(name, "sync"),
+    "on a native vector env": lambda name: on_top(name, "vector_entry_point"),
+    "in a sync vector env": lambda name: inside(name, gym.vector.SyncVectorEnv),
+    "in an async vector env": lambda name: inside(name, gym.vector.AsyncVectorEnv),
+}
+
+
+def unbounded_as_before(env):
+    env.observation_space = env.unwrapped.observation_space
+    return env
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+@pytest.mark.parametrize("way", [pytest.param(way, marks=[pytest.mark.slow] * ("async" in way)) for way in WRAPPINGS])
+def test_wrappers_that_keep_statistics_are_found_however_they_are_wrapped(way, name):
+    with inline(WRAPPINGS[way](name), backend="spawn" if "async" in way else "inline") as pool:
+        (text,) = warned(*[lambda: pool.episodes(1)] * 2)
+    assert "keeps statistics across resets" in text
+    is_reward = name == "NormalizeReward"
+    assert ("returns are scaled" in text, "scale_rewards" in text, "RunningNorm" not in text) == (is_reward,) * 3
