@@ -28,6 +28,7 @@ def test_lab_copies_the_course_into_a_default_folder(tmp_path, monkeypatch):
     assert files(tmp_path / "nbrollout-course") == files(COURSE) and len(files(COURSE)) > 6
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="A symbolic link needs a privilege there.")
 def test_lab_keeps_edits_and_brings_back_what_was_deleted(tmp_path, capsys):
     folder = tmp_path / "Zoë's labs" / "week 1"
     main(["lab", str(folder), "--copy-only"])

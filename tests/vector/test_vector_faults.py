@@ -22,6 +22,8 @@ from nbrollout.lockstep import session
 
 ONES = np.ones(3, int)
 Endless = partial(Counter, 10**6)
+linux_only = pytest.mark.skipif(not psutil.LINUX, reason="needs memfd and a process's memory maps")
+posix_only = pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 
 
 def started(make=Counter, **settings):
@@ -38,7 +40,7 @@ def is_gone(pid):
 
 
 def kill_worker(envs, index):
-    os.kill(envs.workers[index].pid, signal.SIGKILL)
+    psutil.Process(envs.workers[index].pid).kill()
     wait_until(lambda: envs.workers[index].state == "failed")
 
 
@@ -106,6 +108,7 @@ def test_a_worker_that_dies_in_a_step_leaves_its_envs_truncated(mode, shared_mem
 
 
 @pytest.mark.slow
+@posix_only
 def test_a_worker_lost_between_calls_costs_no_more_than_it_must():
     with started() as envs:
         for _ in range(3):
@@ -223,6 +226,7 @@ def test_after_an_interrupt_at_any_line_the_next_step_gets_its_own_answer(shared
         assert [worker.restarts for worker in envs.workers] == [0, 0]
 
 
+@posix_only
 def test_a_real_interrupt_ends_the_wait_and_the_envs_go_on():
     with started(Endless) as envs:
         threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
@@ -232,6 +236,7 @@ def test_a_real_interrupt_ends_the_wait_and_the_envs_go_on():
         assert envs.step(2 * ONES)[0][:, 1].tolist() == [2, 2, 2]
 
 
+@linux_only
 def test_plain_steps_pickle_nothing_and_need_no_dev_shm(monkeypatch):
     with started(lambda: gym.make("CartPole-v1")) as envs:
         decoded, decode = [], transfer.decode
@@ -261,7 +266,8 @@ def test_without_shared_memory_the_ordinary_route_is_taken(monkeypatch, missing)
         monkeypatch.setattr(system, "nameless_file", refuse)
     with started(make) as envs:
         assert envs.step(2 * ONES)[0].tolist() == [[1, 2, 1]] * 3
-        assert not any("memfd:nbrollout" in each.path for each in psutil.Process(envs.workers[0].pid).memory_maps())
+        if psutil.LINUX:
+            assert not any("memfd:nbrollout" in each.path for each in psutil.Process(envs.workers[0].pid).memory_maps())
 
 
 @pytest.mark.slow
@@ -296,6 +302,7 @@ def test_closing_from_another_thread_ends_a_wait():
 
 
 @pytest.mark.slow
+@linux_only
 def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
     def held():
         me = psutil.Process()

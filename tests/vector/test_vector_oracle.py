@@ -118,7 +118,10 @@ def test_worker_processes_give_syncs_values(**case):
 def test_gymnasiums_wrappers_give_the_same_on_top(mode):
     def wrap(envs):
         envs = wrappers.NormalizeReward(wrappers.ClipAction(wrappers.RecordEpisodeStatistics(envs)))
-        return wrappers.DictInfoToList(wrappers.NormalizeObservation(envs) if mode.value == "NextStep" else envs)
+        envs = wrappers.NormalizeObservation(envs) if mode.value == "NextStep" else envs
+        return wrappers.DictInfoToList(envs) if as_lists else envs
+
+    as_lists = not gym.__version__.startswith("1.2.")  # There, that wrapper can't take Gymnasium's own statistics.
 
     arguments = {"max_episode_steps": 7, "vector_kwargs": {"autoreset_mode": mode}}
     ours = wrap(nbr.make_vec("Pendulum-v1", 3, num_workers=2, **arguments))
@@ -127,10 +130,10 @@ def test_gymnasiums_wrappers_give_the_same_on_top(mode):
     episodes = 0
     for actions in np.random.default_rng(0).normal(0, 3, (20, 3, 1)):
         results = ours.step(actions), theirs.step(actions)
-        for info in results[0][4] + results[1][4]:
+        for info in results[0][4] + results[1][4] if as_lists else (results[0][4], results[1][4]):
             episodes += info.get("episode", {}).pop("t", None) is not None
         assert_same(*results)
-    assert episodes == 12
+    assert episodes == (12 if as_lists else 4)
     ours.close()
     assert ours.unwrapped.closed
 

@@ -1,12 +1,11 @@
 """Stable-Baselines3's `DummyVecEnv` is the oracle here. Everything is slow, because importing torch is."""
 
-import os
-import signal
 import sys
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError, NoAsyncCallError
@@ -131,8 +130,8 @@ def test_a_lost_workers_envs_are_done_and_can_be_bootstrapped(make):
     env = make(Counter)
     env.reset()
     env.step(ONES)
-    os.kill(env.workers[1].pid, signal.SIGKILL)
-    with pytest.warns(nbr.WorkerWarning, match="SIGKILL"):
+    psutil.Process(env.workers[1].pid).kill()
+    with pytest.warns(nbr.WorkerWarning, match="was replaced"):
         observations, _, dones, infos = env.step(ONES)
     assert dones.tolist() == [False, False, True] and observations[:, 0].tolist() == [2, 2, 0]
     assert infos[2]["worker_lost"] and infos[2]["TimeLimit.truncated"]
