@@ -1,6 +1,5 @@
 """`RolloutPool`: envs and a policy, run by workers."""
 
-import contextlib
 import secrets
 from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, Self, TypeVar
 import gymnasium as gym
 import numpy as np
 
-from nbrollout import checks, interrupts, transfer
+from nbrollout import checks, transfer
 from nbrollout.driver.briefing import Briefing
 from nbrollout.driver.changing import Changing
 from nbrollout.driver.collecting import Collecting
@@ -38,11 +37,6 @@ class _Unsaid(int):
 
 
 _EIGHT = _Unsaid(8)
-
-
-def _converting(policy: Any) -> contextlib.AbstractContextManager[None]:
-    """An interrupt inside a trace is lost in a finaliser of TensorFlow's, or leaves one of its imports half done."""
-    return interrupts.put_off() if isinstance(policy, Head) else contextlib.nullcontext()
 
 
 def _check_name(name: Any) -> None:
@@ -135,15 +129,16 @@ class RolloutPool(Front):
             self._supervisor.close()  # Only now has it shown that LiteRT can't run the network.
             start(True)
         self._watch.progress = progress
-        self._collecting = Collecting(self._supervisor, self._layouts, self._num_envs, self._seed, self._notices)
+        self._collecting = Collecting(
+            self._supervisor, self._layouts, self._num_envs, self._seed, self._notices, self._sender
+        )
         self._playing = Playing(self._supervisor, self._num_envs, self._notices)
         self._changing = Changing(self._supervisor, self._briefing)
 
     def _open(self) -> None:
         supervisor = self._supervisor
         tickets = [supervisor.submit(index, tasks.Describe()) for index in range(supervisor.size)]
-        with _converting(self._policy):
-            self._sender.begin_converting(self._policy)
+        self._sender.begin_converting(self._policy)
         with self._instances.advising(is_sending_envs=True):
             answers = supervisor.gather(tickets)
         observations, actions = group.common_spaces([pair for pairs, _, _ in answers for pair in pairs])
@@ -154,8 +149,7 @@ class RolloutPool(Front):
                 "take a seed: nbr.Batched(lambda n, seed: envpool.make_gymnasium(..., num_envs=n, seed=seed))."
             )
         self._layouts = Layout(observations), Layout(actions)
-        with _converting(self._policy):
-            self._snapshot()
+        self._snapshot()
 
     def collect(self, steps: int) -> Batch:
         """`steps` transitions from every env. The envs carry on from where the last `collect` left them."""
@@ -249,8 +243,7 @@ class RolloutPool(Front):
     def policy(self, policy: Any) -> None:
         def assign() -> Exception | None:
             try:
-                with _converting(checked):
-                    version = self._sender.snapshot(checked, *self._layouts)
+                version = self._sender.snapshot(checked, *self._layouts)
             except Exception as error:  # Raised in here, it would call off an open stream's work.
                 return error
             self._version, self._policy, self._assignment = version, checked, object()

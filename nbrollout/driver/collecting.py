@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from nbrollout import checks, interrupts
 from nbrollout.driver.notices import Notices
 from nbrollout.errors import WorkerError
-from nbrollout.policy.sender import PolicyVersion
+from nbrollout.policy.sender import PolicySender, PolicyVersion
 from nbrollout.rollout import anomalies
 from nbrollout.rollout.batch import Batch
 from nbrollout.rollout.collector import Course
@@ -26,8 +26,15 @@ _BOOKKEEPING_BYTES = 150
 
 class Collecting:
     def __init__(
-        self, supervisor: Supervisor, layouts: tuple[Layout, Layout], num_envs: int, seed: int, notices: Notices
+        self,
+        supervisor: Supervisor,
+        layouts: tuple[Layout, Layout],
+        num_envs: int,
+        seed: int,
+        notices: Notices,
+        sender: PolicySender,
     ) -> None:
+        self._sender = sender
         self._supervisor, self._layouts, self._num_envs, self._notices = supervisor, layouts, num_envs, notices
         self._course = Course(seed, 0, (0,) * supervisor.size, 0)
         self._is_broken = False
@@ -121,6 +128,7 @@ class Collecting:
 
     def _check(self, batch: Batch, pieces: list[Piece]) -> None:
         layout, envs = self._layouts[0], range(self._num_envs)
+        self._sender.check_engine(batch.observations, batch.extras.get("state"), layout)
         self._notices.give(anomalies.in_rewards(batch.rewards, envs))
         for piece in pieces if any(leaf.is_discrete for leaf in layout.leaves) else ():
             finals = [part[None] for part in piece.finals.observations]

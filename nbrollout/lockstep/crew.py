@@ -132,7 +132,8 @@ class Crew:
         if line is None or size is None:
             self._begin(hand, task, 0)
             return
-        if ticket is None or not hand.session or now > hand.expires or ticket.cancelled or ticket.done:
+        is_over = ticket is None or not hand.session or now > hand.expires or ticket.cancelled or ticket.done
+        if is_over or (ticket is not None and self._supervisor.has_old_environ(ticket)):
             self._begin(hand, None, now + _SESSION_SECONDS)
         hand.number = number = next(self._numbers)
         line.outgoing.write(ORDER.pack(number, size, 0, 0, 0, 0) if size else ORDER.pack(number, 0, *task))

@@ -22,7 +22,7 @@ class Actor:
     def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int) -> None:
         self.actions = layout.empty(most_steps, len(noises))
         self.state: list[np.ndarray] = []
-        self.idle_envs: Callable[[], Any] = list
+        self.idle_envs: Callable[[], Sequence[int]] = list
         """Gives the envs whose episode is over and whose next action won't be used."""
         self._layout, self._noises, self._most_steps = layout, noises, most_steps
         self._noise = np.empty((0, 0, 0))

@@ -89,6 +89,9 @@ class Lanes:
             raise Blame(f"env {lane.index}", f"at step {lane.length + t} of {episode}") from contract.explained(error)
         return ended
 
+    def idle(self) -> list[int]:
+        return [] if self._carries_on else [at for _, at, _, _ in self.outcomes]
+
     def finish(self, steps: int) -> np.ndarray:
         """Brings the lanes up to date after the last step, and gives the rewards."""
         for lane, total in zip(self.lanes, self.totals):

@@ -1,6 +1,6 @@
 """The one act/step loop. `collect`, `stream`, `episodes` and `evaluate` all run it, on every backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -24,10 +24,14 @@ class Stepper(Protocol):
     def step(self, actions: list[np.ndarray], t: int) -> Any:
         """Takes the actions' leaves. Gives the envs that now stand at the start of an episode, or None."""
 
+    def idle(self) -> Sequence[int]:
+        """The envs that still show their episode's last observation, and won't use the next action."""
+
 
 def run(envs: Stepper, actor: Actor, most_steps: int, meter: Meter, *, counts_progress: bool) -> int:
     """Steps until the envs have enough, and says how many steps that took."""
     act, step, observations = actor.act, envs.step, envs.tape.observations
+    actor.idle_envs = envs.idle
     only = observations[0] if len(observations) == 1 else None
     stepped = perf_counter()
     for t in range(most_steps):

@@ -125,6 +125,9 @@ class SimulatorSteps:
             self.has_enough = t + 1 - self._spent.max() >= self._wanted
         return restarted
 
+    def idle(self) -> list[int]:
+        return list(np.flatnonzero(self.resetting))
+
     def is_reset(self, steps: int) -> np.ndarray:
         """Which rows are no transitions."""
         ended = self.tape.flags[0, : steps - 1] | self.tape.flags[1, : steps - 1]

@@ -19,7 +19,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from nbrollout import checks, interrupts, transfer
-from nbrollout.errors import WorkerError, warn
+from nbrollout.errors import WarnOnce, WorkerError, warn
 from nbrollout.place import Task
 from nbrollout.runtime import backends, limits, local, reports
 from nbrollout.runtime.environ import EnvironWatcher
@@ -78,7 +78,7 @@ class Supervisor:
         self._encoded: dict[int, tuple[Task, Frames]] = {}
         self._turn = threading.RLock()
         self._ticked_at, self._ticked = 0.0, False
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
         self._owner = os.getpid()
         self._seats: list[Seat] = []
         self.monitor = Monitor(self._seats, self._watchdog, title=title, backend=backend, unit=unit)
@@ -189,9 +189,7 @@ class Supervisor:
             raise self._mourn(worker, tries)
         if reply.kind == Kind.RESULT:
             for text in reply.text.splitlines():
-                if text not in self._warned:
-                    self._warned.add(text)
-                    warn(text)
+                self._warn_once(text)
             return transfer.decode(reply.parts[0])
         if reply.kind == Kind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")

@@ -116,6 +116,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "_DictWrapper": tensors.reduce_proxy,
         "AutoTrackable": tensors.reduce_trackable,
     },
+    "torch": {"Generator": streams.reduce_torch_generator},
     "tf_keras": {"Model": layers.reduce_legacy_model},
     "keras": {
         "Layer": layers.reduce_operation,

@@ -102,12 +102,29 @@ class _Keras(_TensorFlow):
         generator.state.assign((seed.generate_state(2) >> 2).astype(generator.state.dtype))
 
 
+class _Torch:
+    def new(self, detail: Any) -> Any:
+        import torch
+
+        return torch.Generator(detail)
+
+    def seed(self, generator: Any, seed: np.random.SeedSequence) -> None:
+        generator.manual_seed(int(seed.generate_state(1)[0]))
+
+    def save(self, generator: Any) -> Any:
+        return generator.get_state().numpy()
+
+    def restore(self, generator: Any, state: Any) -> None:
+        generator.set_state(sys.modules["torch"].tensor(state))
+
+
 _KINDS: dict[str, _Kind] = {
     "bits": _Bits(),
     "state": _RandomState(),
     "python": _Python(),
     "tensorflow": _TensorFlow(),
     "keras": _Keras(),
+    "torch": _Torch(),
 }
 
 
@@ -231,3 +248,10 @@ def reduce_tensorflow_generator(walk: Walk, generator: Any) -> Reduction:
 
 def reduce_seed_generator(walk: Walk, generator: Any) -> Reduction:
     return _carried(walk, generator, "keras", (generator.name, generator._initial_seed))
+
+
+def reduce_torch_generator(walk: Walk, generator: Any) -> Reduction:
+    torch = sys.modules["torch"]
+    if generator is torch.default_generator:
+        return getattr, (torch, "default_generator")
+    return _carried(walk, generator, "torch", str(generator.device))

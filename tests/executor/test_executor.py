@@ -250,6 +250,7 @@ def test_dead_worker_fails_only_its_own_task_and_is_not_retried(make, tmp_path):
     assert (tmp_path / "tries").read_text() == "x"
 
 
+@pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 def test_worker_that_died_while_idle_fails_no_task(make):
     executor = make(1)
     pid = executor.submit(os.getpid).result()
@@ -323,6 +324,7 @@ def test_dropped_idle_executor_ends_its_workers():
     until(lambda: gone(pid))
 
 
+@pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 @pytest.mark.parametrize("where", ["body", "exit"])
 def test_interrupt_in_a_with_block_settles_every_future_and_ends_the_workers(where, tmp_path):
     interrupt_once_begun(tmp_path / "never")
@@ -335,6 +337,7 @@ def test_interrupt_in_a_with_block_settles_every_future_and_ends_the_workers(whe
     assert gone(executor.workers[0].pid)
 
 
+@pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 def test_interrupted_map_frees_its_workers_for_the_next_task(make, tmp_path):
     executor = make(1)
     interrupt_once_begun(tmp_path / "never")

@@ -40,7 +40,8 @@ def test_every_form_of_log_std_is_trained_under_normalize(keras, name, form):
 
     head = nbr.Gaussian if (name, form) == ("ppo", "number") else nbr.SquashedGaussian
     log_std = tf.Variable([0.0]) if form == "variable" else 0.0
-    policy = head(mlp(keras, 1 + (form == "network")), log_std, normalize=nbr.RunningNorm())
+    policy = head(mlp(keras, 2)) if form == "network" else head(mlp(keras), log_std)
+    policy.normalize, log_std = nbr.RunningNorm(), policy.log_std
     with pool_of(lambda: Echo(offset=1000.0), policy) as pool:
         if name == "ppo":
             history = learn.ppo(pool, total_steps=3000, **PPO)

@@ -40,3 +40,17 @@ def test_so_does_an_env_that_imports_torch_only_as_it_steps(torch, count):
     assert len(np.unique(expected)) == count
     with inline(Noisy, backend="spawn", num_workers=1) as pool:
         assert same(pool.episodes(count, seed=1).returns, expected)
+
+
+def test_a_generator_that_the_policy_carries_gets_a_stream_for_each_episode(torch):
+    generator = torch.Generator().manual_seed(0)
+
+    def policy(observations):
+        return torch.randint(2, (len(observations),), generator=generator).numpy()
+
+    expected = stories(inline("CartPole-v1", policy).episodes(6, seed=1))
+    with inline("CartPole-v1", policy, backend="spawn", num_envs=2, num_workers=2) as pool:
+        for _ in range(2):
+            assert same(stories(pool.episodes(6, seed=1)), expected)
+        actions = pool.collect(40).actions
+    assert (actions[:, 0] != actions[:, 1]).any()
