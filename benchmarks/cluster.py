@@ -17,8 +17,8 @@ import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, against_fastest, race, rate
 from nbrollout.runtime import backends
-from nbrollout.runtime.limits import cpus, show_bytes
-from nbrollout.runtime.seat import Worker
+from nbrollout.runtime.resources import cpus, show_bytes
+from nbrollout.runtime.worker_handle import WorkerHandle
 from tests.cluster.local_ray import NODE, local_cluster
 
 ENVS, STEPS = 64, 1024
@@ -96,7 +96,7 @@ class Call:
 
 
 def measure(env: Any, net: Any, workers: int, envs_each: int, steps: int, repeats: int) -> Call:
-    from nbrollout.runtime.ray_link import RayLink
+    from nbrollout.runtime.backends.ray.link import RayLink
 
     moved = {"send": 0, "received": 0}
 
@@ -113,7 +113,7 @@ def measure(env: Any, net: Any, workers: int, envs_each: int, steps: int, repeat
     with nbr.RolloutPool(env, policy, num_envs=workers * envs_each, num_workers=workers, backend="ray") as pool:
         pool.collect(steps)
         times = []
-        with counting(RayLink, "send"), counting(Worker, "received"):
+        with counting(RayLink, "send"), counting(WorkerHandle, "received"):
             for _ in range(repeats):
                 setups.nudge(net)
                 wall, cpu = time.perf_counter(), time.process_time()

@@ -15,7 +15,7 @@ import numpy as np
 import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, against_fastest, race, rate, seconds
-from nbrollout.runtime.limits import cpus
+from nbrollout.runtime.resources import cpus
 
 STEPS = 128
 PEERS = ["Sync", "Async", "EnvPool"]

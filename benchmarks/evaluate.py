@@ -11,7 +11,7 @@ import numpy as np
 import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, race, seconds
-from nbrollout.runtime.limits import cpus
+from nbrollout.runtime.resources import cpus
 
 CANDIDATES, STEPS = 100, 100
 

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from nbrollout.data.advantages import gae
+    from nbrollout.data.batch import Batch
+    from nbrollout.data.episodes import Episode, Episodes
+    from nbrollout.envs.factories import Batched
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
     from nbrollout.policy.callables import Unbatched
+    from nbrollout.policy.engines.numpy_mlp import NumpyMLP
     from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
-    from nbrollout.policy.mlp import NumpyMLP
-    from nbrollout.policy.norm import RunningNorm
-    from nbrollout.pool import RolloutPool
-    from nbrollout.rollout.advantages import gae
-    from nbrollout.rollout.batch import Batch
-    from nbrollout.rollout.episodes import Episode, Episodes
-    from nbrollout.rollout.sources import Batched
+    from nbrollout.policy.normalization import RunningNorm
+    from nbrollout.pool.pool import RolloutPool
     from nbrollout.runtime.backends import warm_up
-    from nbrollout.vector import ParallelVectorEnv, make_vec
+    from nbrollout.vector.gymnasium_env import ParallelVectorEnv, make_vec
 
 __all__ = [
     "Batch",
@@ -52,15 +52,15 @@ _HOMES = {
     "executor": ["Executor"],
     "policy.callables": ["Unbatched"],
     "policy.heads": ["Categorical", "Deterministic", "EpsilonGreedy", "Gaussian", "SquashedGaussian"],
-    "policy.mlp": ["NumpyMLP"],
-    "policy.norm": ["RunningNorm"],
-    "pool": ["RolloutPool"],
-    "rollout.advantages": ["gae"],
-    "rollout.batch": ["Batch"],
-    "rollout.episodes": ["Episode", "Episodes"],
-    "rollout.sources": ["Batched"],
+    "policy.engines.numpy_mlp": ["NumpyMLP"],
+    "policy.normalization": ["RunningNorm"],
+    "pool.pool": ["RolloutPool"],
+    "data.advantages": ["gae"],
+    "data.batch": ["Batch"],
+    "data.episodes": ["Episode", "Episodes"],
+    "envs.factories": ["Batched"],
     "runtime.backends": ["warm_up"],
-    "vector": ["ParallelVectorEnv", "make_vec"],
+    "vector.gymnasium_env": ["ParallelVectorEnv", "make_vec"],
 }
 
 
@@ -75,4 +75,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "learn", "__version__"]

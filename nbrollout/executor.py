@@ -8,14 +8,14 @@ from time import monotonic
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from nbrollout import checks, transfer
-from nbrollout.front import Front
+from nbrollout import serialization, validation
+from nbrollout.display.host import kernel_shell
+from nbrollout.owner import WorkerOwner
 from nbrollout.runtime import backends
-from nbrollout.runtime.dispatch import Dispatcher, Job
-from nbrollout.runtime.promise import Promise
-from nbrollout.runtime.seat import Brief
-from nbrollout.view.host import kernel_shell
-from nbrollout.worker import calls
+from nbrollout.runtime.executor_queue import Dispatcher, Job
+from nbrollout.runtime.task_future import TaskFuture
+from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.worker import executor_tasks
 
 __all__ = ["Executor"]
 
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _map_numbers = itertools.count()
 
 
-class Executor(Front, concurrent.futures.Executor):
+class Executor(WorkerOwner, concurrent.futures.Executor):
     """A `concurrent.futures.Executor` for functions defined in cells, with or without TensorFlow.
 
     >>> import nbrollout as nbr
@@ -42,8 +42,6 @@ class Executor(Front, concurrent.futures.Executor):
         gpu: Lets workers use the GPU, which is otherwise hidden from them.
     """
 
-    __module__ = "nbrollout"
-
     def __init__(
         self,
         max_workers: int | None = None,
@@ -56,14 +54,14 @@ class Executor(Front, concurrent.futures.Executor):
         gpu: bool = False,
     ) -> None:
         self._anchor, needs_tensorflow = None, False
-        self._setup: tuple[Brief, ...] = ()
+        self._setup: tuple[SyncTask, ...] = ()
         arguments = {"initargs": list(initargs)}
         if initializer is not None:
             _check_callable("initializer", initializer)
-            self._anchor = calls.anchor_for(initializer)
-            parcel = transfer.pack((self._anchor, initializer, arguments), "initializer")
-            self._setup = (Brief("initialized", True, calls.Initialize(parcel)),)
-            needs_tensorflow = parcel.needs_tensorflow
+            self._anchor = executor_tasks.anchor_for(initializer)
+            payload = serialization.pack((self._anchor, initializer, arguments), "initializer")
+            self._setup = (SyncTask("initialized", True, executor_tasks.Initialize(payload)),)
+            needs_tensorflow = payload.needs_tensorflow
         elif arguments["initargs"]:
             raise ValueError("initargs was given without an initializer to pass them to.")
         chosen = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
@@ -90,11 +88,13 @@ class Executor(Front, concurrent.futures.Executor):
         """
         _check_callable("The first argument of submit", fn)
         self._dispatcher.refuse_if_finishing()
-        parcel = transfer.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
+        payload = serialization.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
         environ = self._supervisor.environ.current()
-        job = Job(Promise(self._watch.tick), calls.Invoke(parcel), self._setup, parcel.needs_tensorflow, environ)
+        job = Job(
+            TaskFuture(self._watch.tick), executor_tasks.Invoke(payload), self._setup, payload.needs_tensorflow, environ
+        )
         self._dispatcher.add([job])
-        return job.promise
+        return job.future
 
     def map(
         self,
@@ -112,41 +112,50 @@ class Executor(Front, concurrent.futures.Executor):
             buffersize: How many chunks may be ahead of the caller. By default the iterables are read at once.
         """
         _check_callable("The first argument of map", fn)
-        chunksize = checks.count("chunksize", chunksize)
-        buffersize = None if buffersize is None else checks.count("buffersize", buffersize)
+        chunksize = validation.count("chunksize", chunksize)
+        buffersize = None if buffersize is None else validation.count("buffersize", buffersize)
         deadline = None if timeout is None else monotonic() + timeout
-        dispatcher, anchor, attend = self._dispatcher, self._anchor, self._watch.tick
+        dispatcher, anchor, check_in = self._dispatcher, self._anchor, self._watch.tick
         dispatcher.refuse_if_finishing()
-        function = transfer.pack((anchor, fn), "the task")
-        briefs = (*self._setup, Brief("function", next(_map_numbers), calls.Adopt(function)))
+        function = serialization.pack((anchor, fn), "the task")
+        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.Adopt(function)))
         items, environ = zip(*iterables), self._supervisor.environ.current()
-        promises: deque[Promise] = deque()
+        futures: deque[TaskFuture] = deque()
 
         def add(most: int | None) -> None:
             jobs = []
             for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
-                parcel = transfer.pack((anchor, {"items": chunk}), "the task")
-                needs_tensorflow = function.needs_tensorflow or parcel.needs_tensorflow
-                jobs.append(Job(Promise(attend), calls.Chunk(parcel), briefs, needs_tensorflow, environ, len(chunk)))
+                payload = serialization.pack((anchor, {"items": chunk}), "the task")
+                needs_tensorflow = function.needs_tensorflow or payload.needs_tensorflow
+                jobs.append(
+                    Job(
+                        TaskFuture(check_in),
+                        executor_tasks.Chunk(payload),
+                        sync_tasks,
+                        needs_tensorflow,
+                        environ,
+                        len(chunk),
+                    )
+                )
             if jobs:
-                promises.extend(job.promise for job in jobs)
+                futures.extend(job.future for job in jobs)
                 dispatcher.add(jobs)
 
         # While items are still to be read, the results keep this executor from being dropped and so shut down.
         def results(kept: Executor | None) -> Iterator[_T]:
             try:
-                while promises:
-                    chunk = promises[0].result(None if deadline is None else deadline - monotonic())
-                    promises.popleft()
+                while futures:
+                    chunk = futures[0].result(None if deadline is None else deadline - monotonic())
+                    futures.popleft()
                     if kept is not None:
                         add(1)
                     yield from chunk
             except KeyboardInterrupt:
-                dispatcher.abandon(promises)
+                dispatcher.abandon(futures)
                 raise
             finally:
-                for promise in promises:
-                    promise.cancel()
+                for future in futures:
+                    future.cancel()
 
         add(buffersize)
         return results(self if buffersize else None)

@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
-from nbrollout.lockstep import arguments, infos
-from nbrollout.lockstep.base import VectorFront
-from nbrollout.lockstep.engine import Outcome
-from nbrollout.lockstep.tasks import Verb, freeze
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
+from nbrollout.vector import arguments, infos
+from nbrollout.vector.base import VectorEnvBase
+from nbrollout.vector.core import StepBatch
+from nbrollout.vector.tasks import AttrOperation, freeze
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -34,7 +34,7 @@ _Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 _DEFERRED = ("stable_baselines3", "stable_baselines3.common.vec_env")
 
 
-class ParallelVecEnv(VectorFront, VecEnv):
+class ParallelVecEnv(VectorEnvBase, VecEnv):
     """Takes `SubprocVecEnv`'s arguments and gives its values, with several envs to a worker.
 
         env = make_vec_env("CartPole-v1", n_envs=8, vec_env_cls=ParallelVecEnv)
@@ -56,7 +56,7 @@ class ParallelVecEnv(VectorFront, VecEnv):
     ) -> None:
         arguments.check_start_method("start_method", start_method)
         self.waiting = self.closed = False
-        self._early: Outcome | None = None
+        self._early: StepBatch | None = None
         self.num_envs = len(env_fns := arguments.env_list(env_fns))
         deferred = {name: frozenset(vars(sys.modules[name])) for name in _DEFERRED}
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
@@ -106,24 +106,24 @@ class ParallelVecEnv(VectorFront, VecEnv):
         return [None] * self.num_envs
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._ask(Verb.HAS, attr_name, None))
+        return all(self._ask(AttrOperation.HAS, attr_name, None))
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
-        return self._ask(Verb.GET, attr_name, indices)
+        return self._ask(AttrOperation.GET, attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
         """Sets it on the outermost wrapper, as Stable-Baselines3 does. It outlasts the loss of a worker."""
-        self._ask(Verb.SET_OUTERMOST, attr_name, indices, (value,))
+        self._ask(AttrOperation.SET_OUTERMOST, attr_name, indices, (value,))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        return self._ask(Verb.CALL, method_name, indices, method_args, method_kwargs)
+        return self._ask(AttrOperation.CALL, method_name, indices, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: _Indices = None) -> list[bool]:
-        return self._ask(Verb.IS_WRAPPED, wrapper_class.__name__, indices, (wrapper_class,))
+        return self._ask(AttrOperation.IS_WRAPPED, wrapper_class.__name__, indices, (wrapper_class,))
 
-    def _ask(self, verb: Verb, name: str, indices: _Indices, args: Any = (), kwargs: Any = None) -> list[Any]:
+    def _ask(self, verb: AttrOperation, name: str, indices: _Indices, args: Any = (), kwargs: Any = None) -> list[Any]:
         self._collect_step()
         frozen = freeze((args, kwargs or {}), "the arguments")
         return self._engine.ask(verb, name, [(index, frozen) for index in arguments.indices(indices, self.num_envs)])
@@ -139,7 +139,7 @@ class ParallelVecEnv(VectorFront, VecEnv):
         self._refuse_if_closed()
         self.waiting, self._early = False, None
 
-    def _listed(self, outcome: Outcome) -> _Step:
+    def _listed(self, outcome: StepBatch) -> _Step:
         rows = infos.rows(outcome.infos, self.num_envs)
         for index, (observation, info) in outcome.finals.items():
             self.reset_infos[index], rows[index] = rows[index], {**info, "terminal_observation": observation}

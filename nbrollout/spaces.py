@@ -80,7 +80,7 @@ def _objects(values: Any, count: int, what: str) -> np.ndarray:
     return np.fromiter(map(copy.deepcopy, values), object, count)
 
 
-class Layout:
+class FlatSpace:
     def __init__(self, space: Any) -> None:
         self.space = space
         self.leaves = tuple(_leaves(space, ()))

@@ -11,7 +11,7 @@ from kernels import eventually, still_running
 
 import nbrollout as nbr
 from nbrollout import cli
-from nbrollout.commands import doctor
+from nbrollout.cli import doctor
 
 # As after a plain `pip install`: no extra can be imported, in the command or in its workers.
 NO_EXTRAS = """

@@ -1,5 +1,7 @@
 import ast
+import collections
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,16 +11,18 @@ import nbrollout
 ROOT = Path(nbrollout.__file__).parent
 # A part may import from its own row only where that makes no cycle, and from any row below.
 LAYERS = [
-    {"__main__", "cli", "commands", "learn"},
-    {"pool", "vector", "sb3", "executor"},
-    {"driver", "lockstep", "front", "leftovers"},
-    {"view"},
+    {"__main__", "cli", "learn"},
+    {"sb3", "executor"},
+    {"pool", "vector"},
+    {"owner", "notebook_cleanup"},
+    {"display.dashboard", "display.observer", "display.progress", "display.text", "display.learning_curve"},
     {"runtime"},
     {"worker"},
     {"rollout"},
-    {"policy"},
-    {"transfer", "show"},
-    {"spaces", "place", "checks", "errors", "system", "interrupts"},
+    {"data"},
+    {"policy", "envs"},
+    {"serialization", "display"},
+    {"spaces", "task", "validation", "errors", "platform"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -40,18 +44,22 @@ def files():
     return found
 
 
+def part_of(name):
+    longer = ".".join(name.split(".")[:2])
+    return longer if longer in DEPTH else name.split(".")[0]
+
+
 def imports():
     found = {}
     for name, others in files().items():
-        part = name.split(".")[0]
-        found.setdefault(part, set()).update({other.split(".")[0] for other in others} - {part})
+        found.setdefault(part_of(name), set()).update(set(map(part_of, others)) - {part_of(name)})
     return found
 
 
 def test_no_file_imports_itself_by_way_of_others():
     found = files()
     found["learn"].clear()  # A learner imports from its package what a copy of it in a cell would.
-    assert "policy.differentiable" in found["policy.heads"]
+    assert "policy.tf_heads" in found["policy.heads"]
     assert len(list(graphlib.TopologicalSorter(found).static_order())) == len(found)
 
 
@@ -63,9 +71,33 @@ def test_imports_run_downward_with_no_cycle():
 
 def test_the_runtime_knows_nothing_of_reinforcement_learning():
     found = imports()
-    assert not (found["runtime"] | found["worker"]) & {"rollout", "policy", "spaces"}
+    assert not (found["runtime"] | found["worker"]) & {"rollout", "policy", "envs", "data", "spaces"}
 
 
 def test_naming_everything_imports_neither_tensorflow_nor_widgets():
     code = "import sys; from nbrollout import *; print({'tensorflow', 'keras', 'ipywidgets'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def trees():
+    return {path.relative_to(ROOT): ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.rglob("*.py")}
+
+
+def classes(tree):
+    return [node for node in tree.body if isinstance(node, ast.ClassDef)]
+
+
+def test_a_class_name_has_one_meaning():
+    counts = collections.Counter(node.name.lstrip("_") for tree in trees().values() for node in classes(tree))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_every_module_and_class_says_what_it_is_and_every_module_where_it_runs():
+    missing = []
+    for path, tree in trees().items():
+        missing += [f"{path}: {node.name}" for node in classes(tree) if not ast.get_docstring(node)]
+        if not re.search(
+            r"notebook|worker|command", (ast.get_docstring(tree) or "").partition("\n\n")[0], re.IGNORECASE
+        ):
+            missing.append(str(path))
+    assert missing == []

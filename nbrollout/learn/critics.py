@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.policy.signature import input_name
-from nbrollout.policy.weights import require_tensorflow_backend
-from nbrollout.spaces import Layout, Leaf
+from nbrollout.policy.engines.tf_inputs import input_name
+from nbrollout.policy.networks import require_tensorflow_backend
+from nbrollout.spaces import FlatSpace, Leaf
 
 _SMALLEST_IMAGE = 36
 """Anything less would leave nothing after the three convolutions."""
@@ -31,7 +31,7 @@ def make_critic(
     import keras
 
     require_tensorflow_backend()
-    rng, layout = np.random.default_rng(seed), Layout(pool.observation_space)
+    rng, flat_space = np.random.default_rng(seed), FlatSpace(pool.observation_space)
     is_normalized = getattr(pool.policy, "normalize", None) is not None
 
     def seeded() -> dict[str, Any]:
@@ -52,9 +52,9 @@ def make_critic(
                 x = keras.layers.Conv2D(filters, size, stride, activation="relu", **seeded())(x)
         return x if len(x.shape) == 2 else keras.layers.Reshape((math.prod(x.shape[1:]),))(x)
 
-    leaves = [leaf for leaf in layout.leaves if not leaf.is_ragged]
+    leaves = [leaf for leaf in flat_space.leaves if not leaf.is_ragged]
     if not leaves:
-        raise ValueError(f"A critic can't take {layout.space}, which has no fixed shape.")
+        raise ValueError(f"A critic can't take {flat_space.space}, which has no fixed shape.")
     names = list(map(input_name, leaves))
     inputs = [keras.Input(e.shape, name=name if names.count(name) == 1 else None) for e, name in zip(leaves, names)]
     parts = list(map(features, leaves, inputs))
@@ -68,9 +68,9 @@ def make_critic(
         parts.append((keras.layers.Reshape(low.shape)(actions) - (high + low) / 2) / ((high - low) / 2))
         # `compile_steps` gives a part of no fixed shape as rows of no numbers.
         fixed = iter(inputs)
-        every = [keras.Input((0,)) if leaf.is_ragged else next(fixed) for leaf in layout.leaves]
-        parts += [each for each, leaf in zip(every, layout.leaves) if leaf.is_ragged]
-        argument = [layout.nest(every), actions]
+        every = [keras.Input((0,)) if leaf.is_ragged else next(fixed) for leaf in flat_space.leaves]
+        parts += [each for each, leaf in zip(every, flat_space.leaves) if leaf.is_ragged]
+        argument = [flat_space.nest(every), actions]
     x = parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
     for size in hidden:
         x = keras.layers.Dense(size, activation, **seeded())(x)

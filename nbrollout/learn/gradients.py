@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.policy.mlp import NumpyMLP
-from nbrollout.policy.plan import read_log_std
-from nbrollout.policy.weights import trainable_weights
+from nbrollout.policy.engines.numpy_mlp import NumpyMLP
+from nbrollout.policy.head_config import read_log_std
+from nbrollout.policy.networks import trainable_weights
 
 
 def trainable_variables(policy: Any, *networks: Any) -> list[Any]:
@@ -16,12 +16,12 @@ def trainable_variables(policy: Any, *networks: Any) -> list[Any]:
     """
     import keras
 
-    from nbrollout.policy import differentiable
+    from nbrollout.policy import tf_heads
 
     if any(isinstance(each, NumpyMLP) for each in networks):
         raise TypeError("The critic is a NumpyMLP, which gives no gradients. Use a Keras model, or leave it out.")
     found = [weight for net in (policy.net, *networks) for weight in trainable_weights(net)]
-    if differentiable.reads_log_std(policy):
+    if tf_heads.reads_log_std(policy):
         if not hasattr(policy.log_std, "assign"):
             start = np.resize(read_log_std(policy.log_std), policy.action_space.shape)
             policy.log_std = keras.Variable(start, dtype="float32", name="log_std")

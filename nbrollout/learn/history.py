@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.rollout.tables import dataframe
-from nbrollout.view.curve import curve_html
+from nbrollout.data.dataframes import dataframe
+from nbrollout.display.learning_curve import curve_html
 
 
 class Ending(StrEnum):
@@ -27,8 +27,6 @@ class History(Sequence[dict[str, float]]):
     Attributes:
         ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
     """
-
-    __module__ = "nbrollout.learn"
 
     def __init__(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit

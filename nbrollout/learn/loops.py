@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from nbrollout import interrupts
-from nbrollout.policy import differentiable
+from nbrollout.platform import interrupts
+from nbrollout.policy import tf_heads
 
 T = TypeVar("T")
-Step = Callable[[Any], dict[str, Any]]
+GradientStep = Callable[[Any], dict[str, Any]]
 
 _SECONDS_PER_CALL = 0.25
 """TensorFlow doesn't notice an interrupt during a call, so a long update is made in calls of about this length."""
@@ -31,7 +31,7 @@ _CLEARLY_SLOWER = 1.25
 _each = tf.nest.map_structure
 
 
-def choose_loop(step: Step, data: Any, rows: np.ndarray, *, try_xla: bool) -> "StepLoop":
+def choose_loop(step: GradientStep, data: Any, rows: np.ndarray, *, try_xla: bool) -> "StepLoop":
     """The loop for this step, after timing it on copies of its variables where there is a choice."""
     if not try_xla:
         return StepLoop(step, data, rows.shape[1], uses_xla=False)
@@ -52,7 +52,7 @@ def choose_loop(step: Step, data: Any, rows: np.ndarray, *, try_xla: bool) -> "S
 class StepLoop:
     """One graph that runs `step` for any span of minibatches of one size."""
 
-    def __init__(self, step: Step, data: Any, size: int, *, uses_xla: bool) -> None:
+    def __init__(self, step: GradientStep, data: Any, size: int, *, uses_xla: bool) -> None:
         self.uses_xla = uses_xla
         self._seconds_per_step = math.inf
         self._lengths = 0, 0
@@ -70,7 +70,7 @@ class StepLoop:
             return tf.while_loop(lambda at, _: at < stop, body, (start, sums), parallel_iterations=1)[1]
 
         with interrupts.never_lost():
-            with differentiable.watching() as self.is_outdated:
+            with tf_heads.watching() as self.is_outdated:
                 traced = tf.function(step, jit_compile=uses_xla, autograph=False).get_concrete_function(specs(size))
             self._zeros = dict.fromkeys(traced.structured_outputs, tf.zeros(()))
             index, indices = tf.TensorSpec((), tf.int32), tf.TensorSpec((None, size), tf.int32)

@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 import nbrollout as nbr
-from nbrollout import checks
+from nbrollout import validation
+from nbrollout.display.learning_curve import LiveCurve
 from nbrollout.learn.history import Ending, History
 from nbrollout.learn.settings import CHECKS
-from nbrollout.policy.plan import read_log_std
-from nbrollout.policy.weights import require_tensorflow_backend
-from nbrollout.view.curve import LiveCurve
+from nbrollout.policy.head_config import read_log_std
+from nbrollout.policy.networks import require_tensorflow_backend
 
 _LEAST_RECENT_EPISODES = 20
 _PAUSE = 0.25
@@ -36,8 +36,6 @@ class Run:
         rng: a NumPy generator for all of the learner's own draws.
         done: how much of `total` has been recorded.
     """
-
-    __module__ = "nbrollout.learn"
 
     def __init__(
         self,
@@ -63,12 +61,14 @@ class Run:
         if not len(weights := pool.policy.get_flat()):
             raise ValueError(f"The policy's network has no trainable weights, so {name} has nothing to train.")
         # With the weights in it, a second run that carries on from the first doesn't repeat its draws.
-        entropy = [pool.seed, zlib.crc32(weights.tobytes())] if seed is None else checks.count("seed", seed, least=0)
+        entropy = (
+            [pool.seed, zlib.crc32(weights.tobytes())] if seed is None else validation.count("seed", seed, least=0)
+        )
         self.rng = np.random.default_rng(entropy)
         self.history, self.done = History(name, unit), 0
-        self._total = checks.count("total_steps" if unit == "steps" else unit, total)
+        self._total = validation.count("total_steps" if unit == "steps" else unit, total)
         self._pool, self._callback = pool, callback
-        self._max_seconds = checks.seconds("max_seconds", max_seconds) or math.inf
+        self._max_seconds = validation.seconds("max_seconds", max_seconds) or math.inf
         self._began = time.monotonic()
         self._recent: deque[float] = deque(maxlen=max(_LEAST_RECENT_EPISODES, pool.num_envs))
         self._episodes, self._due = 0, 0.0

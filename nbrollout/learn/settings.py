@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nbrollout import checks
+from nbrollout import validation
 
 
 def _positive(name: str, value: Any, most: float = float("inf")) -> None:
-    if checks.number(name, value, least=0, most=most) == 0:
+    if validation.number(name, value, least=0, most=most) == 0:
         raise ValueError(f"{name} must be more than 0.")
 
 
@@ -29,15 +29,15 @@ def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
 
 
 _KINDS: dict[Callable[[str, Any], Any], str] = {
-    checks.count: "generations total_steps episodes epochs batch_size minibatch_size buffer_size",
-    _optional(partial(checks.count, least=0)): "learning_starts",
-    partial(checks.count, least=2, most=100_000): "population",
-    _optional(checks.count): "max_steps",
+    validation.count: "generations total_steps episodes epochs batch_size minibatch_size buffer_size",
+    _optional(partial(validation.count, least=0)): "learning_starts",
+    partial(validation.count, least=2, most=100_000): "population",
+    _optional(validation.count): "max_steps",
     _positive: "init_std learning_rate clip_range max_grad_norm updates_per_step",
     partial(_positive, most=1): "elite_fraction tau",
-    partial(checks.number, least=0): "extra_std entropy_coef value_coef",
-    partial(checks.number, least=0, most=1): "gamma lam",
-    _optional(checks.number): "target_entropy",
+    partial(validation.number, least=0): "extra_std entropy_coef value_coef",
+    partial(validation.number, least=0, most=1): "gamma lam",
+    _optional(validation.number): "target_entropy",
     _optional(_critics): "critics",
 }
 CHECKS = {name: check for check, names in _KINDS.items() for name in names.split()}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.policy.engine import Network
+from nbrollout.policy.engines.base import Network
+from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.noise import Draw, Noise
-from nbrollout.policy.plan import Plan
-from nbrollout.spaces import Layout, leaves_of, map_nested
+from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _NOISE_BLOCK = 512
 _CRITIC_BYTES = 1 << 19
@@ -19,12 +19,12 @@ _CRITIC_BYTES = 1 << 19
 class Actor:
     """`state` is a recurrent policy's, one row per env, as it stands before the next step."""
 
-    def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int) -> None:
-        self.actions = layout.empty(most_steps, len(noises))
+    def __init__(self, flat_space: FlatSpace, noises: Sequence[Noise], most_steps: int) -> None:
+        self.actions = flat_space.empty(most_steps, len(noises))
         self.state: list[np.ndarray] = []
         self.idle_envs: Callable[[], Sequence[int]] = list
         """Gives the envs whose episode is over and whose next action won't be used."""
-        self._layout, self._noises, self._most_steps = layout, noises, most_steps
+        self._flat_space, self._noises, self._most_steps = flat_space, noises, most_steps
         self._noise = np.empty((0, 0, 0))
         self._drawn = 0
 
@@ -56,7 +56,7 @@ class Actor:
 
 class RandomActor(Actor):
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
-        space = self._layout.space
+        space = self._flat_space.space
         if type(space) is spaces.Discrete or (type(space) is spaces.Box and _has_finite_width(space)):
             if t == self._drawn:
                 self._fill_block(space)
@@ -65,7 +65,7 @@ class RandomActor(Actor):
             if noise.kept is None:
                 noise.kept = copy.deepcopy(space)
                 noise.kept.seed(int(noise.rng.integers(2**31)))
-            for record, part in zip(self.actions, self._layout.fit(noise.kept.sample(), "a sampled action")):
+            for record, part in zip(self.actions, self._flat_space.fit(noise.kept.sample(), "a sampled action")):
                 record[t, env] = part
         return [copy.deepcopy(record[t]) for record in self.actions]
 
@@ -86,27 +86,27 @@ def _has_finite_width(space: spaces.Box) -> bool:
 class HeadActor(Actor):
     def __init__(
         self,
-        layout: Layout,
+        flat_space: FlatSpace,
         noises: Sequence[Noise],
         most_steps: int,
         *,
-        plan: Plan,
+        config: HeadConfig,
         network: Network,
         critic: Network | None,
         state: list[np.ndarray],
         deterministic: bool,
     ) -> None:
-        super().__init__(layout, noises, most_steps)
+        super().__init__(flat_space, noises, most_steps)
         self.state = state
-        self._plan, self._sampler, self._network, self._critic = plan, plan.sampler, network, critic
-        self._is_noisy = not deterministic and plan.sampler.noise_width > 0
-        self._floor = -np.inf if plan.sampler.ruled_out is None else plan.sampler.ruled_out
+        self._config, self._sampler, self._network, self._critic = config, config.sampler, network, critic
+        self._is_noisy = not deterministic and config.sampler.noise_width > 0
+        self._floor = -np.inf if config.sampler.ruled_out is None else config.sampler.ruled_out
         self._outputs: list[np.ndarray] = []
         self._states_before: list[list[np.ndarray]] = []
         self._states_after: list[list[np.ndarray]] = []
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
-        if self._plan.scalings:
+        if self._config.scalings:
             observations = self._scaled(observations)
         if self.state:
             outputs = self._network(observations + self.state)
@@ -151,7 +151,7 @@ class HeadActor(Actor):
     def restart(self, envs: Any) -> None:
         if self.state:
             self.state = [part.copy() for part in self.state]
-            for part, initial in zip(self.state, leaves_of(self._plan.state)):
+            for part, initial in zip(self.state, leaves_of(self._config.state)):
                 part[envs] = initial
 
     def extras(self, steps: int) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class HeadActor(Actor):
             extras["log_probs"] = log_probs.astype(np.float32).reshape(steps, envs)
         if self.state:
             parts = iter([np.stack(each) for each in zip(*self._states_before)])
-            extras["state"] = map_nested(lambda _: next(parts), self._plan.state)
+            extras["state"] = map_nested(lambda _: next(parts), self._config.state)
         return extras
 
     def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
@@ -176,18 +176,18 @@ class HeadActor(Actor):
         if self._critic is None:
             return {}
         envs = len(self._noises)
-        if self._plan.critic_reads_state:
+        if self._config.critic_reads_state:
             successors = [finals.patched(part[1:], number) for number, part in enumerate(observations)]
-            values = self._judge([_merged(part[:-1]) for part in observations], self._states_before)
-            following = self._judge([_merged(part) for part in successors], self._states_after)
+            values = self._critic_values([_merged(part[:-1]) for part in observations], self._states_before)
+            following = self._critic_values([_merged(part) for part in successors], self._states_after)
             return {"values": values.reshape(steps, envs), "next_values": following.reshape(steps, envs)}
-        values = self._judge([_merged(part) for part in observations]).reshape(steps + 1, envs)
+        values = self._critic_values([_merged(part) for part in observations]).reshape(steps + 1, envs)
         following = values[1:].copy()
         if len(finals.steps):
-            following[finals.steps, finals.envs] = self._judge(finals.observations)
+            following[finals.steps, finals.envs] = self._critic_values(finals.observations)
         return {"values": values[:-1], "next_values": following}
 
-    def _judge(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
+    def _critic_values(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
         """In batches of one size, because an engine pays to change it."""
         assert self._critic is not None
         state = [np.concatenate(each) for each in zip(*states)]
@@ -204,7 +204,7 @@ class HeadActor(Actor):
         return values
 
     def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:
-        scalings = self._plan.scalings
+        scalings = self._config.scalings
         return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
 
 

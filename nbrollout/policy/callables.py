@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.place import Meter
 from nbrollout.policy.actors import Actor
+from nbrollout.policy.networks import FOR_TORCH, is_torch_module
 from nbrollout.policy.noise import Noise
-from nbrollout.policy.weights import FOR_TORCH, is_torch_module
-from nbrollout.spaces import Layout, map_nested
+from nbrollout.spaces import FlatSpace, map_nested
+from nbrollout.task import WorkerStats
 
 ADVICE = (
     "The policy is called with a batch: the observations of several envs, one row each. "
@@ -26,8 +26,6 @@ class Unbatched:
     nbr.Unbatched(lambda observation: int(observation[2] > 0))
     """
 
-    __module__ = "nbrollout"
-
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn):
             raise TypeError(f"Unbatched takes a function of one observation, not {fn!r:.80}.")
@@ -37,18 +35,18 @@ class Unbatched:
         return f"Unbatched({getattr(self.fn, '__name__', self.fn)})"
 
 
-class Function:
+class FunctionPolicy:
     """A user's policy as a function from the observations' leaves to the actions' leaves and the extras."""
 
-    def __init__(self, policy: Any, observations: Layout, actions: Layout, meter: Meter) -> None:
+    def __init__(self, policy: Any, observations: FlatSpace, actions: FlatSpace, stats: WorkerStats) -> None:
         self._is_batched = not isinstance(policy, Unbatched)
         self._call = policy if self._is_batched else policy.fn
-        self._observations, self._actions, self._meter = observations, actions, meter
+        self._observations, self._actions, self._stats = observations, actions, stats
         self._is_new = True
         if hasattr(self._call, "get_concrete_function") and not any(leaf.is_ragged for leaf in observations.leaves):
-            from nbrollout.policy import tf_engine
+            from nbrollout.policy.engines import tf_worker
 
-            self._call = tf_engine.with_fixed_signature(self._call, observations, meter, batched=self._is_batched)
+            self._call = tf_worker.with_fixed_signature(self._call, observations, stats, batched=self._is_batched)
 
     def __call__(self, leaves: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Any]]:
         leaves = [copy.deepcopy(leaf) if leaf.dtype.hasobject else leaf.copy() for leaf in leaves]
@@ -79,7 +77,7 @@ class Function:
         count = len(leaves[0])
         actions, extras = self._actions.empty(count), []
         for env in range(count):
-            self._meter.beat += 1
+            self._stats.heartbeat += 1
             action, own = self._split(self._call(self._observations.nest([leaf[env] for leaf in leaves])))
             for record, part in zip(actions, self._actions.fit(action, "The policy's action")):
                 record[env] = part
@@ -150,8 +148,10 @@ def stacked(extras: Sequence[dict[str, Any]], join: Callable[[Any], Any] = np.st
 
 
 class CallableActor(Actor):
-    def __init__(self, layout: Layout, noises: Sequence[Noise], most_steps: int, *, function: Function) -> None:
-        super().__init__(layout, noises, most_steps)
+    def __init__(
+        self, flat_space: FlatSpace, noises: Sequence[Noise], most_steps: int, *, function: FunctionPolicy
+    ) -> None:
+        super().__init__(flat_space, noises, most_steps)
         self._function = function
         self._extras: list[dict[str, Any]] = []
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.policy import plan
-from nbrollout.policy.norm import RunningNorm
-from nbrollout.policy.sampling import Sampler
-from nbrollout.policy.weights import assign, checked_network, trainable_weights
+from nbrollout.policy import head_config
+from nbrollout.policy.networks import assign, checked_network, trainable_weights
+from nbrollout.policy.normalization import RunningNorm
+from nbrollout.policy.samplers import Sampler
 
 
 class Head:
@@ -29,9 +29,9 @@ class Head:
 
     def value(self, observations: Any, state: Any = None) -> Any:
         """The critic's values as a differentiable tensor, for raw observations with any leading axes."""
-        from nbrollout.policy import differentiable
+        from nbrollout.policy import tf_heads
 
-        return differentiable.value(self, observations, state)
+        return tf_heads.value(self, observations, state)
 
     def get_flat(self) -> np.ndarray:
         """The network's trainable weights, raveled in order: one row of `evaluate`'s candidates."""
@@ -53,7 +53,7 @@ class Head:
             assign(weights, parts)
             raise
 
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         """The arithmetic that workers are to run, with the head's settings as they are now."""
         raise NotImplementedError
 
@@ -67,7 +67,7 @@ class Head:
         return f"{type(self).__name__}({self.net!r})"
 
 
-class _Stochastic(Head):
+class _StochasticHead(Head):
     """These methods take raw observations with any leading axes, and work in a `GradientTape` and a `tf.function`.
 
     A recurrent head also takes each row's `state`, which is `batch.extras["state"]`.
@@ -75,9 +75,9 @@ class _Stochastic(Head):
 
     def distribution(self, observations: Any, state: Any = None) -> Any:
         """One pass of the network, with `log_prob(actions)`, `entropy()` and, for Gaussians, `sample(noise)`."""
-        from nbrollout.policy import differentiable
+        from nbrollout.policy import tf_heads
 
-        return differentiable.distribution(self, observations, state)
+        return tf_heads.distribution(self, observations, state)
 
     def log_prob(self, observations: Any, actions: Any, state: Any = None) -> Any:
         """What `extras["log_probs"]` would be under the present weights, as a differentiable tensor."""
@@ -88,14 +88,12 @@ class _Stochastic(Head):
         return self.distribution(observations, state).entropy()
 
 
-class Categorical(_Stochastic):
+class Categorical(_StochasticHead):
     """Samples Discrete actions from logits. For MultiDiscrete, the network gives each part's logits in turn.
 
     The output counts as probabilities if the network ends in softmax, masked or not, or if `from_logits` is False.
     An action whose logit is -inf, or whose probability is 0, is never taken.
     """
-
-    __module__ = "nbrollout"
 
     def __init__(
         self,
@@ -111,15 +109,15 @@ class Categorical(_Stochastic):
             raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
         self.from_logits = from_logits
 
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         return fit.categorical(self.from_logits)
 
 
-class _Normal(_Stochastic):
+class _GaussianHead(_StochasticHead):
     def __init__(
         self,
         net: Any,
-        log_std: Any = plan.DEFAULT_LOG_STD,
+        log_std: Any = head_config.DEFAULT_LOG_STD,
         *,
         critic: Any = None,
         state: Any = None,
@@ -127,51 +125,43 @@ class _Normal(_Stochastic):
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         self.log_std = log_std
-        plan.read_log_std(log_std)
+        head_config.read_log_std(log_std)
 
 
-class Gaussian(_Normal):
+class Gaussian(_GaussianHead):
     """Samples Box actions around the network's mean. The env gets them clipped to its bounds.
 
     `log_std` is a number, an array or a variable. The network may give its own instead: as a second output, or as
     the second half of one that is twice as wide as the action.
     """
 
-    __module__ = "nbrollout"
-
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         return fit.gaussian(self.log_std, squashed=False)
 
 
-class SquashedGaussian(_Normal):
+class SquashedGaussian(_GaussianHead):
     """A `Gaussian` whose samples go through tanh and are then stretched to the Box's bounds."""
 
-    __module__ = "nbrollout"
-
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         return fit.gaussian(self.log_std, squashed=True)
 
 
-class EpsilonGreedy(_Stochastic):
+class EpsilonGreedy(_StochasticHead):
     """Takes the action with the highest value; or, with probability `epsilon`, any whose value isn't -inf."""
-
-    __module__ = "nbrollout"
 
     def __init__(
         self, net: Any, epsilon: float, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         self.epsilon = epsilon
-        plan.read_epsilon(epsilon)
+        head_config.read_epsilon(epsilon)
 
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         return fit.epsilon_greedy(self.epsilon)
 
 
 class Deterministic(Head):
     """Takes the best-scoring discrete action, or takes the network's output as the action."""
 
-    __module__ = "nbrollout"
-
-    def _sampler(self, fit: plan.Fit) -> Sampler:
+    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
         return fit.deterministic()

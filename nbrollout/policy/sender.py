@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout import checks, transfer
+from nbrollout import serialization, validation
 from nbrollout.errors import WarnOnce
-from nbrollout.policy import heads, norm
+from nbrollout.policy import heads, normalization
 from nbrollout.policy.callables import Unbatched
-from nbrollout.policy.holder import PolicyUpdate
-from nbrollout.policy.mlp import NumpyMLP
-from nbrollout.policy.networks import Architecture, NetworkSender, NetworkVersion
-from nbrollout.policy.plan import Fit, Output, Plan, initial_state
-from nbrollout.policy.weights import checked_network, is_network
-from nbrollout.spaces import Layout, leaves_of
+from nbrollout.policy.engines.numpy_mlp import NumpyMLP
+from nbrollout.policy.head_config import HeadConfig, NetworkOutput, SamplerFactory, initial_state
+from nbrollout.policy.network_sender import Architecture, NetworkSender, NetworkVersion
+from nbrollout.policy.networks import checked_network, is_network
+from nbrollout.policy.receiver import PolicyUpdate
+from nbrollout.spaces import FlatSpace, leaves_of
 
 _BATCHES_PER_CHECK = 64
 
@@ -40,24 +40,24 @@ def as_policy(policy: Any) -> Any:
 class PolicyVersion:
     number: int
     engine: str
-    plan: Plan | None = None
+    config: HeadConfig | None = None
     actor: NetworkVersion | None = None
     critic: NetworkVersion | None = None
-    function: transfer.Snapshot | None = None
+    function: serialization.Snapshot | None = None
 
     @property
     def needs_tensorflow(self) -> bool:
         return self.engine == "tensorflow"
 
     @property
-    def is_steady(self) -> bool:
+    def is_batch_invariant(self) -> bool:
         """Whether a row's action is sure to be the same in any batch, and in any worker."""
         return self.function is None and not self.needs_tensorflow
 
     def since(self, older: "PolicyVersion | None") -> PolicyUpdate:
         known = older or PolicyVersion(0, "")
         return PolicyUpdate(
-            self.plan,
+            self.config,
             self.actor.since(known.actor) if self.actor else None,
             self.critic.since(known.critic) if self.critic else None,
             has_critic=self.critic is not None,
@@ -68,9 +68,9 @@ class PolicyVersion:
 
 class PolicySender:
     def __init__(self, engine: str) -> None:
-        self._engine = checks.choice("engine", engine, ("auto", "litert", "tensorflow"))
+        self._engine = validation.choice("engine", engine, ("auto", "litert", "tensorflow"))
         self._actor, self._critic = NetworkSender("The network", engine), NetworkSender("The critic", engine)
-        self._functions = transfer.Sender("policy")
+        self._functions = serialization.Sender("policy")
         self._latest: tuple[bytes, PolicyVersion] | None = None
         self._numbers = itertools.count()
         self._net: Any = lambda: None
@@ -89,11 +89,11 @@ class PolicySender:
             self._actor.begin_converting(policy.net)
             self._critic.begin_converting(policy.critic)
 
-    def snapshot(self, policy: Any, observations: Layout, actions: Layout) -> PolicyVersion:
+    def snapshot(self, policy: Any, observations: FlatSpace, actions: FlatSpace) -> PolicyVersion:
         """The same object as last time, if nothing has changed."""
         self._refuse_wrong_engine(policy)
         settings, latest = self._latest or (b"", PolicyVersion(0, ""))
-        parts: dict[str, Any] = dict.fromkeys(("plan", "actor", "critic", "function"))
+        parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function"))
         engines = set()
         if isinstance(policy, heads.Head):
             parts |= self._head(policy, observations, actions)
@@ -103,24 +103,24 @@ class PolicySender:
             is_same = latest.function is not None and function.since(latest.function) is None
             parts["function"] = latest.function if is_same else function
             engines = {"tensorflow"} if function.needs_tensorflow else set()
-        now = pickle.dumps(parts["plan"])
+        now = pickle.dumps(parts["config"])
         if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
             engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
             self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)
         assert self._latest is not None
         return self._latest[1]
 
-    def check_engine(self, observations: Any, state: Any, layout: Layout) -> None:
+    def check_engine(self, observations: Any, state: Any, flat_space: FlatSpace) -> None:
         """Now and then, compares LiteRT with TensorFlow on a few of a batch's own observations."""
         self._batches += 1
         is_due = self._batches.bit_count() == 1 or self._batches % _BATCHES_PER_CHECK == 0
         if not is_due or self._latest is None or (version := self._latest[1]).engine != "litert":
             return
-        assert version.plan is not None
-        parts = [layout._part(observations, leaf, "observations") for leaf in layout.leaves]
-        parts += [] if version.plan.state is None or state is None else leaves_of(state)
+        assert version.config is not None
+        parts = [flat_space._part(observations, leaf, "observations") for leaf in flat_space.leaves]
+        parts += [] if version.config.state is None or state is None else leaves_of(state)
         rows = _telling_rows(parts)
-        for at, scaling in enumerate(version.plan.scalings or ()):
+        for at, scaling in enumerate(version.config.scalings or ()):
             rows[at] = scaling(rows[at])
         for sender, network in ((self._actor, version.actor), (self._critic, version.critic)):
             if network is not None:
@@ -136,7 +136,7 @@ class PolicySender:
                 "in a head such as nbr.Categorical(net)."
             )
 
-    def _head(self, head: heads.Head, observations: Layout, actions: Layout) -> dict[str, Any]:
+    def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
         state = initial_state(head.state)
         net = checked_network("net", head.net)
         actor = self._actor.snapshot(net, observations, state, is_critic=False)
@@ -144,7 +144,7 @@ class PolicySender:
         names = actor.architecture.traced and actor.architecture.traced.names
         if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
             raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
-        fit = Fit(type(head).__name__, outputs, actions)
+        fit = SamplerFactory(type(head).__name__, outputs, actions)
         sampler = head._sampler(fit)
         critic = None
         if head.critic is not None:
@@ -157,9 +157,9 @@ class PolicySender:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
         head.observation_space, head.action_space = observations.space, actions.space
         reads_state = critic is not None and critic.architecture.reads_state
-        scalings = norm.scalings(head.normalize, observations)
-        settings = Plan(sampler, scalings, state, 0 if state is None else self._actor_id, reads_state)
-        return {"plan": settings, "actor": actor, "critic": critic}
+        scalings = normalization.scalings(head.normalize, observations)
+        settings = HeadConfig(sampler, scalings, state, 0 if state is None else self._actor_id, reads_state)
+        return {"config": settings, "actor": actor, "critic": critic}
 
 
 def _telling_rows(parts: list[np.ndarray]) -> list[np.ndarray]:
@@ -172,7 +172,7 @@ def _telling_rows(parts: list[np.ndarray]) -> list[np.ndarray]:
     return [part[sorted(chosen)] for part in parts]
 
 
-def _without_state(architecture: Architecture, state: Any) -> list[Output]:
+def _without_state(architecture: Architecture, state: Any) -> list[NetworkOutput]:
     outputs = list(architecture.outputs)
     if state is None:
         return outputs

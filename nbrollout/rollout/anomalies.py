@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.spaces import Layout
+from nbrollout.spaces import FlatSpace
 
 
 def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
@@ -20,9 +20,9 @@ def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
     }
 
 
-def in_observations(layout: Layout, parts: Sequence[np.ndarray], envs: Any) -> dict[str, str]:
+def in_observations(flat_space: FlatSpace, parts: Sequence[np.ndarray], envs: Any) -> dict[str, str]:
     """Likewise for leaves of shape `[steps, envs, ...]`. A Box's bounds aren't checked: real envs exceed them."""
-    for leaf, part in zip(layout.leaves, parts):
+    for leaf, part in zip(flat_space.leaves, parts):
         if leaf.is_discrete and (outside := leaf.outside(part)).any():
             at = tuple(np.argwhere(outside)[0])
             return {

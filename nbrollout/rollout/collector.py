@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.place import Blame
+from nbrollout.envs import seeding
+from nbrollout.envs.batched import BatchedEnvStepper
+from nbrollout.envs.group import shares, user_code
+from nbrollout.envs.infos import InfoColumns, VectorInfos
+from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.actors import Actor
 from nbrollout.policy.noise import Noise
-from nbrollout.rollout import loop, seeding
-from nbrollout.rollout.group import blamed, shares
-from nbrollout.rollout.infos import Columns, VectorInfos
-from nbrollout.rollout.lanes import Lane, Lanes
-from nbrollout.rollout.seeding import Use
-from nbrollout.rollout.simulator import SimulatorSteps
-from nbrollout.rollout.site import Site
-from nbrollout.rollout.tape import Finals, Outcomes, Piece, Tape
+from nbrollout.rollout import loop
+from nbrollout.rollout.buffer import EndedEpisodes, FinalObservations, Fragment, RolloutBuffer
+from nbrollout.rollout.serial import EnvEpisode, SerialEnvStepper
+from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.spaces import map_nested
+from nbrollout.task import UserCodeError
 
 _QUICKLY_FINISHED_ROWS = 8192
 _ENVS_IN_CACHE, _STEPS_WORTH_A_TURN = 40, 16
@@ -25,7 +26,7 @@ _MORE_THAN_ANY_RESTARTS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Course:
+class ResetState:
     """Where the notebook takes the envs to be. A worker that was on another course starts new episodes."""
 
     seed: int
@@ -36,11 +37,11 @@ class Course:
 
 
 class Collector:
-    def __init__(self, site: Site) -> None:
-        self._site, self._meter, self._count = site, site.place.meter, len(site.setup.indices)
-        self._layout = site.layouts[0]
-        self._course: Course | None = None
-        self._current = self._layout.empty(self._count)
+    def __init__(self, worker: PoolWorkerState) -> None:
+        self._worker, self._stats, self._count = worker, worker.context.stats, len(worker.setup.indices)
+        self._flat_space = worker.flat_spaces[0]
+        self._reset_state: ResetState | None = None
+        self._current = self._flat_space.empty(self._count)
         self._first = np.ones(self._count, bool)
         self._noises: list[Noise] = []
         self._noise_kind: Any = None
@@ -52,28 +53,30 @@ class Collector:
         self._has_new_envs = True
         self._remakes += 1
 
-    def follow(self, course: Course) -> None:
-        if course == self._course and not self._has_new_envs:
+    def follow(self, reset_state: ResetState) -> None:
+        if reset_state == self._reset_state and not self._has_new_envs:
             return
-        site, place, before = self._site, self._site.place, self._course
+        worker, context, before = self._worker, self._worker.context, self._reset_state
         seeds: list[Any] = [None] * self._count
-        if is_new_seed := before is None or before.seedings != course.seedings:
+        if is_new_seed := before is None or before.seedings != reset_state.seedings:
             self._remakes = 0
         if is_new_seed or self._has_new_envs:
-            salt = place.restarts - course.restarts[place.index] + self._remakes * _MORE_THAN_ANY_RESTARTS
-            indices = site.setup.indices
-            seeds = [seeding.env_seed(course.seed, index, salt) for index in indices]
+            salt = context.restarts - reset_state.restarts[context.index] + self._remakes * _MORE_THAN_ANY_RESTARTS
+            indices = worker.setup.indices
+            seeds = [seeding.env_seed(reset_state.seed, index, salt) for index in indices]
             self._prepare(seeds[0])
-            self._noises = [Noise(seeding.sequence(course.seed, Use.NOISE, index, salt)) for index in indices]
-            site.group.globals.seed(seeding.sequence(course.seed, Use.GLOBALS, place.index, salt))
-            site.policy_streams.reseed(seeding.sequence(course.seed, Use.POLICY_GENERATORS, place.index, salt))
-            for index, member in site.group.members.items():
-                member.streams.reseed(seeding.sequence(course.seed, Use.ENV_GENERATORS, index, salt))
+            self._noises = [Noise(seeding.sequence(reset_state.seed, SeedUse.NOISE, index, salt)) for index in indices]
+            worker.group.globals.seed(seeding.sequence(reset_state.seed, SeedUse.GLOBALS, context.index, salt))
+            worker.policy_rngs.reseed(
+                seeding.sequence(reset_state.seed, SeedUse.POLICY_GENERATORS, context.index, salt)
+            )
+            for index, entry in worker.group.entries.items():
+                entry.rngs.reseed(seeding.sequence(reset_state.seed, SeedUse.ENV_GENERATORS, index, salt))
         self._begin(seeds)
-        self._course, self._state, self._has_new_envs = course, (None, []), False
+        self._reset_state, self._state, self._has_new_envs = reset_state, (None, []), False
         self._first = np.ones(self._count, bool)
 
-    def collect(self, steps: int) -> list[Piece]:
+    def collect(self, steps: int) -> list[Fragment]:
         raise NotImplementedError
 
     def _prepare(self, seed: int) -> None:
@@ -82,12 +85,18 @@ class Collector:
     def _begin(self, seeds: list[Any]) -> None:
         raise NotImplementedError
 
-    def _run(self, envs: loop.Stepper, most_steps: int, span: slice) -> tuple[int, Actor, Finals, dict[str, Any]]:
+    def _run(
+        self, envs: loop.EnvStepper, most_steps: int, span: slice
+    ) -> tuple[int, Actor, FinalObservations, dict[str, Any]]:
         """`envs` are that span of this worker's."""
-        policy, tape = self._site.policy, envs.tape
-        plan, initial = policy.plan, policy.initial_state(1)
-        owner = plan and plan.actor_id, [part.shape for part in initial]
-        kind = plan and (type(plan.sampler), plan.sampler.noise_width, getattr(plan.sampler, "from_logits", None))
+        policy, buffer = self._worker.policy, envs.buffer
+        config, initial = policy.config, policy.initial_state(1)
+        owner = config and config.actor_id, [part.shape for part in initial]
+        kind = config and (
+            type(config.sampler),
+            config.sampler.noise_width,
+            getattr(config.sampler, "from_logits", None),
+        )
         if kind != self._noise_kind:
             self._noise_kind = kind
             for noise in self._noises:
@@ -97,16 +106,16 @@ class Collector:
         state = [part[span].copy() for part in self._state[1]]
         with _blamed_on_the_policy("as it was loaded"):
             actor = policy.actor(self._noises[span], most_steps, state, with_critic=True)
-        steps = loop.run(envs, actor, most_steps, self._meter, counts_progress=True)
-        for kept, part in zip([*self._current, *self._state[1]], [*tape.row(steps), *actor.state]):
+        steps = loop.run(envs, actor, most_steps, self._stats, counts_progress=True)
+        for kept, part in zip([*self._current, *self._state[1]], [*buffer.row(steps), *actor.state]):
             kept[span] = part
-        finals = tape.finals()
-        is_long = steps * tape.envs > _QUICKLY_FINISHED_ROWS or tape.observations[0].nbytes > 1 << 22
+        finals = buffer.finals()
+        is_long = steps * buffer.envs > _QUICKLY_FINISHED_ROWS or buffer.observations[0].nbytes > 1 << 22
         with (
-            self._meter.patient() if is_long else contextlib.nullcontext(),
+            self._stats.slow_section() if is_long else contextlib.nullcontext(),
             _blamed_on_the_policy("after the last step"),
         ):
-            observations = [record[: steps + 1] for record in tape.observations]
+            observations = [record[: steps + 1] for record in buffer.observations]
             return steps, actor, finals, actor.extras(steps) | actor.values(observations, finals, steps)
 
     def _mark_first(self, flags: np.ndarray, span: slice) -> None:
@@ -120,77 +129,79 @@ def _blamed_on_the_policy(when: str) -> Any:
     try:
         yield
     except Exception as error:
-        raise Blame("the policy", when) from error
+        raise UserCodeError("the policy", when) from error
 
 
-class LaneCollector(Collector):
+class SerialCollector(Collector):
     def _begin(self, seeds: list[Any]) -> None:
-        self._lanes = [Lane(member.env, index) for index, member in self._site.group.members.items()]
+        self._lanes = [EnvEpisode(entry.env, index) for index, entry in self._worker.group.entries.items()]
         for at, (lane, seed) in enumerate(zip(self._lanes, seeds)):
-            self._meter.beat += 1
+            self._stats.heartbeat += 1
             if seed is not None:
                 seeding.seed_spaces(lane.env, seed)
-            for record, part in zip(self._current, lane.begin(self._layout, seed)):
+            for record, part in zip(self._current, lane.begin(self._flat_space, seed)):
                 record[at] = part
 
-    def collect(self, steps: int) -> list[Piece]:
+    def collect(self, steps: int) -> list[Fragment]:
         """Hundreds of envs don't fit in the CPU's cache, so they take all their steps a few dozen at a time."""
-        may_split = self._site.policy.is_steady and steps >= _STEPS_WORTH_A_TURN
+        may_split = self._worker.policy.is_batch_invariant and steps >= _STEPS_WORTH_A_TURN
         turns = shares(self._count, -(-self._count // _ENVS_IN_CACHE) if may_split else 1)
-        return [self._piece(steps, slice(turn.start, turn.stop)) for turn in turns]
+        return [self._fragment(steps, slice(turn.start, turn.stop)) for turn in turns]
 
-    def _piece(self, steps: int, span: slice) -> Piece:
-        tape = Tape(self._layout, steps, [part[span] for part in self._current])
-        lanes = Lanes(self._lanes[span], tape, self._site.layouts, self._meter, carries_on=True)
+    def _fragment(self, steps: int, span: slice) -> Fragment:
+        buffer = RolloutBuffer(self._flat_space, steps, [part[span] for part in self._current])
+        lanes = SerialEnvStepper(self._lanes[span], buffer, self._worker.flat_spaces, self._stats, autoreset=True)
         _, actor, finals, extras = self._run(lanes, steps, span)
-        self._mark_first(tape.flags, span)
+        self._mark_first(buffer.flags, span)
         ended = np.array(lanes.outcomes, np.float64).reshape(-1, 4).T
-        outcomes = Outcomes(finals.steps, finals.envs, ended[2], ended[3].astype(np.int64))
-        infos = Columns.of(lanes.info_positions, lanes.infos)
-        return Piece(tape.observations, finals, actor.actions, lanes.finish(steps), tape.flags, extras, infos, outcomes)
+        outcomes = EndedEpisodes(finals.steps, finals.envs, ended[2], ended[3].astype(np.int64))
+        infos = InfoColumns.of(lanes.info_positions, lanes.infos)
+        return Fragment(
+            buffer.observations, finals, actor.actions, lanes.finish(steps), buffer.flags, extras, infos, outcomes
+        )
 
 
-class SimulatorCollector(Collector):
+class BatchedCollector(Collector):
     """Envs that spend steps on resets fall behind the others, whose surplus is discarded."""
 
     _is_used = False
 
     @property
     def _simulator(self) -> Any:
-        return next(iter(self._site.group.members.values())).env
+        return next(iter(self._worker.group.entries.values())).env
 
     def _prepare(self, seed: int) -> None:
-        setup = self._site.setup
+        setup = self._worker.setup
         is_as_made = not self._is_used and seed == seeding.env_seed(setup.seed, setup.indices[0], 0)
         if self._simulator.takes_seed and not is_as_made:
-            self._site.make_simulator(seed)
+            self._worker.make_simulator(seed)
         self._is_used = True
 
     def _begin(self, seeds: list[Any]) -> None:
-        with blamed(self._site.setup.indices[0], "in reset"):
+        with user_code(self._worker.setup.indices[0], "in reset"):
             observations, _ = self._simulator.reset(seed=seeds[0])
-            parts = self._layout.fit(observations, "The simulator's observations", (self._count,))
+            parts = self._flat_space.fit(observations, "The simulator's observations", (self._count,))
         self._current = [part.copy() for part in parts]
         self._resetting = np.zeros(self._count, bool)
         self._totals, self._lengths = np.zeros(self._count), np.zeros(self._count)
 
-    def collect(self, steps: int) -> list[Piece]:
-        return [self._piece(steps)]
+    def collect(self, steps: int) -> list[Fragment]:
+        return [self._fragment(steps)]
 
-    def _piece(self, steps: int) -> Piece:
-        site, most_steps = self._site, 2 * steps + 1
-        tape = Tape(self._layout, most_steps, self._current)
-        envs = SimulatorSteps(
+    def _fragment(self, steps: int) -> Fragment:
+        worker, most_steps = self._worker, 2 * steps + 1
+        buffer = RolloutBuffer(self._flat_space, most_steps, self._current)
+        envs = BatchedEnvStepper(
             self._simulator,
-            tape,
-            site.layouts,
-            self._meter,
-            indices=site.setup.indices,
+            buffer,
+            worker.flat_spaces,
+            self._stats,
+            indices=worker.setup.indices,
             wanted=steps,
             resetting=self._resetting,
         )
         taken, actor, finals, extras = self._run(envs, most_steps, slice(None))
-        self._meter.steps -= (taken - steps) * self._count
+        self._stats.steps -= (taken - steps) * self._count
         self._resetting = envs.resetting
         is_real, columns = ~envs.is_reset(taken), np.arange(self._count)
         chosen = np.argsort(~is_real, axis=0, kind="stable")[:steps]
@@ -200,25 +211,25 @@ class SimulatorCollector(Collector):
         def delivered(record: np.ndarray) -> np.ndarray:
             return record[chosen, columns]
 
-        flags = np.stack([delivered(each) for each in tape.flags])
+        flags = np.stack([delivered(each) for each in buffer.flags])
         self._mark_first(flags, slice(None))
         self._first = self._first | (chosen[-1] < taken - 1)
         ends = when, who = np.divmod(np.flatnonzero(flags[0] | flags[1]), self._count)
         if not len(finals.steps):
-            finals = Finals(when, who, [record[chosen[ends] + 1, who] for record in tape.observations])
+            finals = FinalObservations(when, who, [record[chosen[ends] + 1, who] for record in buffer.observations])
         with_successor = np.concatenate([chosen, chosen[-1:] + 1])
-        ended = (tape.flags[0, :taken] | tape.flags[1, :taken]) & is_real
+        ended = (buffer.flags[0, :taken] | buffer.flags[1, :taken]) & is_real
         returns, self._totals = _sums_at_ends(np.where(is_real, envs.rewards[:taken], 0), ended, self._totals)
         lengths, self._lengths = _sums_at_ends(is_real, ended, self._lengths)
-        return Piece(
-            [record[with_successor, columns] for record in tape.observations],
+        return Fragment(
+            [record[with_successor, columns] for record in buffer.observations],
             finals,
             list(map(delivered, actor.actions)),
             delivered(envs.rewards),
             flags,
             map_nested(delivered, extras),
             VectorInfos(envs.infos, chosen),
-            Outcomes(when, who, delivered(returns)[ends], delivered(lengths)[ends].astype(np.int64)),
+            EndedEpisodes(when, who, delivered(returns)[ends], delivered(lengths)[ends].astype(np.int64)),
         )
 
 

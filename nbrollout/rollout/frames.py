@@ -18,7 +18,7 @@ _OVERSHOOT = 0.1
 _SLICE_BYTES = 1 << 14
 
 
-class Filmed:
+class FrameRecorder:
     """Keeps a frame for every observation. `reserve` is told each one's raw and compressed size, and may refuse."""
 
     def __init__(self, env: Any, reserve: Callable[[int, int], None]) -> None:
@@ -39,7 +39,9 @@ class Filmed:
     def finish(self) -> Any:
         """Gives what turns into the array of all frames when it is sent."""
         self._compressed += self._compressor.flush()
-        return _Film(np.frombuffer(self._compressed, np.uint8), (self._count, *self._shape), self._overexposed)
+        return _CompressedFrames(
+            np.frombuffer(self._compressed, np.uint8), (self._count, *self._shape), self._overexposed
+        )
 
     def discard(self) -> None:
         self._compressed = bytearray()
@@ -49,9 +51,9 @@ class Filmed:
         shape = (*frame.shape[:2], 3)
         if self._shape not in ((), shape):
             raise ValueError(f"render() gave a frame of shape {shape} after one of {self._shape}. Keep to one size.")
-        piece = self._compressor.compress(np.ascontiguousarray(np.broadcast_to(frame, shape)).data)
-        self._reserve(math.prod(shape), len(piece))
-        self._compressed += piece
+        fragment = self._compressor.compress(np.ascontiguousarray(np.broadcast_to(frame, shape)).data)
+        self._reserve(math.prod(shape), len(fragment))
+        self._compressed += fragment
         self._shape, self._count = shape, self._count + 1
         return result
 
@@ -74,7 +76,7 @@ class Filmed:
 
 
 @dataclass(frozen=True)
-class _Film:
+class _CompressedFrames:
     """Frames that travelled raw would take their memory twice, in the worker and in the notebook."""
 
     compressed: np.ndarray
@@ -89,9 +91,9 @@ class _Film:
 def _decompressed(compressed: np.ndarray, shape: tuple[int, ...], overexposed: int) -> np.ndarray:
     frames, decompressor, filled = np.empty(shape, np.uint8), zlib.decompressobj(), 0
     for start in range(0, len(compressed), _SLICE_BYTES):
-        piece = np.frombuffer(decompressor.decompress(compressed[start : start + _SLICE_BYTES].data), np.uint8)
-        frames.reshape(-1)[filled : filled + len(piece)] = piece
-        filled += len(piece)
+        fragment = np.frombuffer(decompressor.decompress(compressed[start : start + _SLICE_BYTES].data), np.uint8)
+        frames.reshape(-1)[filled : filled + len(fragment)] = fragment
+        filled += len(fragment)
     for frame in frames[:overexposed]:
         frame[...] = frame > 127
     return frames

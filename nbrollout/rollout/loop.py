@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.place import Blame, Meter
 from nbrollout.policy.actors import Actor
-from nbrollout.rollout.tape import Tape
-from nbrollout.spaces import Layout
+from nbrollout.rollout.buffer import RolloutBuffer
+from nbrollout.spaces import FlatSpace
+from nbrollout.task import UserCodeError, WorkerStats
 
 
-class Stepper(Protocol):
+class EnvStepper(Protocol):
     """Envs that are stepped together, and write what they give on a tape."""
 
-    tape: Tape
+    buffer: RolloutBuffer
     running: int
     """How many envs the next step will move."""
     has_enough: bool
@@ -28,36 +28,36 @@ class Stepper(Protocol):
         """The envs that still show their episode's last observation, and won't use the next action."""
 
 
-def run(envs: Stepper, actor: Actor, most_steps: int, meter: Meter, *, counts_progress: bool) -> int:
+def run(envs: EnvStepper, actor: Actor, most_steps: int, stats: WorkerStats, *, counts_progress: bool) -> int:
     """Steps until the envs have enough, and says how many steps that took."""
-    act, step, observations = actor.act, envs.step, envs.tape.observations
+    act, step, observations = actor.act, envs.step, envs.buffer.observations
     actor.idle_envs = envs.idle
     only = observations[0] if len(observations) == 1 else None
     stepped = perf_counter()
     for t in range(most_steps):
-        meter.beat += 1
+        stats.heartbeat += 1
         try:
             actions = act([only[t]] if only is not None else [record[t] for record in observations], t)
         except (Exception, SystemExit) as error:
-            raise Blame("the policy", f"at step {t}" if counts_progress else "during an episode") from error
+            raise UserCodeError("the policy", f"at step {t}" if counts_progress else "during an episode") from error
         acted = perf_counter()
-        meter.policy_seconds += acted - stepped
+        stats.policy_seconds += acted - stepped
         running = envs.running
         if (restarted := step(actions, t)) is not None:
             actor.restart(restarted)
         stepped = perf_counter()
-        meter.env_seconds += stepped - acted
-        meter.steps += running
+        stats.env_seconds += stepped - acted
+        stats.steps += running
         if counts_progress:
-            meter.done += running
+            stats.done += running
         if envs.has_enough:
             return t + 1
     return most_steps
 
 
-def for_the_env(layout: Layout) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+def for_the_env(flat_space: FlatSpace) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Makes the function that gives actions the space's types, and clips them to its bounds."""
-    rules = [_rule(leaf.space, leaf.dtype) for leaf in layout.leaves]
+    rules = [_rule(leaf.space, leaf.dtype) for leaf in flat_space.leaves]
     return lambda actions: [rule(part) for rule, part in zip(rules, actions)]
 
 

@@ -11,58 +11,58 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from nbrollout import transfer
+from nbrollout import serialization
+from nbrollout.envs import running_statistics
+from nbrollout.envs.changes import EnvChange
+from nbrollout.envs.group import holder_of, user_code
 from nbrollout.errors import TransferError
-from nbrollout.place import Blame, Place, Sharing
-from nbrollout.policy.holder import PolicyUpdate
-from nbrollout.rollout import statistics
-from nbrollout.rollout.changes import Change
-from nbrollout.rollout.collector import Course, LaneCollector, SimulatorCollector
-from nbrollout.rollout.group import blamed, holder_of
-from nbrollout.rollout.player import Player, Rules
-from nbrollout.rollout.site import Setup, Site
-from nbrollout.rollout.tape import Piece
-from nbrollout.rollout.updater import Updater
+from nbrollout.policy.receiver import PolicyUpdate
+from nbrollout.rollout.buffer import Fragment
+from nbrollout.rollout.change_applier import ChangeApplier
+from nbrollout.rollout.collector import BatchedCollector, ResetState, SerialCollector
+from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
+from nbrollout.rollout.worker_state import PoolWorkerSetup, PoolWorkerState
+from nbrollout.task import Isolation, UserCodeError, WorkerContext
 
 
 @dataclass(frozen=True)
-class Open:
-    setup: Setup
-    recipes: Mapping[int, transfer.Parcel]
+class CreatePoolWorker:
+    setup: PoolWorkerSetup
+    env_factories: Mapping[int, serialization.Payload]
     imports: tuple[str, ...]
     """Made now, while the notebook is busy converting."""
 
-    def run(self, place: Place) -> None:
-        if place.service is not None:
-            place.service.close()
-        place.service = site = Site(place, self.setup, self.recipes)
-        with site.working(), place.meter.patient():
-            site.open()
+    def run(self, context: WorkerContext) -> None:
+        if context.state is not None:
+            context.state.close()
+        context.state = worker = PoolWorkerState(context, self.setup, self.env_factories)
+        with worker.working(), context.stats.slow_section():
+            worker.open()
             for module in self.imports:
                 with contextlib.suppress(ImportError):  # The notebook meets it too, and picks another engine.
                     importlib.import_module(module)
-        site.collector = (SimulatorCollector if self.setup.is_batched else LaneCollector)(site)
-        site.player, site.updater = Player(site), Updater(site)
+        worker.collector = (BatchedCollector if self.setup.is_batched else SerialCollector)(worker)
+        worker.player, worker.updater = EpisodeRunner(worker), ChangeApplier(worker)
 
 
 @dataclass(frozen=True)
-class Describe:
+class DescribePoolEnvs:
     """Gives each env's spaces, the wrappers that keep running statistics, and whether seeds work."""
 
-    def run(self, place: Place) -> tuple[list[tuple[gym.Space, gym.Space]], set[tuple[str, bool]], bool]:
-        site: Site = place.service
-        keepers = statistics.keepers(member.env for member in site.group.members.values())
-        simulators = [member.env for member in site.group.members.values() if site.setup.is_batched]
-        return site.spaces(), keepers, all(each.takes_seed or not each.ignores_seeds for each in simulators)
+    def run(self, context: WorkerContext) -> tuple[list[tuple[gym.Space, gym.Space]], set[tuple[str, bool]], bool]:
+        worker: PoolWorkerState = context.state
+        keepers = running_statistics.keepers(entry.env for entry in worker.group.entries.values())
+        simulators = [entry.env for entry in worker.group.entries.values() if worker.setup.is_batched]
+        return worker.spaces(), keepers, all(each.takes_seed or not each.ignores_seeds for each in simulators)
 
 
 @dataclass(frozen=True)
-class AddRecipe:
+class AddEnvFactory:
     kind: int
-    recipe: transfer.Parcel
+    env_factory: serialization.Payload
 
-    def run(self, place: Place) -> None:
-        place.service.recipes[self.kind] = self.recipe
+    def run(self, context: WorkerContext) -> None:
+        context.state.env_factories[self.kind] = self.env_factory
 
 
 @dataclass(frozen=True)
@@ -70,108 +70,108 @@ class LoadPolicy:
     update: PolicyUpdate
     is_new: bool
 
-    def run(self, place: Place) -> None:
-        site: Site = place.service
+    def run(self, context: WorkerContext) -> None:
+        worker: PoolWorkerState = context.state
         began = perf_counter()
         try:
-            with site.working(), place.meter.patient() if self.update.is_heavy else contextlib.nullcontext():
+            with worker.working(), context.stats.slow_section() if self.update.is_heavy else contextlib.nullcontext():
                 if self.is_new:
-                    self._probe(site)
-                site.policy.apply(self.update)
+                    self._probe(worker)
+                worker.policy.apply(self.update)
                 if self.is_new:
-                    site.policy.load()
+                    worker.policy.load()
         except TransferError:
             raise
         except Exception as error:
-            raise Blame("the policy", "as it was loaded") from error
-        place.meter.transfer_seconds += perf_counter() - began
+            raise UserCodeError("the policy", "as it was loaded") from error
+        context.stats.transfer_seconds += perf_counter() - began
 
-    def _probe(self, site: Site) -> None:
-        may_mute = site.place.sharing is not Sharing.CONCURRENT
-        with site.group.globals.borrowed(), contextlib.ExitStack() as muted:
+    def _probe(self, worker: PoolWorkerState) -> None:
+        may_mute = worker.context.isolation is not Isolation.THREAD
+        with worker.group.globals.borrowed(), contextlib.ExitStack() as muted:
             if may_mute:
                 muted.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            site.policy.probe(self.update, len(site.setup.indices))
+            worker.policy.probe(self.update, len(worker.setup.indices))
 
 
 @dataclass(frozen=True)
-class Nothing:
+class SyncOnly:
     """Is sent for the sake of the briefing that goes before it."""
 
-    def run(self, place: Place) -> None:
+    def run(self, context: WorkerContext) -> None:
         pass
 
 
 @dataclass(frozen=True)
 class FollowChanges:
-    """Has the arguments of `Updater.follow`."""
+    """Has the arguments of `ChangeApplier.follow`."""
 
     numbers: tuple[int, ...]
-    new: tuple[Change, ...]
+    new: tuple[EnvChange, ...]
     accepted: int
 
-    def run(self, place: Place) -> None:
-        with place.service.working():
-            place.service.updater.follow(self.numbers, self.new, self.accepted)
+    def run(self, context: WorkerContext) -> None:
+        with context.state.working():
+            context.state.updater.follow(self.numbers, self.new, self.accepted)
 
 
 @dataclass(frozen=True)
 class FinishChange:
-    def run(self, place: Place) -> list[Any]:
-        return place.service.updater.finish()
+    def run(self, context: WorkerContext) -> list[Any]:
+        return context.state.updater.finish()
 
 
 @dataclass(frozen=True)
-class Reach:
+class GetOrCall:
     """Reads an attribute of each live env; or calls it, given `arguments`."""
 
     name: str
-    arguments: transfer.Parcel | None = None
+    arguments: serialization.Payload | None = None
 
-    def run(self, place: Place) -> list[Any]:
-        site: Site = place.service
-        envs, found = site.live_envs(), {}
-        with site.working():
+    def run(self, context: WorkerContext) -> list[Any]:
+        worker: PoolWorkerState = context.state
+        envs, found = worker.live_envs(), {}
+        with worker.working():
             for index, env in envs:
-                place.meter.beat += 1
+                context.stats.heartbeat += 1
                 if id(env) not in found:
-                    with blamed(index, f"in {self.name}"):
-                        found[id(env)] = self._of(holder_of(env, self.name), place)
+                    with user_code(index, f"in {self.name}"):
+                        found[id(env)] = self._of(holder_of(env, self.name), context)
         return [found[id(env)] for _, env in envs]
 
-    def _of(self, holder: Any, place: Place) -> Any:
+    def _of(self, holder: Any, context: WorkerContext) -> Any:
         value = getattr(holder, self.name)
         if self.arguments is None or not callable(value):
             return value
-        with place.meter.patient() if self.arguments.needs_tensorflow else contextlib.nullcontext():
+        with context.stats.slow_section() if self.arguments.needs_tensorflow else contextlib.nullcontext():
             args, kwargs = self.arguments.open(refill=False)
         return value(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Collect:
-    course: Course
+    reset_state: ResetState
     steps: int
     """With none, the envs only start the course."""
 
-    def run(self, place: Place) -> list[Piece]:
-        site: Site = place.service
-        with site.working():
-            site.collector.follow(self.course)
-            return site.collector.collect(self.steps) if self.steps else []
+    def run(self, context: WorkerContext) -> list[Fragment]:
+        worker: PoolWorkerState = context.state
+        with worker.working():
+            worker.collector.follow(self.reset_state)
+            return worker.collector.collect(self.steps) if self.steps else []
 
 
 @dataclass(frozen=True)
-class Play:
+class RunEpisodes:
     """Gives the results, the seconds that they took, and warnings about the data by topic."""
 
-    rules: Rules
+    rules: EpisodeOptions
     jobs: range
     candidates: np.ndarray | None
 
-    def run(self, place: Place) -> tuple[list[Any], float, dict[str, str]]:
-        site: Site = place.service
+    def run(self, context: WorkerContext) -> tuple[list[Any], float, dict[str, str]]:
+        worker: PoolWorkerState = context.state
         began = perf_counter()
-        with site.working():
-            results = site.player.play(self.rules, self.jobs, self.candidates)
-        return results, perf_counter() - began, site.player.anomalies
+        with worker.working():
+            results = worker.player.play(self.rules, self.jobs, self.candidates)
+        return results, perf_counter() - began, worker.player.anomalies

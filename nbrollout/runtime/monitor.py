@@ -11,20 +11,20 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from nbrollout.runtime import backends, limits
-from nbrollout.runtime.gauge import Gauge
-from nbrollout.runtime.seat import Seat, Worker
-from nbrollout.runtime.status import Call, Report, Sample, State, TimeSpent, WorkerStatus
-from nbrollout.runtime.transcript import Transcript
+from nbrollout.runtime import backends, resources
+from nbrollout.runtime.output_log import OutputLog
+from nbrollout.runtime.process_usage import ProcessUsage
+from nbrollout.runtime.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.runtime.watchdog import Watchdog
-from nbrollout.worker.messages import PULSE_SECONDS
+from nbrollout.runtime.worker_handle import WorkerHandle, WorkerSlot
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 _MOST_SAMPLES = 300
 _ACTIVE_SECONDS = 1.0
 
 
 @dataclasses.dataclass
-class Progress:
+class CallProgress:
     """The call under way. `done` counts finished requests; the workers' own counts are added to it."""
 
     number: int
@@ -38,26 +38,26 @@ class Progress:
 class Monitor:
     """Refers to no pool, so a dashboard that holds it keeps no process alive."""
 
-    def __init__(self, seats: list[Seat], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
-        self.transcript = Transcript()
+    def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
+        self.output_log = OutputLog()
         self.engine: str | None = None
         self.last_error: str | None = None
-        self.progress: Progress | None = None
+        self.progress: CallProgress | None = None
         self.worked_at = monotonic()
         self.closed = False
-        self._seats, self._watchdog = seats, watchdog
+        self._slots, self._watchdog = slots, watchdog
         self._title, self._backend, self._unit = title, backend, unit
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
         self._spacing = 0.25
         self._returns: deque[tuple[float, int]] = deque(maxlen=100_000)
         self._trails: dict[int, deque[tuple[float, int, float]]] = {}
-        self._kernel, self._kernel_bytes = Gauge(os.getpid()), 0
-        self._cpus, self._memory = limits.cpus(), limits.memory()
+        self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
+        self._cpus, self._memory = resources.cpus(), resources.memory()
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._resting = False
         self._thread = threading.Thread(target=self._watch, name="nbrollout_monitor", daemon=True)
-        limits.count_in(self.local_bytes)
+        resources.count_in(self.local_bytes)
 
     def start(self) -> None:
         self._thread.start()
@@ -84,7 +84,7 @@ class Monitor:
             self._returns.append((float(sum(returns)), len(returns)))
 
     def workers(self) -> tuple[WorkerStatus, ...]:
-        return tuple(self._status(seat) for seat in self._seats)
+        return tuple(self._status(slot) for slot in self._slots)
 
     def history(self) -> list[dict[str, Any]]:
         """A row per worker and sample."""
@@ -97,13 +97,13 @@ class Monitor:
                 rows.append({"time": sample.time, "worker": fields.pop("index"), **fields, **spent, **shared})
         return rows
 
-    def report(self) -> Report:
+    def report(self) -> StatusReport:
         call = None
         if (p := self.progress) is not None:
-            under_way = sum(seat.worker.counters.done for seat in self._seats if seat.worker.busy)
+            under_way = sum(slot.worker.counters.done for slot in self._slots if slot.worker.busy)
             done = min(p.done + under_way, p.total or sys.maxsize)
-            call = Call(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
-        return Report(
+            call = CallStatus(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
+        return StatusReport(
             title=self._title,
             backend=self._backend,
             engine=self.engine,
@@ -114,33 +114,33 @@ class Monitor:
             kernel_bytes=self._kernel_bytes,
             memory_limit=self._memory.limit,
             memory_limit_source=self._memory.source,
-            output=tuple(self.transcript.recent.copy()),
+            output=tuple(self.output_log.recent.copy()),
             last_error=self.last_error,
             call=call,
             active=self._active(),
             closed=self.closed,
         )
 
-    def measure(self, worker: Worker) -> None:
+    def measure(self, worker: WorkerHandle) -> None:
         if worker.link is not None and worker.how_ended is None:
             worker.usage = worker.link.poll()
 
     def _active(self) -> bool:
         if self.closed:
             return False
-        return any(seat.worker.busy for seat in self._seats) or monotonic() - self.worked_at < _ACTIVE_SECONDS
+        return any(slot.worker.busy for slot in self._slots) or monotonic() - self.worked_at < _ACTIVE_SECONDS
 
     def _watch(self) -> None:
         looked = monotonic()
         while not self.closed:
-            workers = [seat.worker for seat in self._seats]
+            workers = [slot.worker for slot in self._slots]
             if any(worker.busy for worker in workers):
                 self.worked_at = monotonic()
             with contextlib.suppress(OSError):  # With no descriptor left to read with, `timeout` must still hold.
                 for worker in workers:
                     self.measure(worker)
                 self._kernel_bytes = self._kernel.read().memory_bytes
-                self._memory = limits.memory(self._kernel_bytes)
+                self._memory = resources.memory(self._kernel_bytes)
             now = monotonic()
             self._watchdog.inspect(workers, min(now - looked, 0.5), self._memory)
             looked = now
@@ -150,18 +150,18 @@ class Monitor:
                 self._sample()
             self._resting = not active
             # With many workers, looking less often keeps this thread's share of a CPU small.
-            _rest(self._nudges.get, max(PULSE_SECONDS, len(workers) / 100) if active else 1.0)
+            _rest(self._nudges.get, max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
             if not active:
                 looked = monotonic()
 
     def local_bytes(self) -> int:
-        local = [s.worker for s in self._seats if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
+        local = [s.worker for s in self._slots if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
         return sum(worker.usage.memory_bytes for worker in local)
 
     def _follow(self, now: float) -> None:
-        for index, seat in enumerate(self._seats):
+        for index, slot in enumerate(self._slots):
             trail = self._trails.setdefault(index, deque(maxlen=10))
-            trail.append((now, _steps(seat), seat.worker.usage.cpu_seconds))
+            trail.append((now, _steps(slot), slot.worker.usage.cpu_seconds))
 
     def _sample(self) -> None:
         now = self._sampled_at = monotonic()
@@ -173,8 +173,8 @@ class Monitor:
             self._spacing *= 2
         self._samples = samples
 
-    def _status(self, seat: Seat) -> WorkerStatus:
-        worker, now = seat.worker, monotonic()
+    def _status(self, slot: WorkerSlot) -> WorkerStatus:
+        worker, now = slot.worker, monotonic()
         if worker.pid and not worker.usage.memory_bytes and self._backend not in backends.IN_PROCESS:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
@@ -182,31 +182,31 @@ class Monitor:
         if (trail := self._trails.get(worker.index)) and not gone:
             points = trail.copy()
             then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
-            rate = max(0, _steps(seat) - steps) / max(now - then, PULSE_SECONDS)
-            cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, PULSE_SECONDS)
-        env, policy, transfer = (a + b for a, b in zip(seat.earlier[3:6], worker.counters[3:6]))
+            rate = max(0, _steps(slot) - steps) / max(now - then, HEARTBEAT_SECONDS)
+            cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
+        env, policy, transfer = (a + b for a, b in zip(slot.earlier[3:6], worker.counters[3:6]))
         return WorkerStatus(
             index=worker.index,
             pid=worker.pid,
-            state=self._state(seat),
-            steps=_steps(seat),
+            state=self._state(slot),
+            steps=_steps(slot),
             steps_per_second=rate,
             memory_bytes=0 if gone else worker.usage.memory_bytes,
-            restarts=seat.restarts,
-            envs=seat.envs,
+            restarts=slot.restarts,
+            envs=slot.envs,
             cpu_percent=cpu,
             host=worker.link.host if worker.link else None,
-            time_spent=TimeSpent(env, policy, transfer, seat.waited),
+            time_spent=TimeSpent(env, policy, transfer, slot.waited),
         )
 
-    def _state(self, seat: Seat) -> State:
-        worker = seat.worker
-        if self.closed or (worker.how_ended is not None and worker.dismissal is not None):
+    def _state(self, slot: WorkerSlot) -> State:
+        worker = slot.worker
+        if self.closed or (worker.how_ended is not None and worker.stop_reason is not None):
             return State.CLOSED
         if worker.how_ended is not None:
             return State.FAILED
-        if worker.pid is None or (worker.busy and worker.patient and not worker.answered):
-            return State.RESTARTING if seat.restarts else State.STARTING
+        if worker.pid is None or (worker.busy and worker.in_slow_section and not worker.answered):
+            return State.RESTARTING if slot.restarts else State.STARTING
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
         return State.IDLE
@@ -219,8 +219,8 @@ def _rest(wait: Callable[..., None], seconds: float) -> None:
         return
 
 
-def _steps(seat: Seat) -> int:
-    return seat.earlier.steps + seat.worker.counters.steps
+def _steps(slot: WorkerSlot) -> int:
+    return slot.earlier.steps + slot.worker.counters.steps
 
 
 def _merged(first: Sample, second: Sample) -> Sample:

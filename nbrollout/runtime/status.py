@@ -58,7 +58,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallStatus:
     """The blocking call under way."""
 
     number: int
@@ -70,7 +70,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Report:
+class StatusReport:
     """Everything that a view shows."""
 
     title: str
@@ -89,14 +89,14 @@ class Report:
     output: tuple[tuple[int, str], ...]
     """The latest lines, each with its worker's index."""
     last_error: str | None
-    call: Call | None
+    call: CallStatus | None
     active: bool
     """Whether figures may still change with no new call: work is under way, or ended a moment ago."""
     closed: bool
 
 
 class Observer(Protocol):
-    """Told, in the caller's own thread, that a fresh `Report` is worth a look. Neither method may raise."""
+    """Told, in the caller's own thread, that a fresh `StatusReport` is worth a look. Neither method may raise."""
 
     def tick(self) -> None:
         """Calls are being made. Comes at most ten times a second, during a long call or between short ones."""

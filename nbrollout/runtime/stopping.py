@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from nbrollout.errors import warn
-from nbrollout.runtime.seat import Worker
+from nbrollout.runtime.worker_handle import WorkerHandle
 
 _BUSY_SECONDS = 0.3
 _ANSWER_SECONDS = 5.0
@@ -14,7 +14,7 @@ _ANSWER_SECONDS = 5.0
 _SLICE_SECONDS = 0.05
 
 
-def stop_all(workers: Sequence[Worker], reason: str, grace: float | None) -> None:
+def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) -> None:
     """Asks them to end, and kills those that are still closing after `grace` seconds, or at an interrupt.
 
     One that doesn't leave the work that it is in the middle of is killed sooner.
@@ -23,10 +23,10 @@ def stop_all(workers: Sequence[Worker], reason: str, grace: float | None) -> Non
     try:
         for worker in workers:
             if worker.how_ended is None and worker.link is not None:
-                worker.dismissal = reason
-                worker.call_off()
+                worker.stop_reason = reason
+                worker.cancel()
                 # One that is still setting up has nothing to close, and can't be hurried.
-                worker.link.kill() if worker.busy and worker.patient else worker.link.stop()
+                worker.link.kill() if worker.busy and worker.in_slow_section else worker.link.stop()
         began, cut_short = monotonic(), []
         while left:
             waited = monotonic() - began
@@ -53,16 +53,16 @@ def stop_all(workers: Sequence[Worker], reason: str, grace: float | None) -> Non
         _report(cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=.")
 
 
-def _allowed(worker: Worker, grace: float | None) -> float:
+def _allowed(worker: WorkerHandle, grace: float | None) -> float:
     most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _ANSWER_SECONDS
     return most if grace is None else min(most, grace)
 
 
-def _is_frozen(worker: Worker, waited: float) -> bool:
+def _is_frozen(worker: WorkerHandle, waited: float) -> bool:
     return waited >= _ANSWER_SECONDS and not worker.is_closing and worker.how_ended is None
 
 
-def _has_ended(worker: Worker) -> bool:
+def _has_ended(worker: WorkerHandle) -> bool:
     if worker.link is None or worker.link.join(_SLICE_SECONDS):
         return True
     with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ def _has_ended(worker: Worker) -> bool:
     return False
 
 
-def _report(workers: Sequence[Worker], when: str, advice: str) -> None:
+def _report(workers: Sequence[WorkerHandle], when: str, advice: str) -> None:
     if workers:
         who = " and ".join(f"worker {worker.index}" for worker in workers)
         warn(

@@ -18,21 +18,23 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
-from nbrollout import checks, interrupts, transfer
+from nbrollout import serialization, validation
 from nbrollout.errors import WarnOnce, WorkerError, warn
-from nbrollout.place import Task
-from nbrollout.runtime import backends, limits, local, reports
+from nbrollout.platform import interrupts
+from nbrollout.runtime import backends, resources, worker_errors
+from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.environ import EnvironWatcher
-from nbrollout.runtime.monitor import Monitor, Progress
-from nbrollout.runtime.seat import Brief, Seat, Ticket, Worker
+from nbrollout.runtime.monitor import CallProgress, Monitor
 from nbrollout.runtime.status import Observer
 from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
+from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle, WorkerSlot
+from nbrollout.task import Task
 from nbrollout.worker.environ import SetEnviron
-from nbrollout.worker.messages import PULSE_SECONDS, Counters, Frames, Greeting, Kind, Packet
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind, WorkerConfig
 
 T = TypeVar("T")
-Briefing = Callable[[int, Mapping[Any, Any]], Sequence[Brief]]
+StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
 """From a worker's index and what it knows to the tasks that bring it up to date. Must not refer to the front."""
 
 DEFAULT_TIMEOUT = 300.0
@@ -45,7 +47,7 @@ class Supervisor:
     def __init__(
         self,
         envs_per_worker: Sequence[int],
-        briefing: Briefing,
+        sync: StateSync,
         *,
         backend: str,
         title: str,
@@ -56,18 +58,18 @@ class Supervisor:
         long_tasks: bool = False,
     ) -> None:
         """Starts nothing yet, so that the front can first arrange for `close` to be called."""
-        timeout = checks.seconds("timeout", timeout)
+        timeout = validation.seconds("timeout", timeout)
         if memory_limit is not None and backend in backends.IN_PROCESS:
             raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
-        most_bytes = None if memory_limit is None else limits.parse_bytes(memory_limit, "memory_limit")
+        most_bytes = None if memory_limit is None else resources.parse_bytes(memory_limit, "memory_limit")
         self.backend, self.size = backend, len(envs_per_worker)
         self.observer: Observer | None = None
-        self._briefing, self._opener = briefing, backends.opener(backend, gpu=gpu)
+        self._sync, self._opener = sync, backends.opener(backend, gpu=gpu)
         # Threads share the notebook's variables, and a cluster must not get the secrets among them.
         follows = backend not in (*backends.IN_PROCESS, "ray")
         self.environ = EnvironWatcher(backends.worker_settings(gpu=gpu), follows=follows)
         environ = dict(self.environ.first.variables)
-        self._greeting = Greeting(0, 0, timeout, backends.search_path(), backends.folder(), environ)
+        self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.folder(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
         self._grace = None if timeout is None else max(timeout, _LEAST_GRACE)
@@ -80,9 +82,9 @@ class Supervisor:
         self._ticked_at, self._ticked = 0.0, False
         self._warn_once = WarnOnce()
         self._owner = os.getpid()
-        self._seats: list[Seat] = []
-        self.monitor = Monitor(self._seats, self._watchdog, title=title, backend=backend, unit=unit)
-        self._seats.extend(Seat(self._new_worker(index, 0), envs) for index, envs in enumerate(envs_per_worker))
+        self._slots: list[WorkerSlot] = []
+        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=unit)
+        self._slots.extend(WorkerSlot(self._new_worker(index, 0), envs) for index, envs in enumerate(envs_per_worker))
 
     @property
     def closed(self) -> bool:
@@ -90,13 +92,13 @@ class Supervisor:
 
     @property
     def has_workers_running(self) -> bool:
-        return not self.closed and any(seat.worker.how_ended is None for seat in self._seats)
+        return not self.closed and any(slot.worker.how_ended is None for slot in self._slots)
 
     def start(self) -> None:
         with interrupts.put_off():  # Or a process could start whose link nobody holds.
             self.monitor.start()
-            for seat in self._seats:
-                seat.worker.open(self._opener)
+            for slot in self._slots:
+                slot.worker.open(self._opener)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's. Threads take turns; whatever ends it early calls off its work."""
@@ -106,18 +108,18 @@ class Supervisor:
             self._refuse_if_closed()
             monitor = self.monitor
             try:
-                monitor.progress = Progress(next(self._numbers), name, total, unit, monotonic())
+                monitor.progress = CallProgress(next(self._numbers), name, total, unit, monotonic())
                 return body()
             except BaseException as error:
-                for seat in self._seats:
-                    seat.worker.take_back()
+                for slot in self._slots:
+                    slot.worker.withdraw()
                 if isinstance(error, WorkerError):
                     monitor.last_error = f"{type(error).__name__}: {error}"
                 raise
             finally:
                 monitor.progress = None
                 self._encoded.clear()
-                monitor.transcript.show(last=True)
+                monitor.output_log.show(last=True)
                 if not self._ticked:
                     self.tick()
                 if self._ticked and self.observer:
@@ -128,9 +130,9 @@ class Supervisor:
         """Runs each task on the worker that is its key, and gives the results in that order."""
         return self.gather([self.submit(index, task) for index, task in tasks.items()])
 
-    def gather(self, tickets: Sequence[Ticket]) -> list[Any]:
-        results = dict(self._see_through(dict(zip(tickets, itertools.count())), iter(())))
-        return [results[position] for position in range(len(tickets))]
+    def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
+        results = dict(self._see_through(dict(zip(requests, itertools.count())), iter(())))
+        return [results[position] for position in range(len(requests))]
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
         """Gives each task to the next free worker, and yields its label and result as soon as it has them."""
@@ -138,40 +140,40 @@ class Supervisor:
         first = {self.submit(index, task): label for index, (label, task) in zip(range(self.size), waiting)}
         return self._see_through(first, waiting)
 
-    def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> Ticket:
+    def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> PendingRequest:
         """Sends a task, after whatever that worker needs to be up to date. `environ` is by default as it is now."""
-        seat = self._seats[index]
-        worker = self._fit_worker(seat)
-        briefs = self._briefing(index, worker.knows)
-        if worker.knows.get("environ") is not (environ := environ or self.environ.current()):
-            briefs = [Brief("environ", environ, environ), *briefs]
-        parts = [self._encode(each) for each in (*[brief.task for brief in briefs], task)]
+        slot = self._slots[index]
+        worker = self._fit_worker(slot)
+        sync_tasks = self._sync(index, worker.synced)
+        if worker.synced.get("environ") is not (environ := environ or self.environ.current()):
+            sync_tasks = [SyncTask("environ", environ, environ), *sync_tasks]
+        parts = [self._encode(each) for each in (*[sync_task.task for sync_task in sync_tasks], task)]
         number = next(self._numbers)
-        request = Packet(Kind.REQUEST, number, parts)
-        ticket = Ticket(worker, task, number, briefs, request, environ)
+        packet = Packet(PacketKind.REQUEST, number, parts)
+        request = PendingRequest(worker, task, number, sync_tasks, packet, environ)
         if worker.answered_at is not None and (waited := monotonic() - worker.answered_at) < _LONGEST_WAIT_COUNTED:
-            seat.waited += waited
+            slot.waited += waited
         worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
         worker.still_for = worker.cancelled_for = 0.0
         self.monitor.wake()
         assert worker.link is not None
-        worker.ticket = ticket
-        worker.link.send(request)
-        ticket.request = None
-        return ticket
+        worker.request = request
+        worker.link.send(packet)
+        request.packet = None
+        return request
 
-    def has_old_environ(self, ticket: Ticket) -> bool:
+    def has_old_environ(self, request: PendingRequest) -> bool:
         """Whether the notebook's environment variables have changed since this request was sent."""
-        return ticket.environ is not self.environ.current()
+        return request.environ is not self.environ.current()
 
-    def wait(self, tickets: Collection[Ticket], seconds: float | None = None) -> list[Ticket]:
+    def wait(self, requests: Collection[PendingRequest], seconds: float | None = None) -> list[PendingRequest]:
         """The tickets that are done, as soon as any is; or none after `seconds`."""
         deadline = None if seconds is None else monotonic() + seconds
         while True:
             self._refuse_if_closed()
-            if done := [ticket for ticket in tickets if ticket.done]:
+            if done := [request for request in requests if request.done]:
                 return done
-            left = PULSE_SECONDS if deadline is None else min(PULSE_SECONDS, deadline - monotonic())
+            left = HEARTBEAT_SECONDS if deadline is None else min(HEARTBEAT_SECONDS, deadline - monotonic())
             if left <= 0:
                 return []
             try:
@@ -179,66 +181,66 @@ class Supervisor:
             except Empty:
                 self.tick()
             else:
-                if monotonic() - self._ticked_at > 2 * PULSE_SECONDS:
+                if monotonic() - self._ticked_at > 2 * HEARTBEAT_SECONDS:
                     self.tick()
 
-    def result(self, ticket: Ticket, *, tries: int = 1) -> Any:
+    def result(self, request: PendingRequest, *, tries: int = 1) -> Any:
         """What a done ticket's task returned; or raises what became of it."""
-        worker, reply = ticket.worker, ticket.reply
+        worker, reply = request.worker, request.reply
         if reply is None:
-            raise self._mourn(worker, tries)
-        if reply.kind == Kind.RESULT:
+            raise self._death_error(worker, tries)
+        if reply.kind == PacketKind.RESULT:
             for text in reply.text.splitlines():
                 self._warn_once(text)
-            return transfer.decode(reply.parts[0])
-        if reply.kind == Kind.CANCELLED:
+            return serialization.decode(reply.parts[0])
+        if reply.kind == PacketKind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")
-        live = worker.link.server.last_error if isinstance(worker.link, local.InlineLink) else None
-        raise reports.raised(transfer.decode(reply.parts[0]), worker.index, live)
+        live = worker.link.server.last_error if isinstance(worker.link, in_process.InlineLink) else None
+        raise worker_errors.raised(serialization.decode(reply.parts[0]), worker.index, live)
 
     def cancel(self) -> None:
         """Calls off all requests. Their replies will be dropped."""
         # A stream that is still open at exit comes here when this module's globals are already gone.
         if not self.monitor.closed and os.getpid() == self._owner:
-            for seat in self._seats:
-                seat.worker.call_off()
+            for slot in self._slots:
+                slot.worker.cancel()
 
     def tick(self) -> None:
         """Shows workers' output and lets the view paint, in the caller's thread."""
-        if (now := monotonic()) - self._ticked_at >= PULSE_SECONDS:
+        if (now := monotonic()) - self._ticked_at >= HEARTBEAT_SECONDS:
             self._ticked_at, self._ticked = now, True
-            self.monitor.transcript.show()
+            self.monitor.output_log.show()
             if self.observer:
                 self.observer.tick()
 
     def count_waiting(self, seconds: float) -> None:
         """Adds time that the workers spent waiting for the caller in the middle of their requests."""
-        for seat in self._seats:
-            seat.waited += seconds
+        for slot in self._slots:
+            slot.waited += seconds
 
     def wake(self) -> None:
         """Makes `wait` look at its tickets again. Safe from any thread."""
         self._events.put(None)
 
-    def rehouse(self, backend: str) -> None:
+    def switch_backend(self, backend: str) -> None:
         """Starts workers on another backend from now on, and exchanges those that have had no work yet."""
         if backend != self.backend:
             self.backend = self.monitor._backend = backend
             self._opener = backends.opener(backend)
-            unused = [seat for seat in self._seats if not (seat.worker.answered or seat.worker.ticket)]
-            stop_all([seat.worker for seat in unused], "", _LEAST_GRACE)
-            for seat in unused:
-                seat.worker = self._new_worker(seat.worker.index, seat.restarts)
-                seat.worker.open(self._opener)
+            unused = [slot for slot in self._slots if not (slot.worker.answered or slot.worker.request)]
+            stop_all([slot.worker for slot in unused], "", _LEAST_GRACE)
+            for slot in unused:
+                slot.worker = self._new_worker(slot.worker.index, slot.restarts)
+                slot.worker.open(self._opener)
                 if self.closed:  # By another thread, which may have missed this worker.
-                    seat.worker.kill()
+                    slot.worker.kill()
 
-    def park(self, reason: str) -> None:
+    def suspend(self, reason: str) -> None:
         """Stops the workers, unless they are in use. The next call starts new ones."""
         if self._turn.acquire(blocking=False):
             try:
-                if not any(seat.worker.busy for seat in self._seats):
-                    stop_all([seat.worker for seat in self._seats], reason, self.bounded_grace)
+                if not any(slot.worker.busy for slot in self._slots):
+                    stop_all([slot.worker for slot in self._slots], reason, self.bounded_grace)
             finally:
                 self._turn.release()
 
@@ -249,90 +251,100 @@ class Supervisor:
         try:
             self.monitor.close()
             self._events.put(None)
-            stop_all([seat.worker for seat in self._seats], "", self._grace if grace is None else grace)
+            stop_all([slot.worker for slot in self._slots], "", self._grace if grace is None else grace)
         except BaseException:
             self.monitor.close()
-            for seat in self._seats:
-                seat.worker.kill(dismissal="")
+            for slot in self._slots:
+                slot.worker.kill(stop_reason="")
             raise
         self.monitor.join()
-        self.monitor.transcript.show(last=True)
-        self._briefing = lambda index, knows: ()
-        for seat in self._seats:
-            seat.worker.knows, seat.worker.ticket = {}, None
+        self.monitor.output_log.show(last=True)
+        self._sync = lambda index, synced: ()
+        for slot in self._slots:
+            slot.worker.synced, slot.worker.request = {}, None
         if self.observer:
             self.observer.settle()
 
-    def _see_through(self, labels: dict[Ticket, T], waiting: Iterator[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
-        tries: dict[Ticket, int] = {}
+    def _see_through(
+        self, labels: dict[PendingRequest, T], waiting: Iterator[tuple[T, Task]]
+    ) -> Iterator[tuple[T, Any]]:
+        tries: dict[PendingRequest, int] = {}
         while labels:
-            for ticket in self.wait(labels):
-                label, worker, tried = labels.pop(ticket), ticket.worker, tries.pop(ticket, 1)
-                if ticket.reply is None:
-                    if worker.verdict is not None or tried >= TRIES:
-                        raise self._mourn(worker, tried)
-                    again = self.submit(worker.index, ticket.task)
+            for request in self.wait(labels):
+                label, worker, tried = labels.pop(request), request.worker, tries.pop(request, 1)
+                if request.reply is None:
+                    if worker.fatal_error is not None or tried >= TRIES:
+                        raise self._death_error(worker, tried)
+                    again = self.submit(worker.index, request.task)
                     labels[again], tries[again] = label, tried + 1
                     continue
-                result = self.result(ticket)
+                result = self.result(request)
                 if (progress := self.monitor.progress) is not None:
-                    progress.done += ticket.reply.counters[2]
+                    progress.done += request.reply.counters[2]
                 yield label, result
                 if (following := next(waiting, None)) is not None:
                     labels[self.submit(worker.index, following[1])] = following[0]
 
-    def _mourn(self, worker: Worker, tries: int) -> Exception:
+    def _death_error(self, worker: WorkerHandle, tries: int) -> Exception:
         """The error for a worker that ended without answering. Having been raised, it needs no warning later."""
         worker.reported = True
-        if worker.verdict and worker.timed_out_after:  # From another machine, its dump comes only after its death.
-            worker.verdict = reports.timed_out(worker, worker.timed_out_after)
-        error, worker.verdict = worker.verdict or reports.died(worker, tries), None
+        if worker.fatal_error and worker.timed_out_after:  # From another machine, its dump comes only after its death.
+            worker.fatal_error = worker_errors.timed_out(worker, worker.timed_out_after)
+        error, worker.fatal_error = worker.fatal_error or worker_errors.died(worker, tries), None
         return error
 
-    def _fit_worker(self, seat: Seat) -> Worker:
+    def _fit_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """The seat's worker once it is idle, or a new one if it is gone or must go."""
-        worker = seat.worker
-        if (ticket := worker.ticket) is not None and worker.how_ended is None:
-            worker.take_back()
-            self.wait([ticket])
+        worker = slot.worker
+        if (request := worker.request) is not None and worker.how_ended is None:
+            worker.withdraw()
+            self.wait([request])
         while not self._events.empty():
             self._events.get_nowait()
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
             stop_all([worker], reason, self._grace)
-        if worker.how_ended is None and worker.link is not None and worker.dismissal is None and not worker.verdict:
+        if (
+            worker.how_ended is None
+            and worker.link is not None
+            and worker.stop_reason is None
+            and not worker.fatal_error
+        ):
             return worker
         with interrupts.put_off():
-            return self._replace(seat)
+            return self._replace(slot)
 
-    def _replace(self, seat: Seat) -> Worker:
+    def _replace(self, slot: WorkerSlot) -> WorkerHandle:
         self._refuse_if_closed()
-        old = seat.worker
+        old = slot.worker
         if old.how_ended is None:
-            old.kill(verdict=old.verdict, dismissal=old.dismissal)
-        earlier = Counters(*(a + b for a, b in zip(seat.earlier, old.counters)))  # type: ignore[arg-type]
-        worker = self._new_worker(old.index, seat.restarts + 1)
-        seat.worker, seat.earlier, seat.restarts = worker, earlier, seat.restarts + 1
+            old.kill(fatal_error=old.fatal_error, stop_reason=old.stop_reason)
+        earlier = Counters(*(a + b for a, b in zip(slot.earlier, old.counters)))  # type: ignore[arg-type]
+        worker = self._new_worker(old.index, slot.restarts + 1)
+        slot.worker, slot.earlier, slot.restarts = worker, earlier, slot.restarts + 1
         worker.open(self._opener)
         if self.closed:  # By another thread, which may have missed this worker.
             worker.kill()
-        if not old.reported and old.dismissal != "":
-            what = str(old.verdict or "") or f"worker {old.index} {old.dismissal or old.how_ended}, and was replaced."
+        if not old.reported and old.stop_reason != "":
+            what = (
+                str(old.fatal_error or "")
+                or f"worker {old.index} {old.stop_reason or old.how_ended}, and was replaced."
+            )
             self.monitor.last_error = "\n".join([what, *list(old.last_lines)])
             warn(what)
         return worker
 
-    def _new_worker(self, index: int, restarts: int) -> Worker:
-        greeting = dataclasses.replace(self._greeting, index=index, restarts=restarts)
-        worker = Worker(greeting, self.monitor.transcript, self._events.put, self.tick)
-        worker.knows["environ"] = self.environ.first
+    def _new_worker(self, index: int, restarts: int) -> WorkerHandle:
+        config = dataclasses.replace(self._config, index=index, restarts=restarts)
+        worker = WorkerHandle(config, self.monitor.output_log, self._events.put, self.tick)
+        worker.synced["environ"] = self.environ.first
         return worker
 
     def _encode(self, task: Task) -> Frames:
         """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""
         # Moved to the end on each use, so that what all workers share outlasts what each gets for itself.
-        entry = self._encoded.pop(id(task), None) or (task, transfer.encode(task, "the request"))
+        entry = self._encoded.pop(id(task), None) or (task, serialization.encode(task, "the request"))
         self._encoded[id(task)] = entry
         if len(self._encoded) > 8:
             del self._encoded[next(iter(self._encoded))]

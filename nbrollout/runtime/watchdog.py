@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from nbrollout.errors import WorkerDied
-from nbrollout.runtime import limits, reports
-from nbrollout.runtime.limits import show_bytes
-from nbrollout.runtime.seat import Worker
-from nbrollout.worker.messages import PULSE_SECONDS
+from nbrollout.runtime import resources, worker_errors
+from nbrollout.runtime.resources import show_bytes
+from nbrollout.runtime.worker_handle import WorkerHandle
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 START_SECONDS = 120.0
 """The least time allowed for imports, constructors and traces, however short `timeout` is."""
@@ -24,37 +24,37 @@ class Watchdog:
         self.long_tasks = False
         """Whether one call of the user's code may well take hours."""
 
-    def is_stalled(self, worker: Worker) -> bool:
+    def is_stalled(self, worker: WorkerHandle) -> bool:
         if self.long_tasks:
             return False
-        return not worker.patient and worker.still_for > min(5.0, (self.timeout or 10.0) / 2)
+        return not worker.in_slow_section and worker.still_for > min(5.0, (self.timeout or 10.0) / 2)
 
-    def inspect(self, workers: Sequence[Worker], elapsed: float, memory: limits.Memory) -> None:
+    def inspect(self, workers: Sequence[WorkerHandle], elapsed: float, memory: resources.Memory) -> None:
         """Runs in the monitor's thread, so that faults are caught while the caller trains."""
-        living = [w for w in workers if w.how_ended is None and w.verdict is None and w.dismissal is None]
+        living = [w for w in workers if w.how_ended is None and w.fatal_error is None and w.stop_reason is None]
         if not self._can_kill:
             return
         for worker in living:
             if worker.first_memory is None and worker.answered > 1 and worker.usage.memory_bytes:
                 worker.first_memory = worker.usage.memory_bytes
-            if (ticket := worker.ticket) is None:
+            if (request := worker.request) is None:
                 continue
             # Counted in the monitor's own short steps, so that a laptop's sleep is not taken for a hang.
             worker.still_for += elapsed
-            worker.cancelled_for += elapsed if ticket.cancelled and not worker.patient else 0.0
-            is_stuck_in_set_up = ticket.cancelled and worker.still_for > _PATIENT_CANCEL_SECONDS
-            allowed = self.timeout and (max(self.timeout, START_SECONDS) if worker.patient else self.timeout)
+            worker.cancelled_for += elapsed if request.cancelled and not worker.in_slow_section else 0.0
+            is_stuck_in_set_up = request.cancelled and worker.still_for > _PATIENT_CANCEL_SECONDS
+            allowed = self.timeout and (max(self.timeout, START_SECONDS) if worker.in_slow_section else self.timeout)
             if worker.cancelled_for > CANCEL_SECONDS or is_stuck_in_set_up:
-                worker.kill(dismissal="did not stop the work that was called off")
-            elif allowed and worker.still_for > allowed + 3 * PULSE_SECONDS:
+                worker.kill(stop_reason="did not stop the work that was called off")
+            elif allowed and worker.still_for > allowed + 3 * HEARTBEAT_SECONDS:
                 worker.timed_out_after = allowed
-                worker.kill(verdict=reports.timed_out(worker, allowed))
+                worker.kill(fatal_error=worker_errors.timed_out(worker, allowed))
             elif self.memory_limit and worker.usage.memory_bytes > 2 * self.memory_limit:
-                worker.kill(verdict=_too_big(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}"))
+                worker.kill(fatal_error=_too_big(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}"))
         if self._is_local:
             self._keep_room(living, memory)
 
-    def reason_to_recycle(self, worker: Worker) -> str | None:
+    def reason_to_recycle(self, worker: WorkerHandle) -> str | None:
         """Asked between calls, when replacing a worker loses the least."""
         used = worker.usage.memory_bytes
         if self.memory_limit and used > self.memory_limit and worker.answered > 1:
@@ -63,17 +63,17 @@ class Watchdog:
             return f"grew from {show_bytes(worker.first_memory)} to {show_bytes(used)} while memory ran short"
         return None
 
-    def _keep_room(self, workers: Sequence[Worker], memory: limits.Memory) -> None:
+    def _keep_room(self, workers: Sequence[WorkerHandle], memory: resources.Memory) -> None:
         reserve = min(max(memory.limit // 16, 64 << 20), 512 << 20)
         self._short_of_memory = memory.free < 2.5 * reserve
         if memory.free < reserve and workers:
             largest = max(workers, key=lambda worker: worker.usage.memory_bytes)
             if largest.usage.memory_bytes - (largest.first_memory or 0) > max(reserve, _GROWTH):
                 left = f"{show_bytes(memory.free)} of {show_bytes(memory.limit)} ({memory.source})"
-                largest.kill(verdict=_too_big(largest, f"which left only {left}"))
+                largest.kill(fatal_error=_too_big(largest, f"which left only {left}"))
 
 
-def _too_big(worker: Worker, measure: str) -> WorkerDied:
+def _too_big(worker: WorkerHandle, measure: str) -> WorkerDied:
     return WorkerDied(
         f"worker {worker.index} was ended to protect the kernel: it used {show_bytes(worker.usage.memory_bytes)} of "
         f"memory, {measure}. Ask for less in one call, or look for something in the env or policy that keeps growing."

@@ -3,14 +3,14 @@
 import gc
 import sys
 
-from nbrollout import system
+from nbrollout.platform import system
 
 
 def _main(arguments: list[str]) -> None:
     match arguments:
         case ["serve", work, control]:
             connections = system.connection(int(work)), system.connection(int(control))
-            system.tether()
+            system.die_with_parent()
             gc.disable()  # Imports make many objects and little garbage.
             from nbrollout.worker import process
 
@@ -18,7 +18,7 @@ def _main(arguments: list[str]) -> None:
             gc.enable()
             process.run(*connections)
         case ["fork", socket, idle_seconds, *modules]:
-            system.tether()
+            system.die_with_parent()
             from nbrollout.worker import forkserver
 
             assert sys.platform == "linux"

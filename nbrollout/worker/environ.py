@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbrollout.place import Place
+from nbrollout.task import WorkerContext
 
 _last_given: dict[str, str] = {}
 
@@ -21,7 +21,7 @@ def adopt(variables: Mapping[str, str]) -> None:
 class SetEnviron:
     variables: Mapping[str, str]
 
-    def run(self, place: Place) -> None:
+    def run(self, context: WorkerContext) -> None:
         _follow(self.variables)
 
 

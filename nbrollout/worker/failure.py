@@ -6,12 +6,12 @@ import sys
 import threading
 import traceback
 
-from nbrollout import transfer
-from nbrollout.place import Blame, Refusal
-from nbrollout.show.markup import for_terminal
-from nbrollout.transfer import finders
-from nbrollout.transfer.introspection import short_name
-from nbrollout.worker.messages import Failure
+from nbrollout import serialization
+from nbrollout.display.markup import for_terminal
+from nbrollout.serialization import import_hooks
+from nbrollout.serialization.introspection import short_name
+from nbrollout.task import CallerError, UserCodeError
+from nbrollout.worker.protocol import Failure
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_TEXT = 20_000
@@ -22,25 +22,25 @@ def is_plumbing(filename: str) -> bool:
 
 
 def original_of(error: BaseException) -> BaseException:
-    if isinstance(error, Refusal):
+    if isinstance(error, CallerError):
         return error.error
-    return error.__cause__ if isinstance(error, Blame) and error.__cause__ else error
+    return error.__cause__ if isinstance(error, UserCodeError) and error.__cause__ else error
 
 
 def describe(error: BaseException) -> Failure:
-    who, when = (error.who, error.when) if isinstance(error, Blame) else ("", "")
+    who, when = (error.who, error.when) if isinstance(error, UserCodeError) else ("", "")
     original = original_of(error)
-    if finders.is_from_hook(original):
-        original = finders.not_found(original, "all that the code imports")
+    if import_hooks.is_from_hook(original):
+        original = import_hooks.not_found(original, "all that the code imports")
     text, summary = _texts(original)
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n  ...\n{text[-_LONGEST_TEXT // 2 :]}"
     text, summary = for_terminal(text), for_terminal(summary[:_LONGEST_TEXT])
     try:
-        encoded = [bytes(frame) for frame in transfer.encode(original, "the exception")]
+        encoded = [bytes(frame) for frame in serialization.encode(original, "the exception")]
     except Exception:
         encoded = None
-    return Failure(who, when, text, encoded, summary, isinstance(error, Refusal))
+    return Failure(who, when, text, encoded, summary, isinstance(error, CallerError))
 
 
 def _texts(error: BaseException) -> tuple[str, str]:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nbrollout import system
+from nbrollout.platform import system
 from nbrollout.worker import process
 
 assert sys.platform == "linux"
@@ -82,6 +82,6 @@ def _become_worker(work: int, control: int, lifeline: int, output: int) -> NoRet
         os.dup2(source, target)
     os.close(lifeline)
     os.close(output)
-    system.tether()
+    system.die_with_parent()
     sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork; NumPy doesn't.
     process.run(system.connection(work), system.connection(control))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from nbrollout.worker.messages import Kind, Packet
+from nbrollout.worker.protocol import Packet, PacketKind
 
 _BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
 
@@ -57,7 +57,7 @@ class Outlet:
     def _flush(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         skipped, self._held = max(0, self._held - len(lines)), 0
-        self._write(Packet(Kind.OUTPUT, skipped, text="\n".join(lines)))
+        self._write(Packet(PacketKind.OUTPUT, skipped, text="\n".join(lines)))
 
 
 class _Lines(io.RawIOBase):

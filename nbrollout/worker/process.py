@@ -11,12 +11,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
-from nbrollout import system
-from nbrollout.place import Sharing
-from nbrollout.worker import environ, messages
-from nbrollout.worker.messages import PULSE_SECONDS, Greeting, Kind, Packet
+from nbrollout.platform import system
+from nbrollout.task import Isolation
+from nbrollout.worker import environ, protocol
 from nbrollout.worker.output import Outlet
-from nbrollout.worker.serve import Server
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
+from nbrollout.worker.server import WorkerServer
 
 
 def run(work: Any, control: Any) -> NoReturn:
@@ -25,12 +25,12 @@ def run(work: Any, control: Any) -> NoReturn:
         system.closed_in_forks(connection)
     system.volunteer_for_oom()
     try:
-        greeting = pickle.loads(messages.read(work).parts[0][0])
-        _adopt(greeting)
+        config = pickle.loads(protocol.read(work).parts[0][0])
+        _adopt(config)
         serve(
-            greeting,
-            partial(messages.read, work),
-            partial(messages.write, work),
+            config,
+            partial(protocol.read, work),
+            partial(protocol.write, work),
             lambda seconds: int(control.recv_bytes()) if control.poll(seconds) else None,
         )
     except (EOFError, ConnectionError):
@@ -42,27 +42,27 @@ def run(work: Any, control: Any) -> NoReturn:
 
 
 def serve(
-    greeting: Greeting,
+    config: WorkerConfig,
     receive: Callable[[], Packet],
     write: Callable[[Packet], None],
     next_cancel: Callable[[float], int | None],
 ) -> None:
     """Takes over this process's output and answers requests until told to stop."""
     outlet = Outlet(write)
-    server = Server(greeting.index, greeting.restarts, Sharing.OWN_PROCESS, outlet.send)
+    server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, outlet.send)
     faulthandler.enable(2, all_threads=False)
     outlet.capture()
-    threading.Thread(target=_report, args=(server, outlet, next_cancel, greeting.timeout), daemon=True).start()
-    outlet.send(Packet(Kind.READY, os.getpid()))
+    threading.Thread(target=_report, args=(server, outlet, next_cancel, config.timeout), daemon=True).start()
+    outlet.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
     outlet.flush()
 
 
-def _adopt(greeting: Greeting) -> None:
-    environ.adopt(greeting.environ)
-    sys.path[:] = greeting.path
-    if os.path.isdir(greeting.cwd):
-        os.chdir(greeting.cwd)
+def _adopt(config: WorkerConfig) -> None:
+    environ.adopt(config.environ)
+    sys.path[:] = config.path
+    if os.path.isdir(config.cwd):
+        os.chdir(config.cwd)
     sys.path_importer_cache.clear()
     sys.argv[1:] = []
     # What a fork server may have worked out from the variables that it started with.
@@ -70,8 +70,8 @@ def _adopt(greeting: Greeting) -> None:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
 
 
-def _report(server: Server, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
-    fuse = None if timeout is None else min(max(0.9 * timeout, 3 * PULSE_SECONDS), 1e6)
+def _report(server: WorkerServer, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
+    fuse = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
     lit = -1e9
     try:
         while True:
@@ -80,9 +80,9 @@ def _report(server: Server, outlet: Outlet, next_cancel: Callable[[float], Any],
             if fuse is not None and monotonic() - lit > fuse / 4:
                 faulthandler.dump_traceback_later(fuse, file=2)
                 lit = monotonic()
-            if (number := next_cancel(PULSE_SECONDS)) is not None:
+            if (number := next_cancel(HEARTBEAT_SECONDS)) is not None:
                 server.cancel(number)
             outlet.flush()
-            server.pulse()
+            server.send_heartbeat()
     except (EOFError, OSError):
         system.exit_with_children()

@@ -22,8 +22,8 @@ import ray
 
 import nbrollout
 from nbrollout.worker import process
-from nbrollout.worker.messages import Counters, Frames, Greeting, Kind, Packet
-from nbrollout.worker.ray_journal import Entries, Journal
+from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
+from nbrollout.worker.ray_log import Entries, OutputFile
 
 # Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
 _LIBRARIES = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
@@ -58,9 +58,9 @@ class Host:
         """Answers in plain types, since it is asked before the two sides are known to be of one version."""
         return {"host": socket.gethostname(), "node": ray.get_runtime_context().get_node_id(), "versions": versions()}
 
-    def start(self, greeting: Greeting, gauge: Callable[[int], Any]) -> str:
+    def start(self, config: WorkerConfig, gauge: Callable[[int], Any]) -> str:
         """Gives the folder that holds the worker's output and its copy of the user's modules."""
-        self._station = _Station(greeting, gauge)
+        self._station = _Station(config, gauge)
         return self._station.folder
 
     def give(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
@@ -78,13 +78,13 @@ class Host:
 
 
 class _Station:
-    def __init__(self, greeting: Greeting, gauge: Callable[[int], Any]) -> None:
-        os.environ.update(greeting.environ)  # Ray has by now set some of them its own way.
+    def __init__(self, config: WorkerConfig, gauge: Callable[[int], Any]) -> None:
+        os.environ.update(config.environ)  # Ray has by now set some of them its own way.
         self.folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
         self._modules = os.path.join(self.folder, MODULES)
         os.mkdir(self._modules)
         sys.path.insert(0, self._modules)
-        self._journal, self._gauge = Journal(self.folder), gauge(os.getpid())
+        self._journal, self._gauge = OutputFile(self.folder), gauge(os.getpid())
         self.inbox: SimpleQueue[Packet] = SimpleQueue()
         self.cancels: SimpleQueue[int] = SimpleQueue()
         self._outbox: list[Packet] = []
@@ -92,7 +92,7 @@ class _Station:
         self._lock, self._delivered = threading.Lock(), threading.Event()
         self._has_stopped, self._seems_patient = False, True
         faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
-        threading.Thread(target=self._serve, args=(greeting,), name="nbrollout_worker", daemon=True).start()
+        threading.Thread(target=self._serve, args=(config,), name="nbrollout_worker", daemon=True).start()
 
     def take(self, pause: float) -> News:
         with self._lock:
@@ -106,17 +106,17 @@ class _Station:
         with self._lock:
             packets, self._outbox = self._outbox, []
             if packets and packets[-1].counters:
-                self._seems_patient = Counters(*packets[-1].counters).patient
+                self._seems_patient = Counters(*packets[-1].counters).in_slow_section
         # A pulse says nothing that a later packet doesn't.
-        packets = [packet for packet in packets if packet.kind != Kind.PULSE or packet is packets[-1]]
+        packets = [packet for packet in packets if packet.kind != PacketKind.HEARTBEAT or packet is packets[-1]]
         news = News(self._journal.news(), packets, self._gauge.read(), has_stopped)
         if has_stopped:
             shutil.rmtree(self.folder, ignore_errors=True)
         return news
 
-    def _serve(self, greeting: Greeting) -> None:
+    def _serve(self, config: WorkerConfig) -> None:
         try:
-            process.serve(greeting, self.inbox.get, self._write, self._next_cancel)
+            process.serve(config, self.inbox.get, self._write, self._next_cancel)
         except BaseException:
             traceback.print_exc()
         for child in psutil.Process().children(recursive=True):
@@ -127,15 +127,15 @@ class _Station:
         self._stirred.set()
 
     def _write(self, packet: Packet) -> None:
-        if packet.kind == Kind.OUTPUT:
+        if packet.kind == PacketKind.OUTPUT:
             self._journal.write(packet)
             return self._stirred.set()
         packet = packet._replace(parts=[as_arrays(part) for part in packet.parts])
-        is_pulse = packet.kind == Kind.PULSE
+        is_pulse = packet.kind == PacketKind.HEARTBEAT
         with self._lock:
             self._outbox.append(packet)
             # The code that runs next may seize the GIL, and the driver must know by then that `timeout` applies again.
-            if ends_patience := is_pulse and self._seems_patient and not Counters(*packet.counters).patient:
+            if ends_patience := is_pulse and self._seems_patient and not Counters(*packet.counters).in_slow_section:
                 self._delivered.clear()
         if ends_patience or not is_pulse:
             self._urgent.set()

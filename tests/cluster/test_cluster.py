@@ -194,7 +194,7 @@ def test_executor_task_prints_raises_crashes_and_makes_a_pool_as_it_does_locally
 
 
 def test_crash_is_not_taken_for_a_hang_while_its_cause_is_fetched(ray):
-    from nbrollout.runtime.ray_link import RayLink
+    from nbrollout.runtime.backends.ray.link import RayLink
 
     with nbr.Executor(1, "ray", timeout=3) as executor:
         executor.submit(abs, 1).result()

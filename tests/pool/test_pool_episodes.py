@@ -5,8 +5,8 @@ from PIL import Image
 from pool_envs import Counter, GlobalNoise, LongOrShort, contents, inline, same, stories
 
 import nbrollout as nbr
-from nbrollout.rollout import player
-from nbrollout.runtime import limits
+from nbrollout.rollout import episode_runner
+from nbrollout.runtime import resources
 
 
 def cartpole(**options):
@@ -75,7 +75,7 @@ def test_max_steps_truncates():
 
 
 def test_an_endless_env_meets_a_stated_limit(monkeypatch):
-    monkeypatch.setattr(player, "LONGEST_EPISODE", 1000)
+    monkeypatch.setattr(episode_runner, "LONGEST_EPISODE", 1000)
     with pytest.raises(ValueError, match=r"limit is 1,000 steps.*max_steps"):
         inline(lambda: Counter(-1)).episodes(2)
 
@@ -83,7 +83,7 @@ def test_an_endless_env_meets_a_stated_limit(monkeypatch):
 def test_endless_images_stop_before_memory_runs_out(monkeypatch):
     image, space = np.zeros((500, 500), np.uint8), gym.spaces.Box(0, 255, (500, 500), np.uint8)
     pool = inline(lambda: gym.wrappers.TransformObservation(Counter(-1), lambda _: image, space))
-    monkeypatch.setattr(limits, "memory", lambda *_: limits.Memory(2**40, "machine", 2**27))
+    monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(2**40, "machine", 2**27))
     with pytest.raises(ValueError, match="limit of 32 MB"):
         pool.episodes(1)
 

@@ -11,7 +11,7 @@ import pytest
 from pool_envs import Counter, inline, same
 
 import nbrollout as nbr
-from nbrollout.runtime import limits
+from nbrollout.runtime import resources
 
 
 class Shows(Counter):
@@ -87,7 +87,7 @@ def test_frames_of_noise_arrive_unchanged():
 
 def test_episodes_that_fit_only_one_at_a_time_are_played_so_and_beyond_that_the_frames_are_named(monkeypatch):
     with inline(lambda: Shows(np.zeros((512, 683), np.uint8), last=9), backend="spawn", num_workers=2) as pool:
-        monkeypatch.setattr(limits, "memory", lambda *_: limits.Memory(60 << 20, "machine", 60 << 20))
+        monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(60 << 20, "machine", 60 << 20))
         assert [len(each.frames) for each in pool.episodes(4, render=True)] == [10] * 4
         with pytest.raises(ValueError, match=r"The frames of the episode .* each takes 1,024 KB"):
             pool.episodes(9, render=True)

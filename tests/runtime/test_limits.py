@@ -7,7 +7,7 @@ import pytest
 from fault_tools import linux_only
 
 import nbrollout as nbr
-from nbrollout.runtime import backends, limits
+from nbrollout.runtime import backends, resources
 
 GB, MB = 1 << 30, 1 << 20
 
@@ -15,11 +15,11 @@ GB, MB = 1 << 30, 1 << 20
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """A host of 64 CPUs and 256 GB. Calling it lays out its cgroup files."""
-    monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(
-        limits.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=256 * GB, available=99 * GB)
+        resources.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=256 * GB, available=99 * GB)
     )
     for name in ("CPU_LIMIT", "MEM_LIMIT", "NBROLLOUT_MAX_WORKERS"):
         monkeypatch.delenv(name, raising=False)
@@ -57,13 +57,13 @@ def v1(folder, quota):
 )
 def test_the_cpu_quota_is_read_from_either_version_of_cgroups(machine, membership, files, cpus):
     machine(membership, files)
-    assert (limits.cpus(), default_workers()) == (cpus, min(cpus, 8))
+    assert (resources.cpus(), default_workers()) == (cpus, min(cpus, 8))
 
 
 @pytest.mark.parametrize(("text", "cpus"), [("2.0", 2), ("0.25", 1), ("", 64), ("0", 64), ("lots", 64), ("nan", 64)])
 def test_the_hubs_cpu_limit_counts(machine, monkeypatch, text, cpus):
     monkeypatch.setenv("CPU_LIMIT", text)
-    assert limits.cpus() == cpus
+    assert resources.cpus() == cpus
 
 
 @linux_only
@@ -104,13 +104,13 @@ def test_affinity_counts():
 )
 def test_free_memory_is_read_from_either_version_of_cgroups(machine, membership, files, expected):
     machine(membership, files)
-    assert limits.memory() == limits.Memory(*expected)
+    assert resources.memory() == resources.Memory(*expected)
 
 
 @pytest.mark.parametrize("text", ["2G", "2147483648", "2 GiB", "2048mb"])
 def test_the_hubs_memory_limit_counts(machine, monkeypatch, text):
     monkeypatch.setenv("MEM_LIMIT", text)
-    memory = limits.memory(500 * MB)
+    memory = resources.memory(500 * MB)
     assert (memory.limit, memory.source) == (2 * GB, "MEM_LIMIT")
     assert GB < memory.free <= 2 * GB - 500 * MB
 
@@ -119,8 +119,8 @@ def test_open_pools_count_against_the_hubs_memory_limit(machine, monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", "64G")
     with nbr.RolloutPool("CartPole-v1", num_envs=1) as pool:
         assert pool.workers[0].memory_bytes > 5 * MB
-        while_open = limits.memory(0).free
-    assert limits.memory(0).free - while_open > 5 * MB
+        while_open = resources.memory(0).free
+    assert resources.memory(0).free - while_open > 5 * MB
 
 
 def test_what_can_not_fit_is_refused_with_the_figures(machine):

@@ -114,15 +114,15 @@ def test_exit_with_open_pools_is_quick_and_silent_and_closes_the_envs(tmp_path, 
 
 GUARDED = """
 import ctypes, subprocess
-from nbrollout import system
-system.tether(by_signal=False)
+from nbrollout.platform import system
+system.die_with_parent(by_signal=False)
 print(subprocess.Popen(["sleep", "100"]).pid, flush=True)
 ctypes.PyDLL(None).sleep(100)
 """
 
 
 @posix_only
-def test_the_tether_of_systems_without_linuxs_signals_ends_native_code_and_children():
+def test_dying_with_the_parent_without_linuxs_signals_ends_native_code_and_children():
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", GUARDED], start_new_session=True, **pipes) as worker:
         family = processes([worker.pid, int(worker.stdout.readline())])

@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 
 import nbrollout as nbr
-from nbrollout.show.markup import for_terminal
+from nbrollout.display.markup import for_terminal
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x1bPq\x1b\\\x9b2J\b\u202etext"
 SHOWN = r"\x1b[2J\x1b]0;title\x07\x1bPq\x1b\\x9b2J\x08\u202etext"

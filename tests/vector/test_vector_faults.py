@@ -17,8 +17,9 @@ import pytest
 from vector_envs import Counter, wait_until
 
 import nbrollout as nbr
-from nbrollout import system, transfer
-from nbrollout.lockstep import session
+from nbrollout import serialization
+from nbrollout.platform import system
+from nbrollout.vector import step_session
 
 ONES = np.ones(3, int)
 Endless = partial(Counter, 10**6)
@@ -184,7 +185,7 @@ def test_a_step_that_was_given_up_on_does_not_block_the_next_call_for_good():
 def test_an_order_that_crosses_with_the_end_of_a_session_runs_once():
     with started(Endless) as envs:
         for number, offset in enumerate(np.linspace(-0.001, 0.002, 60), 1):
-            time.sleep(session.IDLE_MILLISECONDS / 1000 + offset)
+            time.sleep(step_session.IDLE_MILLISECONDS / 1000 + offset)
             assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
 
 
@@ -239,8 +240,8 @@ def test_a_real_interrupt_ends_the_wait_and_the_envs_go_on():
 @linux_only
 def test_plain_steps_pickle_nothing_and_need_no_dev_shm(monkeypatch):
     with started(lambda: gym.make("CartPole-v1")) as envs:
-        decoded, decode = [], transfer.decode
-        monkeypatch.setattr(transfer, "decode", lambda frames: decoded.append(decode(frames)) or decoded[-1])
+        decoded, decode = [], serialization.decode
+        monkeypatch.setattr(serialization, "decode", lambda frames: decoded.append(decode(frames)) or decoded[-1])
         for _ in range(50):
             envs.step(ONES)
         assert not any(decoded)  # Only a session that ended, on a busy machine.
@@ -257,7 +258,7 @@ def test_without_shared_memory_the_ordinary_route_is_taken(monkeypatch, missing)
 
     def make():
         if missing == "a worker's access":
-            from nbrollout import system
+            from nbrollout.platform import system
 
             system.reopen = lambda *_: refuse(0)
         return Counter()

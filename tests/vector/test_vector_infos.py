@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from vector_envs import assert_same
 
-from nbrollout.lockstep import infos
+from nbrollout.vector import infos
 
 
 def through_workers(rows, split):
@@ -42,7 +42,7 @@ def test_batching_keeps_every_envs_value(values, expected):
 def test_a_table_gives_back_values_and_types(kind):
     rows = [{"a": kind(index), 3: 0.1 * index} for index in range(3)]
     table = through_workers(rows, 2)
-    assert isinstance(table, infos.Table)
+    assert isinstance(table, infos.InfoTable)
     assert_same(infos.rows(table, 3), rows)
     assert_same(infos.batch(table, 3), infos.batch(rows, 3))
 

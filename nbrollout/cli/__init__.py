@@ -1,0 +1,38 @@
+"""The `nbrollout` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import nbrollout
+from nbrollout.cli import demo, doctor, lab
+
+__all__ = ["main"]
+
+# A command is a module with `add_arguments(parser)` and `run(options) -> int`. Its docstring's first line is its help.
+_COMMANDS = {"demo": demo, "doctor": doctor, "lab": lab}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="nbrollout", description=nbrollout.__doc__)
+    parser.add_argument("--version", action="version", version=f"nbrollout {nbrollout.__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands")
+    for name, command in _COMMANDS.items():
+        summary = (command.__doc__ or "").partition("\n")[0]
+        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help()
+        return 0
+    try:
+        return _COMMANDS[options.command].run(options)
+    except KeyboardInterrupt:
+        print("\nStopped.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, nbrollout.WorkerError) as error:
+        print(f"nbrollout {options.command}: {error}", file=sys.stderr)
+        return 1

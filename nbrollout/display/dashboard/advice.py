@@ -1,0 +1,118 @@
+"""The one sentence that the dashboard says when something stands out."""
+
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from nbrollout.display.dashboard.series import SampleSeries, is_remote, local_bytes, parts, time_spent
+from nbrollout.display.text import counted, limit_name, memory
+from nbrollout.runtime.status import State, StatusReport
+
+_EVIDENCE = 3.0
+"""Seconds of work, for each worker, before its timings are believed."""
+_LEAST_GROWTH = 48 * 2**20
+
+
+@dataclass(frozen=True)
+class Advice:
+    sentence: str
+    urgent: bool = False
+
+
+def advise(report: StatusReport, history: SampleSeries) -> Advice | None:
+    """The most pressing thing to say, if there is one."""
+    if sentence := _trouble(report) or _nearly_full(report) or _growing(report, history):
+        return Advice(sentence, urgent=True)
+    if sentence := _crowded(report) or _straggler(report) or _bottleneck(report):
+        return Advice(sentence)
+    return None
+
+
+def _trouble(report: StatusReport) -> str | None:
+    for worker in report.workers:
+        if worker.state == State.FAILED:
+            return f"Worker {worker.index} has died; a new one will take its place when there is work for it."
+    for worker in report.workers:
+        if worker.state == State.STALLED:
+            return f"Worker {worker.index} has stopped making progress; if it is stuck, interrupt the kernel."
+    return None
+
+
+def _nearly_full(report: StatusReport) -> str | None:
+    share = local_bytes(report) / max(report.memory_limit, 1)
+    if report.closed or share < 0.85:
+        return None
+    return (
+        f"Memory is at {share:.0%} of {limit_name(report)}: "
+        "use fewer workers, or keep less data in the notebook, before something is killed."
+    )
+
+
+def _growing(report: StatusReport, history: SampleSeries) -> str | None:
+    if len(history) < 20 or history.seconds[-1] < 15:
+        return None
+    # The first fifth is warm-up. A leak raises the floor of every later fifth, which one big allocation doesn't.
+    fifths = np.arange(1, 5) * len(history) // 5
+    floors = np.minimum.reduceat(np.column_stack([history.memory, history.kernel]), fifths)
+    growth = floors[-1] - floors[0]
+    steady = (np.diff(floors, axis=0) > growth / 8).all(axis=0) & (growth > np.maximum(_LEAST_GROWTH, floors[0] / 10))
+    if not steady.any():
+        return None
+    worst = int((growth * steady).argmax())
+    minutes = (history.seconds[fifths[-1]] - history.seconds[fifths[0]]) / 60
+    pace = f"keeps growing, by {memory(growth[worst] / max(minutes, 1e-3))} a minute"
+    if worst == len(report.workers):
+        return f"The kernel's memory {pace}: unless a buffer is still filling, look for results that pile up in a list."
+    return f"Worker {report.workers[worst].index}'s memory {pace}: look for a list or a cache that is never emptied."
+
+
+def _crowded(report: StatusReport) -> str | None:
+    if is_remote(report) or report.backend == "inline" or len(report.workers) <= report.cpus:
+        return None
+    return (
+        f"{len(report.workers)} workers share {counted(report.cpus, 'CPU')}: "
+        f"unless they mostly sleep or wait, {report.cpus} would be as fast and use less memory."
+    )
+
+
+def _straggler(report: StatusReport) -> str | None:
+    if report.unit != "steps" or len(report.workers) < 2 or not all(worker.steps for worker in report.workers):
+        return None
+    *others, slowest = sorted(report.workers, key=lambda worker: worker.time_spent.env)
+    spent = slowest.time_spent.env
+    pace = median(worker.time_spent.env / worker.steps for worker in others)
+    # Longer in all, so it holds the others up; and longer for a step, so it wasn't merely given more to do.
+    if spent < max(_EVIDENCE, 1.5 * median(worker.time_spent.env for worker in others)) or not pace:
+        return None
+    if (ratio := spent / slowest.steps / pace) < 1.5:
+        return None
+    return (
+        f"Worker {slowest.index} takes {ratio:.1f} times as long over a step as the others, which wait for it: "
+        "check its envs, or what else uses its CPU."
+    )
+
+
+def _bottleneck(report: StatusReport) -> str | None:
+    spent = time_spent(report)
+    total = sum(parts(spent))
+    working = total - spent.waiting
+    if report.unit != "steps" or not working or total < _EVIDENCE * len(report.workers):
+        return None
+    if report.engine == "tensorflow" and spent.policy > max(working / 2, total / 4):
+        return (
+            f"The policy takes {spent.policy / total:.0%} of the time in TensorFlow: "
+            'a network under a head, with engine="auto", runs in LiteRT, which is much faster for small networks.'
+        )
+    if spent.transfer > total / 3:
+        return (
+            f"Moving data takes {spent.transfer / total:.0%} of the time: "
+            "ask for more steps in each call, or make the observations smaller."
+        )
+    # Between calls typed by hand the workers wait too, and that needs no advice.
+    if report.engine and spent.waiting > 2 * total / 3 and working > _EVIDENCE * len(report.workers):
+        return (
+            f"The workers wait for the notebook {spent.waiting / total:.0%} of the time, so more of them won't help: "
+            "speed up the learner, or overlap the two with pool.stream()."
+        )
+    return None

@@ -1,0 +1,131 @@
+"""The dashboard's charts, each under its headline figure."""
+
+import numpy as np
+
+from nbrollout.display.charts import Series, image_html, line_chart
+from nbrollout.display.dashboard import style
+from nbrollout.display.dashboard.series import SampleSeries, binned, is_remote, local_bytes
+from nbrollout.display.markup import literal
+from nbrollout.display.text import byte_unit, counted, limit_name, memory, number
+from nbrollout.runtime.status import StatusReport
+
+_POINTS = 100
+_WIDTH, _HEIGHT = 280, 176
+
+
+class Bands:
+    """The workers' colours. Beyond eight workers, neighbours share a colour and a band in the charts."""
+
+    def __init__(self, count: int) -> None:
+        self._size = max(1, -(-count // style.BANDS))
+        self.starts = list(range(0, count, self._size))
+        self.colors = style.band_colors(len(self.starts))
+        ends = [min(start + self._size, count) - 1 for start in self.starts]
+        self.labels = [f"{start}–{end}" if end > start else str(start) for start, end in zip(self.starts, ends)]
+
+    def color_of(self, position: int) -> str:
+        return self.colors[position // self._size]
+
+
+class Cards:
+    """Throughput, memory, and episode return or else CPU."""
+
+    def __init__(self, report: StatusReport, history: SampleSeries, bands: Bands) -> None:
+        self._report, self._history, self._bands = report, history, bands
+        longest = history.seconds[-1] if len(history) else 0
+        scale, unit = (3600, "h") if longest > 3 * 3600 else (60, "min") if longest > 300 else (1, "s")
+        self._time = history.seconds / scale
+        # The bins are spread out to the ends of the run, so that the areas fill their charts.
+        self._binned_time = binned(self._time, _POINTS)
+        if len(history):
+            self._binned_time[[0, -1]] = self._time[[0, -1]]
+        self._time_label = f"time ({unit}){', pauses left out' if history.has_pauses else ''}"
+        third = self._returns() if np.isfinite(history.returns).any() else self._cpu()
+        self._cards = [self._throughput(), self._memory(), third]
+
+    def html(self, *, still: bool) -> str:
+        size = f"display:block;margin:0;width:100%;height:{_HEIGHT}px"
+        cards = "".join(
+            f'<div style="flex-grow:1;flex-basis:250px;min-width:0;padding:10px 12px 6px 12px;border-radius:8px;'
+            f'background-color:{style.TINT}"><div style="font-weight:600">{title}</div>{figure}'
+            f'<div style="height:{_HEIGHT}px">{image_html(chart, title, style=size) if still else chart}</div></div>'
+            for title, figure, chart in self._cards
+        )
+        names = [f"{style.swatch(color)}{label}" for color, label in zip(self._bands.colors, self._bands.labels)]
+        key = [style.dim("workers" if len(names) > 1 else "worker"), *names, f"{style.swatch(style.KERNEL)}kernel"]
+        return (
+            f'<div style="display:flex;flex-wrap:wrap;column-gap:10px;row-gap:10px">{cards}</div>'
+            f"{style.row(key, gap=12, style='font-size:12px;padding:7px 2px 0 2px')}"
+        )
+
+    def _throughput(self) -> tuple[str, str, str]:
+        report, history = self._report, self._history
+        rate = sum(worker.steps_per_second for worker in report.workers) if report.active else history.mean_rate.sum()
+        unit = f"{report.unit}/s"
+        total = f"{sum(worker.steps for worker in report.workers):,} {report.unit} in all"
+        figure = _figure(number(rate), unit if report.active else f"{unit} on average", total)
+        return "Throughput", figure, self._chart(self._layers(history.rate), unit, stacked=True)
+
+    def _memory(self) -> tuple[str, str, str]:
+        report, history = self._report, self._history
+        totals = history.kernel + history.memory.sum(axis=1)
+        now = report.kernel_bytes + sum(worker.memory_bytes for worker in report.workers)
+        peak = max(now, totals.max(initial=0))
+        shown, remote = peak if report.closed else now, is_remote(report)
+        share = (local_bytes(report) if remote else shown) / max(report.memory_limit, 1)
+        note = f"{'kernel: ' if remote else ''}{'under 1%' if share < 0.01 else f'{share:.0%}'} of {limit_name(report)}"
+        amount, unit = memory(shown).split()
+        # A limit far above the data would flatten it; the note gives the share either way.
+        near = not remote and peak > 0.3 * report.memory_limit
+        scale, axis = byte_unit(max(peak, report.memory_limit * near))
+        kernel = Series("kernel", self._binned_time, binned(history.kernel, _POINTS, peak=True) / scale, style.KERNEL)
+        layers = [kernel, *self._layers(history.memory / scale, peak=True)]
+        chart = self._chart(layers, axis, stacked=True, limit=("limit", report.memory_limit / scale) if near else None)
+        return "Memory", _figure(amount, f"{unit} at the peak" if report.closed else unit, note), chart
+
+    def _returns(self) -> tuple[str, str, str]:
+        ended = np.isfinite(self._history.returns)
+        x, y = self._time[ended], self._history.returns[ended]
+        window = max(1, len(y) // 15)
+        smooth = np.convolve(y, np.ones(window))[: len(y)] / np.minimum(np.arange(1, len(y) + 1), window)
+        lines = [Series("return", x, y, style.RETURN, faint=True), Series("moving mean", x, smooth, style.RETURN)]
+        figure = _figure(number(smooth[-1]), "moving mean", f"lowest {number(y.min())}, highest {number(y.max())}")
+        return "Episode return", figure, self._chart(lines, "return")
+
+    def _cpu(self) -> tuple[str, str, str]:
+        report, history = self._report, self._history
+        percent = sum(worker.cpu_percent for worker in report.workers) if report.active else history.mean_cpu.sum()
+        note = "over all hosts" if is_remote(report) else f"of {counted(report.cpus, 'CPU')}"
+        figure = _figure(f"{percent / 100:.1f}", "CPUs in use" if report.active else "CPUs on average", note)
+        return "CPU", figure, self._chart(self._layers(history.cpu / 100), "CPUs", stacked=True)
+
+    def _layers(self, values: np.ndarray, *, peak: bool = False) -> list[Series]:
+        bands = self._bands
+        sums = binned(np.add.reduceat(values, bands.starts, axis=1), _POINTS, peak=peak)
+        return [
+            Series(label, self._binned_time, y, color) for label, color, y in zip(bands.labels, bands.colors, sums.T)
+        ]
+
+    def _chart(
+        self, series: list[Series], unit: str, *, stacked: bool = False, limit: tuple[str, float] | None = None
+    ) -> str:
+        return line_chart(
+            series,
+            x_label=self._time_label,
+            y_label=unit,
+            width=_WIDTH,
+            height=_HEIGHT,
+            legend=False,
+            stacked=stacked,
+            limit=limit,
+            fluid=True,
+            x_cover=self._time[[0, -1]].tolist() if len(self._time) else (),
+        )
+
+
+def _figure(amount: str, unit: str, note: str) -> str:
+    return (
+        f'<div style="white-space:nowrap;overflow:hidden;padding-bottom:8px">'
+        f'<span style="font-size:28px;line-height:1.2;font-weight:600">{amount}</span> {style.dim(literal(unit))}'
+        f'<div style="font-size:12px">{style.dim(literal(note))}</div></div>'
+    )

@@ -1,0 +1,76 @@
+"""The dashboard's table of workers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbrollout.display.charts import image_html, sparkline
+from nbrollout.display.dashboard import style
+from nbrollout.display.dashboard.cards import Bands
+from nbrollout.display.dashboard.series import SampleSeries, binned, parts
+from nbrollout.display.markup import literal
+from nbrollout.display.text import memory, number
+from nbrollout.runtime.status import State, StatusReport, TimeSpent
+
+_LEFT = ' style="text-align:left"'
+_WIDE = ' class="nbr-wide"'
+_SPARK_POINTS = 30
+
+
+def workers_html(report: StatusReport, history: SampleSeries, bands: Bands, *, still: bool) -> str:
+    """At rest the rates are all zero, so their means stand in; once closed, memory is the peak."""
+    workers = report.workers
+    mean = "" if report.active else "mean "
+    rates = [worker.steps_per_second for worker in workers] if report.active else history.mean_rate.tolist()
+    cpus = [worker.cpu_percent for worker in workers] if report.active else history.mean_cpu.tolist()
+    sizes = history.memory.max(axis=0, initial=0).tolist() if report.closed else [w.memory_bytes for w in workers]
+    colors = [bands.color_of(position) for position in range(len(workers))]
+    columns: list[list[str]] = []
+
+    def add(name: str, width: int, cells: Sequence[object], attributes: str = "") -> None:
+        align = "left" if attributes == _LEFT else "right"
+        hide = _WIDE if attributes == _WIDE else ""
+        head = f'<th scope="col"{hide} style="width:{width}px;font-size:12px;text-align:{align}">{style.dim(name)}</th>'
+        columns.append([head, *(f"<td{attributes}>{cell}</td>" for cell in cells)])
+
+    def add_sparks(name: str, values: np.ndarray, least_top: float = 0) -> None:
+        values = binned(values, _SPARK_POINTS)
+        top = float(values.max(initial=least_top))
+        lines = [sparkline(each, top, color, standalone=still) for each, color in zip(values.T.tolist(), colors)]
+        add("", 60, [image_html(line, name, style="max-width:none") for line in lines] if still else lines, _WIDE)
+
+    add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], _LEFT)
+    add("state", 82, [state_html(worker.state) for worker in workers], _LEFT)
+    if any(worker.host for worker in workers):
+        add("host", 80, [literal(worker.host or "–") for worker in workers], _LEFT)
+    add("pid", 48, [style.dim(str(worker.pid or "–")) for worker in workers])
+    if any(worker.envs for worker in workers):
+        add("envs", 34, [worker.envs for worker in workers], _WIDE)
+    add(literal(report.unit), 72, [f"{worker.steps:,}" for worker in workers])
+    add(f"{mean}{literal(report.unit)}/s", 84, [number(rate) for rate in rates])
+    add_sparks("throughput over time", history.rate)
+    add(f"{mean}CPU", 62, [f"{cpu:.0f}%" for cpu in cpus])
+    add_sparks("CPU over time", history.cpu, 100)
+    add("peak memory" if report.closed else "memory", 70, [memory(size) if size else "–" for size in sizes])
+    add_sparks("memory over time", history.memory)
+    add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], _WIDE)
+    add("restarts", 48, [f"<b>{worker.restarts}</b>" if worker.restarts else style.dim("0") for worker in workers])
+
+    heading, *rows = (f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns))
+    return (
+        '<table class="nbr-table" style="width:100%;margin:0;table-layout:auto;border-collapse:collapse;'
+        f'font-size:13px;color:inherit"><thead>{heading}</thead><tbody>{"".join(rows)}</tbody></table>'
+    )
+
+
+def state_html(state: State, count: int | None = None) -> str:
+    color = style.STATE_COLORS[state]
+    words = f"{state}" if count is None else f"{count} {state}"
+    if state in (State.FAILED, State.STALLED):
+        words = f'<b style="color:{color}">{words}</b>'
+    return f'<span style="white-space:nowrap">{style.swatch(color, dot=True)}{words}</span>'
+
+
+def time_bar(spent: TimeSpent, height: int) -> str:
+    total = sum(parts(spent)) or 1
+    return style.bar(zip((seconds / total for seconds in parts(spent)), style.TIME_COLORS), height)

@@ -1,0 +1,81 @@
+"""Rendered frames as a GIF, with no ffmpeg and no display."""
+
+import base64
+import io
+import math
+
+import numpy as np
+
+from nbrollout.display.markup import escape, literal
+
+# GIF delays are whole hundredths of a second, and browsers play anything under two of them as ten.
+_FASTEST = 50.0
+_LONGEST_DELAY = 65_535
+_INLINE_FRAMES = 500
+_INLINE_SIDE = 480
+_INLINE_BYTES = 2_000_000
+
+
+def to_gif(frames: np.ndarray, fps: float) -> bytes:
+    """A looping GIF of `frames`, `[time, height, width, 3]` uint8. Above 50 fps, frames are dropped to keep time."""
+    frames = _checked(frames, fps)
+    return _encode(frames, fps, len(frames), max(frames.shape[1:3]))
+
+
+def animation_html(frames: np.ndarray, fps: float, caption: str) -> str:
+    """An inline animation. A long or large one is thinned and shrunk to about 2 MB, and lasts just as long."""
+    frames = _checked(frames, fps)
+    height, width = frames.shape[1:3]
+    count, side = min(len(frames), _INLINE_FRAMES), min(max(height, width), _INLINE_SIDE)
+    shown_width = max(1, round(width * max(side, 240) / max(height, width)))
+
+    # A few frames tell roughly what all would weigh, which saves encoding a heavy episode twice.
+    trial = frames[:: max(1, len(frames) // 8)]
+    size = len(_encode(trial, 1, len(trial), side)) * count / len(trial)
+    while True:
+        if size > _INLINE_BYTES:
+            shrink = (0.9 * _INLINE_BYTES / size) ** (1 / 3)
+            count, side = max(2, int(count * shrink)), max(16, int(side * shrink))
+        gif = _encode(frames, fps, count, side)
+        size = len(gif)
+        if size <= _INLINE_BYTES:
+            break
+    return (
+        f'<div><img src="data:image/gif;base64,{base64.b64encode(gif).decode()}" alt="{escape(caption)}" '
+        f'width="{shown_width}" style="max-width:100%">'
+        f'<div style="font-size:12px;opacity:0.7">{literal(caption)}</div></div>'
+    )
+
+
+def _checked(frames: np.ndarray, fps: float) -> np.ndarray:
+    frames = np.asarray(frames)
+    if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or not frames.size:
+        raise ValueError(
+            f"frames must be a non-empty uint8 array of shape [time, height, width, 3], as render_mode='rgb_array' "
+            f"gives; got {frames.dtype} of shape {list(frames.shape)}."
+        )
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number; got {fps!r}.")
+    return frames
+
+
+def _encode(frames: np.ndarray, fps: float, most: int, side: int) -> bytes:
+    from PIL import Image
+
+    seconds = len(frames) / fps
+    count = max(1, min(len(frames), most, int(seconds * _FASTEST + 1e-6)))
+    chosen = np.linspace(0, len(frames) - 1, count).round().astype(int)
+    # Rounding the moments, not the delays, keeps the error from adding up.
+    moments = np.floor(np.linspace(0, seconds * 100, count + 1) + 0.5 + 1e-6)
+    delays = np.diff(moments).clip(2, _LONGEST_DELAY).astype(int) * 10
+
+    def picture(index: int) -> Image.Image:
+        image = Image.fromarray(frames[index])
+        image.thumbnail((side, side), Image.Resampling.BOX)
+        return image.quantize(256, Image.Quantize.FASTOCTREE)
+
+    file = io.BytesIO()
+    rest = map(picture, chosen[1:])
+    duration = delays.tolist() if count > 1 else int(delays[0])
+    picture(chosen[0]).save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+    return file.getvalue()

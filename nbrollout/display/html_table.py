@@ -1,0 +1,22 @@
+"""The small table that a result shows itself as."""
+
+from collections.abc import Sequence
+
+from nbrollout.display.markup import literal
+
+# Only inline styles and see-through greys: they survive an untrusted notebook and suit either theme.
+_CELL = "text-align:left;padding:3px 18px 3px 0;border:none;border-top:1px solid rgba(128,128,128,0.25)"
+
+
+def table_html(title: str, rows: Sequence[tuple[str, str]]) -> str:
+    """A titled table of names and values, all shown as text."""
+    body = "".join(
+        f'<tr style="background:transparent"><th scope="row" style="{_CELL};font-weight:normal;opacity:0.7">'
+        f'{literal(name)}</th><td style="{_CELL}">{literal(value)}</td></tr>'
+        for name, value in rows
+    )
+    return (
+        f'<div><div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
+        f'<table style="border-collapse:collapse;table-layout:auto;margin:0 0 6px 0;font-size:13px">'
+        f"{body}</table></div>"
+    )

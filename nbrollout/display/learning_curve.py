@@ -1,0 +1,126 @@
+"""A learning curve: as a picture, and as it grows."""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbrollout.display.charts import PALETTE, Series, image_html, line_chart
+from nbrollout.display.host import SuppressDrawErrors, kernel_shell, progress_wanted
+from nbrollout.display.markup import literal, printable
+from nbrollout.display.progress import bar_class
+from nbrollout.display.text import duration
+
+_WIDTH = 640
+_PAUSE = 0.5
+
+
+def curve_html(
+    title: str, x: Sequence[float], series: Mapping[str, Sequence[float]], *, x_label: str, y_label: str
+) -> str:
+    """A titled chart with a line for each series. Points that are NaN, infinite or None are left out."""
+    return f"<div>{_heading(title)}{_picture(title, x, series, x_label, y_label)}</div>"
+
+
+class LiveCurve:
+    """Progress and the curve so far: a picture in a notebook, a bar in a terminal. No method raises."""
+
+    def __init__(self, title: str, *, x_label: str, y_label: str) -> None:
+        self._title, self._x_label, self._y_label = title, x_label, y_label
+        self._shell = kernel_shell()
+        self._shield = SuppressDrawErrors()
+        self._open = progress_wanted()
+        self._began = time.monotonic()
+        self._due = 0.0
+        self._display_id: str | None = None
+        self._bar: Any = None
+        self._data: tuple[np.ndarray, dict[str, np.ndarray]] | None = None
+        self._status: tuple[int, int | None, str] = (0, None, "")
+
+    def update(
+        self,
+        x: Sequence[float],
+        series: Mapping[str, Sequence[float]],
+        *,
+        done: int,
+        total: int | None,
+        note: str = "",
+    ) -> None:
+        """Takes all the points so far. Call it as often as you like: it draws at most twice a second."""
+        if not self._open:
+            return
+        with self._shield:
+            # Copies, because an interrupt may leave the caller's lists half extended before `close` draws them.
+            self._data = np.array(x, float), {name: np.array(y, float) for name, y in series.items()}
+            self._status = done, total, note
+            if time.monotonic() >= self._due:
+                self._due = time.monotonic() + _PAUSE
+                self._draw()
+
+    def close(self) -> None:
+        """Draws the last update, which is what a saved notebook keeps."""
+        if not self._open:
+            return
+        self._open = False
+        with self._shield:
+            self._draw()
+        if self._bar is not None:
+            with self._shield:
+                self._bar.close()
+
+    def __enter__(self) -> "LiveCurve":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _draw(self) -> None:
+        if self._data is None:
+            return
+        done, total, note = self._status
+        if self._shell is None:
+            self._draw_bar(done, total, note)
+            return
+        seconds = time.monotonic() - self._began
+        phrases = [f"{done:,} of {total:,}" if total else f"{done:,}", duration(seconds)]
+        if self._open and total and 0 < done < total and seconds >= 2:
+            phrases.append(f"about {duration(seconds * (total - done) / done)} to go")
+        status = " · ".join([*phrases, note] if note else phrases)
+        html = (
+            f'<div style="max-width:{_WIDTH}px">{_heading(self._title)}{_stats(done / total) if total else ""}'
+            f'<div style="font-size:12px;opacity:0.75;padding:4px 0 8px 0">{literal(status)}</div>'
+            f"{_picture(self._title, *self._data, self._x_label, self._y_label)}</div>"
+        )
+        update, self._display_id = self._display_id is not None, self._display_id or uuid.uuid4().hex
+        bundle = {"text/plain": printable(f"{self._title}: {status}"), "text/html": html}
+        self._shell.display_pub.publish(bundle, {}, transient={"display_id": self._display_id}, update=update)
+
+    def _draw_bar(self, done: int, total: int | None, note: str) -> None:
+        if self._bar is None:
+            large = (total or 0) >= 10_000
+            self._bar = bar_class()(
+                desc=printable(self._title), total=total, unit="", unit_scale=large, dynamic_ncols=True
+            )
+            if not self._bar.disable:
+                self._bar.start_t -= time.monotonic() - self._began
+        self._bar.total, self._bar.n = total, done
+        self._bar.set_postfix_str(printable(note))
+
+
+def _heading(title: str) -> str:
+    return f'<div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
+
+
+def _stats(share: float) -> str:
+    return (
+        '<div style="height:4px;background-color:rgba(128,128,128,0.25)">'
+        f'<div style="height:4px;width:{100 * min(max(share, 0), 1):.0f}%;background-color:{PALETTE[0]}"></div></div>'
+    )
+
+
+def _picture(title: str, x: Any, series: Mapping[str, Any], x_label: str, y_label: str) -> str:
+    lines = [Series(str(name), x, y) for name, y in series.items()]
+    chart = line_chart(lines, x_label=x_label, y_label=y_label, width=_WIDTH, height=280)
+    return image_html(chart, f"{title}: {y_label} against {x_label}")

@@ -1,0 +1,61 @@
+"""Follows a set of workers for the user: the dashboard if one was asked for, or else a progress bar."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nbrollout.display.host import SuppressDrawErrors, kernel_shell, progress_wanted
+from nbrollout.display.progress import ProgressBar
+from nbrollout.display.text import report_text
+from nbrollout.runtime.status import StatusReport
+
+if TYPE_CHECKING:
+    from nbrollout.display.dashboard.renderer import Renderer
+
+
+class DisplayObserver:
+    """An `Observer` that draws. `report` must be callable from any thread."""
+
+    def __init__(self, report: Callable[[], StatusReport], *, progress: bool = True) -> None:
+        self.progress = progress
+        self._report = report
+        self._bar = ProgressBar(report)
+        self._painter: Renderer | None = None
+        self._shield = SuppressDrawErrors()
+
+    @property
+    def widget(self) -> Any:
+        """The dashboard. Once it exists it is kept current, since it may be on show inside another widget."""
+        return self._get_painter().widget
+
+    def display(self) -> None:
+        """Show the dashboard in the running cell, or print its figures where it can't be drawn."""
+        if kernel_shell() is not None:
+            with self._shield:
+                self._get_painter().show()
+                return
+        print(report_text(self._report()))
+
+    def tick(self) -> None:
+        with self._shield:
+            if self._painter is not None:
+                self._painter.tick()
+            if self._wants_bar():
+                self._bar.tick()
+
+    def settle(self) -> None:
+        with self._shield:
+            self._bar.close()
+        if self._painter is not None:
+            with self._shield:
+                self._painter.settle()
+
+    def _wants_bar(self) -> bool:
+        on_show = self._painter is not None and self._painter.in_notebook
+        return self.progress and not on_show and progress_wanted()
+
+    def _get_painter(self) -> "Renderer":
+        if self._painter is None:
+            from nbrollout.display.dashboard.renderer import Renderer
+
+            self._painter = Renderer(self._report, kernel_shell(), self.display, self._shield)
+        return self._painter

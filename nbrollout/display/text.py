@@ -1,0 +1,88 @@
+"""Figures as people read them."""
+
+import math
+
+from nbrollout.display.markup import printable
+from nbrollout.runtime.status import StatusReport
+
+
+def number(value: float) -> str:
+    """Three or four figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
+    size = abs(value)
+    if not math.isfinite(value) or size >= 999.5e12:
+        return f"{value:.3g}"
+    for scale, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if size >= 0.9995 * scale:
+            return f"{value / scale:.3g}{suffix}"
+    if size >= 9999.5:
+        return f"{value / 1e3:.3g}k"
+    return f"{value:,.0f}" if size >= 100 else f"{value:.3g}"
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    return (2**30, "GiB") if size >= 1000 * 2**20 else (2**20, "MiB")
+
+
+def memory(size: float) -> str:
+    scale, unit = byte_unit(size)
+    return f"{number(size / scale)} {unit}" if scale > 2**20 else f"{size / scale:.0f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends: a traceback says where at its start and what at its end."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def limit_name(report: StatusReport) -> str:
+    size, source = memory(report.memory_limit), report.memory_limit_source
+    return f"the {size} MEM_LIMIT" if source == "MEM_LIMIT" else f"the {source}'s {size}"
+
+
+def facts(report: StatusReport) -> list[str]:
+    """What the workers are, in a few phrases."""
+    envs = sum(worker.envs for worker in report.workers)
+    hosts = {worker.host for worker in report.workers if worker.host}
+    phrases = [
+        counted(len(report.workers), "worker"),
+        counted(len(hosts), "host") if hosts else "",
+        counted(envs, "env") if envs else "",
+        f"{report.backend} backend",
+        f"{report.engine} engine" if report.engine else "",
+    ]
+    return [phrase for phrase in phrases if phrase]
+
+
+def report_text(report: StatusReport) -> str:
+    """The table of workers, for a terminal."""
+    rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
+    rows += [
+        [
+            str(worker.index),
+            str(worker.state),
+            worker.host or "",
+            str(worker.pid or "-"),
+            str(worker.envs or ""),
+            f"{worker.steps:,}",
+            number(worker.steps_per_second),
+            f"{worker.cpu_percent:.0f}%",
+            memory(worker.memory_bytes),
+            str(worker.restarts),
+        ]
+        for worker in report.workers
+    ]
+    columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in zip(*rows) if any(column[1:])]
+    lines = [f"{report.title}: {', '.join(facts(report))}", *("  ".join(row) for row in zip(*columns))]
+    if report.last_error:
+        lines += ["Last error:", report.last_error.rstrip()]
+    return printable("\n".join(lines))

@@ -1,0 +1,70 @@
+"""Gymnasium's env interface, and what to say when an env doesn't keep to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from nbrollout.envs import foreign
+
+_OLD_STEP = (
+    "step() returned four values, as in the old Gym interface. Gymnasium's has five: "
+    "return observation, reward, terminated, truncated, info."
+)
+_OLD_RESET = (
+    "reset() follows the old Gym interface. Gymnasium's is `def reset(self, *, seed=None, options=None)`: "
+    "call super().reset(seed=seed) in it, and return observation, info, where info is a dict such as {}."
+)
+
+
+def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(space := getattr(env, name, None), gym.Space):
+            raise TypeError(
+                foreign.describe(env)
+                or f"{type(env).__name__}.{name} is {space!r:.80}. Set it to one of `gymnasium.spaces`, in __init__."
+            )
+    return env.observation_space, env.action_space
+
+
+def reset(env: Any, **options: Any) -> tuple[Any, Any]:
+    try:
+        result = env.reset(**options)
+    except (TypeError, ValueError) as error:
+        text = str(error)
+        if "reset() got an unexpected keyword" in text or ("(expected 2" in text and _is_from_wrapper(error)):
+            raise TypeError(_OLD_RESET) from error
+        raise
+    if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
+        raise TypeError(_OLD_RESET)
+    return result[0], result[1]
+
+
+def explained(error: BaseException) -> BaseException:
+    """An error from calling `step` and unpacking its result; or a plainer one, if the old interface is its cause."""
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+        plainer = TypeError(_OLD_STEP)
+    elif isinstance(error, TypeError) and "unpack non-iterable NoneType" in str(error) and _is_from_wrapper(error):
+        plainer = TypeError(
+            "step() returned None. End it with: return observation, reward, terminated, truncated, info"
+        )
+    else:
+        return error
+    return plainer.with_traceback(error.__traceback__)
+
+
+def _is_from_wrapper(error: BaseException) -> bool:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_globals.get("__name__", "").startswith(("gymnasium.", "nbrollout."))
+
+
+def as_reward(value: Any) -> float:
+    if isinstance(value, (float, np.number, int)):
+        return float(value)
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise TypeError(f"step() gave the reward {value!r:.80}. It must be one number.")
+    return float(array.item())

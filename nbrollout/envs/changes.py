@@ -1,0 +1,68 @@
+"""What `set_attr` and `call_everywhere` do to envs, in a form that can be repeated on every later copy."""
+
+import contextlib
+import copy
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbrollout import serialization
+
+
+@dataclass(frozen=True, eq=False)
+class EnvChange:
+    number: int
+    """A later change has a higher number."""
+    name: str
+    is_call: bool
+    payloads: Sequence[serialization.Payload]
+    """For every env of the pool, its value; or the call's `(args, kwargs)`."""
+
+
+def without_superseded(changes: Sequence[EnvChange]) -> tuple[EnvChange, ...]:
+    """The latest of each name, in order. An earlier value stays too if a call that stays may have read it."""
+    kept: list[EnvChange] = []
+    called: set[str] = set()
+    assigned: set[str] = set()
+    for change in reversed(changes):
+        later = called if change.is_call else assigned
+        if change.name not in later:
+            later.add(change.name)
+            kept.append(change)
+            if change.is_call:
+                assigned.clear()
+    return tuple(reversed(kept))
+
+
+class OldValue:
+    """An attribute as it was before it was set."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self._holder, self.name = holder, name
+        self._value = self._contents = getattr(holder, name)
+        self._fields = dict(getattr(holder, "__dict__", ()))
+        if name not in self._fields and isinstance(self._value, np.ndarray | list | dict | set):
+            self._contents = copy.copy(self._value)  # A setter may write into the object that the getter gave.
+
+    def restore(self) -> bool:
+        """Says whether the attribute reads as it did. A setter may refuse the old value, or convert it again."""
+        for attempt in (
+            lambda: setattr(self._holder, self.name, self._value),
+            lambda: setattr(self._holder, self.name, self._contents),
+            self._restore_fields,
+        ):
+            with contextlib.suppress(Exception):
+                attempt()
+                value = getattr(self._holder, self.name)
+                if value is self._contents or pickle.dumps(value) == pickle.dumps(self._contents):
+                    return True
+        return False
+
+    def _restore_fields(self) -> None:
+        fields = vars(self._holder)
+        fields.update(self._fields)
+        for name in fields.keys() - self._fields.keys():
+            del fields[name]

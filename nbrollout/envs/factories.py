@@ -1,0 +1,128 @@
+"""The forms that `env` takes: checked and packed in the notebook, built in a worker."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from nbrollout import serialization
+from nbrollout.envs import api_checks, foreign
+from nbrollout.envs.instances import InstanceAdvice, is_env
+
+_FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that returns an env, or an env'
+
+
+class Batched:
+    """Gives each worker one natively batched simulator.
+
+    `make(n)` returns a Gymnasium vector env of `n` envs. If it takes `seed`, it is given one.
+
+        nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n))
+    """
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        if not callable(make):
+            raise TypeError(f"Batched takes a function from n to a vector env of n envs, not {make!r}.")
+        self.make = make
+
+    def __repr__(self) -> str:
+        return f"Batched({getattr(self.make, '__name__', self.make)})"
+
+
+def env_factories(env: Any, count: int) -> list[serialization.Payload]:
+    """One parcel per env. Envs that are made alike share one."""
+    if not isinstance(env, list | tuple):
+        return [_packed(env if isinstance(env, Batched) else _checked(env, "env"), "env")] * count
+    if len(env) != count:
+        raise ValueError(f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out.")
+    packed: dict[int, serialization.Payload] = {}
+    for index, each in enumerate(env):
+        if id(each) not in packed:
+            packed[id(each)] = _packed(_checked(each, f"env[{index}]"), f"env[{index}]")
+    return [packed[id(each)] for each in env]
+
+
+def _packed(env: Any, name: str) -> serialization.Payload:
+    with InstanceAdvice([env]).advising(is_sending_envs=True):
+        return serialization.pack(env, name)
+
+
+def title(env: Any) -> str:
+    if isinstance(env, list | tuple):
+        titles = list(dict.fromkeys(map(title, env)))
+        return ", ".join(titles[:2]) + (", …" if len(titles) > 2 else "")
+    if isinstance(env, gym.Env):
+        return env.spec.id if env.spec else type(env.unwrapped).__name__
+    if isinstance(env, str | EnvSpec):
+        return env if isinstance(env, str) else env.id
+    name = getattr(env.make if isinstance(env, Batched) else env, "__name__", "<lambda>")
+    return "envs" if name == "<lambda>" else str(name)
+
+
+def _checked(env: Any, name: str) -> Any:
+    if isinstance(env, str):
+        return find_spec(env)
+    if isinstance(env, gym.vector.VectorEnv | Batched):
+        raise TypeError(f"{name} is a vector env. Pass env=nbr.Batched(make), where make(n) returns one of n envs.")
+    if not (isinstance(env, EnvSpec) or is_env(env) or callable(env)):
+        raise TypeError(foreign.describe(env) or f"{name} must be {_FORMS}; not {env!r:.80}.")
+    if is_env(env) and not isinstance(env, gym.Env) and foreign.describe(env):
+        api_checks.spaces_of(env)  # This raises now, before the copy can fail for some lesser reason.
+    return env
+
+
+def find_spec(name: str) -> EnvSpec:
+    """The spec that `gym.make(name)` would use. Atari's ids need no import first."""
+    module, _, env_id = name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ValueError(f"The env id {name!r} names a module that can't be imported: {error}.") from error
+    spec = _registered(env_id)
+    if spec is None and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+        spec = _registered(env_id)
+    if spec is not None:
+        return spec
+    if advice := foreign.describe_id(env_id):
+        raise ValueError(advice)
+    if env_id.startswith("ALE/") and not importlib.util.find_spec("ale_py"):
+        raise ValueError(f'{env_id!r} is an Atari game. Install those with: pip install "gymnasium[atari]"')
+    known = {each.lower(): each for each in gym.registry}
+    near = [repr(known[each]) for each in difflib.get_close_matches(env_id.lower(), known)]
+    advice = f"Did you mean {' or '.join(near)}?" if near else "Import the package that registers it first."
+    raise ValueError(f"No env is registered as {env_id!r}. {advice}")
+
+
+def _registered(env_id: str) -> EnvSpec | None:
+    versions = [spec for each, spec in gym.registry.items() if each.rpartition("-v")[0] == env_id]
+    return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+    return keyword in parameters or (not by_name and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+
+
+def build(source: Any, *, render: bool = False) -> Any:
+    """The env that an opened recipe stands for."""
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+    if isinstance(source, EnvSpec):
+        return gym.make(source, **options)
+    if is_env(source):
+        return source
+    env = source(**options) if isinstance(source, type) and takes(source, "render_mode") else source()
+    if isinstance(env, gym.vector.VectorEnv):
+        raise TypeError("The factory returned a vector env. Pass nbr.Batched(make), where make(n) returns n envs.")
+    if not is_env(env):
+        raise TypeError(f"The factory returned {env!r:.80}, which is not an env. Does it lack a `return`?")
+    return env

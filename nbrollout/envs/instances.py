@@ -1,0 +1,66 @@
+"""An env instance is copied, and a copy can fail in ways that the original doesn't. Its errors suggest a factory."""
+
+import contextlib
+import dis
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import gymnasium as gym
+
+from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
+
+_ADVICE = (
+    "Workers get copies of your env instance, and a copy may lack a connection or a simulator that the original has. "
+    "If the original works, pass a factory that makes a new env each time, such as lambda: MyEnv(...)."
+)
+
+
+class InstanceAdvice:
+    """Knows which envs are copies. It keeps no reference to them."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        answers = {address: _is_copied(env) for address, env in {id(env): env for env in envs}.items()}
+        self._indices = {index for index, env in enumerate(envs) if answers[id(env)]}
+
+    def advise(self, error: BaseException, *, is_sending_envs: bool = False) -> None:
+        """Adds the advice to the text of an error that a copy may have caused."""
+        if not self._indices or not isinstance(error, WorkerError | TransferError):
+            return
+        text = str(error)
+        if blamed := re.match(r"env (\d+) ", text):
+            applies = int(blamed[1]) in self._indices
+        elif isinstance(error, TransferError):
+            applies = is_sending_envs and "factory" not in text
+        else:
+            applies = isinstance(error, WorkerDied | WorkerTimeout)
+        if applies and _ADVICE not in text:
+            error.args = (f"{text}\n{_ADVICE}",)
+
+    @contextlib.contextmanager
+    def advising(self, *, is_sending_envs: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.advise(error, is_sending_envs=is_sending_envs)
+            raise
+
+
+def is_env(candidate: Any) -> bool:
+    return not isinstance(candidate, type) and hasattr(candidate, "step") and hasattr(candidate, "reset")
+
+
+def _is_copied(source: Any) -> bool:
+    """Whether it is an instance, or a function such as `lambda: env` that only passes one on."""
+    held: list[Any] = []
+    if isinstance(source, partial):
+        held = [*source.args, *source.keywords.values()]
+    elif isinstance(source, FunctionType):
+        names = [each.argval for each in dis.get_instructions(source) if each.opname == "LOAD_GLOBAL"]
+        held = [*map(source.__globals__.get, names), *(source.__defaults__ or ())]
+        for cell in source.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                held.append(cell.cell_contents)
+    return is_env(source) or any(issubclass(type(each), gym.Env) for each in held)

@@ -1,0 +1,131 @@
+"""Every seed comes from the pool's, by purpose and by env or episode, and never by worker where that can be helped."""
+
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from nbrollout.serialization import RngRegistry
+from nbrollout.task import Isolation
+
+_ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
+
+
+class SeedUse(IntEnum):
+    RESET = 0
+    NOISE = 1
+    GLOBALS = 2
+    CONSTRUCTOR = 3
+    ENV_GENERATORS = 4
+    POLICY_GENERATORS = 5
+    EPISODES = 6
+    UNSEEDED_CALL = 7
+    TENSORFLOW = 8
+    CALLS = 9
+
+
+def sequence(seed: int, use: SeedUse, *key: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(use), *key))
+
+
+def first_seed(seed: int, use: SeedUse, *key: int) -> int:
+    return int(sequence(seed, use, *key).generate_state(1)[0]) % _ENV_SEEDS
+
+
+def nth_seed(first: int, index: int) -> int:
+    """Counting on from a hashed start, unlike hashing each, never gives two envs or episodes the same seed."""
+    return (first + index) % _ENV_SEEDS
+
+
+def env_seed(seed: int, index: int, salt: int) -> int:
+    return nth_seed(first_seed(seed, SeedUse.RESET, salt), index)
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """For envs that call `self.action_space.sample()` and the like. A space would seed itself from the system."""
+    inner = getattr(env, "unwrapped", env)
+    for number, name in enumerate(("action_space", "observation_space"), 1):
+        if (space := getattr(inner, name, None)) is not None:
+            space.seed(seed + number * _ENV_SEEDS)
+
+
+class GlobalRngs:
+    """The global generators of NumPy, `random` and PyTorch as one worker sees them. Threads must leave them alone.
+
+    Inline, `collect` draws from the notebook's own PyTorch generator, which is seeded only while it is `lent`.
+    """
+
+    def __init__(self, isolation: Isolation) -> None:
+        self._isolation = isolation
+        self._own: Any = None
+        self._is_lent = False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inline, the worker's state stands in for the notebook's for the length of a task."""
+        if self._isolation is not Isolation.INLINE:
+            yield
+            return
+        with self.borrowed():
+            if self._own is not None:
+                self._restore(self._own)
+            try:
+                yield
+            finally:
+                self._own = self._save()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        saved = self._save()
+        try:
+            yield
+        finally:
+            self._restore(saved)
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """As `borrowed`, and PyTorch's generator is put back too."""
+        generator, was_lent = self.torch_generator(), self._is_lent
+        state = generator and generator.get_state()
+        try:
+            self._is_lent = True
+            with self.borrowed():
+                yield
+        finally:
+            self._is_lent = was_lent
+            if generator is not None:
+                generator.set_state(state)
+
+    def torch_generator(self) -> Any:
+        """None until something has imported PyTorch."""
+        torch = None if self._isolation is Isolation.THREAD else sys.modules.get("torch")
+        return getattr(torch, "default_generator", None)
+
+    def seed(self, seed: np.random.SeedSequence) -> None:
+        if self._isolation is not Isolation.THREAD:
+            words = seed.generate_state(9)
+            np.random.seed(words[:4])
+            random.seed(words[4:8].tobytes())
+            if self._isolation is Isolation.OWN_PROCESS and "torch" in sys.modules:
+                sys.modules["torch"].manual_seed(int(words[8]))
+            elif self._is_lent and (generator := self.torch_generator()) is not None:
+                generator.manual_seed(int(words[8]))
+
+    def mark(self, rngs: Sequence[RngRegistry] = ()) -> bytes:
+        """Differs from an earlier mark if anything has drawn from these generators, or from `rngs`, in between."""
+        generator = self.torch_generator()
+        torch_state = generator and generator.get_state().numpy().tobytes()
+        return pickle.dumps([self._save(), torch_state, *[each.states() for each in rngs]])
+
+    def _save(self) -> Any:
+        return None if self._isolation is Isolation.THREAD else (np.random.get_state(legacy=False), random.getstate())
+
+    def _restore(self, state: Any) -> None:
+        if state is not None:
+            np.random.set_state(state[0])
+            random.setstate(state[1])

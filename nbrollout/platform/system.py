@@ -1,0 +1,264 @@
+"""Every call that differs between Linux, macOS and Windows. The fork server, which is Linux-only, has its own."""
+
+import contextlib
+import io
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
+"""Whether an idle connection takes 16 KB in one system call. On macOS and Windows it holds only 8."""
+
+_not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], lifeline: int, output: int) -> Any:
+    """Starts a process that inherits only `handles`, has `lifeline` as its input and never sees the kernel's Ctrl-C."""
+    common: dict[str, Any] = {"env": env, "stdin": lifeline, "stdout": output, "stderr": output}
+    if sys.platform == "win32":
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        process = subprocess.Popen(
+            command,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
+            **common,
+        )
+        _put_in_job(process)
+        return process
+    return subprocess.Popen(command, pass_fds=handles, start_new_session=True, **common)
+
+
+def connection(handle: int) -> Any:
+    """The worker's end of a `multiprocess.Pipe`, from the handle that it inherited."""
+    # Only bytes pass, which the standard library frames alike; `multiprocess` would import dill into every worker.
+    import multiprocessing.connection
+
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return multiprocessing.connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return multiprocessing.connection.Connection(handle)
+
+
+def hang_up(link: Any) -> None:
+    """Ends a read or write that another thread waits in, whoever still holds the other end."""
+    if sys.platform != "win32":  # There the other end is not inherited further, and closes with the job.
+        with contextlib.suppress(OSError), socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+            copy.shutdown(socket.SHUT_RDWR)
+
+
+def read_into(link: Any, target: memoryview) -> None:
+    """Fills `target` with what `write_from` sent."""
+    while target:
+        if sys.platform == "win32":
+            count = link.recv_bytes_into(target)
+        else:
+            # `recv_bytes_into` copies everything twice more, which shows with images.
+            count = os.readv(link.fileno(), [target[: 1 << 30]])
+        if not count:
+            raise EOFError
+        target = target[count:]
+
+
+def write_from(link: Any, source: memoryview) -> None:
+    while source:
+        if sys.platform == "win32":
+            count = min(len(source), 1 << 20)
+            link.send_bytes(source[:count])
+        else:
+            count = os.write(link.fileno(), source[: 1 << 30])
+        source = source[count:]
+
+
+def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:
+    """Makes this process and its children die when the other end of standard input closes, as it does with the kernel.
+
+    No Python runs for it, so it works while native code holds the GIL. `PR_SET_PDEATHSIG` would not do: it fires
+    when the parent's *thread* ends, and it leaves grandchildren.
+    """
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    if sys.platform == "win32":
+        return  # The job object made in `launch` does this.
+    if sys.platform == "linux" and by_signal:
+        with contextlib.suppress(OSError):
+            _kill_when_other_end_closes(lifeline, os.getpgrp())
+            with contextlib.suppress(BlockingIOError):
+                os.read(lifeline, 1)
+                exit_with_children()  # It closed before the signal was set up.
+            return
+    guard = ["/bin/sh", "-c", "read line; kill -9 0"]
+    os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, lifeline, 0)])
+
+
+def kill_on_close(group: int) -> list[Any]:
+    """Files whose closing, also by this process's death, kills a process group. Linux alone has any."""
+    if sys.platform != "linux":
+        return []
+    # Both ends, because a dying process closes them in no certain order.
+    ends = [closed_in_forks(io.FileIO(end, mode)) for end, mode in zip(os.pipe(), "rw")]
+    for end in ends:
+        _kill_when_other_end_closes(end.fileno(), group)
+    return ends
+
+
+def _kill_when_other_end_closes(end: int, group: int) -> None:
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def descendants(pid: int) -> list[int]:
+    if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
+        import psutil
+
+        try:  # This reads every process of the machine.
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = [pid]
+    for parent in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with contextlib.suppress(OSError), io.FileIO(f"/proc/{parent}/task/{thread}/children") as children:
+                    found += map(int, children.readall().split())
+    return found[1:]
+
+
+def groups_below(pid: int) -> set[int]:
+    """The process groups of a session leader's descendants, other than its own."""
+    groups: set[int] = set()
+    if sys.platform != "win32":  # A job object can't be left.
+        for each in descendants(pid):
+            with contextlib.suppress(OSError):
+                groups.add(os.getpgid(each))
+    return groups - {pid}
+
+
+def group_exists(group: int) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(group, 0)
+            return True
+    return False
+
+
+def volunteer_for_oom() -> None:
+    """Asks Linux to end this process, and not the kernel, if memory runs out."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+
+
+def exit_with_children() -> NoReturn:
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def kill_group(pid: int) -> None:
+    """Ends a process made by `launch` or the fork server, with the children that stayed in its group."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def in_forked_children(action: Any) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=action)
+
+
+def closed_in_forks(file: Any) -> Any:
+    """For what tells another process that this one is alive, which a child forked by the user must not keep up."""
+    _not_for_forks.add(file)
+    return file
+
+
+def _close_after_fork() -> None:
+    for file in list(_not_for_forks):
+        with contextlib.suppress(OSError):
+            file.close()
+
+
+in_forked_children(_close_after_fork)
+
+
+def nameless_file(size: int) -> io.FileIO:
+    """A file of zeros in memory, outside /dev/shm and its size limit. Raises OSError anywhere but on Linux."""
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        raise OSError("This system has no nameless files.")
+    file = io.FileIO(os.memfd_create("nbrollout"), "r+")
+    os.fchmod(file.fileno(), 0o600)
+    file.truncate(size)
+    return file
+
+
+def reopen(pid: int, descriptor: int) -> io.FileIO:
+    """Opens a file or pipe that a process of the same user holds, for reading and writing that never block."""
+    if sys.platform != "linux":
+        raise OSError("This system can't open another process's files.")
+    return io.FileIO(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY), "r+")
+
+
+def readiness(descriptor: int) -> Callable[[float], Any]:
+    """A function that waits up to so many milliseconds for a pipe from `reopen`, and is true if it can be read."""
+    if sys.platform == "win32":
+        raise OSError("This system can't poll a pipe.")
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return poller.poll
+
+
+def give_way() -> None:
+    """Lets whatever else is waiting for this CPU run."""
+    if sys.platform != "win32":
+        os.sched_yield()
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code < 0:
+        with contextlib.suppress(ValueError):
+            return f"was killed by signal {signal.Signals(-code).name} ({-code})"
+        return f"was killed by signal {-code}"
+    return f"exited with code {code:#x}" if code > 0xFFFF else f"exited with code {code}"
+
+
+if sys.platform == "win32":
+
+    def _put_in_job(process: Any) -> None:
+        """Ties the process's tree to a handle that closes when `process` is dropped or this process dies."""
+        import ctypes
+        from ctypes import wintypes
+
+        class ExtendedLimits(ctypes.Structure):
+            _fields_ = (
+                ("user_time_limits", ctypes.c_int64 * 2),
+                ("flags", wintypes.DWORD),
+                ("working_set_sizes", ctypes.c_size_t * 2),
+                ("active_process_limit", wintypes.DWORD),
+                ("affinity", ctypes.c_size_t),
+                ("classes", wintypes.DWORD * 2),
+                ("io_counters", ctypes.c_uint64 * 6),
+                ("memory_limits", ctypes.c_size_t * 4),
+            )
+
+        kill_on_close, extended_limit_information = 0x2000, 9
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = wintypes.HANDLE
+        job = wintypes.HANDLE(kernel.CreateJobObjectW(None, None))
+        limits = ExtendedLimits(flags=kill_on_close)
+        kernel.SetInformationJobObject(job, extended_limit_information, ctypes.byref(limits), ctypes.sizeof(limits))
+        kernel.AssignProcessToJobObject(job, wintypes.HANDLE(int(process._handle)))
+        weakref.finalize(process, kernel.CloseHandle, job).atexit = False

@@ -1,0 +1,121 @@
+"""The LiteRT engine: runs a converted network with no TensorFlow in the process."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbrollout.policy.engines.base import Network, NetworkInput, by_rows
+
+ALIGNMENT = 64
+
+
+class Constant(NamedTuple):
+    source: int
+    """Counts through the weights, and then through the preparing graph's outputs."""
+    is_transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LiteGraph:
+    """See `split` for the two graphs."""
+
+    feeds: tuple[NetworkInput, ...]
+    header: bytes = field(repr=False)
+    constants: tuple[Constant, ...]
+    prepare: bytes | None = field(repr=False)
+    by_rows: bool
+
+    def load(self, weights: Sequence[np.ndarray]) -> Network:
+        runner = self._runner(weights)
+        return partial(by_rows, runner.run) if self.by_rows else runner.run
+
+    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
+        runners = [self._runner(each) for each in weights]
+
+        def choose(owners: Sequence[int]) -> Network:
+            starts = [row for row, owner in enumerate(owners) if self.by_rows or not row or owner != owners[row - 1]]
+            spans = list(itertools.starmap(slice, itertools.pairwise([*starts, len(owners)])))
+            return _side_by_side([runners[owners[start]] for start in starts], spans)
+
+        return choose
+
+    def _runner(self, weights: Sequence[np.ndarray]) -> "_Runner":
+        arrays = [*weights, *self._prepared(weights)]
+        pieces: list[Any] = [self.header]
+        for source, is_transposed in self.constants:
+            array = np.ascontiguousarray(arrays[source].T if is_transposed else arrays[source])
+            pieces += [array.data, bytes(-array.nbytes % ALIGNMENT)]
+        # The kernels may read a little past a constant's end.
+        return _Runner(b"".join([*pieces, bytes(ALIGNMENT)]), self.feeds)
+
+    def _prepared(self, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self.prepare is None:
+            return []
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(model_content=self.prepare, num_threads=1, experimental_op_resolver_type=plain)
+        interpreter.allocate_tensors()
+        inputs, outputs = _indices(interpreter)
+        for index, weight in zip(inputs, weights, strict=True):
+            interpreter.set_tensor(index, weight)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+
+def _indices(interpreter: Any) -> tuple[list[int], list[int]]:
+    # `get_input_details` would take longer than loading a small graph does.
+    return interpreter._interpreter.InputIndices().tolist(), interpreter._interpreter.OutputIndices().tolist()
+
+
+class _Runner:
+    """Steps go straight to the native interpreter: its Python wrappers cost as much as a small network does."""
+
+    def __init__(self, model: bytes, feeds: tuple[NetworkInput, ...]) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        self.interpreter = Interpreter(model_content=model, num_threads=1)
+        inputs, self.outputs = _indices(self.interpreter)
+        self.inputs = list(zip(inputs, feeds))
+        self._count = 0
+
+    def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if len(leaves[0]) != self._count:
+            self.resize(len(leaves[0]))
+        native = self.interpreter._interpreter
+        for index, (source, shape, dtype) in self.inputs:
+            native.SetTensor(index, np.asarray(leaves[source], dtype).reshape(self._count, *shape))
+        native.Invoke()
+        return list(map(native.GetTensor, self.outputs))
+
+    def resize(self, count: int) -> None:
+        if count != self._count:
+            for index, feed in self.inputs:
+                self.interpreter.resize_tensor_input(index, [count, *feed.shape])
+            self.interpreter.allocate_tensors()
+            self._count = count
+
+
+def _side_by_side(runners: list[_Runner], spans: list[slice]) -> Network:
+    """Runs each set of weights on its own span of rows."""
+    for runner, span in zip(runners, spans):
+        runner.resize(span.stop - span.start)
+    inputs, outputs, pairs = runners[0].inputs, runners[0].outputs, list(zip(runners, spans))
+
+    def run(leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        fed = [(index, feed.take(leaves)) for index, feed in inputs]
+        found = []
+        for runner, span in pairs:
+            native = runner.interpreter._interpreter
+            for index, array in fed:
+                native.SetTensor(index, array[span])
+            native.Invoke()
+            for index in outputs:
+                found.append(native.GetTensor(index))
+        return [np.concatenate(found[number :: len(outputs)]) for number in range(len(outputs))]
+
+    return run

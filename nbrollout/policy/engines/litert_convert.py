@@ -1,0 +1,139 @@
+"""Converts a traced network to LiteRT, with its variables as inputs."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from nbrollout.platform import interrupts
+from nbrollout.policy.engines import litert_rewrites, tf_tracing
+from nbrollout.policy.engines.litert import LiteGraph
+
+_MOST_CACHED = 32
+_HARMLESS_STATE = {"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"}
+
+_lock = threading.RLock()
+_cache: dict[bytes, LiteGraph | str] = {}
+
+
+class Unconvertible(Exception):
+    """Its text completes "LiteRT can't run this network: ..."."""
+
+
+def converted(traced: tf_tracing.Traced) -> LiteGraph:
+    key = tf_tracing.digest(traced)
+    with _lock:
+        if key not in _cache:
+            while len(_cache) >= _MOST_CACHED:
+                del _cache[next(iter(_cache))]
+            try:
+                from nbrollout.policy.engines import (
+                    litert_graph,  # It imports LiteRT, which may be broken on this system.
+                )
+
+                _refuse_side_effects(traced)
+                # A process can have one graph optimiser, and an interrupt can leave it taken for good.
+                with interrupts.put_off_all(), quietly():
+                    model, inputs, outputs = _flatbuffer(traced)
+                _cache[key] = litert_graph.program(model, inputs, outputs, traced.signature.feeds)
+            except Exception as error:
+                _cache[key] = reason(error)
+        found = _cache[key]
+    if isinstance(found, str):
+        raise Unconvertible(found)
+    return found
+
+
+def forget_failures() -> None:
+    """For use after an interrupt, which may have been the real cause of one."""
+    with _lock:
+        for key in [key for key, found in _cache.items() if isinstance(found, str)]:
+            del _cache[key]
+
+
+def _refuse_side_effects(traced: tf_tracing.Traced) -> None:
+    for kind in sorted(tf_tracing.operation_kinds(traced.function) - _HARMLESS_STATE):
+        if traced.function.graph.op_def_for_type(kind).is_stateful:
+            raise Unconvertible(_side_effect(kind))
+
+
+def _side_effect(kind: str) -> str:
+    if kind.startswith("Cudnn"):
+        return "a recurrent layer in it uses cuDNN, which needs a GPU. Give that layer use_cudnn=False"
+    if "PyFunc" in kind:
+        return f"it calls Python as it runs ({kind})"
+    return f"it draws random numbers or changes state as it runs ({kind})"
+
+
+def _flatbuffer(traced: tf_tracing.Traced) -> tuple[bytes, list[str], list[str]]:
+    """The model, and the names that its signature gives the feeds, then the variables; and the outputs."""
+    # This name is private, so it is imported where its absence only rules out LiteRT.
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
+
+    function, count = traced.function, len(traced.signature.feeds)
+    # Freezing inlines calls and turns each variable into one constant, which an input then replaces.
+    frozen, definition = convert_variables_to_constants_v2_as_graph(function, lower_control_flow=False)
+    litert_rewrites.stabilize(definition)
+    inside = {id(outside): inner.name for outside, inner in function.graph.captures}
+    names = [tensor.name for tensor in function.inputs[:count]] + [inside[id(v.handle)] for v in function.variables]
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*function.inputs[:count], *function.variables)]
+    inputs, outputs = [f"in{at}" for at in range(len(specs))], [f"out{at}" for at in range(len(function.outputs))]
+    present = {f"{node.name}:0" for node in definition.node}
+
+    def forward(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        mapped = {name: tensor for name, tensor in zip(names, tensors) if name in present}
+        results = tf.graph_util.import_graph_def(definition, mapped, [tensor.name for tensor in frozen.outputs])
+        return dict(zip(outputs, results))
+
+    named = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in zip(specs, inputs)]
+    concrete = tf.function(forward, autograph=False).get_concrete_function(*named)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete])
+    converter.canonicalizing_inf_as_min_max_float = False  # A mask of -inf must stay one.
+    return converter.convert(), inputs, outputs
+
+
+def reason(error: Exception) -> str:
+    """The part of an error that completes "LiteRT can't run this network: ..."."""
+    if isinstance(error, Unconvertible):
+        return str(error)
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if chosen := next((line for line in lines if line.startswith("TF Select ops:")), None):
+        return f"it has no{chosen.partition(':')[2]}"
+    if missing := re.search(r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error)):
+        return f"it has no {missing[1]}"
+    return (lines[0].rpartition("error: ")[2] if lines else type(error).__name__)[:200]
+
+
+def precision_reason(traced: tf_tracing.Traced) -> str | None:
+    """LiteRT has most operations only for float32, and reports one of another precision as missing altogether."""
+    used = {node.attr["T"].type for node in tf_tracing.nodes_of(traced.function) if "T" in node.attr}
+    if used & {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}:
+        return "it uses mixed precision or 16-bit floats, and LiteRT runs float32"
+    if any(variable.dtype == tf.float64 for variable in traced.function.variables):
+        return "its weights are float64, and LiteRT runs float32"
+    return None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The converter and LiteRT write straight to the process's standard error, which a notebook shows in the cell."""
+    with _lock, contextlib.ExitStack() as undo:
+        for logger in (logging.getLogger("absl"), tf.get_logger()):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        with contextlib.suppress(OSError, ValueError, AttributeError, io.UnsupportedOperation):
+            sys.stderr.flush()
+            saved = os.dup(2)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, 2)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield

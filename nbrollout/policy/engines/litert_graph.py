@@ -1,0 +1,153 @@
+"""Splits a LiteRT graph whose weights are inputs into two, so that weights can change without converting again.
+
+    weights ──▶ preparing graph ──▶ constants ──┐    once per update: transposes, batch normalisation's factors
+    observations ───────────────────────────────┴──▶ stepping graph ──▶ outputs
+
+LiteRT packs constants for its fast kernels when a graph is loaded, and would have to do that for inputs at each call.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from nbrollout.policy.engines.base import NetworkInput
+from nbrollout.policy.engines.litert import ALIGNMENT, Constant, LiteGraph
+
+_BYTES = {
+    "FLOAT32": 4,
+    "FLOAT64": 8,
+    "FLOAT16": 2,
+    "INT64": 8,
+    "INT32": 4,
+    "INT16": 2,
+    "INT8": 1,
+    "UINT8": 1,
+    "BOOL": 1,
+}
+_ITEM_BYTES = {getattr(schema.TensorType, name): size for name, size in _BYTES.items()}
+
+
+def program(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds: Sequence[NetworkInput]) -> LiteGraph:
+    model = schema.ModelT.InitFromPackedBuf(flatbuffer, 0)
+    model.metadata = model.metadataBuffer = model.signatureDefs = None
+    graph = model.subgraphs[0]
+    by_name = {graph.tensors[index].name.decode(): int(index) for index in graph.inputs}
+    fed = [by_name[name] for name in inputs[: len(feeds)]]
+    weights = {by_name[name]: number for number, name in enumerate(inputs[len(feeds) :])}
+    # The converter orders a dict's outputs by name.
+    results = [int(graph.outputs[sorted(outputs).index(name)]) for name in outputs]
+
+    moving = set(fed)
+    preparing, stepping = list[Any](), list[Any]()
+    for operator in graph.operators or ():
+        moves = not moving.isdisjoint(_read_by(operator))
+        (stepping if moves else preparing).append(operator)
+        moving.update(map(int, operator.outputs) if moves else ())
+    transposed = _fuse_dense_layers(model, stepping, moving, results)
+
+    made = {int(index) for operator in preparing for index in operator.outputs}
+    needed = {index for operator in stepping for index in _read_by(operator)} | set(results)
+    frontier = sorted({transposed.get(index, index) for index in needed} & made)
+    constants, held = [], []
+    for index in sorted(needed):
+        origin = transposed.get(index, index)
+        if origin in made or origin in weights:
+            number = weights[origin] if origin in weights else len(weights) + frontier.index(origin)
+            constants.append(Constant(number, index in transposed))
+            held.append(index)
+
+    prepare = _packed(_part(model, preparing, list(weights), frontier)) if frontier else None
+    fixed_batch = not any(-1 in _signature(graph.tensors[index]) for index in fed)
+    header = _with_trailing_constants(_part(model, stepping, fed, results), held)
+    return LiteGraph(tuple(feeds), header, tuple(constants), prepare, by_rows=fixed_batch)
+
+
+def _read_by(operator: Any) -> list[int]:
+    return [] if operator.inputs is None else [int(index) for index in operator.inputs if index >= 0]
+
+
+def _signature(tensor: Any) -> list[int]:
+    shape = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
+    return [] if shape is None else list(shape)
+
+
+def _kind(model: Any, operator: Any) -> int:
+    code = model.operatorCodes[operator.opcodeIndex]
+    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+
+
+def _fuse_dense_layers(model: Any, operators: list[Any], moving: set[int], results: list[int]) -> dict[int, int]:
+    """Makes one operator of a product and its bias, as the converter would have done had they been constants.
+
+    Gives the new kernel tensors, each with the tensor that it is the transpose of.
+    """
+    tensors, kinds, transposed = model.subgraphs[0].tensors, schema.BuiltinOperator, {}
+    dense = schema.OperatorCodeT()
+    dense.builtinCode = dense.deprecatedBuiltinCode = kinds.FULLY_CONNECTED
+    model.operatorCodes.append(dense)
+    for product in list(operators):
+        if _kind(model, product) != kinds.BATCH_MATMUL or product.builtinOptions.adjX:
+            continue
+        rows, kernel = _read_by(product)
+        if kernel in moving or [len(_signature(tensors[index])) for index in (rows, kernel)] != [2, 2]:
+            continue
+        if tensors[kernel].type != schema.TensorType.FLOAT32 or model.buffers[tensors[kernel].buffer].data is not None:
+            continue
+        if not product.builtinOptions.adjY:
+            tensors.append(copy.copy(tensors[kernel]))
+            tensors[-1].shape, tensors[-1].shapeSignature = list(tensors[kernel].shape)[::-1], None
+            transposed[len(tensors) - 1], kernel = kernel, len(tensors) - 1
+        product.opcodeIndex, product.inputs = len(model.operatorCodes) - 1, [rows, kernel, -1]
+        product.builtinOptionsType = schema.BuiltinOptions.FullyConnectedOptions
+        product.builtinOptions = schema.FullyConnectedOptionsT()
+        result = int(product.outputs[0])
+        readers = [operator for operator in operators if result in _read_by(operator)]
+        if len(readers) == 1 and result not in results and _kind(model, readers[0]) == kinds.ADD:
+            bias = next((index for index in _read_by(readers[0]) if index not in moving), None)
+            if bias is not None and _signature(tensors[bias]) == [tensors[kernel].shape[0]]:
+                product.inputs, product.outputs = [rows, kernel, bias], readers[0].outputs
+                product.builtinOptions.fusedActivationFunction = readers[0].builtinOptions.fusedActivationFunction
+                operators.remove(readers[0])
+    return transposed
+
+
+def _part(model: Any, operators: list[Any], inputs: list[int], outputs: list[int]) -> Any:
+    part, graph = copy.copy(model), copy.copy(model.subgraphs[0])
+    graph.operators, graph.inputs, graph.outputs = operators, inputs, outputs
+    graph.tensors = [copy.copy(tensor) for tensor in graph.tensors]
+    part.subgraphs, part.buffers = [graph, *model.subgraphs[1:]], list(model.buffers)
+    return part
+
+
+def _packed(model: Any) -> bytes:
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def _with_trailing_constants(model: Any, held: list[int]) -> bytes:
+    """The start of a model file that goes on with the `held` tensors' bytes, each padded to the alignment."""
+    buffers = []
+    for index in held:
+        tensor, buffer = model.subgraphs[0].tensors[index], schema.BufferT()
+        shape = _signature(tensor)
+        if -1 in shape or 0 in shape:
+            raise ValueError("the shape of something that it computes from its weights isn't fixed")
+        buffer.offset, buffer.size = 2, math.prod(map(int, shape)) * _ITEM_BYTES[tensor.type]
+        tensor.buffer = len(model.buffers)
+        model.buffers.append(buffer)
+        buffers.append(buffer)
+    # An offset takes eight bytes whatever its value, so a first packing gives the length.
+    length = _aligned(len(_packed(model)))
+    for buffer, start in zip(buffers, np.cumsum([length, *[_aligned(buffer.size) for buffer in buffers]])):
+        buffer.offset = int(start)
+    return _packed(model).ljust(length, b"\0")
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT

@@ -1,0 +1,173 @@
+"""Traces a network as it runs at inference."""
+
+import contextlib
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nbrollout.policy.engines.base import by_rows
+from nbrollout.policy.engines.tf_inputs import Signature
+from nbrollout.policy.networks import keras_layers
+from nbrollout.spaces import leaves_of, map_nested
+
+_TF_FUNCTION: Any = type(tf.function(lambda: None))
+_patch_lock = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    signature: Signature
+    function: Any
+    """Takes one tensor per feed, and gives a list."""
+    names: Sequence[Any] | None
+    """The keys of the network's output, if that is a dict."""
+    inline: Callable[..., list[Any]]
+    """The same for use inside another graph, where it is traced anew with the shapes that are known there."""
+
+    def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        tensors = [tf.constant(feed.take(leaves)) for feed in self.signature.feeds]
+        return [output.numpy() for output in self.function(*tensors)]
+
+    def run_on_cpu(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For comparing with LiteRT. A recent GPU multiplies with only ten bits of a float32's precision."""
+        with tf.device("/CPU:0"):
+            return self.run(leaves) if self.function.inputs[0].shape[0] is None else by_rows(self.run, leaves)
+
+    def weights(self) -> list[np.ndarray]:
+        """The variables' values, not copied: TensorFlow never changes memory that a tensor still holds."""
+        read = tf.raw_ops.ReadVariableOp
+        return [np.asarray(read(resource=handle, dtype=dtype)._numpy()) for handle, dtype in self._handles]
+
+    @cached_property
+    def _handles(self) -> list[tuple[Any, Any]]:
+        return [(variable.handle, variable.dtype) for variable in self.function.variables]
+
+
+def nodes_of(function: Any) -> list[Any]:
+    """The `NodeDef`s of a concrete function, and of all that it calls."""
+    graph = function.graph.as_graph_def()
+    return [node for nodes in (graph.node, *[each.node_def for each in graph.library.function]) for node in nodes]
+
+
+def operation_kinds(function: Any) -> set[str]:
+    return {node.op for node in nodes_of(function)}
+
+
+def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -> Traced:
+    refuse_stateful(net, name)
+    options = {"training": False} if _takes_training(net) else {}
+    names: list[Any] = []
+
+    def call(tensors: Sequence[Any]) -> Any:
+        return net(map_nested(lambda at: None if at is None else tensors[at], signature.argument), **options)
+
+    def forward(*tensors: Any) -> list[Any]:
+        with _fresh_functions():
+            result = call(tensors)
+        first = result[0] if isinstance(result, list | tuple) and result else result
+        names[:] = first if isinstance(first, Mapping) else ()
+        main, *others = map(tf.convert_to_tensor, leaves_of(result))
+        rows = tensors[0].shape[0]
+        # A log-std that is a bare variable has no row for each observation.
+        return [main, *[tf.broadcast_to(e, tf.shape(main)) if _is_one_for_all(e, main, rows) else e for e in others]]
+
+    specs = [tf.TensorSpec((batch, *feed.shape), feed.dtype) for feed in signature.feeds]
+    if not getattr(net, "built", True):
+        call([tf.zeros((1, *feed.shape), feed.dtype) for feed in signature.feeds])
+    try:
+        inline: Any = forward
+        function = tf.function(forward, autograph=False).get_concrete_function(*specs)
+    except tf.errors.OperatorNotAllowedInGraphError:
+        # A Python `if` on a tensor needs AutoGraph, which is slow and so comes second.
+        inline = tf.function(forward)
+        function = inline.get_concrete_function(*specs)
+    return Traced(signature, function, names or None, inline)
+
+
+@contextlib.contextmanager
+def _fresh_functions() -> Iterator[None]:
+    """Has this thread call a new copy of each `tf.function`, whose old graphs hold the attributes that it read then."""
+    thread, copies = threading.get_ident(), dict[Any, Any]()
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and type(function) is _TF_FUNCTION:
+            if function not in copies:
+                options = {name: getattr(function, f"_{name}", None) for name in ("autograph", "jit_compile")}
+                copies[function] = tf.function(function.python_function, function.input_signature, **options)
+            function = copies[function]
+        return stock(function, *args, **kwargs)
+
+    with _patch_lock:
+        stock = _TF_FUNCTION.__call__
+        try:
+            _TF_FUNCTION.__call__ = call
+            yield
+        finally:
+            _TF_FUNCTION.__call__ = stock
+
+
+@contextlib.contextmanager
+def without_cudnn(net: Any) -> Iterator[None]:
+    """Where a GPU is visible, Keras traces an LSTM or a GRU as one operation that runs nowhere else."""
+    choices = [(vars(layer), layer.use_cudnn) for layer in keras_layers(net) if "use_cudnn" in vars(layer)]
+    try:
+        for attributes, _ in choices:
+            attributes["use_cudnn"] = False
+        yield
+    finally:
+        for attributes, choice in choices:
+            attributes["use_cudnn"] = choice
+
+
+def _is_one_for_all(output: Any, main: Any, rows: int | None) -> bool:
+    if not (tf.is_symbolic_tensor(output) and output.shape.is_fully_defined() and output.shape.num_elements()):
+        return False
+    fits = output.shape.num_elements() in (1, main.shape[1:].num_elements())
+    return fits and (rows is None or output.shape[:1] != [rows] or output.shape.rank < main.shape.rank)
+
+
+def _takes_training(net: Any) -> bool:
+    if hasattr(net, "trainable_weights"):
+        return True
+    call = net if hasattr(net, "python_function") else net.__call__
+    return "training" in inspect.signature(getattr(call, "python_function", call)).parameters
+
+
+def refuse_stateful(net: Any, name: str) -> None:
+    for layer in keras_layers(net):
+        if getattr(layer, "stateful", False):
+            raise ValueError(
+                f"{name}'s layer {layer.name!r} has stateful=True, so it would carry one env's state into another's "
+                "episodes. Make the network map [observations, state] to [output, new_state], and give the head state=."
+            )
+
+
+def variables_behind(weight: Any) -> Sequence[Any]:
+    """The plain variables that a graph reads for this weight, which may be a wrapper, as under `MirroredStrategy`."""
+    return tf.function(lambda: tf.identity(weight), autograph=False).get_concrete_function().variables
+
+
+def digest(traced: Traced) -> bytes:
+    """The same for two networks that differ only in their weights and their layers' names."""
+    graph, found = traced.function.graph, hashlib.sha256(repr(traced.signature.feeds).encode())
+    numbers = {operation.name: number for number, operation in enumerate(graph.get_operations())}
+    for operation in graph.get_operations():
+        node = operation.node_def
+        node.name = ""
+        node.input[:] = [f"{numbers[each.op.name]}:{each.value_index}" for each in operation.inputs]
+        node.ClearField("experimental_debug_info")
+        found.update(node.SerializeToString(deterministic=True))
+    variables = {id(variable.handle): (at, variable.shape) for at, variable in enumerate(traced.function.variables)}
+    for outside, _ in graph.captures:
+        if outside.dtype == tf.resource:
+            found.update(repr(variables.get(id(outside), id(outside))).encode())
+        else:
+            found.update(outside.numpy().tobytes())
+    return found.digest()

@@ -1,0 +1,230 @@
+"""Checks that a head, its network and the action space fit each other, and settles how actions will be chosen."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from nbrollout import validation
+from nbrollout.policy import samplers
+from nbrollout.policy.normalization import Scaling
+from nbrollout.spaces import FlatSpace, Leaf, map_nested
+
+Shape = tuple[int, ...]
+
+_VALUE_NAME = re.compile(r"value|critic|baseline|^v[f_]?$", re.IGNORECASE)
+_LOG_STD_NAME = re.compile(r"log_?(std|sigma|scale)", re.IGNORECASE)
+_DEVIATION_NAME = re.compile(r"std|sigma|scale|variance|(^|_|log)var($|_)", re.IGNORECASE)
+
+
+class _DefaultLogStd(float):
+    """A default that can be told from the same number passed on purpose."""
+
+
+DEFAULT_LOG_STD = _DefaultLogStd(0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkOutput:
+    """One output of a network, with what its graph shows about its meaning."""
+
+    shape: Shape
+    """Of one row."""
+    name: str = ""
+    is_probability: bool = False
+    """It is a softmax, at most masked afterwards."""
+    is_bounded: bool = False
+    """It is a sigmoid, or a softmax or the like after other arithmetic."""
+    last_operation: str = ""
+    sample: np.ndarray | None = field(default=None, repr=False)
+    """What it was for some samples of the observation space."""
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    """A head's settings at one moment."""
+
+    sampler: samplers.Sampler
+    scalings: Sequence[Scaling] | None
+    state: Any
+    """The initial state of one env, nested as the user gave it."""
+    actor_id: int
+    """Changes when another network takes over, which can't use the state that this one left."""
+    critic_reads_state: bool = False
+
+
+def initial_state(state: Any) -> Any:
+    if state is None:
+        return None
+    if isinstance(state, list | tuple) and all(np.isscalar(each) for each in state):
+        state = np.asarray(state)
+
+    def checked(part: Any) -> np.ndarray:
+        array = np.array(part.numpy() if hasattr(part, "numpy") else part)
+        if array.dtype.kind not in "biuf" or not array.ndim:
+            raise TypeError(f"state must be one env's initial state, such as np.zeros(32); not {state!r:.80}.")
+        return array.astype(np.float32)
+
+    return map_nested(checked, state)
+
+
+def read_log_std(log_std: Any) -> np.ndarray:
+    value = np.array(log_std.numpy() if hasattr(log_std, "numpy") else log_std)
+    if value.dtype.kind not in "iuf":
+        raise TypeError(f"log_std must be a number, an array or a variable, not {log_std!r:.80}.")
+    if not np.isfinite(value).all():
+        raise ValueError(f"log_std holds NaN or infinity: {value}. If it is trained, lower the learning rate.")
+    return value.astype(np.float64)
+
+
+def read_epsilon(epsilon: Any) -> float:
+    return validation.number("epsilon", epsilon.numpy() if hasattr(epsilon, "numpy") else epsilon, least=0, most=1)
+
+
+class SamplerFactory:
+    """A network's outputs beside an action space. Each method gives one head's sampler, or says what doesn't fit.
+
+    Where the outputs could be read in two ways, it adds a warning to `assumptions` that says which one it took.
+    """
+
+    def __init__(self, head_name: str, outputs: Sequence[NetworkOutput], flat_space: FlatSpace) -> None:
+        """`outputs` leave out the recurrent state."""
+        self.assumptions: list[str] = []
+        self._name, self._outputs = head_name, outputs
+        self._flat_space, self._space = flat_space, flat_space.space
+        self._widths = [math.prod(output.shape) for output in outputs]
+
+    def categorical(self, from_logits: bool | None) -> samplers.Sampler:
+        choices = self._scored_choices(may_be_several=True)
+        if from_logits is None:
+            from_logits = not all(output.is_probability for output in self._outputs)
+            if from_logits and any(_looks_like_probabilities(output, choices) for output in self._outputs):
+                self.assumptions.append(
+                    "The network's output looks like probabilities, but it is read as logits, because it doesn't end "
+                    "in a softmax. If it is probabilities, pass from_logits=False; if not, from_logits=True."
+                )
+        return samplers.CategoricalSampler(choices, bool(from_logits))
+
+    def epsilon_greedy(self, epsilon: Any) -> samplers.Sampler:
+        return samplers.EpsilonSampler(self._scored_choices(may_be_several=False), read_epsilon(epsilon))
+
+    def gaussian(self, own_log_std: Any, *, squashed: bool) -> samplers.Sampler:
+        space, log_std, bounds = self._space, None, None
+        if not (isinstance(space, spaces.Box) and space.dtype.kind == "f"):
+            raise self._wrong_space("a Box of floats")
+        size = math.prod(space.shape)
+        if self._widths not in ([size], [2 * size], [size, size]):
+            raise self._misfit(f"{(None, *space.shape)} for the mean, or {(None, 2 * size)} for mean and log-std")
+        if self._widths == [size]:
+            given = read_log_std(own_log_std)
+            if given.size not in (1, size):
+                raise ValueError(
+                    f"log_std has shape {given.shape}, but it must be one number or have shape {space.shape}."
+                )
+            log_std = np.broadcast_to(given.ravel(), size).copy()
+        elif doubt := self._doubt_about_log_std(own_log_std):
+            part = "second output" if len(self._outputs) == 2 else "output's second half"
+            self.assumptions.append(f"{self._name} reads the network's {part} as the log-std, but {doubt}")
+        if squashed:
+            low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+            if not space.is_bounded() or (low >= high).any():
+                raise ValueError(
+                    f"SquashedGaussian needs finite bounds with low < high, unlike {space}. Use nbr.Gaussian."
+                )
+            bounds = (high + low) / 2, (high - low) / 2
+        std = None if log_std is None else np.exp(log_std)
+        return samplers.GaussianSampler(space.shape, np.dtype(space.dtype), log_std, std, bounds)
+
+    def deterministic(self) -> samplers.Sampler:
+        leaves = self._flat_space.leaves
+        widths = [sum(self._widths)] if self._flat_space.is_single else self._widths
+        if len(widths) != len(leaves) or any(leaf.is_ragged for leaf in leaves):
+            raise self._misfit("one output for each part of it, and no ragged part")
+        parts, starts = [], np.cumsum([0, *widths]).tolist()
+        for leaf, at in zip(leaves, self._output_for_each_leaf()):
+            start, width = starts[at], widths[at]
+            choices, whole = _choices(leaf), (None, *leaf.shape)
+            if choices is not None and width != sum(choices.sizes):
+                if width != math.prod(leaf.shape):
+                    raise self._misfit(f"{(None, sum(choices.sizes))} for scores, or {whole} for the action")
+                choices = None
+            elif choices is None and width != math.prod(leaf.shape):
+                raise self._misfit(str(whole))
+            parts.append((slice(start, start + width), leaf, choices))
+        return samplers.DeterministicSampler(tuple(parts))
+
+    def _output_for_each_leaf(self) -> list[int]:
+        """An output that is named after a key of a Dict action gives that key. The others follow in order."""
+        names = [output.name for output in self._outputs]
+        keys: list[Any] = [leaf.path[-1] if leaf.path else None for leaf in self._flat_space.leaves]
+        named = [names.index(key) if names.count(key) == keys.count(key) == 1 else None for key in keys]
+        others = (at for at in range(len(names)) if at not in named)
+        return [next(others) if at is None else at for at in named]
+
+    def _doubt_about_log_std(self, own_log_std: Any) -> str | None:
+        first, last = self._outputs[0], self._outputs[-1]
+        if first is not last:
+            if _VALUE_NAME.search(last.name):
+                return f"it is named {last.name!r}. For a value, give the head a model of its own as critic=."
+            if _DEVIATION_NAME.search(first.name) and not _DEVIATION_NAME.search(last.name):
+                return f"it is the first that is named {first.name!r}. Return [mean, log_std], in that order."
+            if _DEVIATION_NAME.search(last.name) and not _LOG_STD_NAME.search(last.name):
+                return f"it is named {last.name!r}. Return the log of the standard deviation, and name it log_std."
+            if last.last_operation in ("Softplus", "Exp"):
+                return f"it ends in {last.last_operation}, as a standard deviation would. Return its logarithm."
+        if not isinstance(own_log_std, _DefaultLogStd):
+            return (
+                "log_std was given too, and is ignored. Leave log_std out; or, to use it, make the network give "
+                "only the mean. A value belongs in a model of its own, as critic=."
+            )
+        return None
+
+    def _scored_choices(self, *, may_be_several: bool) -> samplers.Choices:
+        choices = _choices(self._flat_space.leaves[0]) if self._flat_space.is_single else None
+        if choices is None or (choices.shape and not may_be_several):
+            raise self._wrong_space("Discrete actions")
+        if tuple(self._widths) not in ((sum(choices.sizes),), choices.sizes):
+            raise self._misfit(str((None, sum(choices.sizes))))
+        return choices
+
+    def _wrong_space(self, wanted: str) -> ValueError:
+        space = self._space
+        return ValueError(f"{self._name} is for {wanted}, but the action space is {space}. {_suggestion(space)}")
+
+    def _misfit(self, needed: str) -> ValueError:
+        shown = " and ".join(str((None, *output.shape)) for output in self._outputs)
+        return ValueError(
+            f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. "
+            "Change the size of its last layer."
+        )
+
+
+def _looks_like_probabilities(output: NetworkOutput, choices: samplers.Choices) -> bool:
+    if output.sample is None:
+        return False
+    rows = output.sample.reshape(len(output.sample), -1).astype(np.float64)
+    rows = rows[np.isfinite(rows).all(1) & rows.any(1)]  # A sampled mask may rule out every action.
+    if not len(rows) or rows.min() < 0:
+        return False
+    sums = rows.sum(1)
+    return output.is_bounded or any(np.allclose(sums, total, atol=2e-3) for total in (1, len(choices.sizes)))
+
+
+def _suggestion(space: Any) -> str:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return "Use nbr.Categorical."
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+        return "Use nbr.Gaussian or nbr.SquashedGaussian."
+    return "Use nbr.Deterministic, or a function that returns the actions."
+
+
+def _choices(leaf: Leaf) -> samplers.Choices | None:
+    space = leaf.space
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return None
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    return samplers.Choices(tuple(sizes), np.array(space.start, np.int64) if np.any(space.start) else None, leaf.shape)

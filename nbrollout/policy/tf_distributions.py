@@ -1,0 +1,132 @@
+"""Each stochastic head's arithmetic, in TensorFlow. `sampling.py` has the same in NumPy, for the workers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nbrollout.policy.samplers import Choices
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_NODES = np.linspace(-6, 6, 97)
+_NODE_WEIGHTS = np.exp(-0.5 * _NODES**2) / np.exp(-0.5 * _NODES**2).sum()
+
+
+def rows_of(value: Any, shape: Sequence[int], name: str, dtype: Any) -> tuple[Any, Any]:
+    """`value` with all its leading axes merged into one, and the sizes that they had."""
+    # Converted straight to a tensor, a list of Python floats would be rounded to float32.
+    tensor = tf.convert_to_tensor(value if tf.is_tensor(value) or hasattr(value, "numpy") else np.asarray(value))
+    if tensor.shape.rank is None:
+        raise ValueError(f"The rank of {name} is unknown. Give the tf.function an input_signature that has one.")
+    lead = tensor.shape.rank - len(shape)
+    if lead < 0 or not tensor.shape[lead:].is_compatible_with(shape):
+        raise ValueError(f"{name} has shape {tensor.shape}, but must end in {tuple(shape)}, as one from the pool does.")
+    sizes = [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape[:lead])]
+    return tf.reshape(tf.cast(tensor, dtype), [-1, *shape]), sizes
+
+
+def check_same_rows(name: str, sizes: Sequence[Any], expected: Sequence[Any]) -> None:
+    own, other = ([size if isinstance(size, int) else None for size in each] for each in (sizes, expected))
+    if not tf.TensorShape(own).is_compatible_with(other):
+        raise ValueError(f"The leading axes of {name} are {tuple(own)}, but the observations' are {tuple(other)}.")
+
+
+class Distribution:
+    """What a head would sample from, for each of some observations. Results have the observations' leading axes."""
+
+    def __init__(self, lead: Sequence[Any], action_shape: tuple[int, ...]) -> None:
+        self._lead, self._action_shape = list(lead), action_shape
+
+    def log_prob(self, actions: Any) -> Any:
+        """Summed over an action's dimensions, like `extras["log_probs"]`."""
+        rows, lead = rows_of(actions, self._action_shape, "actions", tf.float64)
+        check_same_rows("actions", lead, self._lead)
+        return self._shaped(self._log_prob(tf.reshape(rows, [-1, math.prod(self._action_shape)])))
+
+    def entropy(self) -> Any:
+        return self._shaped(self._entropy())
+
+    def _shaped(self, rows: Any, *shape: int) -> Any:
+        return tf.reshape(rows, [*self._lead, *shape])
+
+    def _log_prob(self, actions: Any) -> Any:
+        raise NotImplementedError
+
+    def _entropy(self) -> Any:
+        raise NotImplementedError
+
+
+class Discrete(Distribution):
+    def __init__(self, lead: Sequence[Any], choices: Choices, scores: Any, *, from_logits: bool) -> None:
+        super().__init__(lead, choices.shape)
+        if not from_logits:
+            # Twice `where`, or the gradient at a probability of zero would be NaN.
+            is_zero = tf.abs(scores) < 1e-37
+            scores = tf.where(is_zero, -np.inf, tf.math.log(tf.where(is_zero, 1.0, scores)))
+        self._parts = [tf.nn.log_softmax(scores[:, span]) for span in choices.spans]
+        self._start = 0.0 if choices.start is None else np.ravel(choices.start).astype(np.float64)
+
+    def _log_prob(self, actions: Any) -> Any:
+        indices, total = actions - self._start, 0.0
+        for number, part in enumerate(self._parts):
+            is_taken = tf.equal(indices[:, number, None], np.arange(part.shape[1], dtype=np.float64))
+            log_prob = tf.reduce_sum(tf.where(is_taken, part, 0.0), 1)
+            total += tf.where(tf.reduce_any(is_taken, 1), log_prob, -np.inf)
+        return total
+
+    def _entropy(self) -> Any:
+        return -sum(tf.reduce_sum(tf.exp(part) * tf.maximum(part, -1e4), 1) for part in self._parts)
+
+
+class Normal(Distribution):
+    def __init__(self, lead: Sequence[Any], shape: tuple[int, ...], mean: Any, log_std: Any) -> None:
+        super().__init__(lead, shape)
+        self._mean, self._log_std = mean, log_std + tf.zeros_like(mean)
+
+    def sample(self, noise: Any) -> tuple[Any, Any]:
+        """Actions and their log-probabilities, both differentiable, from standard normal noise shaped like actions."""
+        rows, lead = rows_of(noise, self._action_shape, "noise", tf.float32)
+        check_same_rows("noise", lead, self._lead)
+        rows = tf.reshape(rows, [-1, math.prod(self._action_shape)])
+        actions, log_slopes = self._squashed(self._mean + tf.exp(self._log_std) * rows)
+        return self._shaped(actions, *self._action_shape), self._shaped(self._density(rows, log_slopes))
+
+    def _squashed(self, unbounded: Any) -> tuple[Any, Any]:
+        return unbounded, 0.0
+
+    def _density(self, noise: Any, log_slopes: Any) -> Any:
+        return tf.reduce_sum(-0.5 * tf.square(noise) - self._log_std - _HALF_LOG_TWO_PI - log_slopes, 1)
+
+    def _log_prob(self, actions: Any) -> Any:
+        unbounded = tf.cast(actions, tf.float32)
+        return self._density((unbounded - self._mean) * tf.exp(-self._log_std), self._squashed(unbounded)[1])
+
+    def _entropy(self) -> Any:
+        return tf.reduce_sum(self._log_std + 0.5 + _HALF_LOG_TWO_PI, 1)
+
+
+class SquashedNormal(Normal):
+    def __init__(
+        self, lead: Sequence[Any], shape: tuple[int, ...], mean: Any, log_std: Any, bounds: Sequence[np.ndarray]
+    ) -> None:
+        super().__init__(lead, shape, mean, log_std)
+        self._middle, self._reach = bounds
+
+    def _squashed(self, unbounded: Any) -> tuple[Any, Any]:
+        middle, reach = self._middle.astype(np.float32), self._reach.astype(np.float32)
+        # log(1 - tanh²) in a form that stays finite where tanh rounds to 1.
+        log_slopes = 2 * (math.log(2) - unbounded - tf.nn.softplus(-2 * unbounded)) + np.log(reach)
+        return tf.tanh(unbounded) * reach + middle, log_slopes
+
+    def _log_prob(self, actions: Any) -> Any:
+        # An action that was rounded onto a bound counts as the nearest that float32 can tell from it.
+        inside = tf.clip_by_value((actions - self._middle) / self._reach, -1 + 2.0**-25, 1 - 2.0**-25)
+        return super()._log_prob(tf.atanh(inside))
+
+    def _entropy(self) -> Any:
+        """There is no closed form for the mean log-slope, so it is integrated on a grid."""
+        unbounded = self._mean + tf.exp(self._log_std) * _NODES.astype(np.float32)[:, None, None]
+        log_slopes = tf.reduce_sum(self._squashed(unbounded)[1], 2)
+        return super()._entropy() + tf.reduce_sum(log_slopes * _NODE_WEIGHTS.astype(np.float32)[:, None], 0)

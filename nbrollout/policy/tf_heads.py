@@ -1,0 +1,214 @@
+"""Runs a head's networks in the notebook's TensorFlow, fed exactly as the workers feed them."""
+
+import contextlib
+import math
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nbrollout.policy import head_config, normalization, samplers, tf_distributions
+from nbrollout.policy.engines.numpy_mlp import NumpyMLP
+from nbrollout.policy.network_sender import Architecture, NetworkSender
+from nbrollout.policy.tf_distributions import check_same_rows, rows_of
+from nbrollout.spaces import FlatSpace, leaves_of
+
+# Beside the heads and not in them, so that a head can still be copied, or sent to a worker.
+_networks: weakref.WeakKeyDictionary[Any, dict[str, NetworkSender]] = weakref.WeakKeyDictionary()
+_in_use: ContextVar[dict[tuple[Any, str], Any] | None] = ContextVar("in_use", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether a head used in this block has changed in a way that its graph would miss."""
+    constants: dict[tuple[Any, str], Any] = {}
+    previous = _in_use.set(constants)
+    try:
+        yield lambda: any(_constants(head, role) != then for (head, role), then in constants.items())
+        constants.update({use: _constants(*use) for use in constants})
+    finally:
+        _in_use.reset(previous)
+
+
+def _note_use(head: Any, role: str) -> None:
+    if (constants := _in_use.get()) is not None:
+        constants[head, role] = None
+
+
+def _constants(head: Any, role: str) -> list[Any]:
+    """All that a graph holds of a head's network or critic, other than the values of variables."""
+    if head.normalize is not None:  # This also catches up with statistics that were edited in place.
+        _Statistics.of(head.normalize, FlatSpace(head.observation_space))
+    if role == "critic":
+        return [head.normalize, None if head.critic is None else _architecture(head, role, head.critic)]
+    settings = [getattr(head, name, None) for name in ("log_std", "epsilon", "from_logits")]
+    return [head.normalize, _architecture(head, role, head.net), *map(_Setting, settings)]
+
+
+class _Setting:
+    """Compares a variable by identity, and anything else by the value that it had when this was made."""
+
+    def __init__(self, value: Any) -> None:
+        self._variable = value if hasattr(value, "assign") else None
+        self._value = value.trainable if hasattr(value, "assign") else pickle.dumps(np.asarray(value))
+
+    def __eq__(self, other: Any) -> bool:
+        return self._variable is other._variable and bool(self._value == other._value)
+
+
+@tf.autograph.experimental.do_not_convert
+def distribution(head: Any, observations: Any, state: Any) -> tf_distributions.Distribution:
+    with tf.init_scope():
+        architecture, sampler = _settled(head)
+        _note_use(head, "network")
+    outputs, lead = _run(head, architecture, observations, state)
+    widths = [math.prod(each.shape) for each in architecture.outputs[: len(outputs) - len(_state_shapes(head))]]
+    output = tf.concat([tf.reshape(each, [-1, width]) for each, width in zip(outputs, widths)], 1)
+    if isinstance(sampler, samplers.CategoricalSampler):
+        return tf_distributions.Discrete(lead, sampler.choices, output, from_logits=sampler.from_logits)
+    if isinstance(sampler, samplers.EpsilonSampler):
+        epsilon, allowed = _tensor(head.epsilon), tf.cast(output > -np.inf, tf.float32)
+        chances = epsilon * allowed / tf.reduce_sum(allowed, 1, keepdims=True)
+        chances += (1 - epsilon) * tf.one_hot(tf.argmax(output, 1), output.shape[1])
+        return tf_distributions.Discrete(lead, sampler.choices, chances, from_logits=False)
+    assert isinstance(sampler, samplers.GaussianSampler)
+    mean, log_std = tf.split(output, 2, 1) if sampler.log_std is None else (output, _tensor(head.log_std))
+    if sampler.bounds is None:
+        return tf_distributions.Normal(lead, sampler.shape, mean, log_std)
+    return tf_distributions.SquashedNormal(lead, sampler.shape, mean, log_std, sampler.bounds)
+
+
+@tf.autograph.experimental.do_not_convert
+def value(head: Any, observations: Any, state: Any) -> Any:
+    if head.critic is None:
+        raise ValueError("This head has no critic. Give it one: critic=, or policy.critic = ...")
+    with tf.init_scope():
+        architecture = _architecture(head, "critic", head.critic)
+        _note_use(head, "critic")
+    if math.prod(shape := architecture.outputs[0].shape) != 1:
+        raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
+    outputs, lead = _run(head, architecture, observations, state)
+    return tf.reshape(outputs[0], lead)
+
+
+def reads_log_std(head: Any) -> bool:
+    """Whether it is a Gaussian whose network leaves the log-std to `head.log_std`."""
+    return getattr(_settled(head)[1], "log_std", None) is not None
+
+
+def _settled(head: Any) -> tuple[Architecture, samplers.Sampler]:
+    architecture = _architecture(head, "network", head.net)
+    outputs = architecture.outputs[: len(architecture.outputs) - len(_state_shapes(head))]
+    return architecture, head._sampler(
+        head_config.SamplerFactory(type(head).__name__, outputs, FlatSpace(head.action_space))
+    )
+
+
+def _architecture(head: Any, role: str, net: Any) -> Architecture:
+    if isinstance(net, NumpyMLP):
+        raise TypeError(f"The {role} is a NumpyMLP, which TensorFlow can't differentiate. Use a Keras model.")
+    if head.observation_space is None or head.action_space is None:
+        raise ValueError(
+            "This head doesn't know its spaces yet. Make a pool with it first, or set its observation_space and "
+            "action_space."
+        )
+    senders = _networks.setdefault(head, {})
+    if role not in senders:
+        senders[role] = NetworkSender(f"The {role}", "tensorflow")
+    return senders[role].architecture(
+        net, FlatSpace(head.observation_space), head_config.initial_state(head.state), is_critic=role == "critic"
+    )
+
+
+def _state_shapes(head: Any) -> list[tuple[int, ...]]:
+    with tf.init_scope():
+        return [] if head.state is None else [part.shape for part in leaves_of(head_config.initial_state(head.state))]
+
+
+def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -> tuple[list[Any], list[Any]]:
+    """The network's outputs with one leading axis, and the sizes of the observations' leading axes."""
+    flat_space, feeds = FlatSpace(head.observation_space), architecture.traced.signature.feeds
+    given = {
+        at: (flat_space._part(observations, leaf, "observations"), leaf.shape, leaf.name("observations"))
+        for at, leaf in enumerate(flat_space.leaves)
+        if any(feed.source == at for feed in feeds)
+    }
+    if architecture.reads_state:
+        shapes, parts = _state_shapes(head), [] if state is None else leaves_of(state)
+        if len(parts) != len(shapes):
+            raise ValueError('This head is recurrent, so it needs each row\'s state: state=batch.extras["state"].')
+        given |= {at: (*pair, "state") for at, pair in enumerate(zip(parts, shapes), len(flat_space.leaves))}
+    statistics = {} if head.normalize is None else _Statistics.of(head.normalize, flat_space).variables
+    tensors, leads = [], []
+    for feed in feeds:
+        part, shape, name = given[feed.source]
+        offset, numbers = statistics.get(feed.source, (None, None))
+        rows, lead = rows_of(part, shape, name, feed.dtype if offset is None else offset.dtype)
+        leads.append(lead)
+        check_same_rows(name, lead, leads[0])
+        if offset is not None:
+            mean, factor, clip = tf.unstack(numbers)
+            rows = (tf.cast(rows - offset, tf.float32) - mean) * factor
+            rows = tf.cast(tf.minimum(tf.maximum(rows, -clip), clip), feed.dtype)
+        tensors.append(tf.reshape(rows, [-1, *feed.shape]))
+    # The gradient of a graph with no fixed batch size makes XLA compile again for every minibatch.
+    function = architecture.traced.inline if tf.inside_function() else architecture.traced.function
+    return [tf.cast(output, tf.float32) for output in function(*tensors)], leads[0]
+
+
+def _tensor(setting: Any) -> Any:
+    is_variable = hasattr(setting, "numpy")
+    return tf.reshape(tf.cast(setting if is_variable else np.asarray(setting), tf.float32), [-1])
+
+
+class _Statistics:
+    """A `RunningNorm`'s numbers in variables. As constants, they would stay as they were when a function was traced."""
+
+    def __init__(self, flat_space: FlatSpace) -> None:
+        self._flat_space = flat_space
+        self.variables = {
+            number: (
+                tf.Variable(np.zeros(leaf.shape, np.promote_types(leaf.dtype, np.float32)), trainable=False),
+                tf.Variable(tf.zeros((3, *leaf.shape)), trainable=False),
+            )
+            for number, leaf in enumerate(flat_space.leaves)
+            if leaf.dtype.kind == "f" or leaf.dtype == np.uint8
+        }
+        """For each leaf that is scaled: the offset, in the leaf's own precision; and the mean, factor and clip."""
+
+    @classmethod
+    def of(cls, source: normalization.RunningNorm, flat_space: FlatSpace) -> "_Statistics":
+        followers = normalization.followers.setdefault(source, {})
+        key = tuple((leaf.path, leaf.shape, leaf.dtype) for leaf in flat_space.leaves)
+        with tf.init_scope():
+            if key not in followers:
+                # On this thread, a tf.function would take the variables for its own, and refuse them after one trace.
+                with ThreadPoolExecutor(1) as elsewhere:
+                    followers[key] = elsewhere.submit(cls, flat_space).result()
+            followers[key]._assign(normalization.scalings(source, flat_space))
+        return followers[key]
+
+    def __call__(self, source: normalization.RunningNorm) -> None:
+        try:
+            self._assign(normalization.scalings(source, self._flat_space))
+        except (TypeError, ValueError):  # Half set, or set for another space. The next assignment may mend it.
+            for _, variable in self.variables.values():
+                variable.assign(tf.fill(variable.shape, np.nan))
+
+    def _assign(self, scalings: Sequence[normalization.Scaling] | None) -> None:
+        for number, (offset, variable) in self.variables.items():
+            shift, values = np.zeros(offset.shape, offset.dtype.name), np.empty(variable.shape, np.float32)
+            values[0], values[1], values[2] = 0, 1, np.inf
+            if scalings and (scaling := scalings[number]).mean is not None:
+                values[0], values[1] = scaling.mean, scaling.factor
+                values[2] = np.inf if scaling.clip is None else scaling.clip
+                if scaling.offset is not None:
+                    shift[...] = scaling.offset
+                    values[0] += scaling.offset - shift
+            offset.assign(shift)
+            variable.assign(values)

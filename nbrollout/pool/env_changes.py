@@ -1,0 +1,55 @@
+"""`set_attr` and `call_everywhere`, as the notebook sees them through: every env gets a change, or none keeps it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbrollout import serialization
+from nbrollout.envs.changes import EnvChange, without_superseded
+from nbrollout.errors import warn
+from nbrollout.pool.sync import ChangeLog, PoolSync
+from nbrollout.rollout import tasks
+from nbrollout.runtime.supervisor import Supervisor
+
+_CALL_TAKEN_BACK = "No env keeps this call. Any that ran it are made again, and begin new episodes."
+
+
+class EnvChanger:
+    def __init__(self, supervisor: Supervisor, sync: PoolSync) -> None:
+        self._supervisor, self._sync = supervisor, sync
+        self._count = 0
+
+    def make(self, name: str, payloads: Sequence[serialization.Payload], *, is_call: bool) -> tuple[Any, ...]:
+        """Gives each env's result. `payloads` has one entry per env."""
+        self._count += 1
+        before = self._sync.log.changes
+        changes = without_superseded([*before, EnvChange(self._count, name, is_call, tuple(payloads))])
+        self._sync.log = ChangeLog(changes, before)
+        self._see_through()
+        return tuple(result for answer in self._run(tasks.FinishChange()) for result in answer)
+
+    def finish_interrupted(self) -> None:
+        """Comes before every other call, so that no env takes a step with a change that may yet be refused."""
+        log = self._sync.log
+        if log.before is not None:
+            try:
+                self._see_through()
+            except Exception as error:
+                warn(f"The interrupted change of {log.changes[-1].name} failed, and no env keeps it: {error}")
+
+    def _see_through(self) -> None:
+        log = self._sync.log
+        assert log.before is not None
+        try:
+            self._run(tasks.SyncOnly())
+        except BaseException as error:
+            is_call = log.changes[-1].is_call
+            # A value that was interrupted is set later. A call is not, because it may be one that never returns.
+            if is_call or isinstance(error, Exception):
+                self._sync.log = ChangeLog(log.before)
+            if is_call:
+                error.add_note(_CALL_TAKEN_BACK)
+            raise
+        self._sync.log = ChangeLog(log.changes)
+
+    def _run(self, task: tasks.SyncOnly | tasks.FinishChange) -> list[Any]:
+        return self._supervisor.run(dict.fromkeys(range(self._supervisor.size), task))

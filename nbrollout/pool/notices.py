@@ -1,0 +1,46 @@
+"""The warnings that a pool gives once: about its data, and about calls that may not do what was meant."""
+
+from collections.abc import Collection, Mapping
+
+from nbrollout.errors import warn
+
+
+class PoolWarnings:
+    def __init__(self, statistics_keepers: Collection[tuple[str, bool]]) -> None:
+        self._keepers = statistics_keepers
+        self._given: set[str] = set()
+        self.plain_calls: set[str] = set()
+        """The methods that `call` gave arguments to, and that `call_everywhere` has not called since."""
+
+    def give(self, texts: Mapping[str, str]) -> None:
+        """Warns of each topic that is new."""
+        for topic, text in texts.items():
+            if topic not in self._given:
+                self._given.add(topic)
+                warn(text)
+
+    def before_episodes(self, *, ignores_deterministic: bool) -> None:
+        if self._keepers:
+            self.give({"statistics": " ".join(filter(None, map(self._about_statistics, (False, True))))})
+        if names := sorted(name for name in self.plain_calls if f"call {name}" not in self._given):
+            self._given.update(f"call {name}" for name in names)
+            warn(
+                f"pool.call ran {' and '.join(names)} only in collect's envs, and episodes and evaluate play on other "
+                f"copies. If that changes the env, use pool.call_everywhere({names[0]!r}, ...)."
+            )
+        if ignores_deterministic:
+            text = (
+                "deterministic=True has no effect here: it takes a head's likeliest action, and this policy is a "
+                "function or None. Use a head such as nbr.Categorical(net), or a function that doesn't sample."
+            )
+            self.give({"deterministic": text})
+
+    def _about_statistics(self, of_rewards: bool) -> str:
+        names = " and ".join(sorted(name for name, kind in self._keepers if kind == of_rewards))
+        if of_rewards:
+            effect = "returns are scaled, and can't be compared. Leave it out: ppo has scale_rewards=True for this."
+        else:
+            effect = (
+                "an episode depends on those before it. Leave it out, and give the head normalize=nbr.RunningNorm()."
+            )
+        return names and f"{names} keeps statistics across resets, separately in each copy of the env, so {effect}"

@@ -1,0 +1,145 @@
+"""Chooses a backend and a number of workers, and sets the surroundings that workers start in."""
+
+import os
+import sys
+import traceback
+
+from nbrollout import validation
+from nbrollout.runtime import resources
+from nbrollout.runtime.backends.base import LinkFactory
+
+BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
+IN_PROCESS = ("thread", "inline")
+_MOST_LOCAL_WORKERS = 256
+# A little under what workers measure, so that only what can't possibly fit is refused.
+_LEAST_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
+_ONE_THREAD = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("OPENCV_FOR_THREADS_NUM", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+)
+
+
+def resolve(backend: str, *, needs_tensorflow: bool) -> str:
+    if backend == "fork":
+        raise ValueError(
+            'backend="fork" is refused: a fork copies TensorFlow\'s locks but not the threads that hold them, so the '
+            'worker hangs. Use backend="auto", which sees your cells all the same.'
+        )
+    validation.choice("backend", backend, BACKENDS)
+    if backend == "forkserver" and sys.platform != "linux":
+        raise ValueError('backend="forkserver" needs Linux. Use backend="spawn", or leave it at "auto".')
+    if backend != "auto":
+        return backend
+    return "forkserver" if needs_tensorflow and sys.platform == "linux" else "spawn"
+
+
+def _refuse_workers_without_end() -> None:
+    """A module that starts workers as it is imported would start more in each worker that imports it."""
+    module = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") and name != "__main__":
+            module = module or name
+        elif module and name == "nbrollout.worker.process":
+            raise RuntimeError(
+                f"Workers import the module {module!r} for what it defines, and importing it starts workers again. "
+                f'Move the lines of {module!r} that start them into a function, or under `if __name__ == "__main__":`.'
+            )
+
+
+def opener(backend: str, *, gpu: bool = False) -> LinkFactory:
+    if backend not in IN_PROCESS:
+        _refuse_workers_without_end()
+    if backend == "ray":
+        from nbrollout.runtime.backends.ray import link
+
+        return link.RayLinkFactory(worker_settings(gpu=gpu), gpu=gpu)
+    if backend == "spawn":
+        from nbrollout.runtime.backends import spawn
+
+        return spawn.ProcessLink
+    if sys.platform == "linux" and backend == "forkserver":
+        from nbrollout.runtime.backends import forkserver
+
+        return forkserver.open_link
+    from nbrollout.runtime.backends import in_process
+
+    return in_process.ThreadLink if backend == "thread" else in_process.InlineLink
+
+
+def count_workers(
+    asked: int | None, *, backend: str, most: int | None, needs_tensorflow: bool, name: str = "num_workers"
+) -> int:
+    """How many workers to start, given that more than `most` would have nothing to do."""
+    if backend == "ray":
+        from nbrollout.runtime.backends.ray import cluster
+
+        return cluster.count_workers(asked, most, name)
+    cap = resources.worker_cap()
+    if asked is not None:
+        asked = validation.count(name, asked)
+        if asked > _MOST_LOCAL_WORKERS:
+            raise ValueError(
+                f"{name}={asked:,} is over the limit of {_MOST_LOCAL_WORKERS} workers on one machine, and this one "
+                f'gives you {resources.cpus()} CPUs. Leave {name} out, or use backend="ray" on a cluster.'
+            )
+        if cap is not None and min(asked, most or asked) > cap and backend != "inline":
+            raise ValueError(
+                f"{name}={asked} is over the limit of {cap} that NBROLLOUT_MAX_WORKERS sets on this machine. "
+                f"Ask for {cap} or fewer, or leave {name} out."
+            )
+    wanted = asked or (1 if backend == "inline" else min(resources.cpus(), 8, cap or 8))
+    wanted = min(wanted, most or wanted)
+    if backend in IN_PROCESS:
+        return wanted
+    each = _LEAST_BYTES.get((backend, needs_tensorflow)) or _LEAST_BYTES["forkserver"]
+    memory = resources.memory()
+    fit = memory.free // each
+    if fit < (wanted if asked else 1):
+        raise ValueError(
+            f"{wanted} workers need at least {resources.show_bytes(wanted * each)}, and {resources.show_bytes(memory.free)} "
+            f"of {resources.show_bytes(memory.limit)} ({memory.source}) is free: the limit is {fit} workers. "
+            'Ask for fewer, close other pools, or use backend="inline".'
+        )
+    return min(wanted, fit)
+
+
+def worker_settings(*, gpu: bool) -> dict[str, str]:
+    """Environment variables for one math thread, no GPU unless asked, and no greetings from libraries."""
+    screen = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
+    is_headless = sys.platform == "linux" and not any(map(os.environ.get, screen))
+    return {
+        **dict.fromkeys(_ONE_THREAD, "1"),
+        # Left to search for a screen and a sound card, pygame prints errors and then renders all the same.
+        **({"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"} if is_headless else {}),
+        **({"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if gpu else {"CUDA_VISIBLE_DEVICES": "-1"}),
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+        "MPLBACKEND": "agg",
+        # Keras imports pandas, and so Arrow, whose allocator would start a thread that rules out forking.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    }
+
+
+def search_path() -> tuple[str, ...]:
+    here = folder()
+    entries = [os.path.join(here, entry) for entry in sys.path if isinstance(entry, str)]
+    return tuple(os.path.normpath(entry) for entry in entries if os.path.isabs(entry))
+
+
+def folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It was deleted under the kernel.
+        return ""
+
+
+def warm_up() -> None:
+    """Starts the fork server in the background, so that a later pool that needs TensorFlow starts at once.
+
+    Call it at the top of a notebook. It does nothing on macOS and Windows.
+    """
+    if sys.platform == "linux":
+        from nbrollout.runtime.backends import forkserver
+
+        forkserver.warm_up({**os.environ, **worker_settings(gpu=False)}, search_path())

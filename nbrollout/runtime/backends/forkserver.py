@@ -1,0 +1,139 @@
+"""The forkserver backend (Linux): one server per kernel that has imported TensorFlow forks every pool's workers."""
+
+import atexit
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+
+import psutil
+
+from nbrollout.platform import system
+from nbrollout.runtime.backends import spawn
+from nbrollout.runtime.backends.base import Link, Listener
+from nbrollout.worker.protocol import WorkerConfig
+
+assert sys.platform == "linux"
+
+_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
+"""Whatever the server has imported, no worker spends time or memory on."""
+# Libraries read these as they load, so a server that started with other values would hand out stale ones.
+_READ_AT_IMPORT = (
+    *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
+    *("NPY_", "NUMPY_", "LD_", "PYTHON", "PROTOCOL_BUFFERS_"),
+)
+
+
+class _ForkServer:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.requests, theirs = socket.socketpair()
+        their_lifeline, self._lifeline = spawn.new_lifeline()
+        idle_seconds = str(float(environ.get("NBROLLOUT_FORKSERVER_IDLE", 600)))
+        command = [*spawn.ENTRY_POINT, "fork", str(theirs.fileno()), idle_seconds, *_MODULES]
+        with theirs, open(their_lifeline):
+            self.process = system.launch(command, environ, [theirs.fileno()], their_lifeline, subprocess.DEVNULL)
+        threading.Thread(target=self._reap, name="nbrollout_forkserver", daemon=True).start()
+
+    def _reap(self) -> None:
+        self.process.wait()
+        with _lock:
+            self.requests.close()
+            self._lifeline.close()
+
+
+_lock = threading.RLock()
+_servers: dict[tuple[tuple[str, str], ...], _ForkServer] = {}
+
+
+def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
+    # Importing Keras imports OpenCV, which adds a folder that doesn't exist. That must not waste a warmed-up server.
+    libraries = os.pathsep.join(filter(os.path.isdir, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    settings = {**environ, "LD_LIBRARY_PATH": libraries}
+    key = tuple(sorted(item for item in settings.items() if item[0].startswith(_READ_AT_IMPORT)))
+    with _lock:
+        for other, server in list(_servers.items()):
+            if server.process.poll() is not None:
+                del _servers[other]
+            elif other != key:
+                with contextlib.suppress(psutil.Error):
+                    if not psutil.Process(server.process.pid).children():
+                        _servers.pop(other).process.kill()
+        if key not in _servers:
+            _servers[key] = _ForkServer(spawn.start_environment(environ, path))
+        return _servers[key]
+
+
+def warm_up(environ: Mapping[str, str], path: tuple[str, ...]) -> None:
+    _server_for(environ, path)
+
+
+def server_pids() -> list[int]:
+    return [server.process.pid for server in list(_servers.values()) if server.process.returncode is None]
+
+
+@atexit.register
+def stop_servers() -> None:
+    while _servers:
+        process = _servers.popitem()[1].process
+        process.kill()
+        process.wait()
+
+
+system.in_forked_children(_servers.clear)
+
+
+class _Forked:
+    """A worker that is the server's child. Its exit code comes through a pipe."""
+
+    def __init__(self, pid: int, status: int) -> None:
+        self.pid, self._status = pid, status
+        self._process = psutil.Process(pid)
+
+    def poll(self) -> int | None:
+        with contextlib.suppress(psutil.Error):
+            if self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return 0
+
+    def wait(self) -> int | None:
+        try:
+            return _read_number(self._status)
+        finally:
+            os.close(self._status)
+
+
+def _read_number(status: int) -> int | None:
+    line = b""
+    while (byte := os.read(status, 1)) not in (b"\n", b""):
+        line += byte
+    return int(line) if line else None
+
+
+def _launch(
+    config: WorkerConfig, handles: list[int], lifeline: int, output: int, wanted: Callable[[], bool]
+) -> spawn.Child | None:
+    status, their_status = os.pipe()
+    with contextlib.ExitStack() as unless_forked:
+        unless_forked.callback(os.close, status)
+        with open(their_status, "wb"), _lock, contextlib.suppress(OSError):
+            server = _server_for(config.environ, config.path)
+            socket.send_fds(server.requests, [b"f"], [*handles, lifeline, output, their_status], socket.MSG_DONTWAIT)
+        answer = select.poll()
+        answer.register(status, select.POLLIN)
+        while not answer.poll(50):
+            if not wanted():
+                return None  # If the server still forks it, the closed lifeline ends it.
+        if pid := _read_number(status):
+            child = _Forked(pid, status)
+            unless_forked.pop_all()
+            return child
+    os.write(output, b"nbrollout: the fork server could not fork safely, so this worker was spawned.\n")
+    return spawn.launch(config, handles, lifeline, output, wanted)
+
+
+def open_link(config: WorkerConfig, listener: Listener) -> Link:
+    return spawn.ProcessLink(config, listener, _launch)

@@ -1,0 +1,1 @@
+"""The Ray backend, on the notebook's side."""

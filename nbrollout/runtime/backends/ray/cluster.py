@@ -1,0 +1,165 @@
+"""The user's Ray cluster: joining it, and reserving a CPU on it for each worker.
+
+Most of Ray's functions start a cluster if there is none, and can crash the process while `ray.shutdown()` runs. So a
+background thread calls one only while it holds `steady`, and has seen under it that its `session` still stands.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbrollout import validation
+from nbrollout.errors import WorkerError
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError('backend="ray" needs Ray. Run: pip install "nbrollout[ray]"', name="ray") from error
+
+steady = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
+"""Ray's own lock, which `ray.shutdown` takes. Never wait for a worker while holding it."""
+
+_PLACEMENT_SECONDS = 20.0
+_REPORT_SECONDS = 0.5
+"""About how long Ray takes to count a CPU as free again."""
+
+
+@dataclass(eq=False)
+class Reservation:
+    """One reserved CPU. It is given back when the last worker on it has ended."""
+
+    group: Any
+    session: object
+    crews: list[object] = field(default_factory=list)
+
+
+_lock = threading.RLock()
+_slots: list[Reservation] = []
+_released_at = -_REPORT_SECONDS
+
+
+def connect() -> None:
+    if ray.is_initialized():
+        return
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    if address in ("", "local"):  # Ray takes "local" to mean a new cluster.
+        raise RuntimeError(
+            'backend="ray" uses the Ray that you have opened, and starts none, because Ray opens network ports. '
+            'To join a running cluster, first run: import ray; ray.init(address="auto")\n'
+            "To start one on this machine: import ray; ray.init()\n"
+            "Or set RAY_ADDRESS to the cluster's address."
+        )
+    ray.init(address=address)
+
+
+def session() -> object | None:
+    """Differs after each `ray.init`, and is None after `ray.shutdown`."""
+    with steady, contextlib.suppress(Exception):  # It is still being opened.
+        if ray.is_initialized():
+            context = ray.runtime_context.get_runtime_context()  # Unlike its alias in `ray`, it starts nothing.
+            return context.get_job_id(), context.get_node_id()
+    return None
+
+
+def count_workers(asked: int | None, most: int | None, name: str) -> int:
+    asked = None if asked is None else validation.count(name, asked)
+    placement_seconds()
+    connect()
+    total = int(ray.cluster_resources().get("CPU", 0))
+    if asked is None:
+        time.sleep(max(0.0, _released_at + _REPORT_SECONDS - time.monotonic()))
+        now = session()
+        ours = sum(slot.session == now for slot in list(_slots))
+        asked = max(1, min(total, int(ray.available_resources().get("CPU", 0)) + ours))
+    if (wanted := min(asked, most or asked)) > total:
+        raise ValueError(
+            f"{name}={asked:,} is more than the Ray cluster can place: each worker needs a CPU, and it has {total:,}. "
+            "Ask for fewer, or add nodes. To make an autoscaling cluster grow first, run "
+            f"ray.autoscaler.sdk.request_resources(num_cpus={wanted})."
+        )
+    return wanted
+
+
+def placement_seconds() -> float:
+    text = os.environ.get("NBROLLOUT_RAY_WAIT", "").strip()
+    try:
+        return validation.number("NBROLLOUT_RAY_WAIT", float(text or _PLACEMENT_SECONDS), least=0)
+    except ValueError:
+        raise ValueError(f"NBROLLOUT_RAY_WAIT is {text!r}. Set it to a number of seconds, or unset it.") from None
+
+
+def reserve(crew: object, index: int, *, gpu: bool, is_replacement: bool, check: Callable[[], None]) -> Reservation:
+    """Waits for a CPU. `check` raises if the wait should end.
+
+    On a full cluster a worker shares a CPU that this process already holds, as local workers would. That lets a cell
+    run again while its old pool lives, and lets a pool go on when it has lost a node.
+    """
+    with steady:
+        check()
+        slot = Reservation(ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [crew])
+    began, limit = time.monotonic(), placement_seconds()
+    try:
+        while True:
+            with steady:
+                check()
+                if (report := ray.util.placement_group_table(slot.group)).get("state") == "CREATED":
+                    break
+                waited, state = time.monotonic() - began, report.get("stats", {}).get("scheduling_state")
+                is_full = state in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
+                # A replacement first gives the CPU of the worker before it time to come free.
+                is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
+                if is_full and is_due and not gpu and (shared := _share(crew, slot.session, is_replacement)):
+                    release(slot, crew)
+                    return shared
+                if is_full and waited > limit:
+                    raise _no_room(index, limit, gpu)
+            time.sleep(min(0.01 + waited / 4, 0.5))
+    except BaseException:
+        release(slot, crew)
+        raise
+    with _lock:
+        _slots.append(slot)
+    return slot
+
+
+def release(slot: Reservation, crew: object) -> None:
+    global _released_at
+    with _lock:
+        slot.crews.remove(crew)
+        if slot.crews:
+            return
+        if slot in _slots:
+            _slots.remove(slot)
+    with steady, contextlib.suppress(Exception):  # The cluster may be gone, and its reservations with it.
+        if session() == slot.session:
+            ray.util.remove_placement_group(slot.group)
+            _released_at = time.monotonic()
+
+
+def is_alive(node: str) -> bool:
+    return any(each["NodeID"] == node and each["Alive"] for each in ray.nodes())
+
+
+def _share(crew: object, now: object, with_own_crew: bool) -> Reservation | None:
+    with _lock:
+        for slot in sorted(_slots, key=lambda slot: (slot.crews.count(crew), len(slot.crews))):
+            is_allowed = slot.session == now and (with_own_crew or crew not in slot.crews)
+            if is_allowed and ray.util.placement_group_table(slot.group).get("state") == "CREATED":
+                slot.crews.append(crew)
+                return slot
+    return None
+
+
+def _no_room(index: int, seconds: float, gpu: bool) -> WorkerError:
+    total, free = ray.cluster_resources(), ray.available_resources()
+    kinds = ("CPU", "GPU") if gpu else ("CPU",)
+    counts = " and ".join(f"{free.get(kind, 0):g} of its {total.get(kind, 0):g} {kind}s" for kind in kinds)
+    return WorkerError(
+        f"The Ray cluster could not place worker {index} within {seconds:g} s: it needs a {' and a '.join(kinds)}, and "
+        f"{counts} are free. Ask for fewer workers, end other work on the cluster, or add nodes. "
+        "To wait longer, set NBROLLOUT_RAY_WAIT to a number of seconds."
+    )

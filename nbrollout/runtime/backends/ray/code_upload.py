@@ -1,0 +1,114 @@
+"""The files of the user's own modules, for nodes that don't share the notebook's disk."""
+
+import contextlib
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from types import ModuleType
+
+from nbrollout import serialization
+from nbrollout.serialization.introspection import namespace_of
+from nbrollout.serialization.modules import reloads
+
+_MOST_BYTES = 20 << 20
+_MOST_FILES = 2000
+
+
+class CodeUpload:
+    """The modules that are imported, and those beside the notebook, which a function may import when it runs."""
+
+    def __init__(self) -> None:
+        self._state: object = None
+        self._files: dict[str, bytes] = {}
+        self._origins: dict[str, Path] = {}
+
+    def files(self) -> dict[str, bytes]:
+        """Contents by path from the import root. It is the same object for as long as nothing has changed."""
+        imported = serialization.local_modules()
+        if (state := (tuple(imported), reloads())) != self._state:
+            files = dict(self._files)  # What has since gone from the disk is still wanted by a replacement worker.
+            for name, path in {**dict(_beside_the_notebook()), **dict(_imported(imported))}.items():
+                with contextlib.suppress(OSError):
+                    files[name], self._origins[name] = path.read_bytes(), path
+            self._files, self._state = self._files if files == self._files else files, state
+        return self._files
+
+    def with_our_paths(self, line: str, copies: str) -> str:
+        """A line of a stack dump, naming the original in place of a file under `copies`, so its source can be shown."""
+        return re.sub(f'{re.escape(copies)}([^"]+)', lambda match: str(self._origins.get(match[1], match[0])), line)
+
+
+def _imported(modules: dict[str, ModuleType]) -> Iterator[tuple[str, Path]]:
+    for name, module in modules.items():
+        if "." in name:
+            continue
+        namespace = namespace_of(module)
+        if folders := list(namespace.get("__path__", ())):
+            members = [
+                namespace_of(each).get("__file__") for key, each in modules.items() if key.partition(".")[0] == name
+            ]
+            # Compiled code is built for its machine, so such a package has to be installed on the nodes.
+            if not any(str(member).endswith(tuple(EXTENSION_SUFFIXES)) for member in members):
+                for folder in map(Path, reversed(folders)):
+                    used = [Path(member) for member in members if member and Path(member).is_relative_to(folder)]
+                    yield from _named(name, folder, [*_worth_sending(folder), *used])
+        elif str(namespace.get("__file__")).endswith(".py"):
+            yield f"{name}.py", Path(namespace["__file__"])
+
+
+def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
+    searched = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    is_script = script and getattr(sys.modules["__main__"], "__spec__", None) is None
+    room = _MOST_BYTES
+    for folder in [os.getcwd(), *([os.path.dirname(os.path.abspath(str(script)))] if is_script else [])]:
+        for path in _listing(folder) if folder in searched else ():
+            name = path.name.removesuffix(".py")
+            if not name.isidentifier() or name in sys.modules or name in sys.stdlib_module_names:
+                continue
+            if path.suffix == ".py":
+                found = [(path.name, path)]
+            else:
+                found = _named(name, path, _worth_sending(path)) if os.path.isfile(path / "__init__.py") else []
+            if (size := sum(_size(file) for _, file in found)) <= room:
+                room -= size
+                yield from found
+
+
+def _worth_sending(package: Path) -> list[Path]:
+    """All of a package, or only its code if that is too much."""
+    files = list(itertools.islice(_walk(package), _MOST_FILES))
+    if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
+        return []
+    for choice in (files, [file for file in files if file.suffix == ".py"]):
+        if sum(map(_size, choice)) <= _MOST_BYTES:
+            return choice
+    return []
+
+
+def _walk(package: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(package):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        yield from (path for name in names if not name.startswith(".") and os.path.isfile(path := Path(folder, name)))
+
+
+def _named(package: str, folder: Path, files: list[Path]) -> list[tuple[str, Path]]:
+    return [(f"{package}/{file.relative_to(folder).as_posix()}", file) for file in files]
+
+
+def _listing(folder: str) -> list[Path]:
+    try:
+        return sorted(Path(folder).iterdir())
+    except OSError:
+        return []
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

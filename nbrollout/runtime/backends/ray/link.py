@@ -1,0 +1,291 @@
+"""The ray backend: each worker is an actor, and each link has a thread that makes all of its calls to Ray.
+
+    caller ── send, cancel ──▶ link thread ── give ──▶ actor ──▶ serve loop
+                                    └── big parts, once for all links ──▶ object store ──▶ actor
+    listener ◀──────────────── link thread ◀── take ── actor ◀── replies, pulses, output
+
+One `take` is always under way, so its failure is how a death is noticed. The thread waits on futures and never inside
+Ray, where the user's `ray.shutdown()` would pull the ground from under it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any
+
+from nbrollout.errors import WorkerError
+from nbrollout.runtime.backends.base import Listener, Usage
+from nbrollout.runtime.backends.ray import cluster, errors
+from nbrollout.runtime.backends.ray.cluster import ray
+from nbrollout.runtime.backends.ray.code_upload import CodeUpload
+from nbrollout.runtime.backends.ray.errors import Ended
+from nbrollout.runtime.process_usage import ProcessUsage
+from nbrollout.worker import ray_actor, ray_log
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Packet, PacketKind, WorkerConfig
+
+_START_SECONDS = 300.0
+_LAST_WORDS_SECONDS = 60.0
+"""Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
+_ANY = 1 << 30
+_PULSES_PER_SECOND = 200
+"""From all workers together."""
+
+
+class _Stored:
+    """Something that several workers may need. The first link to send it puts it in the object store."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original  # Held also so that its id stays its own.
+        self._lock = threading.Lock()
+        self._ref: tuple[object, Any] = None, None
+
+    def ref(self, session: object) -> Any:
+        with self._lock:
+            if self._ref[0] != session:
+                value = self._original
+                self._ref = session, ray.put(value if isinstance(value, dict) else ray_actor.as_arrays(value))
+            return self._ref[1]
+
+
+class RayLinkFactory:
+    """Opens one supervisor's links, and holds what they share."""
+
+    def __init__(self, settings: dict[str, str], *, gpu: bool) -> None:
+        cluster.connect()
+        self.settings, self.gpu = settings, gpu
+        self.versions = ray_actor.versions()
+        self.size = 0
+        self.placed: set[int] = set()
+        self.cargo = CodeUpload()
+        self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
+        self.files()
+
+    def __call__(self, config: WorkerConfig, listener: Listener) -> "RayLink":
+        self.size = max(self.size, config.index + 1)
+        # The notebook's paths mean nothing on another node, and its variables may hold secrets.
+        return RayLink(dataclasses.replace(config, path=(), cwd="", environ=self.settings), listener, self)
+
+    def stored(self, original: Any) -> _Stored:
+        return self._stored.setdefault(id(original), _Stored(original))
+
+    def files(self) -> _Stored:
+        return self.stored(self.cargo.files())
+
+
+class RayLink:
+    def __init__(self, config: WorkerConfig, listener: Listener, crew: RayLinkFactory) -> None:
+        self.host: str | None = None
+        self._config, self._listener, self._crew = config, listener, crew
+        self._session = cluster.session()
+        self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._actor: Any = None
+        self._node = self._folder = ""
+        self._crash: int | None = None
+        self._number, self._counters = 0, Counters()
+        self._files: _Stored | None = None
+        self._in_use: list[Any] = []
+        self._usage, self._read_to, self._heard_at = Usage(), 0, monotonic()
+        self._is_ready = self._is_stopping = self._is_dead = False
+        self._kills = 0
+        self._thread = threading.Thread(target=self._keep, name="nbrollout_ray", daemon=True)
+        self._thread.start()
+
+    def send(self, packet: Packet) -> None:
+        parts = [
+            [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._crew.stored(part)
+            for part in packet.parts
+        ]
+        self._number = packet.number
+        self._steps.put(functools.partial(self._give, packet.kind, packet.number, self._crew.files(), parts))
+
+    def cancel(self, number: int) -> None:
+        self._steps.put(lambda: self._actor.cancel.remote(number))
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._steps.put(lambda: self._give(PacketKind.STOP, 0, self._files, [])) if self._is_ready else self.kill()
+
+    def kill(self) -> None:
+        self._kills += 1
+        self._steps.put(lambda: None)
+
+    def join(self, seconds: float) -> bool:
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def poll(self) -> Usage:
+        if self._is_dead:  # The time that Ray takes to say why must not pass for a hang.
+            self._counters = self._counters._replace(heartbeat=self._counters.heartbeat + 1, in_slow_section=True)
+            self._listener.received(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters))
+        return self._usage
+
+    def _keep(self) -> None:
+        try:
+            with contextlib.ExitStack() as held:
+                self._live(held)
+        except Ended as ending:
+            how, error = ending.how, ending.error
+        except WorkerError as refusal:
+            how, error = "could not be placed", refusal.with_traceback(None)
+        except Exception as trouble:
+            how, error = f"could not be started or reached ({trouble})", None
+        with cluster.steady:  # Dropping a handle calls Ray too.
+            self._actor = self._files = None
+            self._in_use, self._steps = [], SimpleQueue()
+        self._listener.ended(how, error)
+
+    def _live(self, held: contextlib.ExitStack) -> None:
+        crew, config = self._crew, self._config
+        slot = cluster.reserve(
+            crew, config.index, gpu=crew.gpu, is_replacement=config.index in crew.placed, check=self._check
+        )
+        held.callback(cluster.release, slot, crew)
+        crew.placed.add(config.index)
+        with self._calling():
+            self._actor = _remote(ray_actor.Host, self._session).options(
+                num_cpus=0,  # The slot holds the CPU, and so can be shared.
+                num_gpus=int(crew.gpu),
+                max_concurrency=4,
+                max_restarts=0,
+                enable_task_events=False,
+                runtime_env={"env_vars": crew.settings},  # Math libraries read these as they load.
+                scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(slot.group),
+            ).remote()  # fmt: skip
+        try:
+            self._start()
+            while True:
+                with contextlib.suppress(Empty):
+                    step = self._steps.get(timeout=1.0)
+                    with self._calling():
+                        step()
+                        del step
+                self._check()
+        except ray.exceptions.RayError as error:
+            self._is_dead = True
+            self._end_actor()
+            self._fetch_last_words()
+            with self._calling(self._kills):
+                is_alive = not self._node or cluster.is_alive(self._node)
+            is_death = isinstance(error, ray.exceptions.RayActorError)
+            raise errors.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
+        except BaseException:
+            # While native code holds the GIL, the dump that says where can't be sent.
+            was_silenced = self._in_use and monotonic() - self._heard_at > self._pause() + 2 * HEARTBEAT_SECONDS
+            self._end_actor()
+            if was_silenced:
+                self._fetch_last_words()
+            raise
+
+    def _check(self, kills_allowed: int = 0) -> None:
+        if self._session is None or cluster.session() != self._session:
+            advice = WorkerError("Ray has been shut down. Run ray.init() again, and the next call starts new workers.")
+            raise Ended("ended when Ray was shut down", None if cluster.session() else advice)
+        if self._kills > kills_allowed:
+            raise Ended("was stopped")
+
+    @contextlib.contextmanager
+    def _calling(self, kills_allowed: int = 0) -> Iterator[None]:
+        with cluster.steady:
+            self._check(kills_allowed)
+            yield
+
+    def _result(self, call: Callable[[], Any], seconds: float, kills_allowed: int = 0) -> Any:
+        with self._calling(kills_allowed):
+            future, deadline = call().future(), monotonic() + seconds
+        while not future.done():
+            with contextlib.suppress(TimeoutError):
+                future.exception(HEARTBEAT_SECONDS)
+            self._check(kills_allowed)
+            if not future.done() and monotonic() > deadline:
+                raise TimeoutError(f"Ray gave no answer in {seconds:g} s")
+        with cluster.steady:
+            return _taken(future)
+
+    def _start(self) -> None:
+        found = self._result(lambda: self._actor.describe.remote(), _START_SECONDS)
+        self.host, self._node = found["host"], found["node"]
+        errors.refuse_other_versions(found["host"], found["versions"], self._crew.versions)
+        self._folder = self._result(lambda: self._actor.start.remote(self._config, ProcessUsage), _START_SECONDS)
+        self._steps.put(self._listen)
+
+    def _pause(self) -> float:
+        """Seconds between pulses: longer than on one machine, since each costs a call, but well inside `timeout`."""
+        affordable = min(max(0.3, self._crew.size / _PULSES_PER_SECOND), 2.0)
+        return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
+
+    def _when_done(self, ref: Any, step: Callable[[Future[Any]], Any]) -> None:
+        steps = self._steps
+        ref.future().add_done_callback(lambda future: steps.put(functools.partial(step, future)))
+
+    def _listen(self) -> None:
+        self._when_done(self._actor.take.remote(self._pause()), self._hear)
+
+    def _give(self, kind: int, number: int, files: _Stored | None, parts: list[Any]) -> None:
+        new_files, self._files = None if files is self._files else files, files
+        self._in_use = parts or self._in_use  # Until the reply, so that links which send later find them stored.
+        arguments = [each.ref(self._session) if isinstance(each, _Stored) else each for each in (new_files, *parts)]
+        ref = self._actor.give.remote(int(kind), number, *arguments)
+        if any(isinstance(each, _Stored) for each in (new_files, *parts)):
+            self._when_done(ref, _taken)  # Only fetching and unpacking can fail in a living actor.
+
+    def _hear(self, future: Future[ray_actor.News]) -> None:
+        news = _taken(future)
+        self._usage, self._heard_at = news.usage, monotonic()
+        self._show(news.printed)
+        for packet in news.packets:
+            self._is_ready = True
+            self._counters = Counters(*packet.counters) if packet.counters else self._counters
+            if packet.kind != PacketKind.HEARTBEAT and packet.kind != PacketKind.READY:
+                self._in_use = []
+            self._listener.received(packet)
+        if news.has_stopped:
+            raise Ended("was stopped" if self._is_stopping else "ended")
+        self._listen()
+
+    def _show(self, entries: ray_log.Entries) -> None:
+        self._read_to = entries.end
+        for line in entries.lines:
+            if isinstance(line, str):
+                self._crash = errors.crash_in(line) or self._crash
+                self._listener.printed(self._crew.cargo.with_our_paths(line, f"{self._folder}/{ray_actor.MODULES}/"))
+            else:
+                self._listener.received(line)
+
+    def _end_actor(self) -> None:
+        with contextlib.suppress(Exception):
+            with self._calling(_ANY):
+                ray.kill(self._actor)
+            for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
+                self._result(lambda: self._actor.cancel.remote(0), 2.0, _ANY)
+
+    def _fetch_last_words(self) -> None:
+        def ask() -> Any:
+            there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
+            task = _remote(ray_log.last_words, self._session)
+            return task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
+                self._folder, self._read_to
+            )
+
+        if self._folder and not self._is_stopping:
+            with contextlib.suppress(Exception):
+                self._show(self._result(ask, _LAST_WORDS_SECONDS, self._kills))
+
+
+def _taken(future: Future[Any]) -> Any:
+    # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
+    vars(future).pop("object_ref", None)
+    return future.result()
+
+
+@functools.lru_cache(maxsize=4)
+def _remote(definition: Any, session: object) -> Any:
+    """Made once, because Ray sends each new one to the whole cluster."""
+    return ray.remote(definition)

@@ -1,0 +1,243 @@
+"""Feeds an `Executor`'s queue to a supervisor, and settles each future with what became of its task.
+
+    submit ──▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
+    Promise ◀─────────── dispatch thread ◀── a reply, or a death
+
+The thread lasts only while there is work. No interrupt reaches it, so a future can't be left half settled.
+"""
+
+import contextlib
+import sys
+import threading
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbrollout import serialization
+from nbrollout.errors import WorkerError
+from nbrollout.runtime import backends, worker_errors
+from nbrollout.runtime.backends import in_process
+from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.runtime.task_future import TaskFuture
+from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
+from nbrollout.task import Task
+from nbrollout.worker.environ import SetEnviron
+from nbrollout.worker.protocol import PacketKind
+
+
+@dataclass(frozen=True)
+class Job:
+    future: TaskFuture
+    task: Task
+    sync_tasks: Sequence[SyncTask]
+    needs_tensorflow: bool
+    environ: SetEnviron
+    calls: int = 1
+    is_second_try: bool = False
+
+
+class _Bell:
+    """Looks like a ticket, so that one wait covers replies and new jobs."""
+
+    done = False
+
+
+class Dispatcher:
+    """Refers to no executor, so that one which is dropped is noticed while its work goes on."""
+
+    def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Any) -> None:
+        self.supervisor = Supervisor([0] * size, self._sync, unit="tasks", long_tasks=True, **options)
+        self._is_auto, self._holds_exit = is_auto, holds_exit
+        self._queue: deque[Job] = deque()
+        self._running: dict[PendingRequest, Job] = {}
+        self._free = set(range(size))
+        self._last_beats: dict[int, tuple[WorkerHandle, int]] = {}
+        self._sync_tasks: Sequence[SyncTask] = ()
+        self._bell: Any = _Bell()
+        self._added = self._settled = 0
+        # Re-entrant, because garbage collection can finish an executor from inside any of these methods.
+        self._lock, self._ending = threading.RLock(), threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._is_finishing = False
+        self._ended = threading.Event()
+
+    def refuse_if_finishing(self) -> None:
+        if self._is_finishing:
+            raise RuntimeError("This Executor was shut down, and cannot schedule new futures. Make a new one.")
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        try:
+            with self._lock:
+                self.refuse_if_finishing()
+                self._added += sum(job.calls for job in jobs)
+                self._queue.extend(jobs)
+            self._rouse()
+        except BaseException:
+            self.abandon([job.future for job in jobs])
+            raise
+
+    def abandon(self, futures: Collection[TaskFuture]) -> None:
+        """Cancels these, and ends the workers of any that are running."""
+        for future in [future for future in futures if not future.cancel()]:
+            future.settle(error=CancelledError("The task was stopped while it ran."))
+        self._ring()
+
+    def finish(self, *, cancel_waiting: bool = False) -> None:
+        """Takes no more jobs, and ends the workers after the last."""
+        with self._lock:
+            self._is_finishing = True
+            is_idle = not self._queue and not self._is_working()
+        for job in self._queue.copy() if cancel_waiting else ():
+            job.future.cancel()
+        self._end() if is_idle else self._rouse()
+
+    def wait_for_end(self, seconds: float) -> bool:
+        if self._thread is threading.current_thread():
+            return True  # A future's callback, which would be waiting for itself.
+        return self._ended.wait(seconds)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_finishing = True
+        try:
+            self.abandon([job.future for job in (*self._queue.copy(), *self._running.copy().values())])
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        with self._ending:
+            self.supervisor.close()
+            self._ended.set()
+
+    def _ring(self) -> None:
+        self._bell.done = True
+        self.supervisor.wake()
+
+    def _is_working(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _rouse(self) -> None:
+        if self.supervisor.backend == "inline":
+            return self._work()
+        self._ring()
+        with self._lock:
+            if not self._is_working():
+                # Should an interrupt here leave two threads, the supervisor makes them take turns.
+                self._thread = threading.Thread(
+                    target=self._work, name="nbrollout_dispatch", daemon=not self._holds_exit
+                )
+                self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self.supervisor.call("tasks", self._drain, unit="tasks")
+            except BaseException as error:
+                self._fail_all(error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+            with self._lock:
+                if not self._queue:
+                    self._thread = None if self._thread is threading.current_thread() else self._thread
+                    was_last = self._is_finishing
+                    break
+        if was_last:
+            self._end()
+
+    def _fail_all(self, cause: BaseException) -> None:
+        jobs = [*self._running.values(), *(self._queue.popleft() for _ in range(len(self._queue)))]
+        self._running.clear()
+        self._free = set(range(self.supervisor.size))
+        self._settled = self._added
+        if self.supervisor.closed or isinstance(cause, KeyboardInterrupt):
+            return self.abandon([job.future for job in jobs])
+        error = BrokenExecutor(f"The Executor could not go on: {cause!r}")
+        error.__cause__ = cause
+        for job in jobs:
+            job.future.claim()
+            job.future.settle(error=error)
+
+    def _drain(self) -> None:
+        progress, before = self.supervisor.monitor.progress, self._settled
+        assert progress is not None
+        while self._queue or self._running:
+            self._bell.done = False
+            while self._queue and self._free:
+                self._send_first()
+            for request, job in self._running.items():
+                if job.future.done() and not request.done and request.worker.stop_reason is None:
+                    request.worker.kill(stop_reason="")
+            progress.total, progress.done = self._added - before, self._settled - before
+            for request in self.supervisor.wait([*self._running, self._bell], 1.0) if self._running else ():
+                if request is not self._bell:
+                    self._take(request)
+            if _was_stopped_by_ctrl_c():
+                self.close()
+
+    def _sync(self, index: int, synced: Mapping[Any, Any]) -> Sequence[SyncTask]:
+        return [sync_task for sync_task in self._sync_tasks if synced.get(sync_task.key) != sync_task.value]
+
+    def _send_first(self) -> None:
+        # It stays in the queue until it is among the running, so that `close` can't miss it.
+        job = self._queue[0]
+        if not (job.future.running() if job.is_second_try else job.future.claim()):
+            self._settled += job.calls
+        else:
+            index, self._sync_tasks = min(self._free), job.sync_tasks
+            try:
+                if self._is_auto and job.needs_tensorflow:
+                    self.supervisor.switch_backend(backends.resolve("auto", needs_tensorflow=True))
+                self._running[self.supervisor.submit(index, job.task, job.environ)] = job
+                self._free.remove(index)
+            except Exception as error:
+                self._settled += job.calls
+                job.future.settle(error=error)
+            finally:
+                self._sync_tasks = ()
+        self._queue.popleft()
+
+    def _take(self, request: PendingRequest) -> None:
+        job, worker = self._running[request], request.worker
+        if request.reply is None and not job.is_second_try and self._never_began(worker):
+            self._queue.appendleft(replace(job, is_second_try=True))
+        else:
+            self._last_beats[worker.index] = worker, worker.counters.heartbeat
+            self._settled += job.calls
+            result, error = self._outcome(request)
+            if error is not None and not job.future.done():
+                with contextlib.suppress(Exception):
+                    self.supervisor.monitor.last_error = str(error.__cause__ or error)
+            # First, so that what a task printed is in the cell by the time its result is.
+            self.supervisor.monitor.output_log.show(last=True)
+            job.future.settle(result, error)
+        del self._running[request]
+        self._free.add(worker.index)
+
+    def _never_began(self, worker: WorkerHandle) -> bool:
+        """Whether the worker was dead before the task reached it. Each task reports as it begins."""
+        if worker.fatal_error is not None or worker.stop_reason is not None or self.supervisor.backend == "ray":
+            return False  # On Ray that report can be lost with the worker.
+        known, heartbeat = self._last_beats.get(worker.index, (None, 0))
+        return worker.counters.heartbeat == (heartbeat if known is worker else 0)
+
+    def _outcome(self, request: PendingRequest) -> tuple[Any, BaseException | None]:
+        worker, reply = request.worker, request.reply
+        try:
+            failure = serialization.decode(reply.parts[0]) if reply and reply.kind == PacketKind.FAILURE else None
+            if failure is None or failure.who:
+                return self.supervisor.result(request), None
+        except Exception as error:
+            return None, error
+        if isinstance(worker.link, in_process.InlineLink) and worker.link.server.last_error is not None:
+            return None, worker.link.server.last_error  # With its frames, for %debug.
+        own = worker_errors.original_error(failure)
+        trace = worker_errors.with_cell_names(failure.traceback)
+        own.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
+        return None, own
+
+
+def _was_stopped_by_ctrl_c() -> bool:
+    """Whether a script is only still running because its exit waits for these tasks."""
+    return not threading.main_thread().is_alive() and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

@@ -1,0 +1,40 @@
+"""Reads one process's memory and CPU time, cheaply enough to do it many times a second."""
+
+import contextlib
+from time import monotonic
+
+import psutil
+
+from nbrollout.runtime.backends.base import Usage
+
+
+class ProcessUsage:
+    """Memory is PSS on Linux, where a page shared by n processes counts 1/n for each, and resident size elsewhere."""
+
+    def __init__(self, pid: int) -> None:
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(pid)
+        self._discount = self._resident = 0
+        self._next_survey = 0.0
+
+    def read(self) -> Usage:
+        if self._process is None:
+            return Usage()
+        try:
+            resident, times = self._process.memory_info().rss, self._process.cpu_times()
+            moved = abs(resident - self._resident) > self._resident // 4
+            if psutil.LINUX and (moved or monotonic() >= self._next_survey):
+                self._survey(self._process, resident)
+        except psutil.Error:
+            return Usage()
+        return Usage(max(resident - self._discount, 0), times.user + times.system)
+
+    def _survey(self, process: psutil.Process, resident: int) -> None:
+        """PSS walks every page, so between surveys only the change in resident size is followed."""
+        began = monotonic()
+        with contextlib.suppress(psutil.AccessDenied):
+            full = process.memory_full_info()
+            self._discount = full.rss - getattr(full, "pss", full.rss)
+        self._resident = resident
+        self._next_survey = began + min(max(2.0, 1000 * (monotonic() - began)), 30.0)

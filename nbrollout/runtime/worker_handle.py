@@ -1,0 +1,178 @@
+"""The supervisor's record of one worker, and of the request that it is working on."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from nbrollout.display.markup import for_terminal
+from nbrollout.runtime.backends.base import Link, LinkFactory, Usage
+from nbrollout.runtime.backends.in_process import InlineLink
+from nbrollout.runtime.output_log import OutputLog, is_startup_noise
+from nbrollout.task import Task
+from nbrollout.worker.failure import is_plumbing
+from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
+
+_DUMP_LINE = re.compile(r'Timeout \(|Thread 0x|  File ".*", line \S+ in |  <no Python frame>|  \.\.\.|$')
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line \d+ in ')
+
+
+@dataclass(frozen=True)
+class SyncTask:
+    """A task that brings a worker up to date. Once it has run, the worker's `synced[key]` is `value`."""
+
+    key: Any
+    value: Any
+    task: Task
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    """One request. It is done when the worker has answered or ended."""
+
+    worker: "WorkerHandle"
+    task: Task
+    number: int
+    sync_tasks: Sequence[SyncTask]
+    packet: Packet | None
+    """Held until it is certain to have left."""
+    environ: object = None
+    reply: Packet | None = None
+    cancelled: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None or self.worker.how_ended is not None
+
+
+class WorkerHandle:
+    """One process or thread in a seat. Its link calls the `Listener` methods, from any thread."""
+
+    def __init__(
+        self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[Any], None], check_in: Callable[[], None]
+    ) -> None:
+        self.index = config.index
+        self.pid: int | None = None
+        self.link: Link | None = None
+        self.request: PendingRequest | None = None
+        self.synced: dict[Any, Any] = {}
+        self.answered = 0
+        self.answered_at: float | None = None
+        self.counters = Counters()
+        self.usage = Usage()
+        self.first_memory: int | None = None
+        self.in_slow_section = True
+        self.still_for = self.cancelled_for = 0.0
+        self.timed_out_after: float | None = None
+        self.stack = ""
+        self.dump: list[str] = []
+        """What faulthandler printed because native code held the GIL."""
+        self.last_lines: deque[str] = deque(maxlen=25)
+        self.how_ended: str | None = None
+        self.fatal_error: Exception | None = None
+        """Raised in place of trying again."""
+        self.stop_reason: str | None = None
+        """Why it was ended on purpose; empty if that needs no mention."""
+        self.reported = self.is_closing = False
+        self.check_in = check_in
+        self._config, self._output_log, self._wake = config, output_log, wake
+        self._dumping = False
+
+    def open(self, opener: LinkFactory) -> None:
+        self.link = opener(self._config, self)
+
+    @property
+    def busy(self) -> bool:
+        return self.request is not None and self.how_ended is None
+
+    def cancel(self) -> None:
+        if (request := self.request) is not None and not request.cancelled and self.link is not None:
+            self.link.cancel(request.number)
+            request.cancelled = True
+
+    def withdraw(self) -> None:
+        """Calls off the request and sees to it that it will be answered, even if an interrupt came as it was sent."""
+        self.cancel()
+        if (request := self.request) is None or request.packet is None or self.link is None or not self.busy:
+            return
+        if isinstance(self.link, InlineLink):  # Whatever part of it was to run has run.
+            for sync_task in request.sync_tasks:
+                self.synced.pop(sync_task.key, None)
+            self.received(Packet(PacketKind.CANCELLED, request.number, (), self.counters))
+        else:
+            self.link.send(request.packet)
+        request.packet = None
+
+    def received(self, packet: Packet) -> None:
+        kind = packet.kind
+        if kind == PacketKind.OUTPUT:
+            for at, line in enumerate(map(for_terminal, packet.text.split("\n"))):
+                self.last_lines.append(line)
+                self._output_log.add(self.index, line, skipped=0 if at else packet.number)
+        elif kind == PacketKind.CLOSING:
+            self.is_closing = True
+        elif kind == PacketKind.READY:
+            self.pid, self.still_for = packet.number, 0.0
+        elif (request := self.request) is not None and request.number == packet.number:
+            counters = Counters(*packet.counters)
+            if counters.heartbeat > self.counters.heartbeat or kind != PacketKind.HEARTBEAT:
+                self.counters, self.in_slow_section, self.still_for = counters, counters.in_slow_section, 0.0
+                self.stack, self.dump = "", []
+            if kind == PacketKind.HEARTBEAT:
+                self.stack = for_terminal(packet.text) or self.stack
+            else:
+                self._finish(request, packet)
+
+    def _finish(self, request: PendingRequest, reply: Packet) -> None:
+        for sync_task in request.sync_tasks[: reply.finished]:
+            self.synced[sync_task.key] = sync_task.value
+        for sync_task in request.sync_tasks[reply.finished : reply.finished + 1]:
+            self.synced.pop(sync_task.key, None)  # It may have been applied in part.
+        self.answered += 1
+        self.answered_at = monotonic()
+        self.request, self.cancelled_for = None, 0.0
+        request.reply = reply
+        self._wake(None)
+
+    def printed(self, line: str) -> None:
+        line = for_terminal(line)
+        if line.startswith("Timeout (") and line.endswith(")!"):
+            self._dumping, self.dump = True, []
+        self._dumping = self._dumping and _DUMP_LINE.match(line) is not None
+        if self._dumping:
+            self.dump.append(line)
+        elif not is_startup_noise(line) and not _buries_the_crash(line):
+            self.last_lines.append(line)
+            self._output_log.add(self.index, line)
+
+    def ended(self, how: str, error: Exception | None = None) -> None:
+        self.fatal_error = self.fatal_error or error
+        self.how_ended = for_terminal(how)
+        self._wake(None)
+
+    def kill(self, *, fatal_error: Exception | None = None, stop_reason: str | None = None) -> None:
+        self.fatal_error, self.stop_reason = fatal_error, stop_reason
+        if self.link is not None:
+            self.link.kill()
+        else:
+            self.ended("was never started")
+
+
+def _buries_the_crash(line: str) -> bool:
+    """Whether this is one of the lines of faulthandler's report that would crowd out the user's own."""
+    frame = _DUMPED_FRAME.match(line)
+    return is_plumbing(frame[1]) if frame else line.startswith("Extension modules: ")
+
+
+@dataclass
+class WorkerSlot:
+    """A position in the pool. Its totals carry on when its worker is replaced."""
+
+    worker: WorkerHandle
+    envs: int = 0
+    restarts: int = 0
+    earlier: Counters = field(default_factory=Counters)
+    waited: float = 0.0
+    """Seconds between one request and the next, not counting pauses long enough to be the user's own."""

@@ -1,0 +1,118 @@
+"""Keeps a worker's copy of an object as it is in the notebook, sending only what changed."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbrollout.serialization.context import LoadContext
+from nbrollout.serialization.fingerprints import fingerprint
+from nbrollout.serialization.payload import Payload, pack_with_variables, unpack
+from nbrollout.serialization.reducers.cached_functions import Caches
+from nbrollout.serialization.reducers.rng import RngRegistry
+from nbrollout.serialization.reducers.tf_objects import read
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """The step from one snapshot to another. Variables are numbered as in `Snapshot.variables`."""
+
+    payload: Payload | None  # None if only variables' values changed.
+    values: Mapping[int, np.ndarray] = field(repr=False)
+    kept_values: Mapping[int, int] = field(default_factory=dict, repr=False)  # New number to old number.
+    kept_blobs: tuple[bytes, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """An object at one moment. Later changes in the notebook don't reach it."""
+
+    _payload: Payload
+    variables: tuple[Any, ...] = field(repr=False)
+    _values: tuple[np.ndarray, ...] = field(repr=False)
+
+    @property
+    def needs_tensorflow(self) -> bool:
+        return self._payload.needs_tensorflow
+
+    def since(self, older: "Snapshot | None") -> Update | None:
+        """What a receiver that has `older` needs in order to have this; None if that is nothing."""
+        payload, values = self._payload, dict(enumerate(self._values))
+        if older is None:
+            return Update(payload, values)
+        if older._payload is payload:
+            changed = {index: value for index, value in values.items() if not _same(value, older._values[index])}
+            return Update(None, changed) if changed else None
+
+        old_index = {id(variable): index for index, variable in enumerate(older.variables)}
+        kept_values = {}
+        for index, variable in enumerate(self.variables):
+            old = old_index.get(id(variable))
+            if old is not None and _same(values[index], older._values[old]):
+                kept_values[index] = old
+                del values[index]
+        new_blobs = {key: data for key, data in payload.blobs.items() if key not in older._payload.blobs}
+        kept_blobs = tuple(key for key in payload.blobs if key not in new_blobs)
+        return Update(dataclasses.replace(payload, blobs=new_blobs), values, kept_values, kept_blobs)
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    if a is b:
+        return True
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return bool(np.array_equal(a, b)) if a.dtype.hasobject else a.tobytes() == b.tobytes()  # NaN equals itself here.
+
+
+class Sender:
+    """Takes snapshots of one role, such as the policy, packing it again only when its fingerprint changes."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._latest: tuple[bytes, Snapshot] | None = None
+
+    def snapshot(self, obj: object) -> Snapshot:
+        digest = fingerprint(obj)
+        if self._latest is not None and self._latest[0] == digest:
+            latest = self._latest[1]
+            payload, variables = latest._payload, latest.variables
+            # Sharing what is unchanged lets `since` answer by identity, once for each worker.
+            values = tuple(old if _same(old, new) else new for old, new in zip(latest._values, map(read, variables)))
+        else:
+            payload, variables = pack_with_variables(obj, self._name, watching=True)
+            values = tuple(map(read, variables))
+        snapshot = Snapshot(payload, variables, values)
+        self._latest = digest, snapshot
+        return snapshot
+
+
+class Receiver:
+    """Holds the copy, as `value`. Each update must be made `since` the snapshot that was last applied."""
+
+    def __init__(self, rngs: RngRegistry | None) -> None:
+        self.value: Any = None
+        self.variables: tuple[Any, ...] = ()
+        self._rngs = rngs
+        self._caches = Caches(fingerprint)
+        self._opening: LoadContext | None = None
+
+    def apply(self, update: Update) -> bool:
+        """Return True if `value` is a new object, and False if its variables were only assigned in place."""
+        if self._opening is None and (update.payload is None or update.kept_values or update.kept_blobs):
+            raise ValueError("This update builds on one that was never applied. Send snapshot.since(None) first.")
+        if update.payload is None:
+            assert self._opening is not None
+            self._opening.take_back()
+            for index, value in update.values.items():
+                self.variables[index].assign(value)
+            return False
+        held = self._opening.blobs if self._opening else {}
+        blobs = {**update.payload.blobs, **{key: held[key] for key in update.kept_blobs}}
+        values = {**update.values, **{new: read(self.variables[old]) for new, old in update.kept_values.items()}}
+        payload = dataclasses.replace(update.payload, blobs=blobs)
+        in_order = [values[index] for index in range(len(values))]
+        opened = unpack(payload, self._rngs, refill=True, values=in_order, caches=self._caches)
+        self.value, self.variables, self._opening = opened
+        return True

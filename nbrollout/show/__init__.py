@@ -1,1 +1,0 @@
-"""Plain values as safe text, tables and animations. Results and the dashboard both use these."""

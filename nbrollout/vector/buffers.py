@@ -1,0 +1,73 @@
+"""The arrays that one step reads and writes, laid out alike in every process."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from nbrollout.spaces import FlatSpace
+
+# An env gets its action in the dtype that the caller gave, which is often not the space's.
+ACTION_TYPES = tuple(np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+_CACHE_LINE = 64
+_SMALL_BYTES = 1 << 14
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    observation_space: gym.Space
+    action_space: gym.Space
+    count: int
+    banks: int
+    """With two, a step that fails half way leaves the observations that the caller saw last as they were."""
+
+
+class SharedBuffers:
+    """Has a row for every env. What is not in `memory`, which may be None, has to travel in messages."""
+
+    def __init__(self, blueprint: BufferSpec, memory: Any = None) -> None:
+        self._memory, self.nbytes = memory, 0
+        count = blueprint.count
+        self.flat_space = FlatSpace(blueprint.observation_space)
+        self.is_ragged = any(leaf.is_ragged for leaf in self.flat_space.leaves)
+        if self.is_ragged:
+            self.flat_space = FlatSpace(gym.Space())  # Each observation is then one object.
+        self.rewards, self.returns = self._carve((2, count), np.float64)
+        self.flags = self._carve((2, count), np.bool_)
+        self.terminated, self.truncated = self.flags
+        self.banks = [
+            [self._carve((count, *leaf.shape), leaf.dtype) for leaf in self.flat_space.leaves]
+            for _ in range(blueprint.banks)
+        ]
+        self.actions: list[np.ndarray] = []
+        """The same bytes as each of `ACTION_TYPES`; or nothing, unless the actions are one array."""
+        actions = FlatSpace(blueprint.action_space)
+        if actions.is_single and not actions.leaves[0].is_ragged:
+            shape = (count, *actions.leaves[0].shape)
+            raw = self._carve((math.prod(shape),), np.float64)
+            self.actions = [raw.view(dtype)[: len(raw)].reshape(shape) for dtype in ACTION_TYPES]
+
+    def unshared(self, bank: int) -> list[np.ndarray]:
+        if self._memory is None:
+            return [self.rewards, self.returns, self.terminated, self.truncated, *self.banks[bank]]
+        return self.banks[bank] if self.is_ragged else []
+
+    def _carve(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        dtype, offset = np.dtype(dtype), self.nbytes
+        if dtype.hasobject:
+            return np.full(shape, None, object)
+        self.nbytes += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        if self._memory is None:
+            return np.zeros(shape, dtype)
+        return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)
+
+
+def pack_rows(rows: np.ndarray) -> np.ndarray | bytes:
+    """A small array takes far longer to pickle than its bytes. A large one is sent without a copy."""
+    return rows if rows.dtype.hasobject or not 0 < rows.nbytes < _SMALL_BYTES else rows.tobytes()
+
+
+def unpack_rows(rows: np.ndarray | bytes, like: np.ndarray) -> np.ndarray:
+    return np.frombuffer(rows, like.dtype).reshape(-1, *like.shape[1:]) if isinstance(rows, bytes) else rows

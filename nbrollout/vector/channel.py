@@ -1,0 +1,104 @@
+"""The fast route between the caller and one worker: shared memory, and a pipe each way to say that it is ready.
+
+Neither has a name. A worker opens them through the caller's descriptors, which only the same user may do, and the
+system frees them with the last process that holds them, however that ends. Tokens are written whole or not at all.
+"""
+
+import contextlib
+import io
+import marshal
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbrollout import serialization
+from nbrollout.platform import system
+
+ORDER = struct.Struct("6q")
+"""Its number, the size of the task in the mailbox, and for size 0 the four fields of a `SharedStep`."""
+ANSWER = struct.Struct("2q")
+"""The order's number, and the size of the result in the mailbox; size 0 stands for None."""
+END = -1
+"""As a size: the session is to end, or has. Its answer carries the number of the session's first order."""
+MAILBOX_BYTES = 4 << 20  # Only the pages that are used take memory.
+
+
+@dataclass(frozen=True)
+class ChannelAddress:
+    pid: int
+    descriptors: tuple[int, int, int]
+    """The memory, the pipe for orders and the pipe for answers."""
+    inodes: tuple[int, ...]
+    mailbox_at: int
+
+
+class ShmChannel:
+    """One end. The worker that it is for takes turns with the caller, so one mailbox serves both ways."""
+
+    def __init__(self, address: ChannelAddress, *, is_caller: bool = False) -> None:
+        with contextlib.ExitStack() as unless_opened:
+            files = [unless_opened.enter_context(system.reopen(address.pid, each)) for each in address.descriptors]
+            # In another PID namespace, the same path would be some other process's file.
+            if tuple(os.fstat(file.fileno()).st_ino for file in files) != address.inodes:
+                raise OSError("The caller's shared memory is not where it said.")
+            self.memory = mmap.mmap(files[0].fileno(), 0)
+            unless_opened.pop_all()
+        self._files = files
+        self.outgoing, self.incoming = files[1:] if is_caller else files[:0:-1]
+        self.is_ready = system.readiness(self.incoming.fileno())
+        self._mailbox_at = address.mailbox_at
+        # The caller's own descriptors are the ones that stay open.
+        self.address = ChannelAddress(os.getpid(), _numbers(files), address.inodes, address.mailbox_at)
+
+    def put(self, value: Any, name: str) -> int | None:
+        """Leaves `value` in the mailbox and gives its size; or None if it doesn't fit."""
+        frames = serialization.encode(value, name)
+        if sum(map(len, frames)) + 16 * (len(frames) + 1) > MAILBOX_BYTES:
+            return None
+        data = marshal.dumps(frames)  # type: ignore[arg-type]
+        self.memory[self._mailbox_at : self._mailbox_at + len(data)] = data
+        return len(data)
+
+    def take(self, size: int) -> Any:
+        return serialization.decode(marshal.loads(self.memory[self._mailbox_at : self._mailbox_at + size]))
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+        # While an array still points into it, the memory goes with that array.
+        with contextlib.suppress(BufferError):
+            self.memory.close()
+
+
+def make_lines(board_bytes: int, count: int) -> list[ShmChannel]:
+    """The caller's ends, whose memory starts with one board for all; or none, if this system can't make them."""
+    lines: list[ShmChannel] = []
+    try:
+        with system.nameless_file(board_bytes + count * MAILBOX_BYTES) as memory:
+            for index in range(count):
+                with _pipe() as orders, _pipe() as answers:
+                    descriptors = memory.fileno(), orders, answers
+                    inodes = tuple(os.fstat(each).st_ino for each in descriptors)
+                    address = ChannelAddress(os.getpid(), descriptors, inodes, board_bytes + index * MAILBOX_BYTES)
+                    lines.append(ShmChannel(address, is_caller=True))
+    except OSError:
+        while lines:
+            lines.pop().close()
+    return lines
+
+
+@contextlib.contextmanager
+def _pipe() -> Iterator[int]:
+    ends = os.pipe()
+    try:
+        yield ends[0]
+    finally:
+        for end in ends:
+            os.close(end)
+
+
+def _numbers(files: list[io.FileIO]) -> tuple[int, int, int]:
+    return files[0].fileno(), files[1].fileno(), files[2].fileno()

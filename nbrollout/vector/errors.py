@@ -1,0 +1,39 @@
+"""Makes an env's exception catchable by its own type, as it is from Gymnasium's vector envs, and as a `WorkerError`."""
+
+import functools
+from typing import Any
+
+from nbrollout.errors import WorkerError
+
+
+def as_both(error: WorkerError) -> WorkerError:
+    cause = error.__cause__
+    if type(error) is not WorkerError or not isinstance(cause, Exception):
+        return error
+    return _rebuild(str(error), cause).with_traceback(error.__traceback__)
+
+
+def _rebuild(text: str, cause: Exception) -> WorkerError:
+    try:
+        kind = _mixed(type(cause))  # type: ignore[arg-type]
+        both = kind.__new__(kind)
+        Exception.__init__(both, text)
+        vars(both).update(vars(cause))
+    except Exception:  # Not every class can be derived from, or made without its arguments.
+        both = WorkerError(text)
+    both.__cause__ = cause
+    return both
+
+
+@functools.lru_cache(64)
+def _mixed(original: type) -> Any:
+    if issubclass(WorkerError, original):
+        return WorkerError
+    entries = {
+        "__module__": WorkerError.__module__,
+        "__str__": BaseException.__str__,
+        "__repr__": BaseException.__repr__,
+        "__reduce__": lambda self: (_rebuild, (str(self), self.__cause__)),
+    }
+    # Python prints a SyntaxError from its fields and not from its text.
+    return WorkerError if issubclass(original, SyntaxError) else type("WorkerError", (original, WorkerError), entries)

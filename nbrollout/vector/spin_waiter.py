@@ -1,0 +1,41 @@
+"""Waits for a token, and stays awake for it where that is quicker and costs nobody their CPU."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from nbrollout.platform import system
+
+_SHORTEST_WATCH, _LONGEST_WATCH = 200e-6, 2e-3
+_MOST_SKIPS = 512
+
+
+class SpinWaiter:
+    """Waking a sleeping CPU can take longer than an env's step, so where tokens follow each other closely this watches
+    for the next: for a little longer than its owner has just worked. It offers its CPU to others all the while, and
+    each time that watching was in vain, it goes without for four times as long.
+    """
+
+    def __init__(self, is_ready: Callable[[float], Any], may_watch: bool) -> None:
+        self._is_ready, self._may_watch = is_ready, may_watch
+        self._skips_left = self._penalty = 1
+        self._woke_at = 0.0
+
+    def wait(self, milliseconds: float) -> bool:
+        is_ready = self._watch() or bool(self._is_ready(milliseconds))
+        self._woke_at = perf_counter()
+        return is_ready
+
+    def _watch(self) -> bool:
+        if self._skips_left:
+            self._skips_left -= self._may_watch
+            return False
+        now = perf_counter()
+        deadline = now + min(_SHORTEST_WATCH + (now - self._woke_at), _LONGEST_WATCH)
+        while perf_counter() < deadline:
+            if self._is_ready(0):
+                self._penalty -= self._penalty > 0
+                return True
+            system.give_way()
+        self._skips_left, self._penalty = self._penalty, min(4 * self._penalty + 1, _MOST_SKIPS)
+        return False

@@ -1,1 +1,0 @@
-"""Snapshots in; text, HTML and pictures out."""

@@ -1,0 +1,158 @@
+"""The tasks that an `Executor` sends: calls of the user's functions, and the globals that its initializer sets up.
+
+Each parcel opens with a namespace of its own, so a function would never see what the initializer left in another.
+An anchor, an empty function over the notebook's namespace, travels in every parcel and shows where that copy is.
+"""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nbrollout import serialization
+from nbrollout.serialization.introspection import attribute, namespace_of
+from nbrollout.task import Cancelled, UserCodeError, WorkerContext
+
+INITIALIZER = "the initializer"
+_EMPTY_CODE = compile("None", "<string>", "eval")
+Namespace = dict[str, Any]
+
+
+def anchor_for(initializer: Any) -> FunctionType:
+    while issubclass(type(initializer), functools.partial):
+        initializer = initializer.func
+    namespace = attribute(initializer, "__globals__")
+    return FunctionType(_EMPTY_CODE, namespace if type(namespace) is dict else vars(sys.modules["__main__"]))
+
+
+@dataclass
+class ExecutorState:
+    """What one worker keeps between tasks."""
+
+    own: Namespace = field(default_factory=dict)
+    """The globals that the initializer assigned or changed. They stand in for the notebook's."""
+    home: Namespace = field(default_factory=dict)
+    mapped: tuple[Namespace, Callable[..., Any]] | None = None
+
+    @contextmanager
+    def lent_to(self, *namespaces: Namespace) -> Iterator[None]:
+        for namespace in (self.home, *namespaces):
+            namespace.update(self.own)
+        try:
+            yield
+        finally:
+            self.own |= {
+                name: namespace[name]
+                for namespace in (self.home, *namespaces)
+                for name, value in self.own.items()
+                if namespace.get(name, value) is not value
+            }
+
+
+@dataclass(frozen=True)
+class Initialize:
+    payload: serialization.Payload
+    """The anchor, the initializer and its arguments."""
+
+    def run(self, context: WorkerContext) -> None:
+        try:
+            with context.stats.slow_section():
+                namespace, initializer, arguments = _open(self.payload)
+                before = {name: (value, _contents(value)) for name, value in namespace.items()}
+                initializer(*arguments["initargs"])
+                own = {
+                    name: value
+                    for name, value in namespace.items()
+                    if name not in before or value is not before[name][0] or _contents(value) != before[name][1]
+                }
+        except Cancelled:
+            raise
+        except BaseException as error:
+            raise UserCodeError(INITIALIZER) from error
+        context.state = ExecutorState(own, namespace)
+
+
+@dataclass(frozen=True)
+class Invoke:
+    payload: serialization.Payload
+    """The anchor, a function and its arguments, packed together so that what they share stays shared."""
+
+    def run(self, context: WorkerContext) -> Any:
+        with context.stats.slow_section():
+            namespace, function, arguments = _open(self.payload)
+        with _desk(context).lent_to(namespace):
+            return _counted(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
+
+
+@dataclass(frozen=True)
+class Adopt:
+    payload: serialization.Payload
+    """The anchor and the function that the following chunks are for."""
+
+    def run(self, context: WorkerContext) -> None:
+        desk = _desk(context)
+        desk.mapped = None
+        with context.stats.slow_section():
+            desk.mapped = _open(self.payload)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    payload: serialization.Payload
+    """The anchor and the arguments of several calls."""
+
+    def run(self, context: WorkerContext) -> Sequence[Any]:
+        desk = _desk(context)
+        assert desk.mapped is not None
+        home, function = desk.mapped
+        with context.stats.slow_section():
+            namespace, arguments = _open(self.payload)
+        results = []
+        for item in arguments["items"]:
+            with desk.lent_to(home, namespace):
+                results.append(_counted(context, functools.partial(function, *item)))
+        return results
+
+
+def _desk(context: WorkerContext) -> ExecutorState:
+    context.state = desk = context.state or ExecutorState()
+    return desk
+
+
+def _open(payload: serialization.Payload) -> Any:
+    anchor, *rest = payload.open()
+    namespace = anchor.__globals__ if anchor else {}
+    is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
+    return {} if is_shared_already else namespace, *rest
+
+
+def _counted(context: WorkerContext, call: Callable[[], Any]) -> Any:
+    stats = context.stats
+    if stats.check_in_requested:
+        stats.check_in()
+    stats.heartbeat += 1
+    began = perf_counter()
+    try:
+        return call()
+    finally:
+        stats.env_seconds += perf_counter() - began
+        stats.steps += 1
+        stats.done += 1
+
+
+def _contents(value: object) -> bytes | None:
+    """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
+    if issubclass(type(value), FunctionType | ModuleType | type):
+        return None
+    digest = hashlib.sha256()
+    try:
+        for frame in serialization.encode(value, "a global"):
+            digest.update(frame)
+    except Exception:  # It did arrive, so something that can't travel has been put in it since.
+        return None
+    return digest.digest()

@@ -1,0 +1,125 @@
+"""What a worker and its supervisor say to each other, and how it is laid out on a connection."""
+
+import marshal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from nbrollout.platform import system
+
+Frames = Sequence[Any]
+"""One object, as `transfer.encode` gave it."""
+
+HEARTBEAT_SECONDS = 0.1
+_INLINE_BYTES = 1 << 13
+
+
+class PacketKind(IntEnum):
+    GREETING = 0
+    REQUEST = 1
+    """Its parts are tasks: any number that bring the worker up to date, then the one that is answered."""
+    STOP = 2
+    READY = 3
+    RESULT = 4
+    """Each line of its text is a warning for the user."""
+    FAILURE = 5
+    CANCELLED = 6
+    HEARTBEAT = 7
+    OUTPUT = 8
+    CLOSING = 9
+    """The worker was told to stop, and is now closing its envs."""
+
+
+class Counters(NamedTuple):
+    """A copy of the worker's `WorkerStats`."""
+
+    heartbeat: int = 0
+    steps: int = 0
+    done: int = 0
+    env_seconds: float = 0.0
+    policy_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    in_slow_section: bool = False
+
+
+class Packet(NamedTuple):
+    """The parts stay encoded until they are used, so that one which fails to load still has its request's number."""
+
+    kind: int
+    number: int = 0
+    parts: Sequence[Frames] = ()
+    counters: tuple[Any, ...] = ()
+    finished: int = 0
+    """How many of the request's tasks ran to their end."""
+    text: str = ""
+
+    @property
+    def is_small(self) -> bool:
+        return sum([len(frame) for part in self.parts for frame in part]) < _INLINE_BYTES
+
+    def copied(self) -> "Packet":
+        """A packet that shares no memory with the objects it was made from."""
+        return self._replace(parts=[[bytearray(frame) for frame in part] for part in self.parts])
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Who the worker is, and the surroundings that the notebook had when the workers were asked for."""
+
+    index: int
+    restarts: int
+    timeout: float | None
+    path: tuple[str, ...]
+    cwd: str
+    environ: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    who: str
+    when: str
+    traceback: str
+    error: Frames | None
+    """The exception itself, if it could be encoded."""
+    summary: str
+    is_refusal: bool
+
+
+def write(link: Any, packet: Packet) -> None:
+    """Sends a packet over a `multiprocess` connection. A small one takes a single system call."""
+    bulk = []
+    parts = []
+    for part in packet.parts:
+        frames: list[bytes | int] = []
+        for frame in part:
+            view = memoryview(frame).cast("B")
+            if len(view) < _INLINE_BYTES:
+                frames.append(view.tobytes())
+            else:
+                frames.append(len(view))
+                bulk.append(view)
+        parts.append(frames)
+    link.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
+    for view in bulk:
+        system.write_from(link, view)
+
+
+def read(link: Any) -> Packet:
+    kind, number, parts, *rest = marshal.loads(link.recv_bytes())
+    for part in parts:
+        for at, frame in enumerate(part):
+            if isinstance(frame, int):
+                part[at] = _read_bulk(link, frame)
+            elif at:
+                part[at] = bytearray(frame)  # An array's memory, which must be writable.
+    return Packet(kind, number, parts, *rest)
+
+
+def _read_bulk(link: Any, size: int) -> memoryview:
+    import numpy as np
+
+    # Unlike a bytearray this isn't zeroed first, and NumPy asks for huge pages.
+    frame = np.empty(size, np.uint8).data
+    system.read_into(link, frame)
+    return frame

@@ -1,0 +1,73 @@
+"""A Ray worker's output, kept in a file on its node, so that its last words can be fetched after it has died."""
+
+import contextlib
+import json
+import os
+import shutil
+from typing import NamedTuple
+
+from nbrollout.worker.output import last_redraw
+from nbrollout.worker.protocol import Packet, PacketKind
+
+_MOST_BYTES = 1 << 17
+_MARK = b"\0nbrollout"
+
+
+class Entries(NamedTuple):
+    lines: list[Packet | str]
+    """What went through `sys.stdout` is a packet, and what went past it is text."""
+    end: int
+
+
+class OutputFile:
+    def __init__(self, folder: str) -> None:
+        """Takes over the process's own output."""
+        self._folder, self._end = folder, 0
+        self._fd = os.open(_path(folder), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        for stream in (1, 2):
+            os.dup2(self._fd, stream)
+
+    def write(self, packet: Packet) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not fail the user's `print`.
+            os.write(self._fd, _MARK + json.dumps([packet.number, packet.text]).encode() + b"\n")
+
+    def news(self) -> Entries:
+        if os.fstat(self._fd).st_size == self._end:
+            return Entries([], self._end)
+        lines, self._end = read(self._folder, self._end)
+        if self._end > 8 * _MOST_BYTES:
+            os.ftruncate(self._fd, 0)
+            self._end = 0
+        return Entries(lines, self._end)
+
+
+def read(folder: str, start: int, *, is_last: bool = False) -> Entries:
+    """The whole lines after `start`, or the latest of them if there is a flood."""
+    try:
+        with open(_path(folder), "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            first = file.seek(max(start if start <= size else 0, size - _MOST_BYTES))
+            data = file.read(size - first)
+    except OSError:
+        return Entries([], start)
+    *whole, unfinished = (data + b"\n" if is_last else data).split(b"\n")
+    lines: list[Packet | str] = []
+    for line in whole[1:] if first > start else whole:
+        native, is_marked, marked = line.partition(_MARK)
+        if native or not is_marked:
+            lines.append(last_redraw(native))
+        with contextlib.suppress(ValueError):
+            skipped, text = json.loads(marked)
+            lines.append(Packet(PacketKind.OUTPUT, skipped, text=text))
+    return Entries(lines, size - len(unfinished))
+
+
+def last_words(folder: str, start: int) -> Entries:
+    """Runs as a Ray task on the node of a worker that has died, and clears up after it."""
+    entries = read(folder, start, is_last=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    return entries
+
+
+def _path(folder: str) -> str:
+    return os.path.join(folder, "output")

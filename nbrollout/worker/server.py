@@ -1,0 +1,97 @@
+"""The serve loop: runs each request's tasks, answers under the request's number, and reports while it works."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+from nbrollout import serialization
+from nbrollout.serialization.user_modules.offers import take_warnings
+from nbrollout.task import Cancelled, Isolation, WorkerContext, WorkerStats
+from nbrollout.worker import failure
+from nbrollout.worker.protocol import Packet, PacketKind
+
+
+class WorkerServer:
+    """One worker. `send` must be safe to call from two threads: `send_heartbeat` and `cancel` come from a second one."""
+
+    def __init__(self, index: int, restarts: int, isolation: Isolation, send: Callable[[Packet], None]) -> None:
+        self.stats = WorkerStats()
+        self.stats.on_check_in = self.stop_if_cancelled
+        self.stats.on_slow_section = self.send_heartbeat
+        self.context = WorkerContext(index, restarts, isolation, self.stats)
+        self.last_error: BaseException | None = None
+        """Kept only inline, where its frames can be debugged."""
+        self._send = send
+        self._number = self._cancelled = 0
+        self._thread: int | None = None
+        self._sent_heartbeat = -1
+
+    def serve(self, receive: Callable[[], Packet]) -> None:
+        """Answers requests until told to stop."""
+        while (packet := receive()).kind != PacketKind.STOP:
+            self.answer(packet)
+            del packet
+        self.close()
+
+    def answer(self, request: Packet) -> None:
+        if request.number <= self._number:
+            return  # An interrupted sender can't tell whether a request left, and so sends it again.
+        stats = self.stats
+        stats.done = finished = 0
+        self._number, self._thread = request.number, threading.get_ident()
+        try:
+            for part in request.parts:
+                if finished == len(request.parts) - 1:
+                    self.stop_if_cancelled()
+                stats.heartbeat += 1
+                result = serialization.decode(part).run(self.context)
+                finished += 1
+            began = perf_counter()
+            kind, parts = PacketKind.RESULT, [serialization.encode(result, "the result")]
+        except Cancelled:
+            began = perf_counter()
+            kind, parts = PacketKind.CANCELLED, []
+        except BaseException as error:
+            if self.context.isolation is Isolation.INLINE:
+                if isinstance(failure.original_of(error), KeyboardInterrupt):
+                    self._thread = None
+                    self._send(Packet(PacketKind.CANCELLED, request.number, (), self._counters(), finished))
+                    raise
+                self.last_error = failure.original_of(error)
+            began = perf_counter()
+            kind, parts = PacketKind.FAILURE, [serialization.encode(failure.describe(error), "the error")]
+        self._thread = None
+        warnings = "\n".join(take_warnings()) if kind == PacketKind.RESULT else ""
+        reply = Packet(kind, request.number, parts, self._counters(), finished, warnings)
+        with contextlib.nullcontext() if reply.is_small else stats.slow_section():
+            self._send(reply)
+        stats.transfer_seconds += perf_counter() - began
+
+    def send_heartbeat(self) -> None:
+        """Reports the counters if a request is under way, and where it stands if they haven't moved."""
+        thread, heartbeat = self._thread, self.stats.heartbeat
+        if thread is None and not self.stats.in_slow_section:
+            return
+        stack = failure.stack_of(thread) if thread and heartbeat == self._sent_heartbeat else ""
+        self._sent_heartbeat = heartbeat
+        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters(), text=stack))
+
+    def cancel(self, number: int) -> None:
+        self._cancelled = max(self._cancelled, number)
+        self.stats.check_in_requested = True
+
+    def stop_if_cancelled(self) -> None:
+        if self._cancelled >= self._number:
+            raise Cancelled
+
+    def close(self) -> None:
+        state, self.context.state = self.context.state, None
+        self.last_error = None
+        if hasattr(state, "close"):
+            self._send(Packet(PacketKind.CLOSING))
+            state.close()
+
+    def _counters(self) -> tuple[float, ...]:
+        m = self.stats
+        return m.heartbeat, m.steps, m.done, m.env_seconds, m.policy_seconds, m.transfer_seconds, m.in_slow_section

@@ -1,0 +1,260 @@
+import base64
+import dataclasses
+import math
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from view_reports import HOSTILE, MIB, report, with_worker
+
+from nbrollout.display.dashboard.advice import advise
+from nbrollout.display.dashboard.page import Page
+from nbrollout.display.dashboard.series import SampleSeries, binned
+from nbrollout.display.html_table import table_html
+from nbrollout.display.text import duration, memory, number, report_text
+from nbrollout.runtime.status import CallStatus, State, TimeSpent
+
+
+class Parsed(HTMLParser):
+    """Also checks that every element is closed, in order."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.rows, self.images, self.text, self._open = set(), set(), [], {}, "", []
+        self.feed(html)
+        assert not self._open
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes |= dict(attrs).keys()
+        if tag == "img":
+            svg = base64.b64decode(dict(attrs)["src"].removeprefix("data:image/svg+xml;base64,"))
+            self.images[dict(attrs)["alt"]] = ElementTree.fromstring(svg)
+            return
+        self._open.append(tag)
+        if tag == "tr":
+            self.rows.append([])
+        if tag in ("td", "th"):
+            self.rows[-1].append("")
+
+    def handle_endtag(self, tag):
+        assert self._open.pop() == tag
+
+    def handle_data(self, data):
+        if "style" not in self._open:
+            self.text += data
+        if "tr" in self._open:
+            self.rows[-1][-1] += data
+
+    def row(self, index):
+        return dict(zip(self.rows[0], self.rows[index + 1]))
+
+    def words(self, chart):
+        return [element.text for element in self.images[chart].iterfind(".//{*}text")]
+
+    def paths(self, chart):
+        return [element.get("d") for element in self.images[chart].iterfind(".//{*}path")]
+
+
+def still(shown):
+    return Parsed(Page(shown).still())
+
+
+def test_each_worker_has_a_row_of_its_figures():
+    shown = with_worker(report(3), 1, state=State.STALLED, steps=1234567, steps_per_second=48210, cpu_percent=51.2)
+    page = still(with_worker(shown, 1, memory_bytes=1536 * MIB, restarts=2))
+    assert len(page.rows) == 4
+    expected = {"worker": "1", "state": "stalled", "pid": "4101", "envs": "4", "steps": "1,234,567"}
+    expected |= {"steps/s": "48.2k", "CPU": "51%", "memory": "1.5 GiB", "restarts": "2"}
+    assert page.row(1).items() >= expected.items()
+    assert "host" not in page.row(1)
+    assert "2 running" in page.text and "1 stalled" in page.text
+    assert {"throughput over time", "CPU over time", "memory over time"} <= page.images.keys()
+
+
+@pytest.mark.parametrize("state", State)
+def test_every_state_is_named(state):
+    assert still(with_worker(report(samples=2), 0, state=state)).row(0)["state"] == state.value
+
+
+def test_worker_between_two_short_calls_is_running_in_the_widget():
+    shown = with_worker(with_worker(report(), 0, state=State.IDLE), 1, state=State.IDLE, steps_per_second=0)
+    table = Parsed(Page(shown).parts(still=False)["workers"])
+    assert [table.row(0)["state"], table.row(1)["state"]] == ["running", "idle"]
+    assert still(shown).row(0)["state"] == "idle"
+
+
+def test_charts_have_units_and_stack_the_workers():
+    page = still(report(2))
+    assert {"steps/s", "time (s)", "20k"} <= set(page.words("Throughput"))
+    assert "MiB" in page.words("Memory") and "return" in page.words("Episode return")
+    assert len(page.paths("Throughput")) == 2 and len(page.paths("Memory")) == 3
+    assert "time (min)" in still(report(spacing=20)).words("Throughput")
+
+
+def test_memory_includes_the_kernel_and_names_the_limit():
+    near = still(report(2, memory_limit=1024 * MIB, memory_limit_source="container"))
+    assert "520 MiB51% of the container's 1 GiB" in near.text
+    assert "limit" in near.words("Memory")
+    assert "limit" not in still(report(2)).words("Memory")
+
+
+def test_remote_workers_show_their_host_and_do_not_count_against_the_local_limit():
+    shown = with_worker(report(backend="ray", memory_limit=800 * MIB, cpus=1), 1, host="node-b", memory_bytes=2**33)
+    page = still(shown)
+    assert page.row(1)["host"] == "node-b"
+    assert "kernel: 50% of the machine's 800 MiB" in page.text
+    assert advise(shown, SampleSeries(shown)) is None
+
+
+def test_executor_shows_tasks_and_cpu_and_no_envs():
+    shown = report(1, unit="tasks", engine=None, title="Executor")
+    samples = tuple(dataclasses.replace(sample, episode_return=None) for sample in shown.samples)
+    page = still(with_worker(dataclasses.replace(shown, samples=samples), 0, envs=0, time_spent=TimeSpent(3, 0, 0, 1)))
+    assert "tasks 75%" in page.text and "tasks/s" in page.words("Throughput")
+    assert "CPU" in page.images and "Episode return" not in page.images
+    assert not re.search("step|env|policy|learner", page.text)
+
+
+def test_time_and_the_call_under_way_are_shown():
+    shown = report(1, call=CallStatus(1, "collect", 65, 2500, 10_000, "steps"))
+    text = still(with_worker(shown, 0, time_spent=TimeSpent(5, 2, 1, 2))).text
+    assert "env 50%policy 20%transfer 10%waiting for the learner 20%" in text
+    assert "collect · 2,500 of 10,000 steps · 1 min 5 s" in text
+
+
+def test_closed_pool_shows_the_run_and_not_its_final_zeros():
+    shown = with_worker(report(1, active=False, closed=True), 0, steps_per_second=0, memory_bytes=0, state=State.CLOSED)
+    page = still(shown)
+    assert page.row(0).items() >= {"mean steps/s": "10k", "peak memory": "60 MiB"}.items()
+    assert "10k steps/s on average" in page.text and "460 MiB at the peak" in page.text
+
+
+def test_a_pause_neither_squeezes_the_charts_nor_lowers_the_mean():
+    shown = report(1)
+    later = [dataclasses.replace(sample, time=sample.time + 3600) for sample in shown.samples[20:]]
+    shown = dataclasses.replace(shown, samples=(*shown.samples[:20], *later))
+    history = SampleSeries(shown)
+    assert history.seconds[-1] == pytest.approx(20) and history.mean_rate == pytest.approx([10_000])
+    assert "time (s), pauses left out" in still(shown).words("Throughput")
+
+
+def test_brief_run_is_timed_by_its_workers():
+    shown = with_worker(report(1, 2), 0, time_spent=TimeSpent(0.1, 0.1, 0.05, 0))
+    assert SampleSeries(shown).mean_rate == pytest.approx([40_000])
+
+
+def test_many_workers_share_eight_bands():
+    page = still(report(64, 300))
+    assert len(page.rows) == 65 and len(page.paths("Throughput")) == 8
+    assert "56–63" in page.text
+    assert max(path.count(",") for path in page.paths("Throughput")) <= 200
+
+
+def test_page_built_on_an_earlier_one_is_the_same_page():
+    whole = report()
+    start = dataclasses.replace(whole, samples=whole.samples[:10])
+    thinned = dataclasses.replace(whole, samples=whole.samples[::2])
+    for earlier, later in [(start, whole), (whole, start), (start, thinned), (report(samples=0), whole)]:
+        assert Page(later, Page(earlier)).still() == Page(later).still()
+
+
+@pytest.mark.parametrize("is_still", [False, True])
+def test_hostile_text_stays_text(is_still):
+    names = dict.fromkeys(["backend", "engine", "last_error", "memory_limit_source"], HOSTILE)
+    shown = report(title=HOSTILE[:70], output=((0, HOSTILE),), call=CallStatus(1, HOSTILE, 5, 1, 2, HOSTILE), **names)
+    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(still=is_still).values()))
+    assert "script" not in page.tags and "onerror" not in page.attributes
+    assert page.text.count(HOSTILE) == 8 and page.text.startswith(HOSTILE[:70])
+    assert ("svg" in page.tags) != is_still
+
+
+def test_floods_and_unprintable_output_are_tamed():
+    output = tuple((0, f"\x1b[31mline {n}\x00\ud800" + "x" * 100_000) for n in range(200))
+    html = Page(report(output=output, last_error="start" + "y" * 10**6 + "end")).still()
+    assert len(html.encode()) < 100_000
+    assert "line 199\ufffd\ufffd" in html and "starty" in html and "yend" in html and "\x1b" not in html
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(
+    st.integers(1, 11),
+    st.lists(st.none() | st.floats(-1e200, 1e200) | st.sampled_from([math.nan, math.inf]), max_size=6),
+    st.booleans(),
+)
+def test_any_returns_and_worker_count_can_be_drawn(workers, returns, active):
+    shown = report(workers, len(returns), active=active)
+    samples = tuple(dataclasses.replace(sample, episode_return=value) for sample, value in zip(shown.samples, returns))
+    page = still(dataclasses.replace(shown, samples=samples))
+    assert len(page.rows) == workers + 1
+    assert not re.search(r"\b(nan|inf)\b", page.text + str([page.paths(chart) for chart in page.images]))
+
+
+def test_binning_keeps_means_and_peaks():
+    values = np.array([[1.0], [3], [5], [9], [4]])
+    assert binned(values, 3).tolist() == [[2], [7], [4]]
+    assert binned(values, 3, peak=True).tolist() == [[3], [9], [4]]
+
+
+def spending(*seconds, **changes):
+    return with_worker(report(1, **changes), 0, time_spent=TimeSpent(*seconds))
+
+
+@pytest.mark.parametrize(
+    ("shown", "said"),
+    [
+        (with_worker(report(), 1, state=State.FAILED), "Worker 1 has died"),
+        (with_worker(report(), 1, state=State.STALLED), "Worker 1 has stopped"),
+        (report(memory_limit=560 * MIB, memory_limit_source="MEM_LIMIT"), "93% of the 560 MiB MEM_LIMIT"),
+        (report(memory=lambda index, seconds: (60 + 10 * seconds * index) * MIB), "Worker 1's memory.*600 MiB a min"),
+        (report(4, cpus=2), "4 workers share 2 CPUs"),
+        (with_worker(report(3), 2, time_spent=TimeSpent(18, 3, 0, 0)), "Worker 2 takes 3.0 times"),
+        (spending(1, 9, 0, 0, engine="tensorflow"), "policy takes 90%.*LiteRT"),
+        (spending(3, 1, 6, 0), "Moving data takes 60%"),
+        (spending(3, 1, 0, 36), "wait for the notebook 90%.*stream"),
+    ],
+)
+def test_advice_names_what_stands_out(shown, said):
+    assert re.search(said, still(shown).text)
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        report(8),
+        report(samples=0),
+        report(memory=lambda index, seconds: (900 if seconds > 10 else 60) * MIB),
+        report(memory=lambda index, seconds: (60 + seconds / 10) * MIB),
+        with_worker(report(3), 2, time_spent=TimeSpent(18, 3, 0, 0), steps=600_000),
+        spending(1, 9, 0, 0),
+        spending(0.1, 0.9, 0, 0, engine="tensorflow"),
+        spending(0.1, 0.1, 0, 30),
+    ],
+    ids=["healthy", "new", "one allocation", "drift", "given more", "fast engine", "too soon", "typing"],
+)
+def test_advice_is_silent_when_nothing_stands_out(shown):
+    assert advise(shown, SampleSeries(shown)) is None
+
+
+def test_figures_read_well():
+    values = [0, 0.25, 41.66, 9120, 48_200, 999_999, -1.31e6]
+    assert [number(value) for value in values] == ["0", "0.25", "41.7", "9,120", "48.2k", "1M", "-1.31M"]
+    assert [memory(35 * MIB), memory(2560 * MIB)] == ["35 MiB", "2.5 GiB"]
+    assert [duration(5.9), duration(125), duration(7260)] == ["5 s", "2 min 5 s", "2 h 1 min"]
+
+
+def test_text_form_has_a_line_per_worker_and_the_last_error():
+    title, heading, _, second, *error = report_text(report(last_error="\x1b[2Jboom")).splitlines()
+    assert title == "CartPole-v1: 2 workers, 8 envs, spawn backend, litert engine"
+    assert dict(zip(heading.split(), second.split())).items() >= {"pid": "4101", "steps": "200,000"}.items()
+    assert error == ["Last error:", "boom"]
+
+
+def test_summary_table_shows_names_and_values_as_text():
+    table = Parsed(table_html(HOSTILE, [(HOSTILE, HOSTILE), ("steps", "128")]))
+    assert table.rows == [[HOSTILE, HOSTILE], ["steps", "128"]]
+    assert table.text.startswith(HOSTILE) and "script" not in table.tags
