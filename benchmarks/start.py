@@ -11,7 +11,7 @@ import psutil
 import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, race
-from nbrollout.policy.engines import litert_convert
+from nbrollout.policy.engines.litert import convert
 from nbrollout.runtime.backends import forkserver
 
 STEPS = 128
@@ -35,7 +35,7 @@ def first_batch(repeats: int) -> Iterator[Row]:
     def ours(*, is_converted: bool = False) -> float:
         net = setups.mlp(4, 64, 2)
         if not is_converted:
-            litert_convert._cache.clear()
+            convert._cache.clear()
         began = time.perf_counter()
         with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_workers=2) as pool:
             pool.collect(STEPS)

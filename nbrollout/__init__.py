@@ -1,4 +1,4 @@
-"""Parallel reinforcement-learning rollouts from a notebook."""
+"""Parallel reinforcement-learning rollouts from a notebook. Start with `RolloutPool`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 # Every worker imports this file on its way to the entry point, so a name is loaded only when it is asked for.
-_HOMES = {
+_MODULES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
     "executor": ["Executor"],
     "policy.callables": ["Unbatched"],
@@ -67,9 +67,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("learn", "sb3"):
         return import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)
+            globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

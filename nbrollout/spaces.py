@@ -1,4 +1,4 @@
-"""A Gymnasium space as a flat list of arrays, which is how the step loop and the networks want it."""
+"""Gymnasium spaces and their values as flat lists of arrays, for the notebook and the workers alike."""
 
 import copy
 import math
@@ -15,7 +15,10 @@ _GUESSED_OBJECT_BYTES = 200
 
 @dataclass(frozen=True)
 class Leaf:
-    """A part of a space that is neither Dict nor Tuple. A ragged one has shape () and holds objects."""
+    """A part of a space that is neither Dict nor Tuple, with the `path` of keys that leads to it.
+
+    A leaf is "ragged" if its values have no fixed shape, as with Text or Graph. Its arrays then hold Python objects.
+    """
 
     path: tuple[Any, ...]
     space: Any
@@ -31,17 +34,18 @@ class Leaf:
         return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
     def outside(self, array: np.ndarray) -> np.ndarray:
-        """Which entries of a batch a discrete leaf's space doesn't hold."""
+        """Marks the entries of a batch that are not in this discrete leaf's space."""
         space = self.space
         start = getattr(space, "start", 0)
         size = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
         return (array < start) | (array > start + (size - 1))
 
     def name(self, whole: str) -> str:
+        """How an error refers to this leaf of `whole`, such as `observation['goal']`."""
         return whole + "".join(f"[{key!r}]" for key in self.path)
 
     def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> Any:
-        """`value` in this leaf's shape and type. Assigning it as it is would broadcast or round without a word."""
+        """Converts `value` to this leaf's shape and type, or raises. NumPy would broadcast or round silently."""
         if self.is_ragged:
             return _objects(value, lead[0], self.name(what)) if lead else copy.deepcopy(value)
         array, shape = np.asarray(value), lead + self.shape
@@ -65,7 +69,7 @@ class Leaf:
         return cast
 
     def fit_action(self, value: Any, what: str, count: int) -> np.ndarray:
-        """A batch of actions. Only a Box's may lie outside it, because those are clipped for the env."""
+        """Like `fit`, for a batch of actions. A Box's may lie outside its bounds, as they are clipped for the env."""
         array = self.fit(value, what, (count,))
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise FloatingPointError(f"{self.name(what)} holds NaN.")
@@ -81,6 +85,8 @@ def _objects(values: Any, count: int, what: str) -> np.ndarray:
 
 
 class FlatSpace:
+    """A space as a list of its leaves, with conversions between nested values and one array per leaf."""
+
     def __init__(self, space: Any) -> None:
         self.space = space
         self.leaves = tuple(_leaves(space, ()))
@@ -96,11 +102,11 @@ class FlatSpace:
         return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
 
     def nest(self, parts: Sequence[Any]) -> Any:
-        """One value per leaf, put in the space's dicts and tuples."""
+        """Puts one value per leaf into the space's dicts and tuples."""
         return parts[0] if self.is_single else map_nested(parts.__getitem__, self._nested)
 
     def fit(self, value: Any, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
-        """The leaves of a nested value, each checked."""
+        """Takes a nested value apart into its leaves, and checks each with `Leaf.fit`."""
         if self.is_single:
             return [self.leaves[0].fit(value, what, lead)]
         return [leaf.fit(self._part(value, leaf, what), what, lead) for leaf in self.leaves]
@@ -117,7 +123,7 @@ class FlatSpace:
         return value
 
     def samples(self, count: int) -> list[np.ndarray]:
-        """The same few values every time, drawn without touching the space's own generator."""
+        """The leaves of `count` samples. They are the same every time, and the space's own generator isn't used."""
         space = copy.deepcopy(self.space)
         space.seed(0)
         parts = self.empty(count)

@@ -1,4 +1,4 @@
-"""Generalised advantage estimation."""
+"""Generalised advantage estimation, in the notebook."""
 
 from typing import Any
 
@@ -18,12 +18,29 @@ def gae(
     *,
     first: Any = None,
 ) -> np.ndarray:
-    """Advantages, shaped `[steps, num_envs]` like every argument. Adding `values` gives the critic's targets.
+    """Computes generalised advantage estimates (Schulman et al., 2016). Every array is `[steps, num_envs]`.
 
-    A step bootstraps from `next_values` unless it is `terminated`, and the trace is cut at either flag. Pass
-    `first=batch.first` to cut it also at gaps, such as a `Batched` simulator may leave.
+    Args:
+        rewards: `batch.rewards`.
+        values: The critic's value of each observation, `batch.extras["values"]`.
+        next_values: Its value of each successor, `batch.extras["next_values"]`.
+        terminated: `batch.terminated`. Such a step has no future, so its `next_values` counts as zero.
+        truncated: `batch.truncated`. Such a step uses its `next_values`, but not the steps that follow.
+        gamma: The discount.
+        lam: From 0, for one-step TD errors, to 1, for whole returns less `values`.
+        first: `batch.first`. Pass it if episodes can be broken off without either flag, as a `Batched` env's can.
 
-        nbr.gae(batch.rewards, batch.extras["values"], batch.extras["next_values"], batch.terminated, batch.truncated)
+    Returns:
+        The advantages, `[steps, num_envs]`. Adding `values` gives the critic's targets.
+
+    Raises:
+        TypeError: An argument is not an array of numbers.
+        ValueError: The shapes differ, or `gamma` or `lam` is not between 0 and 1.
+
+    Example:
+        >>> zeros = [[0.0], [0.0]]
+        >>> nbr.gae([[1.0], [1.0]], zeros, zeros, [[False], [True]], [[False], [False]], gamma=0.5, lam=1).tolist()
+        [[1.5], [1.0]]
     """
     gamma, lam = validation.number("gamma", gamma, least=0, most=1), validation.number("lam", lam, least=0, most=1)
     given = {
@@ -50,6 +67,3 @@ def gae(
     for t in reversed(range(len(goes_on))):
         advantages[t] += gamma * lam * np.where(goes_on[t], advantages[t + 1], 0.0)
     return advantages.astype(np.result_type(values.dtype, np.float32))
-
-
-gae.__module__ = "nbrollout"

@@ -1,4 +1,4 @@
-"""Episodes as pandas tables."""
+"""Makes pandas tables of episodes, in the notebook."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_MOST_COLUMNS = 512
+_MAX_COLUMNS = 512
 """A part with more numbers than this, such as an image, stays one column of arrays."""
 
 
@@ -26,11 +26,11 @@ def by_episode(episodes: Any) -> Any:
 
 
 def by_step(episodes: Any) -> Any:
-    fragments = []
+    tables = []
     for number, episode in enumerate(episodes):
         step = np.arange(len(episode))
         is_last = step == len(episode) - 1
-        fragments.append(
+        tables.append(
             {
                 "episode": np.full(len(step), number),
                 "step": step,
@@ -42,19 +42,19 @@ def by_step(episodes: Any) -> Any:
                 **dict(_columns("next_observation", episode.observations, slice(1, None))),
             }
         )
-    if any(fragment.keys() != fragments[0].keys() for fragment in fragments):
+    if any(table.keys() != tables[0].keys() for table in tables):
         raise ValueError("These episodes come from different spaces, so their steps don't fit one table.")
-    if not fragments:
+    if not tables:
         return dataframe({name: [] for name in ("episode", "step", "reward", "terminated", "truncated")})
-    return dataframe({name: np.concatenate([fragment[name] for fragment in fragments]) for name in fragments[0]})
+    return dataframe({name: np.concatenate([table[name] for table in tables]) for name in tables[0]})
 
 
 def _columns(name: str, value: Any, rows: slice) -> Iterator[tuple[str, np.ndarray]]:
-    """Each is named by the expression that picks it, which no two can share."""
+    """A column for each number of a nested value, named by the expression that picks it, such as `action[0]`."""
     if isinstance(value, Mapping | tuple):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _columns(f"{name}[{key!r}]", part, rows)
-    elif math.prod(value.shape[1:]) > _MOST_COLUMNS:
+    elif math.prod(value.shape[1:]) > _MAX_COLUMNS:
         yield name, np.fromiter(value[rows], object)
     else:
         for index in np.ndindex(value.shape[1:]):

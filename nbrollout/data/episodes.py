@@ -1,4 +1,4 @@
-"""What `episodes` gives."""
+"""Whole episodes, as `pool.episodes` gives them in the notebook."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -13,10 +13,17 @@ from nbrollout.display import summaries
 
 @dataclass(eq=False, repr=False)
 class Episode:
-    """One whole episode. `env.reset(seed=episode.seed)` starts it again.
+    """One whole episode. If it was rendered, a notebook shows it as an animation.
 
-    `observations` and `frames` have one row more than `actions` and `rewards`. `frames` is None unless it was
-    rendered; if it was, the episode shows itself in a notebook as an animation.
+    Attributes:
+        observations: A row for the reset and one for each step, nested like the space.
+        actions: A row for each step, nested like the space.
+        rewards: A number for each step.
+        terminated: Whether the last step ended the task.
+        truncated: Whether it was cut off by a time limit or by `max_steps`.
+        seed: `env.reset(seed=episode.seed)` starts the same episode again.
+        frames: None, or with `render=True` a uint8 array `[steps + 1, height, width, 3]`.
+        fps: The frames per second that the env asks to be shown at, if it was rendered.
     """
 
     observations: Any
@@ -32,6 +39,15 @@ class Episode:
         return len(self.rewards)
 
     def save_gif(self, path: str | os.PathLike[str], *, fps: float | None = None) -> None:
+        """Writes the frames as an animated GIF.
+
+        Args:
+            path: The file to write.
+            fps: Frames per second. By default, the env's own rate.
+
+        Raises:
+            ValueError: The episode was not rendered.
+        """
         from nbrollout.display.gif import to_gif
 
         if self.frames is None:
@@ -55,7 +71,21 @@ class Episode:
 
 
 class Episodes(Sequence[Episode]):
-    """Whole episodes in order, with their `returns` and `lengths` as arrays."""
+    """A sequence of `Episode`. A slice of it is again an `Episodes`.
+
+    Args:
+        episodes: The episodes, in order.
+
+    Attributes:
+        returns: The sum of each episode's rewards, as an array.
+        lengths: Each episode's number of steps, as an array.
+
+    Example:
+        >>> with nbr.RolloutPool("CartPole-v1", seed=0) as pool:
+        ...     pool.episodes(3, max_steps=5).save("cartpole.zip")
+        >>> nbr.Episodes.load("cartpole.zip").returns.tolist()
+        [5.0, 5.0, 5.0]
+    """
 
     def __init__(self, episodes: Iterable[Episode]) -> None:
         self._episodes = list(episodes)
@@ -75,20 +105,49 @@ class Episodes(Sequence[Episode]):
         return Episodes(self._episodes[at]) if isinstance(at, slice) else self._episodes[at]
 
     def to_dataframe(self, *, steps: bool = False) -> Any:
-        """A pandas table with a row per episode; or, with `steps`, a row per transition."""
+        """Makes a table of the episodes.
+
+        Args:
+            steps: Give a row per transition, with its observation and action, and not a row per episode.
+
+        Returns:
+            A pandas DataFrame.
+
+        Raises:
+            ImportError: pandas is missing.
+            ValueError: `steps` is set, and the episodes come from different spaces.
+        """
         from nbrollout.data import dataframes
 
         return dataframes.by_step(self) if steps else dataframes.by_episode(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, with no pickle in it, that all later releases can load. If it fails, `path` is as it was."""
+        """Writes one file that all later releases can load. It holds no pickle. After an error, `path` is as it was.
+
+        Args:
+            path: The file to write, such as "episodes.zip".
+
+        Raises:
+            TypeError: An episode holds an object that only pickle could store.
+            OSError: The file can't be written.
+        """
         from nbrollout.data import episodes_io
 
         episodes_io.write(path, [vars(each) for each in self._episodes])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Episodes":
-        """Reads what `save` wrote. A damaged, foreign or newer file raises `ValueError`."""
+        """Reads a file that `save` wrote. It runs no code from the file.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The episodes.
+
+        Raises:
+            ValueError: The file is damaged, of another kind, or from a newer release.
+        """
         from nbrollout.data import episodes_io
 
         return cls(Episode(**fields) for fields in episodes_io.read(path))

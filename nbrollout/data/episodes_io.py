@@ -1,4 +1,4 @@
-"""The file that `Episodes.save` writes: a zip of one JSON manifest and `.npy` arrays. docs/data.md describes it.
+"""Writes and reads episode files in the notebook. One is a zip of a JSON manifest and arrays: see docs/data.md.
 
 A change to what is written needs a new `VERSION`, and a reader for every older one stays.
 """
@@ -22,7 +22,7 @@ from gymnasium.spaces import GraphInstance
 FORMAT, VERSION = "nbrollout.episodes", 1
 FIELDS = ("observations", "actions", "rewards", "terminated", "truncated", "seed", "frames", "fps")
 _MANIFEST = "manifest.json"
-_MOST_DEFLATION = 1032
+_MAX_DEFLATION = 1032
 """No deflated byte stands for more than this many."""
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ArithmeticError),
@@ -177,7 +177,7 @@ def _array(archive: zipfile.ZipFile, number: int, file_size: int) -> np.ndarray:
             entry
         )
         size = entry.tell() + math.prod(shape) * dtype.itemsize
-        if size != archive.getinfo(name).file_size or size > _MOST_DEFLATION * file_size:
+        if size != archive.getinfo(name).file_size or size > _MAX_DEFLATION * file_size:
             raise ValueError(f"{name} doesn't hold the plain array that its header describes")
         entry.seek(0)
         return npy.read_array(entry, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""Four learners that train `pool.policy` in place, and the few parts that they share, for writing more.
+"""Learners that train `pool.policy` in the notebook, and the parts that they share, for writing more.
 
 Importing this imports neither TensorFlow nor `cma`: each learner does that when it is called.
 """

@@ -1,4 +1,4 @@
-"""The cross-entropy method: draw weights from a Gaussian, and fit the Gaussian to the best of them."""
+"""The cross-entropy method, in the notebook: draw weights from a Gaussian, and fit the Gaussian to the best."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,13 +25,37 @@ def cem(
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains the network of `pool.policy` in place, with any head. After each generation it holds the elites' mean.
+    """Trains the network of `pool.policy` in place by the cross-entropy method, which needs no gradients.
+
+    After each generation, the network holds the mean of the best candidates, the elites.
 
     Args:
-        init_std: the spread of the first generation around the network's weights.
-        extra_std: noise on top of the elites' spread, as a share of `init_std`. It fades over the generations.
-        episodes, max_steps, deterministic: how each candidate is scored, as in `pool.evaluate`.
-        callback: gets the history after each generation, and may return True to stop.
+        pool: A pool whose policy is any head.
+        generations: How many generations to run.
+        population: Candidates per generation.
+        elite_fraction: The share of the candidates that count as elites.
+        init_std: The spread of the first generation around the network's weights.
+        extra_std: Noise on top of the elites' spread, as a share of `init_std`. It fades over the generations.
+        episodes: Episodes per candidate. All candidates of a generation play the same ones.
+        max_steps: Cuts each episode off after this many steps.
+        deterministic: Score candidates by their likeliest actions, without sampling.
+        seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
+        max_seconds: Stop after the first generation that ends past this time.
+        callback: Called with the history after each generation. It may return True to stop the run.
+        progress: Whether to draw the learning curve while training.
+
+    Returns:
+        The `History`, with a row per generation. It is returned after an interrupt too.
+
+    Raises:
+        TypeError: The policy is not a head.
+        ValueError: A setting is out of range.
+
+    Example:
+        >>> with nbr.RolloutPool("CartPole-v1", nbr.Deterministic(nbr.NumpyMLP([4, 2], seed=0)), seed=0) as pool:
+        ...     history = nbr.learn.cem(pool, generations=4, population=20, max_steps=200, progress=False)
+        >>> bool(history[-1]["mean_return"] > history[0]["mean_return"])
+        True
     """
     run = Run(
         "cem",

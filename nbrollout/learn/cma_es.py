@@ -1,4 +1,4 @@
-"""CMA-ES: an evolution strategy that learns the shape and the size of its own search, by the `cma` package."""
+"""CMA-ES, in the notebook: an evolution strategy that learns the shape of its own search, by the `cma` package."""
 
 import warnings
 from collections.abc import Callable
@@ -26,14 +26,38 @@ def cma_es(
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains the network of `pool.policy` in place, with any head. After each generation it holds the search's mean.
+    """Trains the network of `pool.policy` in place by CMA-ES, which needs no gradients.
+
+    After each generation, the network holds the mean of the search distribution.
 
     Args:
-        elite_fraction: the share of the population that the next mean is made from, the better weighing more.
-        init_std: the spread of the first generation around the network's weights.
-        diagonal: learn a variance per weight, not a full covariance matrix. By default, above 300 weights.
-        episodes, max_steps, deterministic: how each candidate is scored, as in `pool.evaluate`.
-        callback: gets the history after each generation, and may return True to stop.
+        pool: A pool whose policy is any head.
+        generations: How many generations to run.
+        population: Candidates per generation.
+        elite_fraction: The share of the candidates that the next mean is made from, at most half.
+        init_std: The spread of the first generation around the network's weights.
+        diagonal: Learn a variance per weight, and not a full covariance matrix. By default, above 300 weights.
+        episodes: Episodes per candidate. All candidates of a generation play the same ones.
+        max_steps: Cuts each episode off after this many steps.
+        deterministic: Score candidates by their likeliest actions, without sampling.
+        seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
+        max_seconds: Stop after the first generation that ends past this time.
+        callback: Called with the history after each generation. It may return True to stop the run.
+        progress: Whether to draw the learning curve while training.
+
+    Returns:
+        The `History`, with a row per generation. It is returned after an interrupt too.
+
+    Raises:
+        ImportError: The `cma` package is missing. It comes with `pip install "nbrollout[learn]"`.
+        TypeError: The policy is not a head.
+        ValueError: A setting is out of range, or a full covariance matrix would cover over 10,000 weights.
+
+    Example:
+        >>> with nbr.RolloutPool("CartPole-v1", nbr.Deterministic(nbr.NumpyMLP([4, 2], seed=0)), seed=0) as pool:
+        ...     history = nbr.learn.cma_es(pool, generations=4, population=20, max_steps=200, progress=False)
+        >>> bool(history[-1]["mean_return"] > history[0]["mean_return"])
+        True
     """
     run = Run(
         "cma_es",

@@ -1,4 +1,4 @@
-"""Default critics, for any observation space that has a part of fixed shape."""
+"""Builds default critics in the notebook, for any observation space that has a part of fixed shape."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.policy.engines.tf_inputs import input_name
-from nbrollout.policy.networks import require_tensorflow_backend
+from nbrollout.policy.engines.tensorflow.networks import require_tensorflow_backend
+from nbrollout.policy.engines.tensorflow.signatures import input_name
 from nbrollout.spaces import FlatSpace, Leaf
 
 _SMALLEST_IMAGE = 36
@@ -23,10 +23,24 @@ def make_critic(
     activation: str = "tanh",
     seed: int | np.random.Generator | None = None,
 ) -> Any:
-    """A Keras model from the pool's observations, or from `[observations, actions]`, to values of shape `(n, 1)`.
+    """Builds a Keras model that gives a value for each of a pool's observations.
 
-    Discrete parts are made one-hot, images go through three convolutions, and actions are scaled to ±1.
-    Parts of no fixed shape, such as text, are left out.
+    Discrete parts are made one-hot, and images go through three convolutions. Parts of no fixed shape, such as text,
+    are left out.
+
+    Args:
+        pool: The pool whose spaces the critic is for.
+        with_actions: Make a Q-function, which takes `[observations, actions]`. It scales the actions to ±1.
+        hidden: The widths of the dense layers.
+        activation: The name of their Keras activation.
+        seed: A number or a NumPy generator that seeds the initial weights.
+
+    Returns:
+        A model whose output has shape `(rows, 1)`.
+
+    Raises:
+        ValueError: No part of the observation has a fixed shape, or `with_actions` is set and the action space is not
+            a Box with finite bounds.
     """
     import keras
 

@@ -1,26 +1,37 @@
-"""Lists the variables that a learner trains by gradients."""
+"""Lists the variables that a learner in the notebook trains by gradients."""
 
 from typing import Any
 
 import numpy as np
 
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
+from nbrollout.policy.engines.registry import engine_for
 from nbrollout.policy.head_config import read_log_std
-from nbrollout.policy.networks import trainable_weights
 
 
 def trainable_variables(policy: Any, *networks: Any) -> list[Any]:
-    """The trainable variables of a head's network, its `log_std`, and any further networks; each once.
+    """Lists what an optimizer should train.
 
-    A `log_std` that is a number or an array becomes a variable first, with one entry per action dimension.
+    If the head's `log_std` is a number or an array, it is first replaced by a variable with an entry per dimension.
+
+    Args:
+        policy: A head that has been in a pool.
+        *networks: Further networks to train, such as `policy.critic`.
+
+    Returns:
+        The trainable variables of the head's network, of the further networks, and its `log_std`. Each is listed once.
+
+    Raises:
+        TypeError: One of the networks gives no gradients.
     """
     import keras
 
     from nbrollout.policy import tf_heads
 
-    if any(isinstance(each, NumpyMLP) for each in networks):
-        raise TypeError("The critic is a NumpyMLP, which gives no gradients. Use a Keras model, or leave it out.")
-    found = [weight for net in (policy.net, *networks) for weight in trainable_weights(net)]
+    for net in networks:
+        if not engine_for(net, "critic").is_differentiable:
+            kind = type(net).__name__
+            raise TypeError(f"The critic is a {kind}, which gives no gradients. Use a Keras model, or leave it out.")
+    found = [weight for net in (policy.net, *networks) for weight in engine_for(net).trainable_weights(net)]
     if tf_heads.reads_log_std(policy):
         if not hasattr(policy.log_std, "assign"):
             start = np.resize(read_log_std(policy.log_std), policy.action_space.shape)

@@ -1,4 +1,4 @@
-"""What a learner gives back."""
+"""The record of a training run, which a learner returns in the notebook."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -11,6 +11,8 @@ from nbrollout.display.learning_curve import curve_html
 
 
 class Ending(StrEnum):
+    """Why a run ended, or that it hasn't yet."""
+
     RUNNING = "running"
     FINISHED = "finished"
     OUT_OF_TIME = "out of time"
@@ -20,11 +22,13 @@ class Ending(StrEnum):
 
 
 class History(Sequence[dict[str, float]]):
-    """A row per update or generation. `history[-1]` is a dict; `history["mean_return"]` is a column, as an array.
+    """The record of a training run, with a row per update or generation. A notebook shows it as the learning curve.
 
-    In a notebook it shows itself as the learning curve.
+    `history[-1]` is a row, as a dict. `history["mean_return"]` is a column, as an array.
 
     Attributes:
+        name: The learner's name.
+        unit: The name of the column that counts progress: "steps" or "generations".
         ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
     """
 
@@ -35,6 +39,7 @@ class History(Sequence[dict[str, float]]):
 
     @property
     def columns(self) -> list[str]:
+        """The names of all columns."""
         return list(dict.fromkeys([self.unit, "seconds", *(name for row in self._rows for name in row)]))
 
     def __len__(self) -> int:
@@ -48,11 +53,28 @@ class History(Sequence[dict[str, float]]):
         return np.array([row.get(at, np.nan) for row in self._rows])
 
     def to_dataframe(self) -> Any:
-        """A pandas table of the rows."""
+        """Makes a table of the rows.
+
+        Returns:
+            A pandas DataFrame.
+
+        Raises:
+            ImportError: pandas is missing.
+        """
         return dataframe({name: self[name] for name in self.columns})
 
     def plot(self, *columns: str) -> "Picture":
-        """A chart of these columns, or else of the returns, that shows itself in a notebook."""
+        """Draws columns against the steps or generations.
+
+        Args:
+            *columns: Their names. By default, the returns are drawn.
+
+        Returns:
+            A chart that a notebook shows.
+
+        Raises:
+            KeyError: There is no such column.
+        """
         series = {name: self[name] for name in columns} or self._returns()
         y_label = ", ".join(columns) or "return per episode"
         return Picture(curve_html(self._summary(), self[self.unit], series, x_label=self.unit, y_label=y_label))
@@ -75,6 +97,8 @@ class History(Sequence[dict[str, float]]):
 
 
 class Picture:
+    """A chart that a notebook shows as HTML."""
+
     def __init__(self, html: str) -> None:
         self._html = html
 

@@ -1,4 +1,4 @@
-"""Runs a gradient step over minibatches inside TensorFlow: under XLA or as a plain graph, whichever is faster.
+"""Runs a gradient step over minibatches in the notebook: under XLA or as a plain graph, whichever is faster.
 
 XLA runs a small dense network's step in half the time of a plain graph, and a convolution's in up to 40 times as long.
 """
@@ -24,15 +24,15 @@ _SECONDS_PER_CALL = 0.25
 """TensorFlow doesn't notice an interrupt during a call, so a long update is made in calls of about this length."""
 _TRIAL_STEPS, _TRIAL_REPEATS, _TRIAL_SECONDS = 4, 4, 0.2
 _FAST_ENOUGH = 1e-3
-"""Seconds per step. A plain graph needs about this long just to call a learner's few hundred operations."""
+"""Below this many seconds per step, XLA is kept untested: a plain graph takes as long just to call its operations."""
 _CLEARLY_SLOWER = 1.25
-"""The two ways round differently, so a choice that went by small differences in time would keep runs from repeating."""
+"""XLA and a plain graph round differently. If small differences in time chose between them, runs wouldn't repeat."""
 
 _each = tf.nest.map_structure
 
 
 def choose_loop(step: GradientStep, data: Any, rows: np.ndarray, *, try_xla: bool) -> "StepLoop":
-    """The loop for this step, after timing it on copies of its variables where there is a choice."""
+    """Builds the loop for this step. If XLA is allowed, it is kept unless timing shows it to be clearly slower."""
     if not try_xla:
         return StepLoop(step, data, rows.shape[1], uses_xla=False)
     xla = StepLoop(step, data, rows.shape[1], uses_xla=True)
@@ -100,7 +100,7 @@ class StepLoop:
         return means
 
     def trial(self, data: Any, rows: np.ndarray) -> float:
-        """Seconds per step. It leaves the variables as they are."""
+        """Measures the seconds per step. It runs on copies of the variables, so it trains nothing."""
         graph = self._on_copies()
         self._compile(graph, self._tensors(data, rows))
         count, spent = 1, 0.0
@@ -140,7 +140,7 @@ class StepLoop:
 
 
 def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:
-    """Waits for a call that TensorFlow can't cut short. After an interrupt, it ends by itself in the background."""
+    """Runs a TensorFlow call on a thread, so that Stop works at once. The call then finishes in the background."""
     thread = ThreadPoolExecutor(1, "nbrollout_trial")
     future = thread.submit(function, *arguments)
     thread.shutdown(wait=False)

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation, with the clipped objective (Schulman et al., 2017)."""
+"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017). It trains in the notebook."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,13 +31,43 @@ def ppo(
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains `pool.policy` in place: a `Categorical`, `Gaussian` or `SquashedGaussian`, its critic and its `log_std`.
+    """Trains `pool.policy` in place by PPO: its network, its `log_std` and its critic, which is made if it has none.
 
     Args:
-        total_steps, batch_size: transitions from all envs together: in all, and for each update.
-        anneal: lower the learning rate in a straight line, to zero at `total_steps`.
-        scale_rewards: divide rewards by the usual size of a return, so that the critic's values are of order 1.
-        callback: gets the history after each update, and may return True to stop.
+        pool: A pool whose policy is a `Categorical`, `Gaussian` or `SquashedGaussian` over a TensorFlow network.
+        total_steps: How many transitions to train on, counting those of all envs together.
+        batch_size: Transitions collected for each update.
+        minibatch_size: Transitions in each gradient step.
+        epochs: Passes over each batch.
+        learning_rate: Adam's learning rate at the start.
+        anneal: Lower the learning rate in a straight line, to zero at `total_steps`.
+        gamma: The discount. Raise it if rewards come more than about 50 steps after their cause.
+        lam: The lambda of generalised advantage estimation. Lower values trust the critic more.
+        clip_range: How far the probability ratio may move from 1 before the objective stops rewarding it.
+        value_coef: The weight of the critic's loss.
+        entropy_coef: The weight of the entropy bonus, which keeps the policy exploring.
+        max_grad_norm: Gradients are scaled down to at most this global norm.
+        scale_rewards: Divide rewards by the usual size of a return, so that the critic's values are of order 1.
+        jit_compile: Compile the gradient step with XLA, unless a short trial finds a plain graph clearly faster.
+        seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
+        max_seconds: Stop after the first update that ends past this time.
+        callback: Called with the history after each update. It may return True to stop the run.
+        progress: Whether to draw the learning curve while training.
+
+    Returns:
+        The `History`, with a row per update. It is returned after an interrupt too.
+
+    Raises:
+        TypeError: The policy has another head, or a network that gives no gradients.
+        ValueError: A setting is out of range, or the policy is recurrent.
+
+    Example:
+        >>> import keras
+        >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(64, "tanh"), keras.layers.Dense(2)])
+        >>> with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), seed=0) as pool:
+        ...     history = nbr.learn.ppo(pool, total_steps=4096, progress=False)
+        >>> history["steps"].tolist()
+        [2048, 4096]
     """
     run = Run("ppo", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
     run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian)
@@ -96,7 +126,8 @@ def ppo(
             )
             del data["next_observations"]
             if isinstance(policy, nbr.SquashedGaussian):
-                # An action on a bound has lost the sample behind it. Old and new must at least agree on what it was.
+                # The sample behind an action that was rounded onto a bound can't be recovered. Computing the old
+                # log-probabilities in the same way as the new ones keeps their ratio at 1 before the first step.
                 data["log_probs"] = policy.log_prob(data["observations"], data["actions"])
             order = np.concatenate([run.rng.permutation(rewards.size) for _ in range(epochs)])
             minibatches = np.resize(order, (max(1, len(order) // minibatch_size), minibatch_size))

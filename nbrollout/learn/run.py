@@ -1,4 +1,4 @@
-"""What every learner needs around its algorithm: checks, a seed, a budget, a live curve, and a clean stop."""
+"""What every learner needs in the notebook besides its algorithm: checks, a seed, a budget, a curve, a clean stop."""
 
 import math
 import sys
@@ -15,26 +15,44 @@ from nbrollout import validation
 from nbrollout.display.learning_curve import LiveCurve
 from nbrollout.learn.history import Ending, History
 from nbrollout.learn.settings import CHECKS
+from nbrollout.policy.engines.registry import engine_for
+from nbrollout.policy.engines.tensorflow.networks import require_tensorflow_backend
 from nbrollout.policy.head_config import read_log_std
-from nbrollout.policy.networks import require_tensorflow_backend
 
-_LEAST_RECENT_EPISODES = 20
-_PAUSE = 0.25
+_MIN_RECENT_EPISODES = 20
+_SECONDS_PER_FRAME = 0.25
 
 
 class Run:
-    """One training run. Leaving the `with` by an interrupt ends the run, not the program.
+    """One training run, for writing a learner of your own. An interrupt inside its `with` block ends the run cleanly.
 
-        run = Run("mine", pool, total=10_000)
-        with run:
-            while run.going:
-                batch = pool.collect(128)
-                run.record(batch, loss=train(batch))
-        run.history
+    Args:
+        name: The learner's name, for the curve and for errors.
+        pool: A pool whose policy is a head.
+        total: The budget, counted in `unit`.
+        unit: "steps" if each row records a batch. Otherwise a name for what the rows count, such as "generations".
+        seed: Seeds `rng`. By default it follows from `pool.seed` and the starting weights.
+        max_seconds: Stop after the first row that is recorded past this time.
+        callback: Called with the history after each row. It may return True to stop the run.
+        progress: Whether to draw the learning curve while training.
 
     Attributes:
-        rng: a NumPy generator for all of the learner's own draws.
-        done: how much of `total` has been recorded.
+        rng: A NumPy generator for all of the learner's own draws.
+        done: How much of `total` has been recorded.
+        history: The `History` so far.
+
+    Raises:
+        TypeError: `pool` is not a pool, its policy is not a head, or `callback` can't be called.
+        ValueError: The network has no trainable weights, or a number is out of range.
+
+    Example:
+        >>> with nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2]))) as pool:
+        ...     with nbr.learn.Run("mine", pool, total=400, progress=False) as run:
+        ...         while run.going:
+        ...             batch = run.collect(200)
+        ...             run.record(batch, mean_reward=batch.rewards.mean())  # A learner would train here.
+        >>> run.history["steps"].tolist(), run.history["mean_reward"].tolist()
+        ([200, 400], [1.0, 1.0])
     """
 
     def __init__(
@@ -60,7 +78,7 @@ class Run:
             )
         if not len(weights := pool.policy.get_flat()):
             raise ValueError(f"The policy's network has no trainable weights, so {name} has nothing to train.")
-        # With the weights in it, a second run that carries on from the first doesn't repeat its draws.
+        # The default seed includes the weights, so that a run which carries on from another doesn't repeat its draws.
         entropy = (
             [pool.seed, zlib.crc32(weights.tobytes())] if seed is None else validation.count("seed", seed, least=0)
         )
@@ -70,19 +88,34 @@ class Run:
         self._pool, self._callback = pool, callback
         self._max_seconds = validation.seconds("max_seconds", max_seconds) or math.inf
         self._began = time.monotonic()
-        self._recent: deque[float] = deque(maxlen=max(_LEAST_RECENT_EPISODES, pool.num_envs))
-        self._episodes, self._due = 0, 0.0
+        self._recent: deque[float] = deque(maxlen=max(_MIN_RECENT_EPISODES, pool.num_envs))
+        self._episodes, self._next_frame_at = 0, 0.0
         self._trained_head: Any = None
         self._curve = LiveCurve(name, x_label=unit, y_label="return per episode") if progress else None
 
     def check(self, **settings: Any) -> None:
-        """Refuses a value that is out of range, for each setting that has the name of a built-in learner's."""
+        """Checks settings as the built-in learners check theirs.
+
+        Args:
+            **settings: Values by name, such as `gamma=0.99`. A name that no built-in learner has is ignored.
+
+        Raises:
+            TypeError, ValueError: A value has the wrong type, or is out of range.
+        """
         for name, value in settings.items():
             if name in CHECKS:
                 CHECKS[name](name, value)
 
     def require_gradients(self, *heads: type) -> None:
-        """Refuses a policy that isn't one of these heads over a feed-forward TensorFlow network."""
+        """Checks that the policy can be trained by gradients on shuffled steps.
+
+        Args:
+            *heads: The classes of head that the learner can train.
+
+        Raises:
+            TypeError: The policy has another head, or a network that gives no gradients.
+            ValueError: The policy is recurrent, or Keras runs on another backend than TensorFlow.
+        """
         name, policy = self.history.name, self._pool.policy
         if not isinstance(policy, heads):
             expected = " or ".join(f"nbr.{head.__name__}" for head in heads)
@@ -91,9 +124,9 @@ class Run:
                 f"{self._pool.action_space}. Change pool.policy; or use cem or cma_es, which train any head."
             )
         head: Any = policy
-        if isinstance(head.net, nbr.NumpyMLP):
+        if not engine_for(head.net).is_differentiable:
             raise TypeError(
-                f"{name} needs gradients, which a NumpyMLP doesn't give. Put a Keras model in the "
+                f"{name} needs gradients, which a {type(head.net).__name__} doesn't give. Put a Keras model in the "
                 f"nbr.{type(head).__name__}; or use cem or cma_es."
             )
         if head.state is not None:
@@ -115,11 +148,31 @@ class Run:
         return self.history.ending is Ending.RUNNING
 
     def collect(self, batch_size: int) -> nbr.Batch:
-        """About `batch_size` transitions from all envs together; fewer if that is all that is left of `total`."""
+        """Collects the next batch from the pool.
+
+        Args:
+            batch_size: Transitions from all envs together. It is rounded up to a multiple of `num_envs`.
+
+        Returns:
+            The `Batch`. The last one is smaller if little of `total` is left.
+        """
         return self._pool.collect(math.ceil(min(batch_size, self._total - self.done) / self._pool.num_envs))
 
     def evaluate(self, candidates: Any, **options: Any) -> np.ndarray:
-        """`pool.evaluate` on episodes drawn from `rng`. First, `normalize=` takes in an episode of the policy's own."""
+        """Scores candidates on episodes that are drawn from `rng`.
+
+        If the head has `normalize=`, that is first updated with one episode of the policy's own.
+
+        Args:
+            candidates: A row of flat weights for each candidate.
+            **options: `episodes`, `max_steps` and `deterministic`, as in `pool.evaluate`.
+
+        Returns:
+            Each candidate's mean return.
+
+        Raises:
+            FloatingPointError: A return is NaN or infinite.
+        """
         pool, seed = self._pool, int(self.rng.integers(2**31))
         if pool.policy.normalize is not None:
             pool.policy.normalize.update(
@@ -131,7 +184,16 @@ class Run:
         return returns
 
     def record(self, batch: nbr.Batch | None = None, /, **figures: Any) -> None:
-        """Adds a row, and calls the callback. A batch counts for its steps; without one, a row counts for 1."""
+        """Adds a row to the history, redraws the curve, and calls the callback.
+
+        Args:
+            batch: The batch that was trained on. Its steps count toward `total`, and its episodes give `mean_return`.
+                Without a batch, the row counts for 1.
+            **figures: Numbers for further columns, such as `loss=0.3`.
+
+        Raises:
+            RuntimeError: The callback left another head in the pool than the one that is being trained by gradients.
+        """
         self.done += 1 if batch is None else batch.rewards.size
         row = {self.history.unit: self.done, "seconds": time.monotonic() - self._began}
         if batch is not None:
@@ -140,7 +202,7 @@ class Run:
             recent = batch.episode_returns if len(batch.episode_returns) > len(self._recent) else self._recent
             row |= {"episodes": self._episodes, "mean_return": float(np.mean(recent)) if len(recent) else math.nan}
         self.history._rows.append(row | {name: float(value) for name, value in figures.items()})
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._next_frame_at:
             self._draw()
         if self._callback is not None:
             self._call_back(self._callback)
@@ -159,7 +221,7 @@ class Run:
                 "other's batches. Put the first one back before the callback returns; or change its attributes, such "
                 "as policy.net; or return True and start a second run."
             )
-        # A number goes into the variable that is being trained, so that the optimizer and the compiled step go on.
+        # If the callback set `log_std` to a number, that goes into the variable which the compiled step trains.
         if log_std is not None and hasattr(log_std, "assign") and not hasattr(head.log_std, "assign"):
             value = read_log_std(head.log_std)
             if value.size in (1, math.prod(log_std.shape)):
@@ -167,7 +229,7 @@ class Run:
                 head.log_std = log_std
 
     def __enter__(self) -> Self:
-        # The pool's own bar would come and go over the curve, or speak up in spite of progress=False.
+        # The pool's own progress bar would flicker above the curve, or show up in spite of progress=False.
         self._pool_had_bar, self._pool._watch.progress = self._pool._watch.progress, False
         self._draw()
         return self
@@ -188,7 +250,7 @@ class Run:
         return is_interrupt
 
     def _draw(self) -> None:
-        history, self._due = self.history, time.monotonic() + _PAUSE
+        history, self._next_frame_at = self.history, time.monotonic() + _SECONDS_PER_FRAME
         if self._curve is not None:
             mean = history[-1].get("mean_return", math.nan) if history else math.nan
             notes = [f"mean return {mean:.4g}"] * math.isfinite(mean)

@@ -1,4 +1,4 @@
-"""Soft actor-critic, with two critics and a learnt temperature (Haarnoja et al., 2018)."""
+"""Soft actor-critic, with two critics and a learnt temperature (Haarnoja et al., 2018). It trains in the notebook."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,14 +29,41 @@ def sac(
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains `pool.policy` in place: a `SquashedGaussian`, and its `log_std`.
+    """Trains `pool.policy` in place by SAC: its network and its `log_std`.
 
     Args:
-        total_steps, batch_size: transitions from all envs together: in all, and between two rounds of updates.
+        pool: A pool whose policy is a `SquashedGaussian` over a TensorFlow network.
+        total_steps: How many transitions to collect, counting those of all envs together.
         critics: Keras models from `[observations, actions]` to a value, trained in place. By default, two new ones.
-        learning_starts: transitions before the first update. By default 1,000, or a quarter of a shorter run.
-        target_entropy: by default -1 per action dimension, for actions scaled to ±1.
-        callback: gets the history after each round of updates, and may return True to stop.
+        batch_size: Transitions collected between two rounds of gradient steps.
+        minibatch_size: Transitions drawn from the replay buffer for each gradient step.
+        updates_per_step: Gradient steps per collected transition.
+        learning_starts: Transitions before the first gradient step. By default 1,000, or a quarter of a shorter run.
+        buffer_size: How many of the latest transitions the replay buffer keeps in memory.
+        learning_rate: Adam's learning rate, for the policy, the critics and the temperature.
+        gamma: The discount.
+        tau: The share by which the target critics move toward the critics at each gradient step.
+        target_entropy: The entropy that the temperature aims for. By default -1 per dimension of actions scaled to ±1.
+        jit_compile: Compile the gradient step with XLA, unless a short trial finds a plain graph clearly faster.
+        seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
+        max_seconds: Stop after the first round that ends past this time.
+        callback: Called with the history after each round. It may return True to stop the run.
+        progress: Whether to draw the learning curve while training.
+
+    Returns:
+        The `History`, with a row per round. It is returned after an interrupt too.
+
+    Raises:
+        TypeError: The policy has another head, or a network that gives no gradients.
+        ValueError: A setting is out of range, or the policy is recurrent.
+
+    Example:
+        >>> import keras
+        >>> net = keras.Sequential([keras.Input((3,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(2)])
+        >>> with nbr.RolloutPool("Pendulum-v1", nbr.SquashedGaussian(net), seed=0) as pool:
+        ...     history = nbr.learn.sac(pool, total_steps=256, progress=False)
+        >>> history["steps"].tolist()
+        [128, 256]
     """
     run = Run("sac", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
     run.require_gradients(nbr.SquashedGaussian)

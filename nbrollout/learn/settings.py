@@ -1,4 +1,4 @@
-"""What the learners' settings may be, by name."""
+"""The allowed values of each of the learners' settings, which `Run.check` looks up in the notebook."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Turns one gradient step into an update over many minibatches, and checks the data that it is given."""
+"""Turns one gradient step into an update over many minibatches, which runs in the notebook's TensorFlow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +11,27 @@ from nbrollout.spaces import leaves_of
 def compile_steps(
     step: Callable[[Any], dict[str, Any]], *, jit_compile: bool = True
 ) -> Callable[..., dict[str, float]]:
-    """Makes `update(data, rows)`, which runs `step` once for each row of `rows`, all in one TensorFlow graph.
+    """Compiles a gradient step into a loop over minibatches, which is many times faster than a loop in Python.
 
-    `data` is a nest of arrays, and `rows[i]` lists the indices into them that make up minibatch `i`. An array of
-    objects, such as text, reaches `step` as rows of no numbers. An interrupt undoes the whole update.
-
-    The step is traced again for a new minibatch size, and when a head that it uses has changed in more than its
-    variables' values, as when a layer's attribute was set.
+    The step is traced again for a new minibatch size. It is also traced again when a head that it uses has changed in
+    more than its variables' values, as when a layer's attribute was set.
 
     Args:
-        step: takes a minibatch, changes variables, and returns a dict of scalars. `update` returns their means.
-        jit_compile: use XLA, unless it can't compile the step or a trial shows it to be clearly slower.
+        step: Takes a minibatch, changes variables, and returns a dict of scalars, such as losses.
+        jit_compile: Use XLA, unless it can't compile the step or a short trial shows it to be clearly slower.
+
+    Returns:
+        A function `update(data, rows)`. `data` is a dict or another nest of arrays, and `rows[i]` lists the indices
+        into them that make up minibatch `i`. It returns the mean of each scalar over the minibatches, and raises
+        `FloatingPointError` if the data holds NaN. An interrupt undoes the whole update. An array of objects, such as
+        text, reaches `step` as rows of no numbers.
+
+    Example:
+        >>> import numpy as np, tensorflow as tf
+        >>> total = tf.Variable(0.0)
+        >>> update = nbr.learn.compile_steps(lambda rows: {"total": total.assign_add(tf.reduce_sum(rows["x"]))})
+        >>> update({"x": np.float32([1, 2, 3, 4])}, [[0, 1], [2, 3]])
+        {'total': 6.5}
     """
     import tensorflow as tf
 
@@ -52,7 +62,7 @@ def _numbers(part: Any) -> np.ndarray:
 
 
 def _check(data: Any, rows: np.ndarray) -> None:
-    """Under XLA, an index past the end would raise nothing and read another row."""
+    """Checks the indices and the numbers. Under XLA, an index past the end would silently read another row."""
     if rows.ndim != 2 or not rows.size:
         raise ValueError(f"rows has shape {rows.shape}, but needs a row of indices for each minibatch.")
     lowest, highest = rows.min(), rows.max()

@@ -1,4 +1,4 @@
-"""Actors: what the step loop asks for actions. One is made for each stretch of steps, and keeps their record."""
+"""Actors, which the step loop in a worker asks for actions."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -17,44 +17,54 @@ _CRITIC_BYTES = 1 << 19
 
 
 class Actor:
-    """`state` is a recurrent policy's, one row per env, as it stands before the next step."""
+    """Chooses the actions of some envs for one run of the step loop, and records them with their extras.
 
-    def __init__(self, flat_space: FlatSpace, noises: Sequence[Noise], most_steps: int) -> None:
-        self.actions = flat_space.empty(most_steps, len(noises))
+    `state` is a recurrent policy's state before the next step, with a row per env.
+    """
+
+    def __init__(self, flat_space: FlatSpace, noises: Sequence[Noise], capacity: int) -> None:
+        self.actions = flat_space.empty(capacity, len(noises))
         self.state: list[np.ndarray] = []
         self.idle_envs: Callable[[], Sequence[int]] = list
         """Gives the envs whose episode is over and whose next action won't be used."""
-        self._flat_space, self._noises, self._most_steps = flat_space, noises, most_steps
+        self._flat_space, self._noises, self._capacity = flat_space, noises, capacity
         self._noise = np.empty((0, 0, 0))
         self._drawn = 0
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
-        """The leaves of step `t`'s actions, which it also records. The env may keep or change them."""
+        """Records step `t`'s actions, and returns their leaves as arrays that the env is free to keep or change."""
         raise NotImplementedError
 
     def restart(self, envs: Any) -> None:
-        """These envs have begun new episodes."""
+        """Resets the recurrent state of these envs, which have begun new episodes."""
 
     def extras(self, steps: int) -> dict[str, Any]:
-        """Ends the record at `steps`."""
+        """Ends the record after `steps` steps, gives back the unused noise, and returns the batch's `extras`."""
         if self._drawn > steps:
             for env, noise in enumerate(self._noises):
                 noise.give_back(self._noise[steps : self._drawn, env])
         return {}
 
     def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
+        """The critic's `values` and `next_values`, if there is a critic.
+
+        `observations` has `steps + 1` rows. Where an episode ended, the next row holds the new episode's first
+        observation, and the true successor is in `finals`.
+        """
         return {}
 
     def _draw(self, draw: Draw, width: int) -> None:
         if not self._drawn:
-            self._noise = np.empty((self._most_steps, len(self._noises), width))
-        start, stop = self._drawn, min(self._drawn + _NOISE_BLOCK, self._most_steps)
+            self._noise = np.empty((self._capacity, len(self._noises), width))
+        start, stop = self._drawn, min(self._drawn + _NOISE_BLOCK, self._capacity)
         for env, noise in enumerate(self._noises):
             self._noise[start:stop, env] = noise.take(draw, stop - start)
         self._drawn = stop
 
 
 class RandomActor(Actor):
+    """Samples the action space uniformly. It is what a pool without a policy runs."""
+
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
         space = self._flat_space.space
         if type(space) is spaces.Discrete or (type(space) is spaces.Box and _has_finite_width(space)):
@@ -62,10 +72,10 @@ class RandomActor(Actor):
                 self._fill_block(space)
             return [self.actions[0][t].copy()]
         for env, noise in enumerate(self._noises):
-            if noise.kept is None:
-                noise.kept = copy.deepcopy(space)
-                noise.kept.seed(int(noise.rng.integers(2**31)))
-            for record, part in zip(self.actions, self._flat_space.fit(noise.kept.sample(), "a sampled action")):
+            if noise.space is None:
+                noise.space = copy.deepcopy(space)
+                noise.space.seed(int(noise.rng.integers(2**31)))
+            for record, part in zip(self.actions, self._flat_space.fit(noise.space.sample(), "a sampled action")):
                 record[t, env] = part
         return [copy.deepcopy(record[t]) for record in self.actions]
 
@@ -84,11 +94,13 @@ def _has_finite_width(space: spaces.Box) -> bool:
 
 
 class HeadActor(Actor):
+    """Runs a head: it scales the observations, calls the network, and lets the `Sampler` choose."""
+
     def __init__(
         self,
         flat_space: FlatSpace,
         noises: Sequence[Noise],
-        most_steps: int,
+        capacity: int,
         *,
         config: HeadConfig,
         network: Network,
@@ -96,7 +108,7 @@ class HeadActor(Actor):
         state: list[np.ndarray],
         deterministic: bool,
     ) -> None:
-        super().__init__(flat_space, noises, most_steps)
+        super().__init__(flat_space, noises, capacity)
         self.state = state
         self._config, self._sampler, self._network, self._critic = config, config.sampler, network, critic
         self._is_noisy = not deterministic and config.sampler.noise_width > 0
@@ -119,7 +131,7 @@ class HeadActor(Actor):
         output = outputs[0]
         if output.ndim != 2 or len(outputs) > 1:
             output = np.concatenate([each.reshape(len(each), -1) for each in outputs], 1)
-        # `argmax` stops at the first NaN, and is several times quicker than any other way to look for one.
+        # `argmax` finds the first NaN, several times faster than `isnan` would. `x - x` is 0 only for a finite x.
         highest = output.item(output.argmax())
         if highest - highest != 0 or output.item(output.argmin()) <= self._floor:
             output = self._checked(output, observations)
@@ -135,7 +147,7 @@ class HeadActor(Actor):
         return actions
 
     def _checked(self, output: np.ndarray, observations: list[np.ndarray]) -> np.ndarray:
-        """For an output that holds NaN or infinity, or rules out actions. At an episode's end, it may rule out all."""
+        """Raises if the output holds NaN or infinity, or rules out every action of an env that is still running."""
         if len(idle := self.idle_envs()):
             output = output.copy()
             output[idle] = 1
@@ -159,7 +171,7 @@ class HeadActor(Actor):
         if self._sampler.has_log_probs and self._is_noisy:
             noise, actions = self._noise[:steps], self.actions[0][:steps]
             with np.errstate(all="ignore"):
-                log_probs = self._sampler.log_probs(np.concatenate(self._outputs), _merged(noise), _merged(actions))
+                log_probs = self._sampler.log_probs(np.concatenate(self._outputs), _as_rows(noise), _as_rows(actions))
             if not np.isfinite(log_probs).all() or not np.isfinite(actions).all():
                 raise FloatingPointError(
                     "The network's output is no distribution, so sampling from it gave NaN or infinity. "
@@ -172,23 +184,23 @@ class HeadActor(Actor):
         return extras
 
     def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
-        """`observations` has a row more than `steps`; `finals` holds the successors that resets took the place of."""
+        """Runs the critic over all steps at once, which is much faster than running it at each step."""
         if self._critic is None:
             return {}
         envs = len(self._noises)
         if self._config.critic_reads_state:
             successors = [finals.patched(part[1:], number) for number, part in enumerate(observations)]
-            values = self._critic_values([_merged(part[:-1]) for part in observations], self._states_before)
-            following = self._critic_values([_merged(part) for part in successors], self._states_after)
+            values = self._critic_values([_as_rows(part[:-1]) for part in observations], self._states_before)
+            following = self._critic_values([_as_rows(part) for part in successors], self._states_after)
             return {"values": values.reshape(steps, envs), "next_values": following.reshape(steps, envs)}
-        values = self._critic_values([_merged(part) for part in observations]).reshape(steps + 1, envs)
+        values = self._critic_values([_as_rows(part) for part in observations]).reshape(steps + 1, envs)
         following = values[1:].copy()
         if len(finals.steps):
             following[finals.steps, finals.envs] = self._critic_values(finals.observations)
         return {"values": values[:-1], "next_values": following}
 
     def _critic_values(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
-        """In batches of one size, because an engine pays to change it."""
+        """Runs the critic in batches of one fixed size, because it is slow for an engine to change that size."""
         assert self._critic is not None
         state = [np.concatenate(each) for each in zip(*states)]
         count, size = len(rows[0]), max(1, min(128, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
@@ -208,7 +220,8 @@ class HeadActor(Actor):
         return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
 
 
-def _merged(array: np.ndarray) -> np.ndarray:
+def _as_rows(array: np.ndarray) -> np.ndarray:
+    """Merges the axes of steps and envs into one."""
     return array.reshape(-1, *array.shape[2:])
 
 

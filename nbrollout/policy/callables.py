@@ -1,4 +1,4 @@
-"""Policies that are the user's own functions."""
+"""Runs, in a worker, a policy that is the user's own function. `Unbatched` marks one in the notebook."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from nbrollout.policy.actors import Actor
-from nbrollout.policy.networks import FOR_TORCH, is_torch_module
+from nbrollout.policy.engines.registry import FOR_TORCH, is_torch_module
 from nbrollout.policy.noise import Noise
 from nbrollout.spaces import FlatSpace, map_nested
 from nbrollout.task import WorkerStats
@@ -21,9 +21,20 @@ ADVICE = (
 
 
 class Unbatched:
-    """Makes a policy of a function from one observation to `action` or `(action, extras)`.
+    """Makes a policy from a function of one observation. A plain function would be given a batch of them.
 
-    nbr.Unbatched(lambda observation: int(observation[2] > 0))
+    Args:
+        fn: Takes one observation. It returns an action, or `(action, extras)` with a dict for `batch.extras`.
+
+    Raises:
+        TypeError: `fn` can't be called.
+
+    Example:
+        >>> push_toward_the_lean = nbr.Unbatched(lambda observation: int(observation[2] > 0))
+        >>> with nbr.RolloutPool("CartPole-v1", push_toward_the_lean, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> bool((batch.actions == (batch.observations[..., 2] > 0)).all())
+        True
     """
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
@@ -36,7 +47,7 @@ class Unbatched:
 
 
 class FunctionPolicy:
-    """A user's policy as a function from the observations' leaves to the actions' leaves and the extras."""
+    """Wraps a user's function, so that it takes the observations' leaves and gives checked actions and extras."""
 
     def __init__(self, policy: Any, observations: FlatSpace, actions: FlatSpace, stats: WorkerStats) -> None:
         self._is_batched = not isinstance(policy, Unbatched)
@@ -44,7 +55,7 @@ class FunctionPolicy:
         self._observations, self._actions, self._stats = observations, actions, stats
         self._is_new = True
         if hasattr(self._call, "get_concrete_function") and not any(leaf.is_ragged for leaf in observations.leaves):
-            from nbrollout.policy.engines import tf_worker
+            from nbrollout.policy.engines.tensorflow import worker as tf_worker
 
             self._call = tf_worker.with_fixed_signature(self._call, observations, stats, batched=self._is_batched)
 
@@ -88,6 +99,7 @@ class FunctionPolicy:
         return checked, stacked(extras)
 
     def _split(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
+        """Tells `(actions, extras)` from actions alone, which for a Tuple space can look the same."""
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
             return result, {}
         space = self._actions.space
@@ -97,9 +109,10 @@ class FunctionPolicy:
         return result[0], result[1]
 
     def refuse_if_for_one(self, count: int) -> None:
-        """With as many envs as an observation has entries, `observation[2]` on a batch has the right shape by chance.
+        """Raises if the function is written for one observation, by trying it on a batch of another size.
 
-        It calls the policy, so use a copy that is then thrown away.
+        With 4 envs and observations of 4 numbers, `observation[2]` has the right shape for a batch by chance, so normal
+        use would show no error. This calls the function, so use a copy of it that is then thrown away.
         """
         samples = self._observations.samples(count + 1)
         with contextlib.suppress(Exception):
@@ -138,6 +151,7 @@ def _per_env(name: str, value: Any, count: int) -> Any:
 
 
 def stacked(extras: Sequence[dict[str, Any]], join: Callable[[Any], Any] = np.stack) -> dict[str, Any]:
+    """Joins several dicts of extras into one, name by name."""
     for other in extras:
         if other.keys() != extras[0].keys():
             raise ValueError(
@@ -147,11 +161,13 @@ def stacked(extras: Sequence[dict[str, Any]], join: Callable[[Any], Any] = np.st
     return map_nested(lambda *parts: join(parts), *extras)
 
 
-class CallableActor(Actor):
+class FunctionActor(Actor):
+    """The actor for a `FunctionPolicy`."""
+
     def __init__(
-        self, flat_space: FlatSpace, noises: Sequence[Noise], most_steps: int, *, function: FunctionPolicy
+        self, flat_space: FlatSpace, noises: Sequence[Noise], capacity: int, *, function: FunctionPolicy
     ) -> None:
-        super().__init__(flat_space, noises, most_steps)
+        super().__init__(flat_space, noises, capacity)
         self._function = function
         self._extras: list[dict[str, Any]] = []
 

@@ -1,9 +1,9 @@
-"""Checks that a head, its network and the action space fit each other, and settles how actions will be chosen."""
+"""Checks in the notebook that a head, its network and the action space fit, and settles how actions are chosen."""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from gymnasium import spaces
 
 from nbrollout import validation
 from nbrollout.policy import samplers
+from nbrollout.policy.engines.base import NetworkOutput
 from nbrollout.policy.normalization import Scaling
 from nbrollout.spaces import FlatSpace, Leaf, map_nested
-
-Shape = tuple[int, ...]
 
 _VALUE_NAME = re.compile(r"value|critic|baseline|^v[f_]?$", re.IGNORECASE)
 _LOG_STD_NAME = re.compile(r"log_?(std|sigma|scale)", re.IGNORECASE)
@@ -22,42 +21,27 @@ _DEVIATION_NAME = re.compile(r"std|sigma|scale|variance|(^|_|log)var($|_)", re.I
 
 
 class _DefaultLogStd(float):
-    """A default that can be told from the same number passed on purpose."""
+    """The default `log_std`. Its own type tells it apart from a 0.0 that the user passed on purpose."""
 
 
 DEFAULT_LOG_STD = _DefaultLogStd(0.0)
 
 
-@dataclass(frozen=True, eq=False)
-class NetworkOutput:
-    """One output of a network, with what its graph shows about its meaning."""
-
-    shape: Shape
-    """Of one row."""
-    name: str = ""
-    is_probability: bool = False
-    """It is a softmax, at most masked afterwards."""
-    is_bounded: bool = False
-    """It is a sigmoid, or a softmax or the like after other arithmetic."""
-    last_operation: str = ""
-    sample: np.ndarray | None = field(default=None, repr=False)
-    """What it was for some samples of the observation space."""
-
-
 @dataclass(frozen=True)
 class HeadConfig:
-    """A head's settings at one moment."""
+    """Everything about a head that a worker needs besides its networks, as it was at one moment."""
 
     sampler: samplers.Sampler
     scalings: Sequence[Scaling] | None
     state: Any
     """The initial state of one env, nested as the user gave it."""
     actor_id: int
-    """Changes when another network takes over, which can't use the state that this one left."""
+    """Changes when the head gets another network. The envs' recurrent states are then reset, being the old one's."""
     critic_reads_state: bool = False
 
 
 def initial_state(state: Any) -> Any:
+    """Checks a head's `state=`, and gives it as float32 arrays in the same nesting."""
     if state is None:
         return None
     if isinstance(state, list | tuple) and all(np.isscalar(each) for each in state):
@@ -86,13 +70,14 @@ def read_epsilon(epsilon: Any) -> float:
 
 
 class SamplerFactory:
-    """A network's outputs beside an action space. Each method gives one head's sampler, or says what doesn't fit.
+    """Makes the `Sampler` for a network's outputs and an action space, or raises an error that says what doesn't fit.
 
-    Where the outputs could be read in two ways, it adds a warning to `assumptions` that says which one it took.
+    It has a method for each kind of head. Where the outputs could be read in two ways, the method adds a warning to
+    `assumptions` that says which reading it chose.
     """
 
     def __init__(self, head_name: str, outputs: Sequence[NetworkOutput], flat_space: FlatSpace) -> None:
-        """`outputs` leave out the recurrent state."""
+        """`outputs` must not include the recurrent state."""
         self.assumptions: list[str] = []
         self._name, self._outputs = head_name, outputs
         self._flat_space, self._space = flat_space, flat_space.space
@@ -118,7 +103,7 @@ class SamplerFactory:
             raise self._wrong_space("a Box of floats")
         size = math.prod(space.shape)
         if self._widths not in ([size], [2 * size], [size, size]):
-            raise self._misfit(f"{(None, *space.shape)} for the mean, or {(None, 2 * size)} for mean and log-std")
+            raise self._wrong_shape(f"{(None, *space.shape)} for the mean, or {(None, 2 * size)} for mean and log-std")
         if self._widths == [size]:
             given = read_log_std(own_log_std)
             if given.size not in (1, size):
@@ -143,22 +128,22 @@ class SamplerFactory:
         leaves = self._flat_space.leaves
         widths = [sum(self._widths)] if self._flat_space.is_single else self._widths
         if len(widths) != len(leaves) or any(leaf.is_ragged for leaf in leaves):
-            raise self._misfit("one output for each part of it, and no ragged part")
+            raise self._wrong_shape("one output for each part of it, and no ragged part")
         parts, starts = [], np.cumsum([0, *widths]).tolist()
         for leaf, at in zip(leaves, self._output_for_each_leaf()):
             start, width = starts[at], widths[at]
             choices, whole = _choices(leaf), (None, *leaf.shape)
             if choices is not None and width != sum(choices.sizes):
                 if width != math.prod(leaf.shape):
-                    raise self._misfit(f"{(None, sum(choices.sizes))} for scores, or {whole} for the action")
+                    raise self._wrong_shape(f"{(None, sum(choices.sizes))} for scores, or {whole} for the action")
                 choices = None
             elif choices is None and width != math.prod(leaf.shape):
-                raise self._misfit(str(whole))
+                raise self._wrong_shape(str(whole))
             parts.append((slice(start, start + width), leaf, choices))
         return samplers.DeterministicSampler(tuple(parts))
 
     def _output_for_each_leaf(self) -> list[int]:
-        """An output that is named after a key of a Dict action gives that key. The others follow in order."""
+        """The output's index for each part of the action: the one named after its key, or else the next in order."""
         names = [output.name for output in self._outputs]
         keys: list[Any] = [leaf.path[-1] if leaf.path else None for leaf in self._flat_space.leaves]
         named = [names.index(key) if names.count(key) == keys.count(key) == 1 else None for key in keys]
@@ -166,6 +151,7 @@ class SamplerFactory:
         return [next(others) if at is None else at for at in named]
 
     def _doubt_about_log_std(self, own_log_std: Any) -> str | None:
+        """A reason to think that the output which is read as the log-std was meant as something else, or None."""
         first, last = self._outputs[0], self._outputs[-1]
         if first is not last:
             if _VALUE_NAME.search(last.name):
@@ -188,14 +174,14 @@ class SamplerFactory:
         if choices is None or (choices.shape and not may_be_several):
             raise self._wrong_space("Discrete actions")
         if tuple(self._widths) not in ((sum(choices.sizes),), choices.sizes):
-            raise self._misfit(str((None, sum(choices.sizes))))
+            raise self._wrong_shape(str((None, sum(choices.sizes))))
         return choices
 
     def _wrong_space(self, wanted: str) -> ValueError:
         space = self._space
         return ValueError(f"{self._name} is for {wanted}, but the action space is {space}. {_suggestion(space)}")
 
-    def _misfit(self, needed: str) -> ValueError:
+    def _wrong_shape(self, needed: str) -> ValueError:
         shown = " and ".join(str((None, *output.shape)) for output in self._outputs)
         return ValueError(
             f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. "

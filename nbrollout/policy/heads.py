@@ -1,4 +1,4 @@
-"""Heads: how a network's output becomes an action."""
+"""The public heads, in the notebook. A head says how a network's output becomes an action."""
 
 import math
 from typing import Any
@@ -6,59 +6,86 @@ from typing import Any
 import numpy as np
 
 from nbrollout.policy import head_config
-from nbrollout.policy.networks import assign, checked_network, trainable_weights
+from nbrollout.policy.engines.base import assign_flat
+from nbrollout.policy.engines.registry import engine_for
 from nbrollout.policy.normalization import RunningNorm
 from nbrollout.policy.samplers import Sampler
 
 
 class Head:
-    """What all heads share. Every attribute may be changed between calls of a pool."""
+    """What all heads share. Every attribute may be changed between the calls of a pool, and the workers follow."""
 
     def __init__(
         self, net: Any, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
     ) -> None:
-        self.net = checked_network("net", net)
-        self.critic = None if critic is None else checked_network("critic", critic)
-        self.state = state
+        engine_for(net)
+        if critic is not None:
+            engine_for(critic, "critic")
+        self.net, self.critic, self.state = net, critic, state
         if normalize is not None and not isinstance(normalize, RunningNorm):
             raise TypeError(f"normalize must be an nbr.RunningNorm(), not {normalize!r:.80}.")
         self.normalize = normalize
         self.observation_space: Any = None
         self.action_space: Any = None
-        """Both are set by the pool that last used this head."""
+        """Both spaces are set by the pool that last used this head. `log_prob` and `value` need them."""
 
     def value(self, observations: Any, state: Any = None) -> Any:
-        """The critic's values as a differentiable tensor, for raw observations with any leading axes."""
+        """Runs the critic in TensorFlow, as the workers do for `extras["values"]`.
+
+        Args:
+            observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
+            state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+
+        Returns:
+            A differentiable tensor with the observations' leading axes.
+
+        Raises:
+            TypeError: The network is not one that TensorFlow can differentiate.
+            ValueError: There is no critic, a shape doesn't fit, or the head has not been in a pool yet.
+        """
         from nbrollout.policy import tf_heads
 
         return tf_heads.value(self, observations, state)
 
     def get_flat(self) -> np.ndarray:
-        """The network's trainable weights, raveled in order: one row of `evaluate`'s candidates."""
+        """Copies the network's trainable weights into one vector. The critic and `log_std` are not in it.
+
+        Returns:
+            The weights, raveled in the network's order. This is the form of one row of `pool.evaluate`'s candidates.
+
+        Raises:
+            ValueError: The network has not been built, and so has no weights yet.
+        """
         parts = [np.ravel(each if isinstance(each, np.ndarray) else each.numpy()) for each in self._built_weights()]
         return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
     def set_flat(self, vector: Any) -> None:
-        """The reverse of `get_flat`."""
+        """Sets the network's trainable weights from one vector. After an error, they are as they were.
+
+        Args:
+            vector: Weights in the form that `get_flat` gives.
+
+        Raises:
+            ValueError: The vector has the wrong length, or holds NaN or infinity.
+        """
         weights, vector = self._built_weights(), np.asarray(vector)
-        sizes = [math.prod(weight.shape) for weight in weights]
-        if vector.shape != (sum(sizes),):
-            raise ValueError(f"This network takes a vector of shape ({sum(sizes)},), not {vector.shape}.")
+        size = sum(math.prod(weight.shape) for weight in weights)
+        if vector.shape != (size,):
+            raise ValueError(f"This network takes a vector of shape ({size},), not {vector.shape}.")
         if not np.isfinite(vector).all():
             raise ValueError("The vector holds NaN or infinity. The network was left as it was.")
-        parts = np.split(vector, np.cumsum(sizes)[:-1])
         try:
-            assign(weights, parts)
-        except KeyboardInterrupt:  # Half of one network and half of another would be neither.
-            assign(weights, parts)
+            assign_flat(weights, vector)
+        except KeyboardInterrupt:  # Finish first, so that the network isn't left with half of each set of weights.
+            assign_flat(weights, vector)
             raise
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        """The arithmetic that workers are to run, with the head's settings as they are now."""
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        """Makes the `Sampler` that workers are to run, with the head's settings as they are now."""
         raise NotImplementedError
 
     def _built_weights(self) -> list[Any]:
-        weights = trainable_weights(self.net)
+        weights = engine_for(self.net).trainable_weights(self.net)
         if not weights and not getattr(self.net, "built", True):
             raise ValueError("This network has no weights yet. Give it a keras.Input, or make a pool with it first.")
         return weights
@@ -68,31 +95,86 @@ class Head:
 
 
 class _StochasticHead(Head):
-    """These methods take raw observations with any leading axes, and work in a `GradientTape` and a `tf.function`.
-
-    A recurrent head also takes each row's `state`, which is `batch.extras["state"]`.
-    """
+    """A head that samples its actions. Its methods work in a `GradientTape` and in a `tf.function`."""
 
     def distribution(self, observations: Any, state: Any = None) -> Any:
-        """One pass of the network, with `log_prob(actions)`, `entropy()` and, for Gaussians, `sample(noise)`."""
+        """Runs the network once in TensorFlow, for a loss that needs more than one figure from it.
+
+        Args:
+            observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
+            state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+
+        Returns:
+            An object with `log_prob(actions)` and `entropy()`. A Gaussian's also has `sample(noise)`, which gives
+            differentiable actions and their log-probabilities.
+
+        Raises:
+            TypeError: The network is not one that TensorFlow can differentiate.
+            ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
+        """
         from nbrollout.policy import tf_heads
 
         return tf_heads.distribution(self, observations, state)
 
     def log_prob(self, observations: Any, actions: Any, state: Any = None) -> Any:
-        """What `extras["log_probs"]` would be under the present weights, as a differentiable tensor."""
+        """Computes what `extras["log_probs"]` would be under the present weights.
+
+        Args:
+            observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
+            actions: Actions with the same leading axes, such as `batch.actions`.
+            state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+
+        Returns:
+            A differentiable tensor with those leading axes, summed over the dimensions of an action.
+
+        Raises:
+            TypeError: The network is not one that TensorFlow can differentiate.
+            ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
+        """
         return self.distribution(observations, state).log_prob(actions)
 
     def entropy(self, observations: Any, state: Any = None) -> Any:
-        """The entropy of the action for each observation, as a differentiable tensor."""
+        """Computes the entropy of the action for each observation, in nats.
+
+        Args:
+            observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
+            state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+
+        Returns:
+            A differentiable tensor with the observations' leading axes.
+
+        Raises:
+            TypeError: The network is not one that TensorFlow can differentiate.
+            ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
+        """
         return self.distribution(observations, state).entropy()
 
 
 class Categorical(_StochasticHead):
-    """Samples Discrete actions from logits. For MultiDiscrete, the network gives each part's logits in turn.
+    """A policy that samples Discrete or MultiDiscrete actions from a network's scores.
 
-    The output counts as probabilities if the network ends in softmax, masked or not, or if `from_logits` is False.
     An action whose logit is -inf, or whose probability is 0, is never taken.
+
+    Args:
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one output per action. For MultiDiscrete, it gives
+            the outputs of each part in turn.
+        from_logits: True if the outputs are logits, and False if they are probabilities. By default they count as
+            probabilities only if the network ends in a softmax.
+        critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
+            `extras["next_values"]`.
+        state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
+            `[observations, state]` to `[output, new_state]`.
+        normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+
+    Raises:
+        TypeError: `net` or `critic` is no network, or another argument has the wrong type.
+
+    Example:
+        >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 32, 2], seed=0))
+        >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> batch.actions.shape, batch.extras["log_probs"].shape
+        ((5, 2), (5, 2))
     """
 
     def __init__(
@@ -109,11 +191,13 @@ class Categorical(_StochasticHead):
             raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
         self.from_logits = from_logits
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        return fit.categorical(self.from_logits)
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        return factory.categorical(self.from_logits)
 
 
 class _GaussianHead(_StochasticHead):
+    """The constructor that the two Gaussian heads share."""
+
     def __init__(
         self,
         net: Any,
@@ -129,25 +213,85 @@ class _GaussianHead(_StochasticHead):
 
 
 class Gaussian(_GaussianHead):
-    """Samples Box actions around the network's mean. The env gets them clipped to its bounds.
+    """A policy that samples Box actions around a network's output. The env gets them clipped to its bounds.
 
-    `log_std` is a number, an array or a variable. The network may give its own instead: as a second output, or as
-    the second half of one that is twice as wide as the action.
+    Args:
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` that gives the mean.
+        log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
+            its own, either as a second output or as the second half of an output that is twice as wide as the action.
+        critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
+            `extras["next_values"]`.
+        state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
+            `[observations, state]` to `[output, new_state]`.
+        normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+
+    Raises:
+        TypeError: `net` or `critic` is no network, or another argument has the wrong type.
+        ValueError: `log_std` holds NaN or infinity.
+
+    Example:
+        >>> policy = nbr.Gaussian(nbr.NumpyMLP([3, 32, 1], seed=0), log_std=-0.5)
+        >>> with nbr.RolloutPool("Pendulum-v1", policy, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> batch.actions.shape
+        (5, 2, 1)
     """
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        return fit.gaussian(self.log_std, squashed=False)
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        return factory.gaussian(self.log_std, squashed=False)
 
 
 class SquashedGaussian(_GaussianHead):
-    """A `Gaussian` whose samples go through tanh and are then stretched to the Box's bounds."""
+    """A Gaussian policy whose samples go through tanh, and are then stretched to the Box's bounds. SAC uses it.
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        return fit.gaussian(self.log_std, squashed=True)
+    Args:
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` that gives the mean, before tanh.
+        log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
+            its own, either as a second output or as the second half of an output that is twice as wide as the action.
+        critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
+            `extras["next_values"]`.
+        state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
+            `[observations, state]` to `[output, new_state]`.
+        normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+
+    Raises:
+        TypeError: `net` or `critic` is no network, or another argument has the wrong type.
+        ValueError: `log_std` holds NaN or infinity.
+
+    Example:
+        >>> policy = nbr.SquashedGaussian(nbr.NumpyMLP([3, 32, 1], seed=0), log_std=2.0)
+        >>> with nbr.RolloutPool("Pendulum-v1", policy, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> bool(abs(batch.actions).max() <= 2)
+        True
+    """
+
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        return factory.gaussian(self.log_std, squashed=True)
 
 
 class EpsilonGreedy(_StochasticHead):
-    """Takes the action with the highest value; or, with probability `epsilon`, any whose value isn't -inf."""
+    """A policy that takes the Discrete action with the highest value, but now and then a random one.
+
+    Args:
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one value per action.
+        epsilon: The probability, from 0 to 1, of a random action. One whose value is -inf is never drawn.
+        critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
+            `extras["next_values"]`.
+        state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
+            `[observations, state]` to `[output, new_state]`.
+        normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+
+    Raises:
+        TypeError: `net` or `critic` is no network, or another argument has the wrong type.
+        ValueError: `epsilon` is not between 0 and 1.
+
+    Example:
+        >>> policy = nbr.EpsilonGreedy(nbr.NumpyMLP([4, 32, 2], seed=0), epsilon=1.0)
+        >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> policy.epsilon = 0.1  # The pool's next call would explore less.
+    """
 
     def __init__(
         self, net: Any, epsilon: float, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
@@ -156,12 +300,33 @@ class EpsilonGreedy(_StochasticHead):
         self.epsilon = epsilon
         head_config.read_epsilon(epsilon)
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        return fit.epsilon_greedy(self.epsilon)
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        return factory.epsilon_greedy(self.epsilon)
 
 
 class Deterministic(Head):
-    """Takes the best-scoring discrete action, or takes the network's output as the action."""
+    """A policy that takes the best-scoring discrete action, or takes a network's output as the action itself.
 
-    def _sampler(self, fit: head_config.SamplerFactory) -> Sampler:
-        return fit.deterministic()
+    A pool puts a bare network in this head.
+
+    Args:
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP`. For a Dict or Tuple action, it has an output per part.
+        critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
+            `extras["next_values"]`.
+        state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
+            `[observations, state]` to `[output, new_state]`.
+        normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+
+    Raises:
+        TypeError: `net` or `critic` is no network, or another argument has the wrong type.
+
+    Example:
+        >>> policy = nbr.Deterministic(nbr.NumpyMLP([3, 32, 1], seed=0))
+        >>> with nbr.RolloutPool("Pendulum-v1", policy, num_envs=2, seed=0) as pool:
+        ...     batch = pool.collect(5)
+        >>> bool((batch.actions[0] == policy.net(batch.observations[0])).all())
+        True
+    """
+
+    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
+        return factory.deterministic()

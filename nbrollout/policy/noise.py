@@ -1,4 +1,4 @@
-"""One env's random numbers for choosing actions."""
+"""The random numbers with which a worker chooses one env's actions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,18 +6,22 @@ from typing import Any
 import numpy as np
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
-"""Gives that many rows. Two draws must give what one longer draw would."""
+"""Draws a given number of rows. Two short draws must give the same rows as one long one."""
 
 
 class Noise:
-    """Drawn in blocks, for speed, and yet step `t` gets the same row however the steps are cut into blocks."""
+    """One env's stream of action noise.
+
+    Rows are drawn in blocks for speed. Unused ones are given back, so that step `t` gets the same row however the steps
+    are divided among calls.
+    """
 
     def __init__(self, seed: np.random.SeedSequence) -> None:
         self._seed = seed
         self._rng: np.random.Generator | None = None
         self._unused: np.ndarray | None = None
-        self.kept: Any = None
-        """Whatever else an actor needs for this env alone."""
+        self.space: Any = None
+        """This env's own seeded copy of the action space, if a random policy has had to sample from it."""
 
     @property
     def rng(self) -> np.random.Generator:
@@ -38,5 +42,5 @@ class Noise:
         self._unused = rows if self._unused is None else np.concatenate([rows, self._unused])
 
     def forget(self) -> None:
-        """Drops the rows that were drawn for another kind of policy."""
+        """Drops the unused rows, for when the policy changes to one that needs another kind of noise."""
         self._unused = None

@@ -1,4 +1,4 @@
-"""Observation statistics that live in the notebook, so that every worker scales alike."""
+"""Observation statistics. They are updated only in the notebook, so that every worker scales alike."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -10,24 +10,31 @@ import numpy as np
 from nbrollout import validation
 from nbrollout.spaces import FlatSpace, map_nested
 
-_MOST_DEVIATIONS_IN_FLOAT32 = 2048
+_MAX_DEVIATIONS_IN_FLOAT32 = 2048
 """With a mean this many standard deviations from zero, float32 rounds a value by about 1e-4 of one."""
 
-followers: "weakref.WeakKeyDictionary[RunningNorm, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-"""Called when a `RunningNorm` changes, to keep the copies that traced functions read up to date."""
+listeners: "weakref.WeakKeyDictionary[RunningNorm, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+"""Functions to call when a `RunningNorm` changes. They update the variables that traced functions read it from."""
 
 
 class RunningNorm:
-    """Scales observations to zero mean and unit variance, then clips them to ±`clip`.
+    """Scales observations to zero mean and unit variance. Give it to a head as `normalize=`.
 
-    The statistics move only in `update`, and until the first one observations pass unchanged. In Dict and Tuple
-    observations, integer parts other than uint8 are never scaled: they are indices.
+    The statistics `mean`, `var` and `count` move only in `update`, which the learners call for you. Until the first
+    update, observations pass unchanged. Integer parts other than uint8 are taken for indices, and never scaled.
 
-        norm = nbr.RunningNorm()
-        policy = nbr.Gaussian(actor, normalize=norm)
-        ...
-        loss = train(norm(batch.observations))
-        norm.update(batch)
+    Args:
+        clip: Scaled values are clipped to plus or minus this. None leaves them unclipped.
+        epsilon: Added to the variance, so that a constant input isn't divided by zero.
+
+    Raises:
+        ValueError: `clip` or `epsilon` is negative.
+
+    Example:
+        >>> norm = nbr.RunningNorm()
+        >>> norm.update([[10.0], [30.0]])
+        >>> norm([[10.0], [20.0], [40.0]]).ravel().tolist()
+        [-1.0, 0.0, 2.0]
     """
 
     def __init__(self, *, clip: float | None = 10.0, epsilon: float = 1e-8) -> None:
@@ -39,11 +46,18 @@ class RunningNorm:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        for follow in followers.get(self, {}).values():
-            follow(self)
+        for listener in listeners.get(self, {}).values():
+            listener(self)
 
     def update(self, batch: Any) -> None:
-        """Takes in a `Batch`, or observations with one leading axis."""
+        """Adds observations to the statistics. Do so after training on a batch, which was sampled under the old ones.
+
+        Args:
+            batch: A `Batch`, or observations with one leading axis.
+
+        Raises:
+            ValueError: The observations hold NaN or infinity, or differ in shape from earlier ones.
+        """
         is_batch = hasattr(batch, "observations")
         lead = np.ndim(batch.rewards) if is_batch else 1
         rows = map_nested(lambda part: _rows(part, lead), _arrays(batch.observations if is_batch else batch))
@@ -68,7 +82,14 @@ class RunningNorm:
         self.mean, self.var, self.count = mean, var, self.count + added
 
     def __call__(self, observations: Any) -> Any:
-        """Observations with any leading axes, as the network sees them in a worker."""
+        """Scales observations as a worker does before the network sees them.
+
+        Args:
+            observations: Raw observations with any leading axes, nested like their space.
+
+        Returns:
+            The same structure, with the scaled parts as float32.
+        """
         if self.mean is None:
             return _arrays(observations)
         return map_nested(lambda m, v, part: self._scaling(m, v)(part), self.mean, self.var, _arrays(observations))
@@ -77,7 +98,7 @@ class RunningNorm:
         if mean is None:
             return Scaling(None, None, None)
         factor = 1 / np.sqrt(np.asarray(var, np.float64) + self.epsilon)
-        offset = np.where(np.abs(mean) * factor > _MOST_DEVIATIONS_IN_FLOAT32, mean, 0.0)
+        offset = np.where(np.abs(mean) * factor > _MAX_DEVIATIONS_IN_FLOAT32, mean, 0.0)
         rest, factor = np.array(mean - offset, np.float32), np.array(factor, np.float32)
         return Scaling(rest, factor, self.clip, offset if offset.any() else None)
 
@@ -87,11 +108,13 @@ class RunningNorm:
 
 @dataclass(frozen=True)
 class Scaling:
+    """The statistics for one leaf of the observation, in the form that a worker applies."""
+
     mean: np.ndarray | None
     factor: np.ndarray | None
     clip: float | None
     offset: np.ndarray | None = None
-    """The means that are too far from zero for float32. They are taken off first, and are 0 in `mean`."""
+    """Means that are too far from zero for float32. They are subtracted first, in float64, and are 0 in `mean`."""
 
     def __call__(self, part: np.ndarray) -> np.ndarray:
         if self.mean is None:
@@ -102,7 +125,7 @@ class Scaling:
 
 
 def scalings(norm: RunningNorm | None, flat_space: FlatSpace) -> Sequence[Scaling] | None:
-    """One for each leaf of the observation space."""
+    """A `Scaling` for each leaf of the observation space, or None if there are no statistics yet."""
     if norm is None or norm.mean is None:
         return None
     found = []

@@ -1,7 +1,6 @@
-"""A worker's copy of the policy."""
+"""A worker's copy of the policy, and the messages that update it."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +9,27 @@ import numpy as np
 from nbrollout import serialization
 from nbrollout.policy import callables
 from nbrollout.policy.actors import Actor, HeadActor, RandomActor
-from nbrollout.policy.engines.base import (
-    CompiledGraph,
-    LoadedNetwork,
-    ModelUpdate,
-    Network,
-    WeightLayout,
-    WeightsUpdate,
-)
+from nbrollout.policy.engines.base import LoadedNetwork, Network
+from nbrollout.policy.engines.loaded_graph import LoadedGraph, WeightsUpdate
+from nbrollout.policy.engines.tensorflow.signatures import Signature
 from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.noise import Noise
 from nbrollout.spaces import FlatSpace, leaves_of
 from nbrollout.task import WorkerStats
 
-_CANDIDATE_BYTES = 16 << 20
+
+@dataclass(frozen=True)
+class ModelUpdate:
+    """The notebook's message about a network that runs in TensorFlow: a change to the model itself."""
+
+    update: serialization.Update | None
+    signature: Signature
+    is_first: bool
 
 
 @dataclass(frozen=True)
 class PolicyUpdate:
-    """A part that is None hasn't changed, or isn't there."""
+    """The notebook's message about the policy. A network or function that is None is unchanged, or doesn't exist."""
 
     config: HeadConfig | None
     actor: WeightsUpdate | ModelUpdate | None
@@ -39,63 +40,28 @@ class PolicyUpdate:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it may take an import or a trace."""
+        """Whether it brings more than new weights, so that applying it may take a slow import or a trace."""
         parts = (self.actor, self.critic, self.function)
-        return any(each is not None and getattr(each, "program", True) is not None for each in parts)
-
-
-class _WeightsSlot:
-    def __init__(self, program: CompiledGraph) -> None:
-        self._program = program
-        self._weights: dict[int, np.ndarray] = {}
-        self._trainable: WeightLayout = ()
-        self._network: Network | None = None
-        self.most_candidates = 1
-
-    def apply(self, update: WeightsUpdate) -> None:
-        self._weights |= update.changed
-        self._trainable, self._network = update.trainable, None
-        self.most_candidates = max(1, _CANDIDATE_BYTES // max(1, sum(each.nbytes for each in self._weights.values())))
-
-    @property
-    def network(self) -> Network:
-        if self._network is None:
-            # On some CPUs, LiteRT's activations turn NaN into a number.
-            if any(each.dtype.kind == "f" and np.isnan(each.max(initial=0)) for each in self._weights.values()):
-                raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
-            self._network = self._program.load(list(self._weights.values()))
-        return self._network
-
-    @contextlib.contextmanager
-    def candidates(self, rows: np.ndarray) -> Iterator[Callable[[Sequence[int]], Network]]:
-        yield self._program.load_many([self._with(row) for row in rows])
-
-    def _with(self, row: np.ndarray) -> list[np.ndarray]:
-        weights, start = list(self._weights.values()), 0
-        for number, size in self._trainable:
-            if number is not None:
-                weights[number] = np.asarray(row[start : start + size], weights[number].dtype).reshape(
-                    weights[number].shape
-                )
-            start += size
-        return weights
+        return any(each is not None and getattr(each, "graph", True) is not None for each in parts)
 
 
 class WorkerPolicy:
+    """Holds the networks or the function that the notebook sent, and makes an `Actor` for each run of the step loop."""
+
     def __init__(
         self, observations: FlatSpace, actions: FlatSpace, rngs: serialization.RngRegistry, stats: WorkerStats
     ) -> None:
         self.config: HeadConfig | None = None
-        self.slot: LoadedNetwork | None = None
-        self._critic: LoadedNetwork | None = None
+        self.actor_network: LoadedNetwork | None = None
+        self._critic_network: LoadedNetwork | None = None
         self._observations, self._actions, self._rngs, self._stats = observations, actions, rngs, stats
         self._receiver: serialization.Receiver | None = None
         self._function: callables.FunctionPolicy | None = None
 
     def apply(self, update: PolicyUpdate) -> None:
         self.config = update.config
-        self.slot = self._updated(self.slot, update.actor) if update.config else None
-        self._critic = self._updated(self._critic, update.critic) if update.has_critic else None
+        self.actor_network = self._updated(self.actor_network, update.actor) if update.config else None
+        self._critic_network = self._updated(self._critic_network, update.critic) if update.has_critic else None
         if not update.has_function:
             self._receiver = self._function = None
         elif update.function is not None:
@@ -104,9 +70,9 @@ class WorkerPolicy:
                 self._function = self._wrapped(self._receiver.value)
 
     def load(self) -> None:
-        """Does now what the first step would otherwise have to."""
-        for slot in (self.slot, self._critic):
-            _ = slot and slot.network
+        """Loads the networks now, so that the time for that isn't counted as part of the first step."""
+        for loaded in (self.actor_network, self._critic_network):
+            _ = loaded and loaded.network
 
     @property
     def is_function(self) -> bool:
@@ -114,12 +80,12 @@ class WorkerPolicy:
 
     @property
     def is_batch_invariant(self) -> bool:
-        """Whether a row's action is the same in any batch, and small batches are cheap."""
-        slots = [slot for slot in (self.slot, self._critic) if slot is not None]
-        return not self.is_function and all(isinstance(slot, _WeightsSlot) for slot in slots)
+        """Whether an env's action is the same in a batch of any size, so that the envs may be stepped in groups."""
+        networks = [loaded for loaded in (self.actor_network, self._critic_network) if loaded is not None]
+        return not self.is_function and all(loaded.is_batch_invariant for loaded in networks)
 
     def probe(self, update: PolicyUpdate, count: int) -> None:
-        """Refuses a new function that is written for one observation, where using it wouldn't show that."""
+        """Refuses a new function that is written for one observation, if `count` envs would hide that mistake."""
         is_ambiguous = count > 1 and any(leaf.shape[:1] == (count,) for leaf in self._observations.leaves)
         if update.function is not None and is_ambiguous:
             copy = serialization.Receiver(None)
@@ -134,7 +100,7 @@ class WorkerPolicy:
     def actor(
         self,
         noises: Sequence[Noise],
-        most_steps: int,
+        capacity: int,
         state: list[np.ndarray],
         *,
         deterministic: bool = False,
@@ -142,16 +108,16 @@ class WorkerPolicy:
         with_critic: bool = False,
     ) -> Actor:
         if self._function is not None:
-            return callables.CallableActor(self._actions, noises, most_steps, function=self._function)
-        if self.config is None or self.slot is None:
-            return RandomActor(self._actions, noises, most_steps)
+            return callables.FunctionActor(self._actions, noises, capacity, function=self._function)
+        if self.config is None or self.actor_network is None:
+            return RandomActor(self._actions, noises, capacity)
         return HeadActor(
             self._actions,
             noises,
-            most_steps,
+            capacity,
             config=self.config,
-            network=network or self.slot.network,
-            critic=self._critic.network if self._critic and with_critic else None,
+            network=network or self.actor_network.network,
+            critic=self._critic_network.network if self._critic_network and with_critic else None,
             state=state,
             deterministic=deterministic,
         )
@@ -159,13 +125,13 @@ class WorkerPolicy:
     def _wrapped(self, policy: Any) -> callables.FunctionPolicy:
         return callables.FunctionPolicy(policy, self._observations, self._actions, self._stats)
 
-    def _updated(self, slot: Any, update: WeightsUpdate | ModelUpdate | None) -> Any:
-        if isinstance(update, WeightsUpdate) and update.program is not None:
-            slot = _WeightsSlot(update.program)
+    def _updated(self, loaded: Any, update: WeightsUpdate | ModelUpdate | None) -> Any:
+        if isinstance(update, WeightsUpdate) and update.graph is not None:
+            loaded = LoadedGraph(update.graph)
         elif isinstance(update, ModelUpdate) and update.is_first:
-            from nbrollout.policy.engines.tf_worker import LoadedModel
+            from nbrollout.policy.engines.tensorflow.worker import LoadedModel
 
-            slot = LoadedModel(self._rngs, self._stats)
+            loaded = LoadedModel(self._rngs, self._stats)
         if update is not None:
-            slot.apply(update)
-        return slot
+            loaded.apply(update)
+        return loaded

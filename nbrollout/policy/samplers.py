@@ -1,6 +1,6 @@
-"""Each head's arithmetic, in NumPy. A row's result never depends on the other rows of its batch.
+"""Each head's arithmetic in NumPy, as a worker runs it.
 
-`choose` runs at every step and does as little as it can. `log_probs` runs once, over all steps.
+A row's result never depends on the other rows of its batch, so the data doesn't depend on the number of workers.
 """
 
 import math
@@ -14,7 +14,10 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Sampler:
-    """`output` is the network's outputs side by side, one row per env. `noise` is None for the likeliest action."""
+    """Turns a network's output into actions.
+
+    In each method, `output` has a row per env, with all of the network's outputs side by side.
+    """
 
     noise_width = 0
     has_log_probs = False
@@ -29,18 +32,21 @@ class Sampler:
         return [slice(None)]
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Draws the noise for `count` steps of one env."""
         return rng.random((count, self.noise_width))
 
     def choose(self, output: Any, noise: np.ndarray | None) -> list[np.ndarray]:
+        """Gives the leaves of the actions; the likeliest if `noise` is None. It runs at every step."""
         raise NotImplementedError
 
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Runs once, after the last step, on the rows of all steps."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Choices:
-    """A Discrete or MultiDiscrete space, whose scores lie side by side."""
+    """The layout of a Discrete or MultiDiscrete space's scores in a row of output: `sizes` of them for each part."""
 
     sizes: tuple[int, ...]
     start: np.ndarray | None
@@ -63,6 +69,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class CategoricalSampler(Sampler):
+    """Samples by the Gumbel-max trick: the action whose logit plus Gumbel noise is highest."""
+
     choices: Choices
     from_logits: bool
     has_log_probs = True
@@ -79,7 +87,7 @@ class CategoricalSampler(Sampler):
         return sum(self.choices.sizes)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """The highest of logit plus Gumbel noise is a sample; and so, the highest of probability times its exp."""
+        """For probabilities, multiplying by the noise's exponential picks the same action as adding it to logits."""
         gumbel = rng.gumbel(size=(count, self.noise_width))
         return gumbel if self.from_logits else np.exp(gumbel)
 
@@ -106,6 +114,8 @@ class CategoricalSampler(Sampler):
 
 @dataclass(frozen=True)
 class GaussianSampler(Sampler):
+    """Samples around a mean, and squashes the sample with tanh if it has `bounds`."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     log_std: np.ndarray | None
@@ -146,6 +156,8 @@ class GaussianSampler(Sampler):
 
 @dataclass(frozen=True)
 class EpsilonSampler(Sampler):
+    """Explores if a step's first uniform number is below `epsilon`, and lets its second pick the action."""
+
     choices: Choices
     epsilon: float
     has_log_probs = True
@@ -170,7 +182,7 @@ class EpsilonSampler(Sampler):
 
 @dataclass(frozen=True)
 class DeterministicSampler(Sampler):
-    """Each leaf of the action space has a span of the output, holding scores or the action itself."""
+    """Gives each leaf of the action space a span of the output, which holds either scores or the action itself."""
 
     parts: Sequence[tuple[slice, Any, Choices | None]]
 

@@ -1,4 +1,4 @@
-"""Follows the policy in the notebook, and says what a worker needs in order to have it as it is now."""
+"""Takes versions of a pool's policy in the notebook, and works out what a worker needs to get the latest."""
 
 import itertools
 import math
@@ -14,10 +14,10 @@ from nbrollout import serialization, validation
 from nbrollout.errors import WarnOnce
 from nbrollout.policy import heads, normalization
 from nbrollout.policy.callables import Unbatched
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-from nbrollout.policy.head_config import HeadConfig, NetworkOutput, SamplerFactory, initial_state
-from nbrollout.policy.network_sender import Architecture, NetworkSender, NetworkVersion
-from nbrollout.policy.networks import checked_network, is_network
+from nbrollout.policy.engines.base import Architecture, NetworkOutput
+from nbrollout.policy.engines.registry import engine_for, is_bare_network
+from nbrollout.policy.head_config import HeadConfig, SamplerFactory, initial_state
+from nbrollout.policy.network_sender import NetworkSender, NetworkVersion
 from nbrollout.policy.receiver import PolicyUpdate
 from nbrollout.spaces import FlatSpace, leaves_of
 
@@ -25,7 +25,8 @@ _BATCHES_PER_CHECK = 64
 
 
 def as_policy(policy: Any) -> Any:
-    if is_network(policy):
+    """Checks a pool's `policy` argument, and puts a bare network in a `Deterministic` head."""
+    if is_bare_network(policy):
         return heads.Deterministic(policy)
     if isinstance(policy, type) and issubclass(policy, heads.Head):
         raise TypeError(f"The policy is the class {policy.__name__}. Give it a network: nbr.{policy.__name__}(net).")
@@ -38,6 +39,8 @@ def as_policy(policy: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class PolicyVersion:
+    """A policy at one moment: a head's settings and networks, or a function, or nothing for random actions."""
+
     number: int
     engine: str
     config: HeadConfig | None = None
@@ -55,6 +58,7 @@ class PolicyVersion:
         return self.function is None and not self.needs_tensorflow
 
     def since(self, older: "PolicyVersion | None") -> PolicyUpdate:
+        """What a worker that has `older` needs in order to have this version."""
         known = older or PolicyVersion(0, "")
         return PolicyUpdate(
             self.config,
@@ -67,9 +71,11 @@ class PolicyVersion:
 
 
 class PolicySender:
+    """Follows the policy of one pool, and makes a new `PolicyVersion` whenever it has changed."""
+
     def __init__(self, engine: str) -> None:
         self._engine = validation.choice("engine", engine, ("auto", "litert", "tensorflow"))
-        self._actor, self._critic = NetworkSender("The network", engine), NetworkSender("The critic", engine)
+        self._actor, self._critic = (NetworkSender(is_critic=flag, choice=engine) for flag in (False, True))
         self._functions = serialization.Sender("policy")
         self._latest: tuple[bytes, PolicyVersion] | None = None
         self._numbers = itertools.count()
@@ -78,7 +84,7 @@ class PolicySender:
         self._warn_once = WarnOnce()
 
     def will_need_tensorflow(self, policy: Any) -> bool:
-        """As far as can be told before the spaces are known. Raises if the policy can't be sent at all."""
+        """A first guess, for before the spaces are known. It raises if the policy can't be sent at all."""
         self._refuse_wrong_engine(policy)
         if isinstance(policy, heads.Head):
             return self._engine == "tensorflow"
@@ -86,11 +92,17 @@ class PolicySender:
 
     def begin_converting(self, policy: Any) -> None:
         if isinstance(policy, heads.Head):
-            self._actor.begin_converting(policy.net)
-            self._critic.begin_converting(policy.critic)
+            self._actor.architectures.prepare(policy.net)
+            if policy.critic is not None:
+                self._critic.architectures.prepare(policy.critic)
+
+    def worker_imports(self, policy: Any) -> tuple[str, ...]:
+        """The modules that workers may import while the notebook converts the policy's network."""
+        gets_graph = isinstance(policy, heads.Head) and self._engine != "tensorflow"
+        return engine_for(policy.net).worker_imports if gets_graph else ()
 
     def snapshot(self, policy: Any, observations: FlatSpace, actions: FlatSpace) -> PolicyVersion:
-        """The same object as last time, if nothing has changed."""
+        """The policy as it is now. If nothing has changed, this is the same object as last time."""
         self._refuse_wrong_engine(policy)
         settings, latest = self._latest or (b"", PolicyVersion(0, ""))
         parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function"))
@@ -111,7 +123,7 @@ class PolicySender:
         return self._latest[1]
 
     def check_engine(self, observations: Any, state: Any, flat_space: FlatSpace) -> None:
-        """Now and then, compares LiteRT with TensorFlow on a few of a batch's own observations."""
+        """Compares LiteRT with TensorFlow on a few real observations, at batch 1, 2, 4, 8, ..., then every 64th."""
         self._batches += 1
         is_due = self._batches.bit_count() == 1 or self._batches % _BATCHES_PER_CHECK == 0
         if not is_due or self._latest is None or (version := self._latest[1]).engine != "litert":
@@ -119,7 +131,7 @@ class PolicySender:
         assert version.config is not None
         parts = [flat_space._part(observations, leaf, "observations") for leaf in flat_space.leaves]
         parts += [] if version.config.state is None or state is None else leaves_of(state)
-        rows = _telling_rows(parts)
+        rows = _rows_to_check(parts)
         for at, scaling in enumerate(version.config.scalings or ()):
             rows[at] = scaling(rows[at])
         for sender, network in ((self._actor, version.actor), (self._critic, version.critic)):
@@ -128,8 +140,8 @@ class PolicySender:
 
     def _refuse_wrong_engine(self, policy: Any) -> None:
         is_head = isinstance(policy, heads.Head)
-        if self._engine != "auto" and is_head and isinstance(policy.net, NumpyMLP):
-            raise ValueError(f'NumpyMLP runs in NumPy, not on engine="{self._engine}". Leave engine out.')
+        if is_head:
+            engine_for(policy.net).check_choice(self._engine)
         if self._engine == "litert" and policy is not None and not is_head:
             raise ValueError(
                 'engine="litert" runs networks, and this policy is a function. Leave engine out, or put the network '
@@ -138,20 +150,20 @@ class PolicySender:
 
     def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
         state = initial_state(head.state)
-        net = checked_network("net", head.net)
-        actor = self._actor.snapshot(net, observations, state, is_critic=False)
+        net = head.net
+        actor = self._actor.snapshot(net, observations, state)
         outputs = _without_state(actor.architecture, state)
         names = actor.architecture.traced and actor.architecture.traced.names
         if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
             raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
-        fit = SamplerFactory(type(head).__name__, outputs, actions)
-        sampler = head._sampler(fit)
+        factory = SamplerFactory(type(head).__name__, outputs, actions)
+        sampler = head._sampler(factory)
         critic = None
         if head.critic is not None:
-            critic = self._critic.snapshot(checked_network("critic", head.critic), observations, state, is_critic=True)
+            critic = self._critic.snapshot(head.critic, observations, state)
             if math.prod(shape := critic.architecture.outputs[0].shape) != 1:
                 raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
-        for text in fit.assumptions:
+        for text in factory.assumptions:
             self._warn_once(text)
         if self._net() is not net:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
@@ -162,8 +174,8 @@ class PolicySender:
         return {"config": settings, "actor": actor, "critic": critic}
 
 
-def _telling_rows(parts: list[np.ndarray]) -> list[np.ndarray]:
-    """From `[steps, num_envs, ...]` arrays: the first row, the last, and those with the extremes of each float part."""
+def _rows_to_check(parts: list[np.ndarray]) -> list[np.ndarray]:
+    """Picks rows from `[steps, num_envs, ...]` arrays: the first, the last, and those that hold a float's extremes."""
     parts = [part.reshape(-1, *part.shape[2:]) for part in parts]
     chosen = {0, len(parts[0]) - 1}
     for part in parts:

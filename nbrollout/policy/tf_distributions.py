@@ -1,4 +1,4 @@
-"""Each stochastic head's arithmetic, in TensorFlow. `sampling.py` has the same in NumPy, for the workers."""
+"""Each stochastic head's arithmetic in TensorFlow, for losses in the notebook. `samplers` has the workers' version."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _NODE_WEIGHTS = np.exp(-0.5 * _NODES**2) / np.exp(-0.5 * _NODES**2).sum()
 
 
 def rows_of(value: Any, shape: Sequence[int], name: str, dtype: Any) -> tuple[Any, Any]:
-    """`value` with all its leading axes merged into one, and the sizes that they had."""
+    """Merges the leading axes of `value` into one. It returns that tensor, and the sizes that those axes had."""
     # Converted straight to a tensor, a list of Python floats would be rounded to float32.
     tensor = tf.convert_to_tensor(value if tf.is_tensor(value) or hasattr(value, "numpy") else np.asarray(value))
     if tensor.shape.rank is None:
@@ -40,7 +40,7 @@ class Distribution:
         self._lead, self._action_shape = list(lead), action_shape
 
     def log_prob(self, actions: Any) -> Any:
-        """Summed over an action's dimensions, like `extras["log_probs"]`."""
+        """The log-probability of each action, summed over its dimensions like `extras["log_probs"]`."""
         rows, lead = rows_of(actions, self._action_shape, "actions", tf.float64)
         check_same_rows("actions", lead, self._lead)
         return self._shaped(self._log_prob(tf.reshape(rows, [-1, math.prod(self._action_shape)])))
@@ -59,10 +59,12 @@ class Distribution:
 
 
 class Discrete(Distribution):
+    """The distribution of `Categorical` and `EpsilonGreedy`."""
+
     def __init__(self, lead: Sequence[Any], choices: Choices, scores: Any, *, from_logits: bool) -> None:
         super().__init__(lead, choices.shape)
         if not from_logits:
-            # Twice `where`, or the gradient at a probability of zero would be NaN.
+            # Without the inner `where`, the gradient at a probability of zero would be NaN.
             is_zero = tf.abs(scores) < 1e-37
             scores = tf.where(is_zero, -np.inf, tf.math.log(tf.where(is_zero, 1.0, scores)))
         self._parts = [tf.nn.log_softmax(scores[:, span]) for span in choices.spans]
@@ -81,6 +83,8 @@ class Discrete(Distribution):
 
 
 class Normal(Distribution):
+    """The distribution of `Gaussian`."""
+
     def __init__(self, lead: Sequence[Any], shape: tuple[int, ...], mean: Any, log_std: Any) -> None:
         super().__init__(lead, shape)
         self._mean, self._log_std = mean, log_std + tf.zeros_like(mean)
@@ -94,6 +98,7 @@ class Normal(Distribution):
         return self._shaped(actions, *self._action_shape), self._shaped(self._density(rows, log_slopes))
 
     def _squashed(self, unbounded: Any) -> tuple[Any, Any]:
+        """Maps a sample to an action, and gives the log of that mapping's slope."""
         return unbounded, 0.0
 
     def _density(self, noise: Any, log_slopes: Any) -> Any:
@@ -108,21 +113,23 @@ class Normal(Distribution):
 
 
 class SquashedNormal(Normal):
+    """The distribution of `SquashedGaussian`."""
+
     def __init__(
         self, lead: Sequence[Any], shape: tuple[int, ...], mean: Any, log_std: Any, bounds: Sequence[np.ndarray]
     ) -> None:
         super().__init__(lead, shape, mean, log_std)
-        self._middle, self._reach = bounds
+        self._middle, self._half_width = bounds
 
     def _squashed(self, unbounded: Any) -> tuple[Any, Any]:
-        middle, reach = self._middle.astype(np.float32), self._reach.astype(np.float32)
+        middle, half_width = self._middle.astype(np.float32), self._half_width.astype(np.float32)
         # log(1 - tanh²) in a form that stays finite where tanh rounds to 1.
-        log_slopes = 2 * (math.log(2) - unbounded - tf.nn.softplus(-2 * unbounded)) + np.log(reach)
-        return tf.tanh(unbounded) * reach + middle, log_slopes
+        log_slopes = 2 * (math.log(2) - unbounded - tf.nn.softplus(-2 * unbounded)) + np.log(half_width)
+        return tf.tanh(unbounded) * half_width + middle, log_slopes
 
     def _log_prob(self, actions: Any) -> Any:
         # An action that was rounded onto a bound counts as the nearest that float32 can tell from it.
-        inside = tf.clip_by_value((actions - self._middle) / self._reach, -1 + 2.0**-25, 1 - 2.0**-25)
+        inside = tf.clip_by_value((actions - self._middle) / self._half_width, -1 + 2.0**-25, 1 - 2.0**-25)
         return super()._log_prob(tf.atanh(inside))
 
     def _entropy(self) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a head's networks in the notebook's TensorFlow, fed exactly as the workers feed them."""
+"""Runs a head's networks in the notebook's TensorFlow, on exactly the inputs that the workers would give them."""
 
 import contextlib
 import math
@@ -13,19 +13,23 @@ import numpy as np
 import tensorflow as tf
 
 from nbrollout.policy import head_config, normalization, samplers, tf_distributions
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-from nbrollout.policy.network_sender import Architecture, NetworkSender
+from nbrollout.policy.architectures import ArchitectureCache
+from nbrollout.policy.engines.base import Architecture
+from nbrollout.policy.engines.registry import engine_for
 from nbrollout.policy.tf_distributions import check_same_rows, rows_of
 from nbrollout.spaces import FlatSpace, leaves_of
 
-# Beside the heads and not in them, so that a head can still be copied, or sent to a worker.
-_networks: weakref.WeakKeyDictionary[Any, dict[str, NetworkSender]] = weakref.WeakKeyDictionary()
+# Traced networks are kept here and not on the heads, so that a head can still be copied or sent to a worker.
+_networks: weakref.WeakKeyDictionary[Any, dict[str, ArchitectureCache]] = weakref.WeakKeyDictionary()
 _in_use: ContextVar[dict[tuple[Any, str], Any] | None] = ContextVar("in_use", default=None)
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether a head used in this block has changed in a way that its graph would miss."""
+    """Notes which heads are used while a function is traced in this block.
+
+    It yields a function that says whether one of them has since changed in a way that the trace doesn't follow.
+    """
     constants: dict[tuple[Any, str], Any] = {}
     previous = _in_use.set(constants)
     try:
@@ -41,9 +45,9 @@ def _note_use(head: Any, role: str) -> None:
 
 
 def _constants(head: Any, role: str) -> list[Any]:
-    """All that a graph holds of a head's network or critic, other than the values of variables."""
+    """What a traced graph has fixed about a head's network or critic. The values of variables aren't part of it."""
     if head.normalize is not None:  # This also catches up with statistics that were edited in place.
-        _Statistics.of(head.normalize, FlatSpace(head.observation_space))
+        _NormVariables.of(head.normalize, FlatSpace(head.observation_space))
     if role == "critic":
         return [head.normalize, None if head.critic is None else _architecture(head, role, head.critic)]
     settings = [getattr(head, name, None) for name in ("log_std", "epsilon", "from_logits")]
@@ -51,7 +55,7 @@ def _constants(head: Any, role: str) -> list[Any]:
 
 
 class _Setting:
-    """Compares a variable by identity, and anything else by the value that it had when this was made."""
+    """A head's setting as it was at one moment. A variable is compared by identity, and anything else by value."""
 
     def __init__(self, value: Any) -> None:
         self._variable = value if hasattr(value, "assign") else None
@@ -64,7 +68,7 @@ class _Setting:
 @tf.autograph.experimental.do_not_convert
 def distribution(head: Any, observations: Any, state: Any) -> tf_distributions.Distribution:
     with tf.init_scope():
-        architecture, sampler = _settled(head)
+        architecture, sampler = _architecture_and_sampler(head)
         _note_use(head, "network")
     outputs, lead = _run(head, architecture, observations, state)
     widths = [math.prod(each.shape) for each in architecture.outputs[: len(outputs) - len(_state_shapes(head))]]
@@ -98,10 +102,10 @@ def value(head: Any, observations: Any, state: Any) -> Any:
 
 def reads_log_std(head: Any) -> bool:
     """Whether it is a Gaussian whose network leaves the log-std to `head.log_std`."""
-    return getattr(_settled(head)[1], "log_std", None) is not None
+    return getattr(_architecture_and_sampler(head)[1], "log_std", None) is not None
 
 
-def _settled(head: Any) -> tuple[Architecture, samplers.Sampler]:
+def _architecture_and_sampler(head: Any) -> tuple[Architecture, samplers.Sampler]:
     architecture = _architecture(head, "network", head.net)
     outputs = architecture.outputs[: len(architecture.outputs) - len(_state_shapes(head))]
     return architecture, head._sampler(
@@ -110,19 +114,19 @@ def _settled(head: Any) -> tuple[Architecture, samplers.Sampler]:
 
 
 def _architecture(head: Any, role: str, net: Any) -> Architecture:
-    if isinstance(net, NumpyMLP):
-        raise TypeError(f"The {role} is a NumpyMLP, which TensorFlow can't differentiate. Use a Keras model.")
+    if not engine_for(net, "critic" if role == "critic" else "net").is_differentiable:
+        raise TypeError(
+            f"The {role} is a {type(net).__name__}, which TensorFlow can't differentiate. Use a Keras model."
+        )
     if head.observation_space is None or head.action_space is None:
         raise ValueError(
             "This head doesn't know its spaces yet. Make a pool with it first, or set its observation_space and "
             "action_space."
         )
-    senders = _networks.setdefault(head, {})
-    if role not in senders:
-        senders[role] = NetworkSender(f"The {role}", "tensorflow")
-    return senders[role].architecture(
-        net, FlatSpace(head.observation_space), head_config.initial_state(head.state), is_critic=role == "critic"
-    )
+    caches = _networks.setdefault(head, {})
+    if role not in caches:
+        caches[role] = ArchitectureCache(is_critic=role == "critic", choice="tensorflow")
+    return caches[role].get(net, FlatSpace(head.observation_space), head_config.initial_state(head.state))
 
 
 def _state_shapes(head: Any) -> list[tuple[int, ...]]:
@@ -143,7 +147,7 @@ def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -
         if len(parts) != len(shapes):
             raise ValueError('This head is recurrent, so it needs each row\'s state: state=batch.extras["state"].')
         given |= {at: (*pair, "state") for at, pair in enumerate(zip(parts, shapes), len(flat_space.leaves))}
-    statistics = {} if head.normalize is None else _Statistics.of(head.normalize, flat_space).variables
+    statistics = {} if head.normalize is None else _NormVariables.of(head.normalize, flat_space).variables
     tensors, leads = [], []
     for feed in feeds:
         part, shape, name = given[feed.source]
@@ -156,7 +160,8 @@ def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -
             rows = (tf.cast(rows - offset, tf.float32) - mean) * factor
             rows = tf.cast(tf.minimum(tf.maximum(rows, -clip), clip), feed.dtype)
         tensors.append(tf.reshape(rows, [-1, *feed.shape]))
-    # The gradient of a graph with no fixed batch size makes XLA compile again for every minibatch.
+    # Inside a training step, the network is traced again with that step's batch size. With an unknown size, XLA would
+    # compile its gradient again for every minibatch.
     function = architecture.traced.inline if tf.inside_function() else architecture.traced.function
     return [tf.cast(output, tf.float32) for output in function(*tensors)], leads[0]
 
@@ -166,8 +171,8 @@ def _tensor(setting: Any) -> Any:
     return tf.reshape(tf.cast(setting if is_variable else np.asarray(setting), tf.float32), [-1])
 
 
-class _Statistics:
-    """A `RunningNorm`'s numbers in variables. As constants, they would stay as they were when a function was traced."""
+class _NormVariables:
+    """Keeps a `RunningNorm`'s numbers in variables, so that a traced function sees later updates to them."""
 
     def __init__(self, flat_space: FlatSpace) -> None:
         self._flat_space = flat_space
@@ -182,21 +187,22 @@ class _Statistics:
         """For each leaf that is scaled: the offset, in the leaf's own precision; and the mean, factor and clip."""
 
     @classmethod
-    def of(cls, source: normalization.RunningNorm, flat_space: FlatSpace) -> "_Statistics":
-        followers = normalization.followers.setdefault(source, {})
+    def of(cls, source: normalization.RunningNorm, flat_space: FlatSpace) -> "_NormVariables":
+        listeners = normalization.listeners.setdefault(source, {})
         key = tuple((leaf.path, leaf.shape, leaf.dtype) for leaf in flat_space.leaves)
         with tf.init_scope():
-            if key not in followers:
-                # On this thread, a tf.function would take the variables for its own, and refuse them after one trace.
+            if key not in listeners:
+                # A tf.function refuses new variables after its first trace, but only sees those made on its thread.
                 with ThreadPoolExecutor(1) as elsewhere:
-                    followers[key] = elsewhere.submit(cls, flat_space).result()
-            followers[key]._assign(normalization.scalings(source, flat_space))
-        return followers[key]
+                    listeners[key] = elsewhere.submit(cls, flat_space).result()
+            listeners[key]._assign(normalization.scalings(source, flat_space))
+        return listeners[key]
 
     def __call__(self, source: normalization.RunningNorm) -> None:
         try:
             self._assign(normalization.scalings(source, self._flat_space))
-        except (TypeError, ValueError):  # Half set, or set for another space. The next assignment may mend it.
+        except (TypeError, ValueError):
+            # The statistics are half set, or are for another space. NaN keeps a loss from using them unnoticed.
             for _, variable in self.variables.values():
                 variable.assign(tf.fill(variable.shape, np.nan))
 

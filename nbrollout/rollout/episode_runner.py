@@ -78,10 +78,10 @@ class EpisodeRunner:
             if candidates is None:
                 self._play(rules, jobs, None, results)
                 return [results[job] for job in jobs]
-            slot, each, first = worker.policy.slot, rules.episodes, jobs[0] // rules.episodes
+            slot, each, first = worker.policy.actor_network, rules.episodes, jobs[0] // rules.episodes
             assert slot is not None
-            for start in range(0, len(candidates), slot.most_candidates):
-                rows, lowest = candidates[start : start + slot.most_candidates], first + start
+            for start in range(0, len(candidates), slot.max_candidates):
+                rows, lowest = candidates[start : start + slot.max_candidates], first + start
                 own = range(max(jobs.start, lowest * each), min(jobs.stop, (lowest + len(rows)) * each))
                 with slot.candidates(rows) as choose:
                     self._play(rules, own, partial(_network_for, choose, each, lowest), results)

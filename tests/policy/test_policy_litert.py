@@ -14,7 +14,8 @@ from gymnasium import spaces
 from keras import layers, ops
 
 import nbrollout as nbr
-from nbrollout.policy.engines import litert_convert, litert_rewrites, tf_tracing
+from nbrollout.policy.engines.litert import convert, rewrites
+from nbrollout.policy.engines.tensorflow import tracing
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::nbrollout.WorkerWarning")]
 
@@ -115,8 +116,8 @@ def test_a_random_network_agrees_with_keras_as_closely_as_rounding_allows(seed):
 @pytest.fixture
 def unstable_softplus(monkeypatch):
     """LiteRT's own softplus stands in for an unstable operation that nobody has met yet."""
-    monkeypatch.delitem(litert_rewrites._REPLACEMENTS, "Softplus")
-    monkeypatch.setattr(litert_convert, "_cache", {})
+    monkeypatch.delitem(rewrites._REPLACEMENTS, "Softplus")
+    monkeypatch.setattr(convert, "_cache", {})
     return keras.Sequential([keras.Input((WIDTH,)), layers.Activation("softplus"), layers.Dense(2, "tanh")])
 
 
@@ -163,12 +164,12 @@ def test_the_reference_for_litert_runs_on_the_cpu(monkeypatch):
     """A GPU's TF32 is emulated: a run that isn't placed on the CPU is off by a part in a thousand."""
     from tensorflow.python.eager import context
 
-    run = tf_tracing.Traced.run
+    run = tracing.Traced.run
 
     def run_like_a_gpu(traced, leaves):
         return [output * (1 if "CPU" in context.context().device_name else 1.001) for output in run(traced, leaves)]
 
-    monkeypatch.setattr(tf_tracing.Traced, "run", run_like_a_gpu)
+    monkeypatch.setattr(tracing.Traced, "run", run_like_a_gpu)
     net = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(16, "tanh"), layers.Dense(2)])
     np.testing.assert_allclose(workers_outputs(net, rows := inputs_up_to(1)), net(rows), atol=1e-5)
 
@@ -209,7 +210,7 @@ def test_evaluate_reaches_the_weights_of_a_mirrored_network():
 def test_a_weight_that_cannot_be_matched_is_not_taken_for_unused(monkeypatch):
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
         net = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(2)])
-    monkeypatch.setattr(tf_tracing, "variables_behind", lambda weight: [])
+    monkeypatch.setattr(tracing, "variables_behind", lambda weight: [])
     with pytest.warns(nbr.WorkerWarning, match="its weight 'kernel' isn't one plain variable"):
         assert pool_over(net, inputs_up_to(1)).engine == "tensorflow"
 
@@ -234,7 +235,7 @@ def test_a_tensorflow_without_our_private_names_still_runs_heads():
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("inside", ["TF_NewCluster", "TF_GraphToFunction_wrapper"])
 def test_stop_during_a_conversion_is_raised_and_leaves_litert_working(inside, presses, monkeypatch):
-    monkeypatch.setattr(litert_convert, "_cache", {})
+    monkeypatch.setattr(convert, "_cache", {})
     net, rows = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(2), layers.Rescaling(1.0)]), inputs_up_to(1)
     pool = pool_over(net, rows[:5])
 

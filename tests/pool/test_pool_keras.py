@@ -9,7 +9,7 @@ from keras import layers
 from pool_envs import Counter, contents, inline, same, sampler, stories
 
 import nbrollout as nbr
-from nbrollout.policy.engines import litert_convert
+from nbrollout.policy.engines.litert import convert
 from nbrollout.spaces import map_nested
 
 pytestmark = pytest.mark.filterwarnings("error::nbrollout.WorkerWarning")
@@ -82,8 +82,8 @@ def assert_acts_like(net, batch):
 
 @pytest.fixture
 def conversions(monkeypatch):
-    made, real = [], litert_convert.converted
-    monkeypatch.setattr(litert_convert, "converted", lambda traced: made.append(1) or real(traced))
+    made, real = [], convert.converted
+    monkeypatch.setattr(convert, "converted", lambda traced: made.append(1) or real(traced))
     return made
 
 
@@ -265,8 +265,8 @@ def test_what_litert_cannot_run_falls_back_with_one_warning():
 
 @slow
 def test_a_conversion_that_disagrees_with_tensorflow_is_not_used(monkeypatch):
-    wrong = inline(sampler(VECTOR, FREE), mlp(layers.Dense(3, "tanh")))._version.actor.architecture.program
-    monkeypatch.setattr(litert_convert, "converted", lambda traced: wrong)
+    wrong = inline(sampler(VECTOR, FREE), mlp(layers.Dense(3, "tanh")))._version.actor.architecture.graph
+    monkeypatch.setattr(convert, "converted", lambda traced: wrong)
     net = mlp(layers.Dense(3, "relu"))
     with pytest.warns(nbr.WorkerWarning, match="differ from TensorFlow's"):
         assert_acts_like(net, inline(sampler(VECTOR, FREE), net).collect(2))

@@ -1,1 +1,1 @@
-"""The engines that run a network: LiteRT, TensorFlow and NumPy."""
+"""The engines that prepare a network in the notebook and run it in a worker: NumPy, LiteRT and TensorFlow."""

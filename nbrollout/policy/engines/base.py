@@ -1,16 +1,26 @@
-"""What every engine gives the worker, and what is sent to it."""
+"""What an engine must provide: `Engine` in the notebook, and `CompiledGraph` and `LoadedNetwork` in a worker."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from nbrollout.spaces import FlatSpace
+
 Network = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-"""From a batch of the observation's leaves, then the state's, to new arrays: the outputs, then the new state's."""
+"""A network ready to run. It takes a batch of each part of the observation and then of the recurrent state, and
+returns new arrays: its outputs, and then each part of the new state."""
+
+NetworkChooser = Callable[[Sequence[int]], Network]
+"""For several sets of weights. It is told which set each row of a batch uses, in ascending order, and returns the
+network for such a batch."""
 
 WeightLayout = tuple[tuple[int | None, int], ...]
-"""For each stretch of a flat vector, the weight that it is (None if inference doesn't read it) and its size."""
+"""How a flat vector of trainable weights is cut up. Each pair is a weight's index in the graph and its size. The index
+is None for a weight that the network doesn't read at inference."""
 
 
 def by_rows(network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -20,7 +30,7 @@ def by_rows(network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 class NetworkInput(NamedTuple):
-    """One input of a network, and the leaf that it is made from."""
+    """One input of a network: which of the arrays given to a `Network` feeds it, and in what shape and type."""
 
     source: int
     shape: tuple[int, ...]
@@ -31,40 +41,112 @@ class NetworkInput(NamedTuple):
         return np.asarray(leaf, self.dtype).reshape(len(leaf), *self.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class NetworkOutput:
+    """One output of a network, with what its graph shows about its meaning."""
+
+    shape: tuple[int, ...]
+    """The shape of one row."""
+    name: str = ""
+    is_probability: bool = False
+    """Whether it is a softmax, at most masked afterwards."""
+    is_bounded: bool = False
+    """Whether it is a sigmoid, or a softmax or the like after other arithmetic."""
+    last_operation: str = ""
+    sample: np.ndarray | None = field(default=None, repr=False)
+    """Its values for some samples of the observation space."""
+
+
 class CompiledGraph(Protocol):
-    """A network without its weights."""
+    """A network's arithmetic without its weights. It is made in the notebook and sent to each worker once."""
 
     def load(self, weights: Sequence[np.ndarray]) -> Network: ...
 
-    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
-        """A function from which set of weights each row uses to the network for such a batch. They come sorted."""
+    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser: ...
 
 
 class LoadedNetwork(Protocol):
-    """A worker's copy of one network."""
+    """A worker's copy of one network, which updates from the notebook keep current."""
 
-    most_candidates: int
-    """How many sets of weights it can run side by side."""
+    max_candidates: int
+    """How many sets of weights it can run side by side in `evaluate`."""
+    is_batch_invariant: bool
+    """Whether a row's result is sure to be the same, to the bit, in a batch of any size."""
 
     @property
     def network(self) -> Network: ...
 
-    def candidates(self, rows: np.ndarray) -> Any:
-        """A context manager that gives what `CompiledGraph.load_many` does, for rows of flat trainable weights."""
+    def apply(self, update: Any) -> None: ...
+
+    def candidates(self, rows: np.ndarray) -> AbstractContextManager[NetworkChooser]:
+        """Tries other weights for the length of a block. Each row is a flat vector of the trainable ones."""
 
 
 @dataclass(frozen=True)
-class WeightsUpdate:
-    program: CompiledGraph | None
-    """None if the worker has it."""
-    changed: Mapping[int, np.ndarray]
-    trainable: WeightLayout
+class NetworkUse:
+    """What a network is to be used for, which an engine must know to compile it."""
+
+    name: str
+    """How errors refer to it: "The network" or "The critic"."""
+    choice: str
+    """The pool's `engine=` argument."""
+    observations: FlatSpace
+    state: Any
+    """One env's initial recurrent state, or None."""
+    is_critic: bool
 
 
-@dataclass(frozen=True)
-class ModelUpdate:
-    """For the TensorFlow engine: a `transfer.Update` of the model itself."""
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """An engine's result for one network, in the notebook. It holds for as long as only weights change."""
 
-    update: Any
-    signature: Any
-    is_first: bool
+    engine: str
+    """What `pool.engine` reports: "python", "litert" or "tensorflow"."""
+    outputs: Sequence[NetworkOutput]
+    graph: CompiledGraph | None = None
+    """None if the workers must get the network itself, and run it in TensorFlow."""
+    read_weights: Callable[[Any], Sequence[np.ndarray]] = lambda net: ()
+    """Takes the network, and gives its present weights in the graph's order."""
+    trainable: WeightLayout = ()
+    traced: Any = None
+    """TensorFlow's trace of the network, if it has one."""
+    reads_state: bool = False
+    assumption: str | None = None
+    """A warning about how the inputs were matched to the observation."""
+    litert_fault: str | None = None
+    """Why LiteRT can't run the network, if it was asked to."""
+    find_fault: Callable[[list[np.ndarray]], str | None] = lambda inputs: None
+    """Says how the graph's result for these inputs differs from the network's own, if it does."""
+
+
+class Engine(Protocol):
+    """Handles one kind of network in the notebook. To support a new kind, write one and list it in `registry`."""
+
+    is_differentiable: bool
+    worker_imports: tuple[str, ...]
+    """The modules that workers will need if they get a graph, and so may import while they wait for it."""
+
+    def accepts(self, net: Any) -> bool: ...
+
+    def check_choice(self, choice: str) -> None:
+        """Raises `ValueError` if the pool's `engine=` argument rules out this kind of network."""
+
+    def trainable_weights(self, net: Any) -> list[Any]:
+        """The arrays or variables themselves, in the order of a flat vector."""
+
+    def structure(self, net: Any) -> Any:
+        """A value that stays equal for as long as the network need not be compiled again."""
+
+    def prepare(self, net: Any, name: str, choice: str) -> Any:
+        """Does what it can before the spaces are known, and never raises. `compile` gets the result."""
+
+    def compile(self, net: Any, use: NetworkUse, prepared: Any) -> Architecture: ...
+
+
+def assign_flat(weights: Sequence[Any], vector: np.ndarray) -> None:
+    """Cuts a flat vector up, and writes the parts into these arrays or variables."""
+    for weight, part in zip(weights, np.split(vector, np.cumsum([math.prod(each.shape) for each in weights])[:-1])):
+        if isinstance(weight, np.ndarray):
+            weight[...] = part.reshape(weight.shape)
+        else:
+            weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))

@@ -1,7 +1,8 @@
-"""A small network in NumPy alone, for when TensorFlow isn't wanted."""
+"""`NumpyMLP`, a small network that needs no TensorFlow in the notebook or in a worker, and its engine."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,15 +10,26 @@ from typing import Any
 import numpy as np
 
 from nbrollout import validation
-from nbrollout.policy.engines.base import Network, NetworkInput
+from nbrollout.policy.engines.base import Architecture, Network, NetworkChooser, NetworkInput, NetworkOutput, NetworkUse
 
 
 class NumpyMLP:
-    """Dense layers whose `sizes` run from input to output, with `activation` ("tanh" or "relu") between them.
+    """A network of dense layers in NumPy alone. `cem` and `cma_es` can train it without TensorFlow.
 
-    `weights` is laid out as Keras does it: each layer's kernel, then its bias.
+    Its attribute `weights` is a list laid out as in Keras: each layer's kernel, and then its bias.
 
-        NumpyMLP([4, 32, 2], seed=0)
+    Args:
+        sizes: The width of each layer, from the input to the output, such as `[4, 32, 2]`.
+        seed: Seeds the initial weights.
+        activation: "tanh" or "relu". It comes after every layer but the last.
+
+    Raises:
+        ValueError: There are fewer than two sizes, a size is below 1, or the activation is another.
+
+    Example:
+        >>> net = nbr.NumpyMLP([4, 32, 2], seed=0)
+        >>> net([[0.0, 0.1, 0.0, -0.1]]).shape
+        (1, 2)
     """
 
     def __init__(self, sizes: Sequence[int], seed: int | None = None, *, activation: str = "tanh") -> None:
@@ -32,15 +44,39 @@ class NumpyMLP:
             self.weights += [rng.uniform(-glorot, glorot, (inputs, outputs)).astype("f4"), np.zeros(outputs, "f4")]
 
     def __call__(self, observations: Any) -> np.ndarray:
+        """Runs the network.
+
+        Args:
+            observations: A batch with `sizes[0]` numbers in each row.
+
+        Returns:
+            A float32 array of shape `(rows, sizes[-1])`.
+
+        Raises:
+            ValueError: The input has another shape.
+        """
         rows = np.asarray(observations, np.float32)
         if rows.ndim < 2 or np.prod(rows.shape[1:]) != self.sizes[0]:
             raise ValueError(f"This network takes a batch of shape (n, {self.sizes[0]}), not {rows.shape}.")
         return MlpGraph(self.sizes[0], self.activation).load(self.get_weights())([rows])[0]
 
     def get_weights(self) -> list[np.ndarray]:
+        """Copies the weights.
+
+        Returns:
+            Each layer's kernel and then its bias, as Keras's `get_weights` gives them for Dense layers.
+        """
         return [np.array(weight, np.float32, order="C") for weight in self.weights]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
+        """Overwrites the weights.
+
+        Args:
+            weights: Arrays in the form that `get_weights` gives.
+
+        Raises:
+            ValueError: Their shapes aren't this network's. Nothing is changed.
+        """
         given, own = [np.shape(weight) for weight in weights], [weight.shape for weight in self.weights]
         if given != own:
             raise ValueError(f"This network's weights have the shapes {own}, not {given}.")
@@ -53,20 +89,22 @@ class NumpyMLP:
 
 @dataclass(frozen=True)
 class MlpGraph:
+    """The `CompiledGraph` of a `NumpyMLP` whose input has `width` numbers."""
+
     width: int
     activation: str
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
         return partial(self._run, NetworkInput(0, (1, self.width), "float32"), list(zip(weights[::2], weights[1::2])))
 
-    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
+    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser:
         stacks = [np.stack([np.atleast_2d(each) for each in matching]) for matching in zip(*weights)]
         return lambda owners: self.load([stack[list(owners)] for stack in stacks])
 
     def _run(
         self, feed: NetworkInput, layers: list[tuple[np.ndarray, np.ndarray]], leaves: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
-        # One product per row: BLAS rounds a row differently depending on how many others come with it.
+        # Each row is multiplied as a matrix of its own, because BLAS rounds a row differently in a larger batch.
         rows = feed.take(leaves)
         for number, (kernel, bias) in enumerate(layers, 1):
             rows = rows @ kernel
@@ -74,3 +112,43 @@ class MlpGraph:
             if number < len(layers):
                 np.tanh(rows, out=rows) if self.activation == "tanh" else np.maximum(rows, 0, out=rows)
         return [rows[:, 0]]
+
+
+class NumpyEngine:
+    """The notebook's `Engine` for `NumpyMLP`."""
+
+    is_differentiable = False
+    worker_imports: tuple[str, ...] = ()
+
+    def accepts(self, net: Any) -> bool:
+        return isinstance(net, NumpyMLP)
+
+    def check_choice(self, choice: str) -> None:
+        if choice != "auto":
+            raise ValueError(f'NumpyMLP runs in NumPy, not on engine="{choice}". Leave engine out.')
+
+    def trainable_weights(self, net: NumpyMLP) -> list[Any]:
+        return net.weights
+
+    def structure(self, net: NumpyMLP) -> Any:
+        return [np.shape(weight) for weight in net.weights], net.activation
+
+    def prepare(self, net: NumpyMLP, name: str, choice: str) -> None:
+        """There is nothing slow to start on."""
+
+    def compile(self, net: NumpyMLP, use: NetworkUse, prepared: None) -> Architecture:
+        if type(net).__call__ is not NumpyMLP.__call__:
+            raise TypeError("Workers run NumpyMLP's own arithmetic, not a subclass's. Make the policy a function.")
+        if use.state is not None and not use.is_critic:
+            raise ValueError(
+                "NumpyMLP isn't recurrent, so it can't take state=. Use a Keras model with a recurrent cell."
+            )
+        width, leaf, space = net.weights[0].shape[0], use.observations.leaves[0], use.observations.space
+        if not use.observations.is_single or leaf.is_ragged or math.prod(leaf.shape) != width:
+            raise ValueError(
+                f"{use.name}'s input has shape {(None, width)}, but an observation from {space} has shape "
+                f"{space.shape}. Change sizes[0], or wrap the env in gymnasium.wrappers.FlattenObservation."
+            )
+        outputs, graph = [NetworkOutput(net.weights[-1].shape)], MlpGraph(width, net.activation)
+        trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
+        return Architecture("python", outputs, graph, lambda net: net.get_weights(), trainable)

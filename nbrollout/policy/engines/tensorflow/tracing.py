@@ -1,4 +1,4 @@
-"""Traces a network as it runs at inference."""
+"""Traces a network as it runs at inference: in the notebook, or in a worker whose engine is TensorFlow."""
 
 import contextlib
 import hashlib
@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from nbrollout.policy.engines.base import by_rows
-from nbrollout.policy.engines.tf_inputs import Signature
-from nbrollout.policy.networks import keras_layers
+from nbrollout.policy.engines.tensorflow.networks import keras_layers
+from nbrollout.policy.engines.tensorflow.signatures import Signature
 from nbrollout.spaces import leaves_of, map_nested
 
 _TF_FUNCTION: Any = type(tf.function(lambda: None))
@@ -23,6 +23,8 @@ _patch_lock = threading.RLock()
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """A network as a TensorFlow graph that takes a flat list of tensors."""
+
     signature: Signature
     function: Any
     """Takes one tensor per feed, and gives a list."""
@@ -36,7 +38,7 @@ class Traced:
         return [output.numpy() for output in self.function(*tensors)]
 
     def run_on_cpu(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """For comparing with LiteRT. A recent GPU multiplies with only ten bits of a float32's precision."""
+        """Runs it for a comparison with LiteRT. A recent GPU would multiply with only ten bits of precision."""
         with tf.device("/CPU:0"):
             return self.run(leaves) if self.function.inputs[0].shape[0] is None else by_rows(self.run, leaves)
 
@@ -60,8 +62,13 @@ def operation_kinds(function: Any) -> set[str]:
     return {node.op for node in nodes_of(function)}
 
 
-def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -> Traced:
+def trace(net: Any, signature: Signature, name: str, *, batch: int | None = None, for_cpu: bool = False) -> Traced:
     refuse_stateful(net, name)
+    with _without_cudnn(net) if for_cpu else contextlib.nullcontext():
+        return _trace(net, signature, batch)
+
+
+def _trace(net: Any, signature: Signature, batch: int | None) -> Traced:
     options = {"training": False} if _takes_training(net) else {}
     names: list[Any] = []
 
@@ -93,7 +100,7 @@ def trace(net: Any, signature: Signature, name: str, batch: int | None = None) -
 
 @contextlib.contextmanager
 def _fresh_functions() -> Iterator[None]:
-    """Has this thread call a new copy of each `tf.function`, whose old graphs hold the attributes that it read then."""
+    """Makes this thread call new copies of `tf.function`s, whose old traces may hold outdated attributes."""
     thread, copies = threading.get_ident(), dict[Any, Any]()
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,8 +121,8 @@ def _fresh_functions() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_cudnn(net: Any) -> Iterator[None]:
-    """Where a GPU is visible, Keras traces an LSTM or a GRU as one operation that runs nowhere else."""
+def _without_cudnn(net: Any) -> Iterator[None]:
+    """Turns cuDNN off. If a GPU is visible, Keras would trace an LSTM or GRU as an operation that only a GPU runs."""
     choices = [(vars(layer), layer.use_cudnn) for layer in keras_layers(net) if "use_cudnn" in vars(layer)]
     try:
         for attributes, _ in choices:
@@ -127,6 +134,7 @@ def without_cudnn(net: Any) -> Iterator[None]:
 
 
 def _is_one_for_all(output: Any, main: Any, rows: int | None) -> bool:
+    """Whether an output is one value for the whole batch, as a bare log-std variable is."""
     if not (tf.is_symbolic_tensor(output) and output.shape.is_fully_defined() and output.shape.num_elements()):
         return False
     fits = output.shape.num_elements() in (1, main.shape[1:].num_elements())
@@ -155,7 +163,7 @@ def variables_behind(weight: Any) -> Sequence[Any]:
 
 
 def digest(traced: Traced) -> bytes:
-    """The same for two networks that differ only in their weights and their layers' names."""
+    """A hash of the graph. It is the same for networks that differ only in their weights and their layers' names."""
     graph, found = traced.function.graph, hashlib.sha256(repr(traced.signature.feeds).encode())
     numbers = {operation.name: number for number, operation in enumerate(graph.get_operations())}
     for operation in graph.get_operations():

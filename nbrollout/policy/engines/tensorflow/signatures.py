@@ -1,4 +1,4 @@
-"""Matches a network's inputs to the observation's and the state's leaves."""
+"""Matches a network's inputs to the parts of the observation and of the recurrent state, in the notebook."""
 
 import math
 import re
@@ -14,8 +14,10 @@ from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
 
 @dataclass(frozen=True)
 class Signature:
+    """How to call a network: which array feeds each of its inputs, and how they are nested."""
+
     argument: Any
-    """The network's one argument, with the position of a feed in place of each tensor."""
+    """The network's one argument, nested as the network takes it, with an index into `feeds` for each tensor."""
     feeds: tuple[NetworkInput, ...]
     assumption: str | None = field(default=None, compare=False)
     """A warning, where the inputs might have been meant for other keys."""
@@ -28,7 +30,7 @@ def declared_inputs(net: Any) -> Any:
 
 
 def own_signature(net: Any) -> Signature | None:
-    """What the signature will be if the observation is one array that fits, which is known before the spaces are."""
+    """Guesses the signature before the spaces are known, for a Keras model with one input of fixed shape."""
     inputs = declared_inputs(net)
     tensors = [] if inputs is None else leaves_of(inputs)
     if len(tensors) != 1 or None in tensors[0].shape[1:]:
@@ -68,7 +70,7 @@ def signatures(
 
 
 def _without_none(nested: Any) -> Any:
-    """A tuple keeps its None, so that the other parts keep their positions."""
+    """Drops the parts that are None from dicts. Tuples keep theirs, so that the other parts keep their positions."""
     if isinstance(nested, dict):
         return {key: _without_none(part) for key, part in nested.items() if part is not None}
     return tuple(map(_without_none, nested)) if isinstance(nested, tuple) else nested
@@ -103,7 +105,7 @@ def _named_leaf(path: tuple[Any, ...], name: str, flat_space: FlatSpace) -> int 
 def _sources(
     inputs: Any, name: str, flat_space: FlatSpace, state_shapes: list[tuple[int, ...]], state_is_optional: bool
 ) -> tuple[list[int], str | None]:
-    """For each input, the leaf that feeds it, counting on through the state's; and what had to be assumed."""
+    """For each input, the index of the leaf that feeds it, with the state's leaves last; and any warning."""
     tensors, paths, leaves = leaves_of(inputs), _paths(inputs), flat_space.leaves
     labels = [path[-1] if path and isinstance(path[-1], str) else each.name for path, each in zip(paths, tensors)]
     sources = [_named_leaf(path, tensor.name, flat_space) for path, tensor in zip(paths, tensors)]

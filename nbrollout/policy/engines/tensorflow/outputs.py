@@ -1,4 +1,4 @@
-"""Reads from a network's graph what each of its outputs is likely to mean: probabilities, a value, a deviation."""
+"""Reads from a network's graph, in the notebook, what each output is likely to be: probabilities, a value, a spread."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from nbrollout.policy.engines.tf_tracing import Traced
-from nbrollout.policy.head_config import NetworkOutput
+from nbrollout.policy.engines.base import NetworkOutput
+from nbrollout.policy.engines.tensorflow.networks import is_keras_layer
+from nbrollout.policy.engines.tensorflow.tracing import Traced
 
 _PASSES_VALUES_ON = {"Identity", "Reshape", "Cast", "Squeeze", "ExpandDims", "Transpose", "EnsureShape", "StopGradient"}
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -18,7 +19,7 @@ _ELEMENTWISE = {"Mul", "AddV2", "Maximum", "Minimum", "Pow", "Square", "StridedS
 
 
 def describe(net: Any, traced: Traced, samples: Sequence[np.ndarray]) -> list[NetworkOutput]:
-    """`samples` are what the network gave for some observations."""
+    """Describes each output. `samples` are what the network gave for some observations."""
     definition = traced.function.graph.as_graph_def()
     functions = {function.signature.name: function for function in definition.library.function}
     scope = _Scope({node.name: node for node in definition.node}, {}, functions)
@@ -110,7 +111,7 @@ def _names(net: Any, sources: Sequence[_Source]) -> list[str]:
     """The name of the layer that gives each output, or of the attribute that holds that layer."""
     if len(own := getattr(net, "output_names", None) or ()) == len(sources):
         return list(own)
-    attributes = {layer.name: name for name, layer in vars(net).items() if hasattr(type(layer), "trainable_weights")}
+    attributes = {layer.name: name for name, layer in vars(net).items() if is_keras_layer(layer)}
     # A node is named like "model/layer/BiasAdd". TensorFlow may add a number to the layer's name.
     layers = [["", *source.node.name.split("/")][-2] for source in sources]
     return [attributes.get(layer) or attributes.get(re.sub(r"_\d+$", "", layer), layer) for layer in layers]

@@ -1,4 +1,4 @@
-"""Converts a traced network to LiteRT, with its variables as inputs."""
+"""Converts a traced network to LiteRT in the notebook. Its variables become inputs, so weights need no new graph."""
 
 import contextlib
 import io
@@ -13,10 +13,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from nbrollout.platform import interrupts
-from nbrollout.policy.engines import litert_rewrites, tf_tracing
-from nbrollout.policy.engines.litert import LiteGraph
+from nbrollout.policy.engines.litert import rewrites
+from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.tensorflow import tracing
 
-_MOST_CACHED = 32
+_MAX_CACHED = 32
 _HARMLESS_STATE = {"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"}
 
 _lock = threading.RLock()
@@ -24,25 +25,25 @@ _cache: dict[bytes, LiteGraph | str] = {}
 
 
 class Unconvertible(Exception):
-    """Its text completes "LiteRT can't run this network: ..."."""
+    """Says why a network can't be converted, in words that complete "LiteRT can't run this network: ..."."""
 
 
-def converted(traced: tf_tracing.Traced) -> LiteGraph:
-    key = tf_tracing.digest(traced)
+def converted(traced: tracing.Traced) -> LiteGraph:
+    """The network's graph, from a cache if one of the same structure was converted before."""
+    key = tracing.digest(traced)
     with _lock:
         if key not in _cache:
-            while len(_cache) >= _MOST_CACHED:
+            while len(_cache) >= _MAX_CACHED:
                 del _cache[next(iter(_cache))]
             try:
-                from nbrollout.policy.engines import (
-                    litert_graph,  # It imports LiteRT, which may be broken on this system.
-                )
+                # This imports LiteRT. If that is broken on this system, the network still runs in TensorFlow.
+                from nbrollout.policy.engines.litert import split
 
                 _refuse_side_effects(traced)
-                # A process can have one graph optimiser, and an interrupt can leave it taken for good.
+                # TensorFlow allows one graph optimiser at a time, and an interrupt could leave it locked for good.
                 with interrupts.put_off_all(), quietly():
                     model, inputs, outputs = _flatbuffer(traced)
-                _cache[key] = litert_graph.program(model, inputs, outputs, traced.signature.feeds)
+                _cache[key] = split.split_graph(model, inputs, outputs, traced.signature.feeds)
             except Exception as error:
                 _cache[key] = reason(error)
         found = _cache[key]
@@ -51,15 +52,8 @@ def converted(traced: tf_tracing.Traced) -> LiteGraph:
     return found
 
 
-def forget_failures() -> None:
-    """For use after an interrupt, which may have been the real cause of one."""
-    with _lock:
-        for key in [key for key, found in _cache.items() if isinstance(found, str)]:
-            del _cache[key]
-
-
-def _refuse_side_effects(traced: tf_tracing.Traced) -> None:
-    for kind in sorted(tf_tracing.operation_kinds(traced.function) - _HARMLESS_STATE):
+def _refuse_side_effects(traced: tracing.Traced) -> None:
+    for kind in sorted(tracing.operation_kinds(traced.function) - _HARMLESS_STATE):
         if traced.function.graph.op_def_for_type(kind).is_stateful:
             raise Unconvertible(_side_effect(kind))
 
@@ -72,15 +66,15 @@ def _side_effect(kind: str) -> str:
     return f"it draws random numbers or changes state as it runs ({kind})"
 
 
-def _flatbuffer(traced: tf_tracing.Traced) -> tuple[bytes, list[str], list[str]]:
-    """The model, and the names that its signature gives the feeds, then the variables; and the outputs."""
+def _flatbuffer(traced: tracing.Traced) -> tuple[bytes, list[str], list[str]]:
+    """Returns the model's bytes, the names of its inputs (observations first, then variables), and of its outputs."""
     # This name is private, so it is imported where its absence only rules out LiteRT.
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
     function, count = traced.function, len(traced.signature.feeds)
     # Freezing inlines calls and turns each variable into one constant, which an input then replaces.
     frozen, definition = convert_variables_to_constants_v2_as_graph(function, lower_control_flow=False)
-    litert_rewrites.stabilize(definition)
+    rewrites.stabilize(definition)
     inside = {id(outside): inner.name for outside, inner in function.graph.captures}
     names = [tensor.name for tensor in function.inputs[:count]] + [inside[id(v.handle)] for v in function.variables]
     specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*function.inputs[:count], *function.variables)]
@@ -111,9 +105,9 @@ def reason(error: Exception) -> str:
     return (lines[0].rpartition("error: ")[2] if lines else type(error).__name__)[:200]
 
 
-def precision_reason(traced: tf_tracing.Traced) -> str | None:
-    """LiteRT has most operations only for float32, and reports one of another precision as missing altogether."""
-    used = {node.attr["T"].type for node in tf_tracing.nodes_of(traced.function) if "T" in node.attr}
+def precision_reason(traced: tracing.Traced) -> str | None:
+    """Names the precision as the cause, if it isn't float32. LiteRT would only say that an operation is missing."""
+    used = {node.attr["T"].type for node in tracing.nodes_of(traced.function) if "T" in node.attr}
     if used & {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}:
         return "it uses mixed precision or 16-bit floats, and LiteRT runs float32"
     if any(variable.dtype == tf.float64 for variable in traced.function.variables):
@@ -123,7 +117,7 @@ def precision_reason(traced: tf_tracing.Traced) -> str | None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The converter and LiteRT write straight to the process's standard error, which a notebook shows in the cell."""
+    """Hides what the converter and LiteRT write to standard error, which a notebook would show in the cell."""
     with _lock, contextlib.ExitStack() as undo:
         for logger in (logging.getLogger("absl"), tf.get_logger()):
             undo.callback(logger.setLevel, logger.level)

@@ -1,6 +1,6 @@
-"""Replaces the operations that LiteRT computes badly for very large or very small inputs, before a graph is converted.
+"""Replaces, in the notebook, the operations that LiteRT computes badly for very large or very small inputs.
 
-Each replacement leaves ordinary inputs to LiteRT's own operation, so that their results keep every bit.
+Each replacement leaves ordinary inputs to LiteRT's own operation, so that their results don't change at all.
 """
 
 from collections.abc import Callable

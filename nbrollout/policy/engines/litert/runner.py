@@ -1,27 +1,32 @@
-"""The LiteRT engine: runs a converted network with no TensorFlow in the process."""
+"""Runs a converted network in LiteRT, in a worker that need not have imported TensorFlow."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbrollout.policy.engines.base import Network, NetworkInput, by_rows
+from nbrollout.policy.engines.base import Network, NetworkChooser, NetworkInput, by_rows
 
 ALIGNMENT = 64
 
 
 class Constant(NamedTuple):
+    """Says where one constant of the stepping graph comes from."""
+
     source: int
-    """Counts through the weights, and then through the preparing graph's outputs."""
+    """An index into the weights; or, past their end, into the outputs of the graph that prepares constants."""
     is_transposed: bool
 
 
 @dataclass(frozen=True, eq=False)
 class LiteGraph:
-    """See `split` for the two graphs."""
+    """The `CompiledGraph` of a converted network: the two graphs that `split` made of it.
+
+    `header` is the stepping graph's file up to its constants, which `load` appends. `prepare` is the preparing graph.
+    """
 
     feeds: tuple[NetworkInput, ...]
     header: bytes = field(repr=False)
@@ -33,7 +38,7 @@ class LiteGraph:
         runner = self._runner(weights)
         return partial(by_rows, runner.run) if self.by_rows else runner.run
 
-    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> Callable[[Sequence[int]], Network]:
+    def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser:
         runners = [self._runner(each) for each in weights]
 
         def choose(owners: Sequence[int]) -> Network:
@@ -45,12 +50,12 @@ class LiteGraph:
 
     def _runner(self, weights: Sequence[np.ndarray]) -> "_Runner":
         arrays = [*weights, *self._prepared(weights)]
-        pieces: list[Any] = [self.header]
+        chunks: list[Any] = [self.header]
         for source, is_transposed in self.constants:
             array = np.ascontiguousarray(arrays[source].T if is_transposed else arrays[source])
-            pieces += [array.data, bytes(-array.nbytes % ALIGNMENT)]
+            chunks += [array.data, bytes(-array.nbytes % ALIGNMENT)]
         # The kernels may read a little past a constant's end.
-        return _Runner(b"".join([*pieces, bytes(ALIGNMENT)]), self.feeds)
+        return _Runner(b"".join([*chunks, bytes(ALIGNMENT)]), self.feeds)
 
     def _prepared(self, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self.prepare is None:
@@ -73,7 +78,7 @@ def _indices(interpreter: Any) -> tuple[list[int], list[int]]:
 
 
 class _Runner:
-    """Steps go straight to the native interpreter: its Python wrappers cost as much as a small network does."""
+    """One loaded graph. It calls LiteRT's native interpreter, as the Python wrapper costs as much as a small net."""
 
     def __init__(self, model: bytes, feeds: tuple[NetworkInput, ...]) -> None:
         from ai_edge_litert.interpreter import Interpreter

@@ -1,43 +1,44 @@
-"""The TensorFlow engine: the user's own model or `tf.function`, traced once in the worker."""
+"""Runs the user's own model or `tf.function` in a worker's TensorFlow."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from nbrollout import serialization
-from nbrollout.policy import heads
-from nbrollout.policy.engines import tf_tracing
-from nbrollout.policy.engines.base import ModelUpdate, Network
-from nbrollout.policy.engines.tf_inputs import Signature
-from nbrollout.policy.networks import trainable_weights
+from nbrollout.policy.engines.base import Network, NetworkChooser, assign_flat
+from nbrollout.policy.engines.tensorflow import tracing
+from nbrollout.policy.engines.tensorflow.networks import trainable_weights
+from nbrollout.policy.engines.tensorflow.signatures import Signature
 from nbrollout.spaces import FlatSpace
 from nbrollout.task import WorkerStats
 
 
 class LoadedModel:
-    most_candidates = 1
+    """The `LoadedNetwork` for a network that LiteRT can't run: a copy of the model, traced once in the worker."""
+
+    max_candidates = 1
+    is_batch_invariant = False
 
     def __init__(self, rngs: serialization.RngRegistry, stats: WorkerStats) -> None:
         self._receiver, self._stats = serialization.Receiver(rngs), stats
         self._signature: Signature | None = None
         self.network: Network
 
-    def apply(self, update: ModelUpdate) -> None:
+    def apply(self, update: Any) -> None:
         rebuilt = update.update is not None and self._receiver.apply(update.update)
         if rebuilt or update.signature != self._signature:
             self._signature = update.signature
-            self.network = tf_tracing.trace(self._receiver.value, update.signature, "The network").run
+            self.network = tracing.trace(self._receiver.value, update.signature, "The network").run
 
     @contextlib.contextmanager
-    def candidates(self, rows: np.ndarray) -> Iterator[Callable[[Sequence[int]], Network]]:
-        head = heads.Deterministic(self._receiver.value)
-        weights = trainable_weights(head.net)
+    def candidates(self, rows: np.ndarray) -> Iterator[NetworkChooser]:
+        weights = trainable_weights(self._receiver.value)
         own = [weight.numpy() for weight in weights]
         try:
-            head.set_flat(rows[0])
+            assign_flat(weights, rows[0])
             yield lambda owners: self.network
         finally:
             for weight, value in zip(weights, own):
@@ -47,7 +48,7 @@ class LoadedModel:
 def with_fixed_signature(
     function: Any, flat_space: FlatSpace, stats: WorkerStats, *, batched: bool
 ) -> Callable[[Any], Any]:
-    """A `tf.function` that isn't traced again for each batch size, unless its code needs to know that size."""
+    """Wraps a `tf.function` so that it is traced once for all batch sizes, unless its code needs to know the size."""
     traces: dict[int | None, Any] = {}
     declared = function.input_signature
 
@@ -59,7 +60,7 @@ def with_fixed_signature(
             except (TypeError, ValueError, tf.errors.InvalidArgumentError):
                 if all(spec.dtype != tf.float64 for spec in specs):
                     raise
-            # MuJoCo's observations are doubles, and most code has float32 weights.
+            # MuJoCo's observations are float64 and most code has float32 weights, so it tries again with float32.
             specs = [
                 tf.TensorSpec(spec.shape, tf.float32 if spec.dtype == tf.float64 else spec.dtype) for spec in specs
             ]

@@ -1,9 +1,10 @@
-"""Splits a LiteRT graph whose weights are inputs into two, so that weights can change without converting again.
+"""Splits a converted graph in two, in the notebook, so that a worker can take new weights without converting.
 
     weights ──▶ preparing graph ──▶ constants ──┐    once per update: transposes, batch normalisation's factors
     observations ───────────────────────────────┴──▶ stepping graph ──▶ outputs
 
-LiteRT packs constants for its fast kernels when a graph is loaded, and would have to do that for inputs at each call.
+LiteRT rearranges constants for its fast kernels once, when it loads a graph. If the weights stayed inputs, it would
+have to do so at every step.
 """
 
 import copy
@@ -16,7 +17,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from nbrollout.policy.engines.base import NetworkInput
-from nbrollout.policy.engines.litert import ALIGNMENT, Constant, LiteGraph
+from nbrollout.policy.engines.litert.runner import ALIGNMENT, Constant, LiteGraph
 
 _BYTES = {
     "FLOAT32": 4,
@@ -32,7 +33,7 @@ _BYTES = {
 _ITEM_BYTES = {getattr(schema.TensorType, name): size for name, size in _BYTES.items()}
 
 
-def program(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds: Sequence[NetworkInput]) -> LiteGraph:
+def split_graph(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds: Sequence[NetworkInput]) -> LiteGraph:
     model = schema.ModelT.InitFromPackedBuf(flatbuffer, 0)
     model.metadata = model.metadataBuffer = model.signatureDefs = None
     graph = model.subgraphs[0]
@@ -42,28 +43,29 @@ def program(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds: Seq
     # The converter orders a dict's outputs by name.
     results = [int(graph.outputs[sorted(outputs).index(name)]) for name in outputs]
 
-    moving = set(fed)
+    # An operator belongs to the stepping graph if anything that it reads depends on the observations.
+    varying = set(fed)
     preparing, stepping = list[Any](), list[Any]()
     for operator in graph.operators or ():
-        moves = not moving.isdisjoint(_read_by(operator))
-        (stepping if moves else preparing).append(operator)
-        moving.update(map(int, operator.outputs) if moves else ())
-    transposed = _fuse_dense_layers(model, stepping, moving, results)
+        varies = not varying.isdisjoint(_read_by(operator))
+        (stepping if varies else preparing).append(operator)
+        varying.update(map(int, operator.outputs) if varies else ())
+    transposed = _fuse_dense_layers(model, stepping, varying, results)
 
     made = {int(index) for operator in preparing for index in operator.outputs}
     needed = {index for operator in stepping for index in _read_by(operator)} | set(results)
-    frontier = sorted({transposed.get(index, index) for index in needed} & made)
-    constants, held = [], []
+    prepared = sorted({transposed.get(index, index) for index in needed} & made)
+    constants, trailing = [], []
     for index in sorted(needed):
         origin = transposed.get(index, index)
         if origin in made or origin in weights:
-            number = weights[origin] if origin in weights else len(weights) + frontier.index(origin)
+            number = weights[origin] if origin in weights else len(weights) + prepared.index(origin)
             constants.append(Constant(number, index in transposed))
-            held.append(index)
+            trailing.append(index)
 
-    prepare = _packed(_part(model, preparing, list(weights), frontier)) if frontier else None
+    prepare = _packed(_part(model, preparing, list(weights), prepared)) if prepared else None
     fixed_batch = not any(-1 in _signature(graph.tensors[index]) for index in fed)
-    header = _with_trailing_constants(_part(model, stepping, fed, results), held)
+    header = _with_trailing_constants(_part(model, stepping, fed, results), trailing)
     return LiteGraph(tuple(feeds), header, tuple(constants), prepare, by_rows=fixed_batch)
 
 
@@ -81,7 +83,7 @@ def _kind(model: Any, operator: Any) -> int:
     return int(max(code.builtinCode, code.deprecatedBuiltinCode))
 
 
-def _fuse_dense_layers(model: Any, operators: list[Any], moving: set[int], results: list[int]) -> dict[int, int]:
+def _fuse_dense_layers(model: Any, operators: list[Any], varying: set[int], results: list[int]) -> dict[int, int]:
     """Makes one operator of a product and its bias, as the converter would have done had they been constants.
 
     Gives the new kernel tensors, each with the tensor that it is the transpose of.
@@ -94,7 +96,7 @@ def _fuse_dense_layers(model: Any, operators: list[Any], moving: set[int], resul
         if _kind(model, product) != kinds.BATCH_MATMUL or product.builtinOptions.adjX:
             continue
         rows, kernel = _read_by(product)
-        if kernel in moving or [len(_signature(tensors[index])) for index in (rows, kernel)] != [2, 2]:
+        if kernel in varying or [len(_signature(tensors[index])) for index in (rows, kernel)] != [2, 2]:
             continue
         if tensors[kernel].type != schema.TensorType.FLOAT32 or model.buffers[tensors[kernel].buffer].data is not None:
             continue
@@ -108,7 +110,7 @@ def _fuse_dense_layers(model: Any, operators: list[Any], moving: set[int], resul
         result = int(product.outputs[0])
         readers = [operator for operator in operators if result in _read_by(operator)]
         if len(readers) == 1 and result not in results and _kind(model, readers[0]) == kinds.ADD:
-            bias = next((index for index in _read_by(readers[0]) if index not in moving), None)
+            bias = next((index for index in _read_by(readers[0]) if index not in varying), None)
             if bias is not None and _signature(tensors[bias]) == [tensors[kernel].shape[0]]:
                 product.inputs, product.outputs = [rows, kernel, bias], readers[0].outputs
                 product.builtinOptions.fusedActivationFunction = readers[0].builtinOptions.fusedActivationFunction
@@ -130,10 +132,10 @@ def _packed(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
-def _with_trailing_constants(model: Any, held: list[int]) -> bytes:
-    """The start of a model file that goes on with the `held` tensors' bytes, each padded to the alignment."""
+def _with_trailing_constants(model: Any, trailing: list[int]) -> bytes:
+    """The start of a model file that goes on with the `trailing` tensors' bytes, each padded to the alignment."""
     buffers = []
-    for index in held:
+    for index in trailing:
         tensor, buffer = model.subgraphs[0].tensors[index], schema.BufferT()
         shape = _signature(tensor)
         if -1 in shape or 0 in shape:

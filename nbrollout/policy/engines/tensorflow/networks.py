@@ -1,0 +1,52 @@
+"""Looks inside Keras models and `tf.Module`s, in the notebook or a worker, without importing TensorFlow."""
+
+import inspect
+import sys
+from typing import Any
+
+
+def is_keras_layer(candidate: Any) -> bool:
+    # Whoever has a Keras layer has imported Keras. Otherwise the empty tuple makes `isinstance` false.
+    return isinstance(candidate, getattr(sys.modules.get("keras"), "Layer", ()))
+
+
+def is_model(candidate: Any) -> bool:
+    """Whether it is a Keras layer or model, or a `tf.Module` that can be called."""
+    is_module = isinstance(candidate, getattr(sys.modules.get("tensorflow"), "Module", ()))
+    return (is_module or is_keras_layer(candidate)) and callable(candidate)
+
+
+def require_tensorflow_backend() -> None:
+    """Call this before running Keras inside TensorFlow."""
+    import keras
+
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ValueError(
+            f'Keras is running on the backend "{backend}", and nbrollout needs "tensorflow". Set that as "backend" in '
+            "~/.keras/keras.json, or in the environment variable KERAS_BACKEND, and restart the kernel."
+        )
+
+
+def keras_layers(net: Any) -> list[Any]:
+    """Every layer in a Keras model or a `tf.Module`, or in the models that a bare `tf.function` names."""
+    if is_keras_layer(net):
+        return list(net._flatten_layers())
+    held = _layers_of_module(net) if hasattr(net, "_flatten") else []
+    if inspect.isfunction(function := getattr(net, "python_function", None)):
+        named = inspect.getclosurevars(function)
+        held += filter(is_model, (*named.nonlocals.values(), *named.globals.values()))
+    return [found for part in held for found in keras_layers(part)]
+
+
+def trainable_weights(net: Any) -> list[Any]:
+    if hasattr(net, "trainable_weights"):
+        return list(net.trainable_weights)
+    if not hasattr(net, "trainable_variables"):
+        raise TypeError("A bare tf.function doesn't list its weights. Make it the __call__ of a tf.Module.")
+    # tf.Module doesn't look inside Keras 3 layers.
+    inside = [each for layer in _layers_of_module(net) for each in layer.trainable_weights]
+    return list({id(each): each for each in [*net.trainable_variables, *inside]}.values())
+
+
+def _layers_of_module(module: Any) -> list[Any]:
+    return list(module._flatten(predicate=is_keras_layer))
