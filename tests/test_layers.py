@@ -22,7 +22,7 @@ LAYERS = [
     {"data"},
     {"policy", "envs"},
     {"serialization", "display"},
-    {"spaces", "task", "validation", "errors", "platform"},
+    {"archive", "spaces", "task", "validation", "errors", "platform"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

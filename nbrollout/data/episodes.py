@@ -52,7 +52,7 @@ class Episode:
 
         if self.frames is None:
             raise ValueError("This episode has no frames. Play it with pool.episodes(n, render=True).")
-        Path(path).write_bytes(to_gif(self.frames, (self.fps or 30.0) if fps is None else fps))
+        Path(path).expanduser().write_bytes(to_gif(self.frames, (self.fps or 30.0) if fps is None else fps))
 
     def _summary(self) -> str:
         ending = " and ".join(name for name in ("terminated", "truncated") if getattr(self, name))
