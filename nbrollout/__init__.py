@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nbrollout.executor import Executor
     from nbrollout.policy.callables import Unbatched
     from nbrollout.policy.engines.numpy_mlp import NumpyMLP
+    from nbrollout.policy.frozen import FrozenPolicy, load_policy
     from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
     from nbrollout.policy.normalization import RunningNorm
     from nbrollout.pool.pool import RolloutPool
@@ -29,6 +30,7 @@ __all__ = [
     "Episodes",
     "EpsilonGreedy",
     "Executor",
+    "FrozenPolicy",
     "Gaussian",
     "NumpyMLP",
     "ParallelVectorEnv",
@@ -42,6 +44,7 @@ __all__ = [
     "WorkerTimeout",
     "WorkerWarning",
     "gae",
+    "load_policy",
     "make_vec",
     "warm_up",
 ]
@@ -51,6 +54,7 @@ _MODULES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
     "executor": ["Executor"],
     "policy.callables": ["Unbatched"],
+    "policy.frozen": ["FrozenPolicy", "load_policy"],
     "policy.heads": ["Categorical", "Deterministic", "EpsilonGreedy", "Gaussian", "SquashedGaussian"],
     "policy.engines.numpy_mlp": ["NumpyMLP"],
     "policy.normalization": ["RunningNorm"],

@@ -28,7 +28,6 @@ DRAFTS = ".nbrollout-*.part"
 _MANIFEST = "manifest.json"
 _MAX_DEFLATION = 1032
 """No deflated byte stands for more than this many."""
-_MAX_MANIFEST_BYTES = 1 << 30
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ArithmeticError, AssertionError),
     *(ValueError, TypeError, LookupError, AttributeError, SyntaxError, tokenize.TokenError),
@@ -51,6 +50,7 @@ class FileFormat:
     name: str
     version: int
     compress: bool = True
+    max_manifest_bytes: int = 1 << 30
 
     def write(self, path: AnyPath, content: Callable[["Encoder"], Mapping[str, Any]]) -> None:
         """`content` gives the manifest's entries, and uses the encoder for every value that isn't plain JSON."""
@@ -76,7 +76,7 @@ class FileFormat:
             if start.endswith(_MANIFEST.encode()) or _MANIFEST in _names(file):
                 with _blaming_the_file(shown):
                     archive = zipfile.ZipFile(file)
-                    _check_sizes(archive, os.fstat(file.fileno()).st_size)
+                    _check_sizes(archive, os.fstat(file.fileno()).st_size, self.max_manifest_bytes)
                     manifest = json.loads(archive.read(_MANIFEST))
             else:
                 manifest = None
@@ -185,9 +185,9 @@ def check_fits_in_memory(size: int, what: str) -> None:
         raise TooLarge(f"{what} would take {size:,} bytes, and this machine has {total:,}")
 
 
-def _check_sizes(archive: zipfile.ZipFile, file_size: int) -> None:
+def _check_sizes(archive: zipfile.ZipFile, file_size: int, max_manifest_bytes: int) -> None:
     size = sum(member.file_size for member in archive.infolist())
-    if size > _MAX_DEFLATION * file_size or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
+    if size > _MAX_DEFLATION * file_size or archive.getinfo(_MANIFEST).file_size > max_manifest_bytes:
         raise TooLarge(f"its {file_size:,} bytes are said to unpack to {size:,}")
     check_fits_in_memory(size, "its contents")
 

@@ -109,12 +109,13 @@ class FlatSpace:
         """Takes a nested value apart into its leaves, and checks each with `Leaf.fit`."""
         if self.is_single:
             return [self.leaves[0].fit(value, what, lead)]
-        return [leaf.fit(self._part(value, leaf, what), what, lead) for leaf in self.leaves]
+        return [leaf.fit(self.part(value, leaf, what), what, lead) for leaf in self.leaves]
 
     def fit_actions(self, value: Any, what: str, count: int) -> list[np.ndarray]:
-        return [leaf.fit_action(self._part(value, leaf, what), what, count) for leaf in self.leaves]
+        return [leaf.fit_action(self.part(value, leaf, what), what, count) for leaf in self.leaves]
 
-    def _part(self, value: Any, leaf: Leaf, what: str) -> Any:
+    def part(self, value: Any, leaf: Leaf, what: str) -> Any:
+        """What a nested value holds for one leaf."""
         try:
             for key in leaf.path:
                 value = value[key]
@@ -131,6 +132,26 @@ class FlatSpace:
             for part, value in zip(parts, self.fit(space.sample(), "a sample")):
                 part[row] = value
         return parts
+
+    def moderate_samples(self, count: int) -> list[np.ndarray]:
+        """Samples without huge floats. A Box may use the largest float for "unbounded", which overflows any network."""
+        samples = self.samples(count)
+        return [
+            np.where(np.abs(part) > 1e4, np.sin(part), part) if part.dtype.kind == "f" else part for part in samples
+        ]
+
+    def clipper(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+        """Makes the function that gives the leaves of actions this space's types, and clips them to its bounds."""
+        rules = [_clipper(leaf) for leaf in self.leaves]
+        return lambda actions: [rule(part) for rule, part in zip(rules, actions)]
+
+
+def _clipper(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
+    space, dtype = leaf.space, leaf.dtype
+    if isinstance(space, spaces.Box) and not (np.isinf(space.low).all() and np.isinf(space.high).all()):
+        low, high = space.low, space.high
+        return lambda part: np.minimum(np.maximum(part, low), high)
+    return lambda part: part if part.dtype is dtype else part.astype(dtype)
 
 
 def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[Leaf]:

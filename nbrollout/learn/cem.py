@@ -1,5 +1,6 @@
 """The cross-entropy method, in the notebook: draw weights from a Gaussian, and fit the Gaussian to the best."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,11 @@ def cem(
     max_seconds: float | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
+    resume: History | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 10,
+    tensorboard: str | os.PathLike[str] | None = None,
 ) -> History:
     """Trains the network of `pool.policy` in place by the cross-entropy method, which needs no gradients.
 
@@ -43,6 +49,13 @@ def cem(
         max_seconds: Stop after the first generation that ends past this time.
         callback: Called with the history after each generation. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
+        resume: The history of an earlier run to go on with. `generations` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
+            from there, also in a new kernel.
+        eval_every: Play deterministic episodes after every so many generations, for the column `eval_return` and for
+            `history.best`.
+        eval_episodes: How many episodes each of those evaluations plays.
+        tensorboard: A folder in which to log every column for TensorBoard.
 
     Returns:
         The `History`, with a row per generation. It is returned after an interrupt too.
@@ -66,10 +79,16 @@ def cem(
         max_seconds=max_seconds,
         callback=callback,
         progress=progress,
+        resume=resume,
+        checkpoint=checkpoint,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        tensorboard=tensorboard,
     )
     run.check(population=population, elite_fraction=elite_fraction, init_std=init_std, extra_std=extra_std)
-    mean = pool.policy.get_flat()
+    mean = pool.policy.get_flat().astype(float)
     std = np.full(len(mean), float(init_std))
+    run.keep(mean=mean, std=std)
 
     with run:
         while run.going:
@@ -79,7 +98,7 @@ def cem(
 
             # A few elites understate the spread. Without extra noise, the search would freeze where it stands.
             noise = extra_std * init_std * (1 - run.done / generations)
-            mean, std = candidates[best].mean(0), np.sqrt(candidates[best].var(0) + noise**2)
+            mean[:], std[:] = candidates[best].mean(0), np.sqrt(candidates[best].var(0) + noise**2)
 
             pool.policy.set_flat(mean)
             run.record(mean_return=returns.mean(), elite_return=returns[best].mean(), std=std.mean())

@@ -1,5 +1,8 @@
 """CMA-ES, in the notebook: an evolution strategy that learns the shape of its own search, by the `cma` package."""
 
+import functools
+import operator
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +11,11 @@ import numpy as np
 
 import nbrollout as nbr
 from nbrollout.learn import History, Run
+
+# The attributes of a `cma` strategy that make up its search distribution, which a resumed run must get back.
+_SEARCH = ("mean", "sigma", "pc", "pc2", "adapt_sigma.ps", "countiter", "countevals")
+_FULL_COVARIANCE = ("sm.C", "sm.B", "sm.D", "sm.count_tell", "sm.last_update")
+_DIAGONAL_COVARIANCE = ("sigma_vec.scaling", "sigma_vec.is_identity")
 
 
 def cma_es(
@@ -25,6 +33,11 @@ def cma_es(
     max_seconds: float | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
+    resume: History | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 10,
+    tensorboard: str | os.PathLike[str] | None = None,
 ) -> History:
     """Trains the network of `pool.policy` in place by CMA-ES, which needs no gradients.
 
@@ -44,6 +57,13 @@ def cma_es(
         max_seconds: Stop after the first generation that ends past this time.
         callback: Called with the history after each generation. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
+        resume: The history of an earlier run to go on with. `generations` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
+            from there, also in a new kernel.
+        eval_every: Play deterministic episodes after every so many generations, for the column `eval_return` and for
+            `history.best`.
+        eval_episodes: How many episodes each of those evaluations plays.
+        tensorboard: A folder in which to log every column for TensorBoard.
 
     Returns:
         The `History`, with a row per generation. It is returned after an interrupt too.
@@ -68,6 +88,11 @@ def cma_es(
         max_seconds=max_seconds,
         callback=callback,
         progress=progress,
+        resume=resume,
+        checkpoint=checkpoint,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        tensorboard=tensorboard,
     )
     run.check(population=population, elite_fraction=elite_fraction, init_std=init_std)
     try:
@@ -94,6 +119,14 @@ def cma_es(
     }
     strategy = cma.CMAEvolutionStrategy(mean, init_std, options)
 
+    if run.state.setdefault("diagonal", diagonal) != diagonal:
+        raise ValueError(f"The run to go on with has diagonal={not diagonal}. Pass the same.")
+    search = _SEARCH + (_DIAGONAL_COVARIANCE if diagonal else _FULL_COVARIANCE)
+    strategy.adapt_sigma.initialize(strategy)
+    for name in run.state.keys() & search:
+        *path, attribute = name.split(".")
+        setattr(functools.reduce(getattr, path, strategy), attribute, run.state[name])
+
     with run:
         while run.going:
             candidates = strategy.ask()
@@ -101,6 +134,7 @@ def cma_es(
             strategy.tell(candidates, (-returns).tolist())
 
             pool.policy.set_flat(strategy.mean)
+            run.state |= {name: operator.attrgetter(name)(strategy) for name in search}
             run.record(
                 mean_return=returns.mean(), elite_return=np.sort(returns)[-elites:].mean(), std=strategy.stds.mean()
             )

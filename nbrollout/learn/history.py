@@ -8,6 +8,8 @@ import numpy as np
 
 from nbrollout.data.dataframes import dataframe
 from nbrollout.display.learning_curve import curve_html
+from nbrollout.learn.checkpoints import RunState
+from nbrollout.policy.frozen import FrozenPolicy
 
 
 class Ending(StrEnum):
@@ -30,12 +32,16 @@ class History(Sequence[dict[str, float]]):
         name: The learner's name.
         unit: The name of the column that counts progress: "steps" or "generations".
         ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
+        best: With `eval_every=`, the policy that had the highest `eval_return`, as a `FrozenPolicy`. Otherwise None.
     """
 
     def __init__(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
         self.ending = Ending.RUNNING
+        self.best: FrozenPolicy | None = None
         self._rows: list[dict[str, float]] = []
+        self._state: RunState | None = None
+        """What `resume=` needs. It is set when the run ends."""
 
     @property
     def columns(self) -> list[str]:

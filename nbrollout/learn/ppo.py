@@ -1,5 +1,6 @@
 """Proximal policy optimisation with the clipped objective (Schulman et al., 2017). It trains in the notebook."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,11 @@ def ppo(
     max_seconds: float | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
+    resume: History | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 10,
+    tensorboard: str | os.PathLike[str] | None = None,
 ) -> History:
     """Trains `pool.policy` in place by PPO: its network, its `log_std` and its critic, which is made if it has none.
 
@@ -53,6 +59,13 @@ def ppo(
         max_seconds: Stop after the first update that ends past this time.
         callback: Called with the history after each update. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
+        resume: The history of an earlier run to go on with. `total_steps` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
+            from there, also in a new kernel.
+        eval_every: Play deterministic episodes after every so many steps, for the column `eval_return` and for
+            `history.best`.
+        eval_episodes: How many episodes each of those evaluations plays.
+        tensorboard: A folder in which to log every column for TensorBoard.
 
     Returns:
         The `History`, with a row per update. It is returned after an interrupt too.
@@ -69,7 +82,20 @@ def ppo(
         >>> history["steps"].tolist()
         [2048, 4096]
     """
-    run = Run("ppo", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
+    run = Run(
+        "ppo",
+        pool,
+        total=total_steps,
+        seed=seed,
+        max_seconds=max_seconds,
+        callback=callback,
+        progress=progress,
+        resume=resume,
+        checkpoint=checkpoint,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        tensorboard=tensorboard,
+    )
     run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, epochs=epochs, learning_rate=learning_rate)
     run.check(gamma=gamma, lam=lam, clip_range=clip_range, max_grad_norm=max_grad_norm)
@@ -85,6 +111,7 @@ def ppo(
     def adam(variables: list[Any]) -> Any:
         optimizer = keras.optimizers.Adam(float(learning_rate), epsilon=1e-5, global_clipnorm=max_grad_norm)
         optimizer.build(variables)
+        run.keep(optimizer=optimizer, critic=policy.critic)
         return optimizer
 
     optimizer = adam(variables := trainable_variables(policy, policy.critic))
@@ -105,7 +132,7 @@ def ppo(
 
     update = compile_steps(step, jit_compile=jit_compile)
     minibatch_size = min(minibatch_size, batch_size)
-    squared_returns = []
+    squared_returns = run.state.setdefault("squared_returns", [])
 
     with run:
         while run.going:
@@ -117,7 +144,7 @@ def ppo(
             ends = batch.terminated, batch.truncated
             if scale_rewards:
                 returns = nbr.gae(rewards, np.zeros_like(values), np.zeros_like(values), *ends, gamma, lam=1)
-                squared_returns.append(np.mean(np.square(returns, dtype=float)))
+                squared_returns.append(float(np.mean(np.square(returns, dtype=float))))
                 rewards = rewards / (np.sqrt(np.mean(squared_returns)) or 1)
             advantages = nbr.gae(rewards, values, next_values, *ends, gamma, lam, first=batch.first)
 

@@ -1,6 +1,7 @@
 """What every learner needs in the notebook besides its algorithm: checks, a seed, a budget, a curve, a clean stop."""
 
 import math
+import os
 import sys
 import time
 import zlib
@@ -12,11 +13,20 @@ import numpy as np
 
 import nbrollout as nbr
 from nbrollout import validation
+from nbrollout.archive import Encoder
 from nbrollout.display.learning_curve import LiveCurve
+from nbrollout.errors import warn
+from nbrollout.learn.checkpoints import CheckpointFolder, RunState
+from nbrollout.learn.evaluation import Evaluator
 from nbrollout.learn.history import Ending, History
+from nbrollout.learn.resuming import Resumer
 from nbrollout.learn.settings import CHECKS
+from nbrollout.learn.tensorboard import TensorBoardLog
+from nbrollout.policy import snapshots
+from nbrollout.policy.engines.loaded_graph import refuse_nan
 from nbrollout.policy.engines.registry import engine_for
 from nbrollout.policy.engines.tensorflow.networks import require_tensorflow_backend
+from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.head_config import read_log_std
 
 _MIN_RECENT_EPISODES = 20
@@ -35,15 +45,25 @@ class Run:
         max_seconds: Stop after the first row that is recorded past this time.
         callback: Called with the history after each row. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
+        resume: The history of an earlier run to go on with. `total` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
+            from there, also in a new kernel.
+        eval_every: Play deterministic episodes after every so many of `unit`, for the column `eval_return` and for
+            `history.best`.
+        eval_episodes: How many episodes each of those evaluations plays.
+        tensorboard: A folder in which to log every column for TensorBoard.
 
     Attributes:
         rng: A NumPy generator for all of the learner's own draws.
         done: How much of `total` has been recorded.
         history: The `History` so far.
+        state: A dict for the learner's arrays, numbers, and lists and dicts of them. `resume=` and `checkpoint=` fill
+            it with what the earlier run left in it. For networks and optimizers, see `keep`.
 
     Raises:
         TypeError: `pool` is not a pool, its policy is not a head, or `callback` can't be called.
-        ValueError: The network has no trainable weights, or a number is out of range.
+        ValueError: The network has no trainable weights, or a number is out of range; or the run to go on with is
+            another learner's, or has a policy of another shape.
 
     Example:
         >>> with nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2]))) as pool:
@@ -66,6 +86,11 @@ class Run:
         max_seconds: float | None = None,
         callback: Callable[[History], Any] | None = None,
         progress: bool = True,
+        resume: History | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        eval_every: int | None = None,
+        eval_episodes: int = 10,
+        tensorboard: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(pool, nbr.RolloutPool):
             raise TypeError(f"{name} takes a RolloutPool, such as nbr.RolloutPool(env, policy); not {pool!r:.80}.")
@@ -78,20 +103,50 @@ class Run:
             )
         if not len(weights := pool.policy.get_flat()):
             raise ValueError(f"The policy's network has no trainable weights, so {name} has nothing to train.")
+        self._seed = None if seed is None else validation.count("seed", seed, least=0)
         # The default seed includes the weights, so that a run which carries on from another doesn't repeat its draws.
-        entropy = (
-            [pool.seed, zlib.crc32(weights.tobytes())] if seed is None else validation.count("seed", seed, least=0)
-        )
-        self.rng = np.random.default_rng(entropy)
+        self.rng = np.random.default_rng([pool.seed, zlib.crc32(weights.tobytes())] if seed is None else self._seed)
         self.history, self.done = History(name, unit), 0
+        self.state: dict[str, Any] = {}
         self._total = validation.count("total_steps" if unit == "steps" else unit, total)
         self._pool, self._callback = pool, callback
         self._max_seconds = validation.seconds("max_seconds", max_seconds) or math.inf
-        self._began = time.monotonic()
         self._recent: deque[float] = deque(maxlen=max(_MIN_RECENT_EPISODES, pool.num_envs))
         self._episodes, self._next_frame_at = 0, 0.0
         self._trained_head: Any = None
+        self._evaluator = Evaluator(pool, eval_every, eval_episodes)
+        self._log = None if tensorboard is None else TensorBoardLog(tensorboard)
+        self._folder = None if checkpoint is None else CheckpointFolder(checkpoint)
+        self._resumer = Resumer(self.history, self._seed, pool.policy, resume, self._folder)
+        self._seconds_before = 0.0
+        if self._resumer.earlier is not None:
+            self._go_on_from(self._resumer.earlier)
+        self._began, self._done_before = time.monotonic(), self.done
         self._curve = LiveCurve(name, x_label=unit, y_label="return per episode") if progress else None
+
+    def _go_on_from(self, earlier: RunState) -> None:
+        self.history._rows, self.state = [dict(row) for row in earlier.rows], earlier.state
+        self.history.best = earlier.best and FrozenPolicy(earlier.best)
+        last = earlier.rows[-1] if earlier.rows else {}
+        self.done, self._episodes = earlier.done, int(last.get("episodes", 0))
+        self._seconds_before = last.get("seconds", 0.0)
+        self._recent.extend(earlier.recent_returns)
+        self._evaluator.longest_episode = earlier.longest_episode
+
+    def keep(self, **things: Any) -> None:
+        """Has `resume=` and `checkpoint=` cover these. If the run goes on from another, they get its values now.
+
+        The policy is kept without being named. Naming a keyword again replaces what is kept, and restores nothing.
+
+        Args:
+            **things: Networks, built Keras optimizers, variables and NumPy arrays, or lists and dicts of them. They
+                must be changed in place. An optimizer keeps the learning rate that it was given.
+
+        Raises:
+            TypeError: One of them is something else.
+            ValueError: One isn't built yet, or has another shape than in the earlier run. Nothing is changed.
+        """
+        self._resumer.keep(things)
 
     def check(self, **settings: Any) -> None:
         """Checks settings as the built-in learners check theirs.
@@ -143,7 +198,7 @@ class Run:
         if self.history.ending is Ending.RUNNING:
             if self.done >= self._total:
                 self.history.ending = Ending.FINISHED
-            elif self.history and time.monotonic() - self._began >= self._max_seconds:
+            elif self.done > self._done_before and time.monotonic() - self._began >= self._max_seconds:
                 self.history.ending = Ending.OUT_OF_TIME
         return self.history.ending is Ending.RUNNING
 
@@ -174,6 +229,7 @@ class Run:
             FloatingPointError: A return is NaN or infinite.
         """
         pool, seed = self._pool, int(self.rng.integers(2**31))
+        self._evaluator.max_steps = options.get("max_steps")
         if pool.policy.normalize is not None:
             pool.policy.normalize.update(
                 pool.episodes(1, seed=seed, max_steps=options.get("max_steps"))[0].observations
@@ -184,7 +240,7 @@ class Run:
         return returns
 
     def record(self, batch: nbr.Batch | None = None, /, **figures: Any) -> None:
-        """Adds a row to the history, redraws the curve, and calls the callback.
+        """Adds a row to the history and calls the callback. When they are due, it also evaluates, draws and saves.
 
         Args:
             batch: The batch that was trained on. Its steps count toward `total`, and its episodes give `mean_return`.
@@ -194,18 +250,28 @@ class Run:
         Raises:
             RuntimeError: The callback left another head in the pool than the one that is being trained by gradients.
         """
-        self.done += 1 if batch is None else batch.rewards.size
-        row = {self.history.unit: self.done, "seconds": time.monotonic() - self._began}
+        before, self.done = self.done, self.done + (1 if batch is None else batch.rewards.size)
+        row = {self.history.unit: self.done, "seconds": self._seconds_before + time.monotonic() - self._began}
         if batch is not None:
             self._recent.extend(batch.episode_returns.tolist())
             self._episodes += len(batch.episode_returns)
+            self._evaluator.longest_episode = int(batch.episode_lengths.max(initial=self._evaluator.longest_episode))
             recent = batch.episode_returns if len(batch.episode_returns) > len(self._recent) else self._recent
             row |= {"episodes": self._episodes, "mean_return": float(np.mean(recent)) if len(recent) else math.nan}
-        self.history._rows.append(row | {name: float(value) for name, value in figures.items()})
+        row |= {name: float(value) for name, value in figures.items()}
+        self.history._rows.append(row)
+        if self._evaluator.is_due(before, self.done):
+            row["eval_return"] = self._evaluator.evaluate(self.history)
+        if self._log is not None:
+            self._log.write(row, self.done)
         if time.monotonic() >= self._next_frame_at:
             self._draw()
         if self._callback is not None:
             self._call_back(self._callback)
+        if self._folder is not None and len(self.history) == 1:
+            Encoder()(self.state, "run.state")  # This raises now if a save would later.
+        if self._folder is not None and self._folder.is_due and self.going and (state := self._capture()):
+            self._folder.write(state)
 
     def _call_back(self, callback: Callable[[History], Any]) -> None:
         head = self._trained_head
@@ -228,7 +294,43 @@ class Run:
                 log_std.assign(np.resize(value, log_std.shape).astype(log_std.numpy().dtype))
                 head.log_std = log_std
 
+    def _capture(self) -> RunState | None:
+        """None if there is nothing worth going on from, which must not replace an earlier checkpoint."""
+        head, history = self._trained_head or self._pool.policy, self.history
+        try:
+            policy = snapshots.capture(head, with_graphs=False)
+            variables = self._resumer.values()
+            refuse_nan(value for values in variables.values() for value in values)
+        except (FloatingPointError, ValueError, TypeError, AttributeError):  # NaN, or a callback took the head away.
+            return None
+        return RunState(
+            name=history.name,
+            unit=history.unit,
+            seed=self._seed,
+            rows=[dict(row) for row in history],
+            rng=dict(self.rng.bit_generator.state),
+            recent_returns=list(self._recent),
+            longest_episode=self._evaluator.longest_episode,
+            policy=policy,
+            best=history.best and history.best._saved,
+            variables=variables,
+            state=self.state,
+        )
+
     def __enter__(self) -> Self:
+        if (earlier := self._resumer.earlier) is not None:
+            # The generator is restored only now, so that it doesn't matter what the learner drew while setting up.
+            self.rng.bit_generator.state, self._resumer.earlier = earlier.rng, None
+            if self._resumer.is_from_checkpoint and self.done < self._total:
+                # A new pool with the old seed would play the run's first episodes again.
+                self._pool.reset(seed=int(np.random.SeedSequence([self._pool.seed, self.done]).generate_state(1)[0]))
+            elif not self._resumer.is_from_checkpoint and self.done >= self._total:
+                warn(
+                    f"The resumed run has had {self.done:,} {earlier.unit} already, and the total counts from its "
+                    "start, so there is nothing to do. Raise the total."
+                )
+        if self._log is not None:
+            self._log.open()
         # The pool's own progress bar would flicker above the curve, or show up in spite of progress=False.
         self._pool_had_bar, self._pool._watch.progress = self._pool._watch.progress, False
         self._draw()
@@ -242,9 +344,16 @@ class Run:
             vars(error)["history"] = self.history
         elif self.going:
             self.history.ending = Ending.FINISHED
-        if self._curve is not None:
-            self._draw()
-            self._curve.close()
+        self.history._state = state = self._capture()
+        try:
+            if self._folder is not None and state is not None and self.done > self._done_before:
+                self._folder.write(state)
+        finally:
+            if self._log is not None:
+                self._log.close()
+            if self._curve is not None:
+                self._draw()
+                self._curve.close()
         if is_interrupt:
             print(f"{self.history._summary()}. The policy keeps what it has learnt.", file=sys.stderr)
         return is_interrupt

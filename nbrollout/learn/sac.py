@@ -1,5 +1,6 @@
 """Soft actor-critic, with two critics and a learnt temperature (Haarnoja et al., 2018). It trains in the notebook."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ def sac(
     max_seconds: float | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
+    resume: History | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 10,
+    tensorboard: str | os.PathLike[str] | None = None,
 ) -> History:
     """Trains `pool.policy` in place by SAC: its network and its `log_std`.
 
@@ -49,6 +55,13 @@ def sac(
         max_seconds: Stop after the first round that ends past this time.
         callback: Called with the history after each round. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
+        resume: The history of an earlier run to go on with. `total_steps` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
+            from there, also in a new kernel.
+        eval_every: Play deterministic episodes after every so many steps, for the column `eval_return` and for
+            `history.best`.
+        eval_episodes: How many episodes each of those evaluations plays.
+        tensorboard: A folder in which to log every column for TensorBoard.
 
     Returns:
         The `History`, with a row per round. It is returned after an interrupt too.
@@ -65,7 +78,20 @@ def sac(
         >>> history["steps"].tolist()
         [128, 256]
     """
-    run = Run("sac", pool, total=total_steps, seed=seed, max_seconds=max_seconds, callback=callback, progress=progress)
+    run = Run(
+        "sac",
+        pool,
+        total=total_steps,
+        seed=seed,
+        max_seconds=max_seconds,
+        callback=callback,
+        progress=progress,
+        resume=resume,
+        checkpoint=checkpoint,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        tensorboard=tensorboard,
+    )
     run.require_gradients(nbr.SquashedGaussian)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
@@ -92,6 +118,7 @@ def sac(
     slow = [[tf.Variable(variable.numpy(), trainable=False) for variable in q.trainable_variables] for q in critics]
     log_alpha = keras.Variable(np.log(0.2), dtype="float32")
     q_optimizer, pi_optimizer = adam(q_variables), adam([*pi_variables, log_alpha])
+    run.keep(critics=critics, target_critics=slow, log_alpha=log_alpha, q_optimizer=q_optimizer, optimizer=pi_optimizer)
 
     def q_values(inputs: list[Any], *, target: bool = False) -> Any:
         """A row per critic. A target critic is the same model, run on the slow copy of its weights."""
@@ -126,25 +153,40 @@ def sac(
 
     update = compile_steps(step, jit_compile=jit_compile)
     each = tf.nest.map_structure
-    capacity, buffer = min(buffer_size, total_steps + pool.num_envs), None
+    capacity, buffer, added = min(buffer_size, total_steps + pool.num_envs), None, 0
+
+    def store(new: Any) -> None:
+        """Adds transitions to the replay buffer, over its oldest ones once it is full."""
+        nonlocal buffer, added
+        buffer = buffer or each(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), new)
+        start, added = added, added + len(new["rewards"])
+        for stored, part in zip(tf.nest.flatten(buffer), tf.nest.flatten(new)):
+            stored[np.arange(start, added) % capacity] = part
+        run.state |= {"buffer": each(lambda stored: stored[:added], buffer), "added": added}
+
+    if "buffer" in run.state:
+        old, count, size = run.state["buffer"], run.state["added"], len(run.state["buffer"]["rewards"])
+        if size == capacity:
+            buffer, added = old, count
+        else:
+            store(each(lambda part: np.roll(part, -count, 0)[-capacity:], old))
+        del old
 
     with run:
         while run.going:
             # A callback may have frozen a layer, or replaced the network.
             if list(map(id, now := trainable_variables(policy))) != list(map(id, pi_variables)):
                 pi_variables, pi_optimizer = now, adam([*now, log_alpha])
+                run.keep(optimizer=pi_optimizer)
             batch = run.collect(batch_size)
-            new, seen = batch.flatten(), run.done + batch.rewards.size
-            buffer = buffer or each(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), new)
-            for stored, part in zip(tf.nest.flatten(buffer), tf.nest.flatten(new)):
-                stored[np.arange(run.done, seen) % capacity] = part
+            store(batch.flatten())
             if policy.normalize is not None:
                 policy.normalize.update(batch)
 
             figures = {}
-            if seen >= learning_starts:
+            if run.done + batch.rewards.size >= learning_starts:
                 count = minibatch_size * max(1, round(updates_per_step * batch.rewards.size))
-                picks = rng.integers(min(seen, capacity), size=count)
+                picks = rng.integers(min(added, capacity), size=count)
                 data = each(lambda stored, picks=picks: stored[picks], buffer)
                 data["noise"], data["next_noise"] = rng.standard_normal((2, count, *box.shape), np.float32)
                 normalize = policy.normalize or (lambda observations: observations)

@@ -1,6 +1,7 @@
 """Actors, which the step loop in a worker asks for actions."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gymnasium import spaces
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.noise import Draw, Noise
+from nbrollout.policy.samplers import Sampler
 from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _NOISE_BLOCK = 512
@@ -121,16 +123,11 @@ class HeadActor(Actor):
         if self._config.scalings:
             observations = self._scaled(observations)
         if self.state:
-            outputs = self._network(observations + self.state)
             self._states_before.append(self.state)
-            outputs, after = outputs[: -len(self.state)], outputs[-len(self.state) :]
-            self.state = [new.reshape(old.shape) for new, old in zip(after, self.state)]
+            output, self.state = split_outputs(self._network(observations + self.state), self.state)
             self._states_after.append(self.state)
-        else:
-            outputs = self._network(observations)
-        output = outputs[0]
-        if output.ndim != 2 or len(outputs) > 1:
-            output = np.concatenate([each.reshape(len(each), -1) for each in outputs], 1)
+        elif (output := (outputs := self._network(observations))[0]).ndim != 2 or len(outputs) > 1:
+            output = split_outputs(outputs, [])[0]
         # `argmax` finds the first NaN, several times faster than `isnan` would. `x - x` is 0 only for a finite x.
         highest = output.item(output.argmax())
         if highest - highest != 0 or output.item(output.argmin()) <= self._floor:
@@ -151,13 +148,7 @@ class HeadActor(Actor):
         if len(idle := self.idle_envs()):
             output = output.copy()
             output[idle] = 1
-        if not np.isfinite(output[output != self._sampler.ruled_out]).all():
-            raise _not_finite(output, observations)
-        if self._sampler.ruled_out is not None and self._sampler.has_no_action(output).any():
-            raise FloatingPointError(
-                f"The network rules out every action: its output is {self._sampler.ruled_out:g} for all of them, so "
-                "their chances are NaN. Look at its mask, which must allow an action in each state that isn't terminal."
-            )
+        check_output(self._sampler, output, observations)
         return output
 
     def restart(self, envs: Any) -> None:
@@ -218,6 +209,28 @@ class HeadActor(Actor):
     def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:
         scalings = self._config.scalings
         return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
+
+
+def split_outputs(outputs: list[np.ndarray], state: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Gives a network's outputs side by side, and its new recurrent state in the shapes of the old one."""
+    count = len(outputs) - len(state)
+    rows = [each.reshape(len(each), -1) for each in outputs[:count]]
+    after = [new.reshape(old.shape) for new, old in zip(outputs[count:], state)]
+    return rows[0] if count == 1 else np.concatenate(rows, 1), after
+
+
+def check_output(sampler: Sampler, output: np.ndarray, observations: list[np.ndarray]) -> None:
+    """Raises if the output holds NaN or infinity, or rules out every action."""
+    highest, lowest = output.item(output.argmax()), output.item(output.argmin())
+    if math.isfinite(highest) and lowest > (-math.inf if sampler.ruled_out is None else sampler.ruled_out):
+        return
+    if not np.isfinite(output[output != sampler.ruled_out]).all():
+        raise _not_finite(output, observations)
+    if sampler.ruled_out is not None and sampler.has_no_action(output).any():
+        raise FloatingPointError(
+            f"The network rules out every action: its output is {sampler.ruled_out:g} for all of them, so "
+            "their chances are NaN. Look at its mask, which must allow an action in each state that isn't terminal."
+        )
 
 
 def _as_rows(array: np.ndarray) -> np.ndarray:

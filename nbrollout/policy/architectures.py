@@ -1,6 +1,7 @@
 """Keeps one network's `Architecture` in the notebook, and has it compiled again when more than its weights change."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from nbrollout.policy.engines.base import Architecture, NetworkUse
 from nbrollout.policy.engines.registry import engine_for
 from nbrollout.spaces import FlatSpace, leaves_of
+
+_failing_inputs: "weakref.WeakKeyDictionary[Any, list[np.ndarray]]" = weakref.WeakKeyDictionary()
+"""Real inputs on which a pool saw LiteRT get a network wrong. Calling or saving that network then tests them too."""
 
 
 class ArchitectureCache:
@@ -18,6 +22,8 @@ class ArchitectureCache:
         self.choice, self._is_critic = choice, is_critic
         self._latest: tuple[Any, Architecture] | None = None
         self._prepared: Any = None
+        self._tested: list[np.ndarray] | None = None
+        self._net: Any = None
 
     def prepare(self, net: Any) -> None:
         """Starts on the compilation before the spaces are known, while the workers are still starting."""
@@ -31,7 +37,11 @@ class ArchitectureCache:
             use = NetworkUse(self.name, self.choice, observations, state, self._is_critic)
             architecture = engine.compile(net, use, prepared)
             # The structure is read again, because a Keras model builds itself when it is first called.
-            self._latest = (engine.structure(net), shapes), architecture
+            self._latest, self._tested = ((engine.structure(net), shapes), architecture), None
+        self._net = weakref.ref(net)
+        if _failing_inputs and (inputs := _failing_inputs.get(net)) is not None and inputs is not self._tested:
+            self._tested = inputs
+            self.check_on(inputs)
         return self._latest[1]
 
     def check_on(self, inputs: list[np.ndarray]) -> Architecture | None:
@@ -39,6 +49,8 @@ class ArchitectureCache:
         if self._latest is None or not (fault := self._latest[1].find_fault(inputs)):
             return None
         key, old = self._latest
+        if (net := self._net()) is not None:
+            self._tested = _failing_inputs[net] = inputs
         fault = f"on an observation of the latest batch, {fault}, so don't trust that batch or those before it"
         new = dataclasses.replace(old, engine="tensorflow", graph=None, litert_fault=fault, find_fault=lambda _: None)
         self._latest = key, new

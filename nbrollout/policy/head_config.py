@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ from gymnasium import spaces
 
 from nbrollout import validation
 from nbrollout.policy import samplers
-from nbrollout.policy.engines.base import NetworkOutput
-from nbrollout.policy.normalization import Scaling
-from nbrollout.spaces import FlatSpace, Leaf, map_nested
+from nbrollout.policy.engines.base import Architecture, NetworkOutput
+from nbrollout.policy.normalization import Scaling, scalings
+from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
 
 _VALUE_NAME = re.compile(r"value|critic|baseline|^v[f_]?$", re.IGNORECASE)
 _LOG_STD_NAME = re.compile(r"log_?(std|sigma|scale)", re.IGNORECASE)
@@ -35,7 +35,7 @@ class HeadConfig:
     scalings: Sequence[Scaling] | None
     state: Any
     """The initial state of one env, nested as the user gave it."""
-    actor_id: int
+    actor_id: int = 0
     """Changes when the head gets another network. The envs' recurrent states are then reset, being the old one's."""
     critic_reads_state: bool = False
 
@@ -69,11 +69,69 @@ def read_epsilon(epsilon: Any) -> float:
     return validation.number("epsilon", epsilon.numpy() if hasattr(epsilon, "numpy") else epsilon, least=0, most=1)
 
 
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "log_std": lambda value: None if isinstance(value, _DefaultLogStd) else read_log_std(value),
+    "epsilon": read_epsilon,
+    "from_logits": lambda value: None if value is None else bool(value),
+}
+
+
+def read_settings(head: Any) -> dict[str, Any]:
+    """A head's own settings as plain values. `log_std` is None if the user didn't give it."""
+    return {name: _READERS[name](getattr(head, name)) for name in head._SETTINGS}
+
+
+def settings_from(saved: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The reverse of `read_settings`: checked values for a head's attributes."""
+    readers = _READERS | {"log_std": lambda value: DEFAULT_LOG_STD if value is None else read_log_std(value)[()]}
+    return {name: readers[name](saved.get(name)) for name in names}
+
+
+def spaces_of(head: Any) -> tuple[Any, Any]:
+    if head.observation_space is None or head.action_space is None:
+        raise ValueError(
+            "This head doesn't know its spaces yet. Make a pool with it first, or set its observation_space and "
+            "action_space."
+        )
+    return head.observation_space, head.action_space
+
+
+def configure(
+    head: Any, architecture: Architecture, observations: FlatSpace, actions: FlatSpace
+) -> tuple[HeadConfig, list[str]]:
+    """Checks a head against its compiled network and the spaces. It also gives warnings about what it assumed."""
+    state = initial_state(head.state)
+    outputs = _without_state(architecture, state)
+    names = architecture.traced and architecture.traced.names
+    if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
+        raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
+    factory = SamplerFactory(type(head).__name__, outputs, actions)
+    sampler = factory.make(head._KIND, read_settings(head))
+    return HeadConfig(sampler, scalings(head.normalize, observations), state), factory.assumptions
+
+
+def check_critic(architecture: Architecture) -> None:
+    if math.prod(shape := architecture.outputs[0].shape) != 1:
+        raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
+
+
+def _without_state(architecture: Architecture, state: Any) -> list[NetworkOutput]:
+    outputs = list(architecture.outputs)
+    if state is None:
+        return outputs
+    shapes, given = [part.shape for part in leaves_of(state)], [output.shape for output in outputs]
+    if len(given) <= len(shapes) or list(map(math.prod, given[-len(shapes) :])) != list(map(math.prod, shapes)):
+        raise ValueError(
+            f"With state=, the network must return [output, new_state]. The state has shape {shapes}, and the "
+            f"network's outputs have {[(None, *shape) for shape in given]}."
+        )
+    return outputs[: -len(shapes)]
+
+
 class SamplerFactory:
     """Makes the `Sampler` for a network's outputs and an action space, or raises an error that says what doesn't fit.
 
-    It has a method for each kind of head. Where the outputs could be read in two ways, the method adds a warning to
-    `assumptions` that says which reading it chose.
+    Where the outputs could be read in two ways, it adds a warning to `assumptions` that says which it chose.
     """
 
     def __init__(self, head_name: str, outputs: Sequence[NetworkOutput], flat_space: FlatSpace) -> None:
@@ -83,7 +141,21 @@ class SamplerFactory:
         self._flat_space, self._space = flat_space, flat_space.space
         self._widths = [math.prod(output.shape) for output in outputs]
 
-    def categorical(self, from_logits: bool | None) -> samplers.Sampler:
+    def make(self, kind: str, settings: dict[str, Any]) -> samplers.Sampler:
+        """`kind` names a built-in head, and `settings` are what `read_settings` gave for it."""
+        match kind:
+            case "Categorical":
+                return self._categorical(settings["from_logits"])
+            case "EpsilonGreedy":
+                choices = self._scored_choices(may_be_several=False)
+                return samplers.EpsilonSampler(choices, read_epsilon(settings["epsilon"]))
+            case "Gaussian" | "SquashedGaussian":
+                return self._gaussian(settings["log_std"], squashed=kind == "SquashedGaussian")
+            case "Deterministic":
+                return self._deterministic()
+        raise ValueError(f"There is no head called {kind!r:.40}.")
+
+    def _categorical(self, from_logits: bool | None) -> samplers.Sampler:
         choices = self._scored_choices(may_be_several=True)
         if from_logits is None:
             from_logits = not all(output.is_probability for output in self._outputs)
@@ -94,10 +166,7 @@ class SamplerFactory:
                 )
         return samplers.CategoricalSampler(choices, bool(from_logits))
 
-    def epsilon_greedy(self, epsilon: Any) -> samplers.Sampler:
-        return samplers.EpsilonSampler(self._scored_choices(may_be_several=False), read_epsilon(epsilon))
-
-    def gaussian(self, own_log_std: Any, *, squashed: bool) -> samplers.Sampler:
+    def _gaussian(self, own_log_std: Any, *, squashed: bool) -> samplers.Sampler:
         space, log_std, bounds = self._space, None, None
         if not (isinstance(space, spaces.Box) and space.dtype.kind == "f"):
             raise self._wrong_space("a Box of floats")
@@ -105,7 +174,7 @@ class SamplerFactory:
         if self._widths not in ([size], [2 * size], [size, size]):
             raise self._wrong_shape(f"{(None, *space.shape)} for the mean, or {(None, 2 * size)} for mean and log-std")
         if self._widths == [size]:
-            given = read_log_std(own_log_std)
+            given = read_log_std(DEFAULT_LOG_STD if own_log_std is None else own_log_std)
             if given.size not in (1, size):
                 raise ValueError(
                     f"log_std has shape {given.shape}, but it must be one number or have shape {space.shape}."
@@ -124,7 +193,7 @@ class SamplerFactory:
         std = None if log_std is None else np.exp(log_std)
         return samplers.GaussianSampler(space.shape, np.dtype(space.dtype), log_std, std, bounds)
 
-    def deterministic(self) -> samplers.Sampler:
+    def _deterministic(self) -> samplers.Sampler:
         leaves = self._flat_space.leaves
         widths = [sum(self._widths)] if self._flat_space.is_single else self._widths
         if len(widths) != len(leaves) or any(leaf.is_ragged for leaf in leaves):
@@ -162,7 +231,7 @@ class SamplerFactory:
                 return f"it is named {last.name!r}. Return the log of the standard deviation, and name it log_std."
             if last.last_operation in ("Softplus", "Exp"):
                 return f"it ends in {last.last_operation}, as a standard deviation would. Return its logarithm."
-        if not isinstance(own_log_std, _DefaultLogStd):
+        if own_log_std is not None:
             return (
                 "log_std was given too, and is ignored. Leave log_std out; or, to use it, make the network give "
                 "only the mean. A value belongs in a model of its own, as critic=."

@@ -1,19 +1,28 @@
 """The public heads, in the notebook. A head says how a network's output becomes an action."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
 
-from nbrollout.policy import head_config
+from nbrollout.errors import warn
+from nbrollout.policy import head_config, snapshots
+from nbrollout.policy import saved as policy_file
 from nbrollout.policy.engines.base import assign_flat
 from nbrollout.policy.engines.registry import engine_for
+from nbrollout.policy.frozen import FrozenPolicy
+from nbrollout.policy.local_head import LocalHead
 from nbrollout.policy.normalization import RunningNorm
-from nbrollout.policy.samplers import Sampler
 
 
 class Head:
     """What all heads share. Every attribute may be changed between the calls of a pool, and the workers follow."""
+
+    _KIND: str
+    """The name of the built-in head, also in a subclass of it."""
+    _SETTINGS: tuple[str, ...]
+    """The attributes that only this kind of head has."""
 
     def __init__(
         self, net: Any, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
@@ -28,6 +37,112 @@ class Head:
         self.observation_space: Any = None
         self.action_space: Any = None
         """Both spaces are set by the pool that last used this head. `log_prob` and `value` need them."""
+
+    def __call__(self, observation: Any, *, deterministic: bool = False, mask: Any = None, state: Any = None) -> Any:
+        """Chooses an action as a pool's worker would. Samples come from NumPy's global generator.
+
+        Args:
+            observation: One raw observation, or a batch of them with leading axes.
+            deterministic: Take the likeliest action, without sampling.
+            mask: For discrete actions, an array with 1 for each legal action and 0 for the others.
+            state: For a recurrent policy, the state that the last call returned. None starts an episode.
+
+        Returns:
+            An action that is ready for `env.step`, or a batch of them. A recurrent policy returns `(action, state)`.
+
+        Raises:
+            ValueError: The observation, the mask or the state has the wrong shape; or the head has not been in a
+                pool, and so doesn't know its spaces.
+            FloatingPointError: The network gave NaN, or ruled out every action.
+
+        Example:
+            >>> import gymnasium
+            >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
+            >>> nbr.RolloutPool("CartPole-v1", policy).close()  # A pool tells the head its spaces.
+            >>> env = gymnasium.make("CartPole-v1")
+            >>> observation, info = env.reset(seed=0)
+            >>> observation, reward, *rest = env.step(policy(observation, deterministic=True))
+        """
+        local = LocalHead.of(self)
+        return local.caller(*local.actor(self), observation, deterministic, mask, state)
+
+    def frozen(self) -> FrozenPolicy:
+        """Copies the head as it is now. Later training doesn't change the copy.
+
+        Returns:
+            A `FrozenPolicy`, which is called like the head but is faster and needs no TensorFlow.
+
+        Raises:
+            ValueError: LiteRT can't run the network, or the head doesn't know its spaces yet.
+            FloatingPointError: The weights hold NaN.
+        """
+        saved = snapshots.capture(self)
+        if saved.actor.graph is None:
+            raise ValueError(
+                f"LiteRT can't run the network, so it can't be frozen: {saved.actor.litert_fault}. The head itself "
+                "can still be called, and its save and load work."
+            )
+        return FrozenPolicy(saved)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file with the network's graph and weights, the critic, the normaliser, settings and spaces.
+
+        `nbr.load_policy` opens it anywhere, and `load` puts it back into a head. It holds no pickle, and all later
+        releases can read it.
+
+        Args:
+            path: The file to write, such as "policy.zip". After an error, it is as it was.
+
+        Raises:
+            ValueError: The head doesn't know its spaces yet.
+            FloatingPointError: The weights hold NaN.
+            OSError: The file can't be written.
+        """
+        saved = snapshots.capture(self)
+        policy_file.write(path, saved)
+        if saved.actor.graph is None:
+            warn(
+                f"LiteRT can't run the network: {saved.actor.litert_fault}. The file holds its weights for "
+                "policy.load, but nbr.load_policy can't open it."
+            )
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Puts a saved policy into this head, to train it further. After an error, the head is as it was.
+
+        The head gets the weights, `log_std` or its other setting, the normaliser's statistics, and the spaces if it
+        has none. If the file holds a default critic and the head has no critic, it gets that too.
+
+        Args:
+            path: A file that `save` wrote, from the same kind of head with networks of the same shape.
+
+        Raises:
+            ValueError: The file is damaged, of another kind or from a newer release; or it doesn't fit this head.
+
+        Example:
+            >>> trained = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
+            >>> with nbr.RolloutPool("CartPole-v1", trained):
+            ...     trained.save("cartpole.zip")
+            >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 2]))
+            >>> policy.load("cartpole.zip")
+            >>> bool((policy.get_flat() == trained.get_flat()).all())
+            True
+        """
+        snapshots.restore(self, policy_file.read(path), repr(os.fspath(path)))
+
+    def to_keras(self) -> Any:
+        """Makes a Keras model from raw observations to the likeliest action, for `model.export`.
+
+        Returns:
+            A model with its own copy of the weights, which normalises and clips as the workers do. It takes a batch,
+            nested like the observation space but without parts of no fixed shape. For a recurrent head, it maps
+            `[observations, state]` to `[actions, new_state]`.
+
+        Raises:
+            ValueError: The head doesn't know its spaces yet.
+        """
+        from nbrollout.policy import keras_export
+
+        return keras_export.to_keras(self)
 
     def value(self, observations: Any, state: Any = None) -> Any:
         """Runs the critic in TensorFlow, as the workers do for `extras["values"]`.
@@ -79,10 +194,6 @@ class Head:
         except KeyboardInterrupt:  # Finish first, so that the network isn't left with half of each set of weights.
             assign_flat(weights, vector)
             raise
-
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        """Makes the `Sampler` that workers are to run, with the head's settings as they are now."""
-        raise NotImplementedError
 
     def _built_weights(self) -> list[Any]:
         weights = engine_for(self.net).trainable_weights(self.net)
@@ -177,6 +288,8 @@ class Categorical(_StochasticHead):
         ((5, 2), (5, 2))
     """
 
+    _KIND, _SETTINGS = "Categorical", ("from_logits",)
+
     def __init__(
         self,
         net: Any,
@@ -190,9 +303,6 @@ class Categorical(_StochasticHead):
         if from_logits not in (None, True, False):
             raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
         self.from_logits = from_logits
-
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        return factory.categorical(self.from_logits)
 
 
 class _GaussianHead(_StochasticHead):
@@ -237,8 +347,7 @@ class Gaussian(_GaussianHead):
         (5, 2, 1)
     """
 
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        return factory.gaussian(self.log_std, squashed=False)
+    _KIND, _SETTINGS = "Gaussian", ("log_std",)
 
 
 class SquashedGaussian(_GaussianHead):
@@ -266,8 +375,7 @@ class SquashedGaussian(_GaussianHead):
         True
     """
 
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        return factory.gaussian(self.log_std, squashed=True)
+    _KIND, _SETTINGS = "SquashedGaussian", ("log_std",)
 
 
 class EpsilonGreedy(_StochasticHead):
@@ -293,15 +401,14 @@ class EpsilonGreedy(_StochasticHead):
         >>> policy.epsilon = 0.1  # The pool's next call would explore less.
     """
 
+    _KIND, _SETTINGS = "EpsilonGreedy", ("epsilon",)
+
     def __init__(
         self, net: Any, epsilon: float, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         self.epsilon = epsilon
         head_config.read_epsilon(epsilon)
-
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        return factory.epsilon_greedy(self.epsilon)
 
 
 class Deterministic(Head):
@@ -328,5 +435,4 @@ class Deterministic(Head):
         True
     """
 
-    def _sampler(self, factory: head_config.SamplerFactory) -> Sampler:
-        return factory.deterministic()
+    _KIND, _SETTINGS = "Deterministic", ()

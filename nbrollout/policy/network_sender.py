@@ -8,7 +8,7 @@ import numpy as np
 from nbrollout import serialization
 from nbrollout.errors import WarnOnce
 from nbrollout.policy.architectures import ArchitectureCache
-from nbrollout.policy.engines.base import Architecture
+from nbrollout.policy.engines.base import Architecture, has_same_bits
 from nbrollout.policy.engines.loaded_graph import WeightsUpdate
 from nbrollout.policy.receiver import ModelUpdate
 from nbrollout.spaces import FlatSpace
@@ -56,7 +56,7 @@ class NetworkSender:
         else:
             weights = tuple(architecture.read_weights(net))
             if latest:  # An unchanged weight keeps its old array, so that `since` can compare by identity.
-                weights = tuple(old if _has_same_bits(old, new) else new for old, new in zip(latest.weights, weights))
+                weights = tuple(old if has_same_bits(old, new) else new for old, new in zip(latest.weights, weights))
             version = NetworkVersion(architecture, weights)
             is_same = latest is not None and all(new is old for new, old in zip(weights, latest.weights))
         self._latest = latest if latest and is_same else version
@@ -77,9 +77,3 @@ class NetworkSender:
             self._warn_once(
                 f'{problem} Workers will run it in TensorFlow, which is slower; engine="tensorflow" says so up front.'
             )
-
-
-def _has_same_bits(old: np.ndarray, new: np.ndarray) -> bool:
-    """Unlike `==`, this finds NaN equal to itself. A trained weight nearly always differs within its first bytes."""
-    a, b = old.reshape(-1).view(np.uint8), new.reshape(-1).view(np.uint8)
-    return a[:4096].tobytes() == b[:4096].tobytes() and (len(a) <= 4096 or bool(np.array_equal(a, b)))

@@ -1,24 +1,25 @@
 """Takes versions of a pool's policy in the notebook, and works out what a worker needs to get the latest."""
 
+import dataclasses
 import itertools
-import math
 import pickle
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from nbrollout import serialization, validation
 from nbrollout.errors import WarnOnce
-from nbrollout.policy import heads, normalization
+from nbrollout.policy import head_config, heads, saved_spaces
 from nbrollout.policy.callables import Unbatched
-from nbrollout.policy.engines.base import Architecture, NetworkOutput
+from nbrollout.policy.engines.base import Architecture
 from nbrollout.policy.engines.registry import engine_for, is_bare_network
-from nbrollout.policy.head_config import HeadConfig, SamplerFactory, initial_state
+from nbrollout.policy.frozen import FrozenPolicy
+from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.network_sender import NetworkSender, NetworkVersion
 from nbrollout.policy.receiver import PolicyUpdate
+from nbrollout.policy.saved import SavedNetwork
 from nbrollout.spaces import FlatSpace, leaves_of
 
 _BATCHES_PER_CHECK = 64
@@ -88,7 +89,7 @@ class PolicySender:
         self._refuse_wrong_engine(policy)
         if isinstance(policy, heads.Head):
             return self._engine == "tensorflow"
-        return policy is not None and self._functions.snapshot(policy).needs_tensorflow
+        return not isinstance(policy, FrozenPolicy | None) and self._functions.snapshot(policy).needs_tensorflow
 
     def begin_converting(self, policy: Any) -> None:
         if isinstance(policy, heads.Head):
@@ -107,8 +108,8 @@ class PolicySender:
         settings, latest = self._latest or (b"", PolicyVersion(0, ""))
         parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function"))
         engines = set()
-        if isinstance(policy, heads.Head):
-            parts |= self._head(policy, observations, actions)
+        if isinstance(policy, heads.Head | FrozenPolicy):
+            parts |= (self._head if isinstance(policy, heads.Head) else self._frozen)(policy, observations, actions)  # type: ignore[arg-type]
             engines = {parts[role].architecture.engine for role in ("actor", "critic") if parts[role]}
         elif policy is not None:
             function = self._functions.snapshot(policy)
@@ -128,8 +129,10 @@ class PolicySender:
         is_due = self._batches.bit_count() == 1 or self._batches % _BATCHES_PER_CHECK == 0
         if not is_due or self._latest is None or (version := self._latest[1]).engine != "litert":
             return
+        if isinstance(self._net(), FrozenPolicy):  # There is no TensorFlow network to compare it with.
+            return
         assert version.config is not None
-        parts = [flat_space._part(observations, leaf, "observations") for leaf in flat_space.leaves]
+        parts = [flat_space.part(observations, leaf, "observations") for leaf in flat_space.leaves]
         parts += [] if version.config.state is None or state is None else leaves_of(state)
         rows = _rows_to_check(parts)
         for at, scaling in enumerate(version.config.scalings or ()):
@@ -139,39 +142,55 @@ class PolicySender:
                 sender.check_on(rows)
 
     def _refuse_wrong_engine(self, policy: Any) -> None:
-        is_head = isinstance(policy, heads.Head)
-        if is_head:
+        if isinstance(policy, heads.Head):
             engine_for(policy.net).check_choice(self._engine)
-        if self._engine == "litert" and policy is not None and not is_head:
+        if self._engine == "litert" and not isinstance(policy, heads.Head | FrozenPolicy | None):
             raise ValueError(
                 'engine="litert" runs networks, and this policy is a function. Leave engine out, or put the network '
                 "in a head such as nbr.Categorical(net)."
             )
 
     def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
-        state = initial_state(head.state)
-        net = head.net
-        actor = self._actor.snapshot(net, observations, state)
-        outputs = _without_state(actor.architecture, state)
-        names = actor.architecture.traced and actor.architecture.traced.names
-        if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
-            raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
-        factory = SamplerFactory(type(head).__name__, outputs, actions)
-        sampler = head._sampler(factory)
-        critic = None
+        state = head_config.initial_state(head.state)
+        actor, critic = self._actor.snapshot(head.net, observations, state), None
+        config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
         if head.critic is not None:
             critic = self._critic.snapshot(head.critic, observations, state)
-            if math.prod(shape := critic.architecture.outputs[0].shape) != 1:
-                raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
-        for text in factory.assumptions:
+            head_config.check_critic(critic.architecture)
+        for text in assumptions:
             self._warn_once(text)
+        head.observation_space, head.action_space = observations.space, actions.space
+        return self._parts(head.net, config, actor, critic)
+
+    def _frozen(self, policy: FrozenPolicy, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
+        if self._latest is not None and self._latest[1].config is not None and self._net() is policy:
+            return {role: getattr(self._latest[1], role) for role in ("config", "actor", "critic")}
+        saved = policy._saved
+        saved_spaces.check_fit(saved, observations.space, actions.space, "This policy", "the env")
+        actor, critic = _version_of(saved.actor), saved.critic and _version_of(saved.critic)
+        assert actor is not None
+        if self._engine not in ("auto", actor.architecture.engine):
+            raise ValueError(f'This FrozenPolicy can\'t run on engine="{self._engine}". Leave engine out.')
+        if saved.critic and not critic:
+            self._warn_once("LiteRT can't run this FrozenPolicy's critic, so its batches have no values.")
+        return self._parts(policy, dataclasses.replace(saved, action_space=actions.space).config(), actor, critic)
+
+    def _parts(self, net: Any, config: HeadConfig, actor: NetworkVersion, critic: Any) -> dict[str, Any]:
         if self._net() is not net:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
-        head.observation_space, head.action_space = observations.space, actions.space
-        reads_state = critic is not None and critic.architecture.reads_state
-        scalings = normalization.scalings(head.normalize, observations)
-        settings = HeadConfig(sampler, scalings, state, 0 if state is None else self._actor_id, reads_state)
-        return {"config": settings, "actor": actor, "critic": critic}
+        actor_id, reads_state = (
+            0 if config.state is None else self._actor_id,
+            bool(critic and critic.architecture.reads_state),
+        )
+        config = dataclasses.replace(config, actor_id=actor_id, critic_reads_state=reads_state)
+        return {"config": config, "actor": actor, "critic": critic}
+
+
+def _version_of(saved: SavedNetwork) -> NetworkVersion | None:
+    if saved.graph is None:
+        return None
+    architecture = Architecture(saved.graph.engine, saved.outputs, saved.graph, reads_state=saved.reads_state)
+    return NetworkVersion(architecture, tuple(saved.weights))
 
 
 def _rows_to_check(parts: list[np.ndarray]) -> list[np.ndarray]:
@@ -182,16 +201,3 @@ def _rows_to_check(parts: list[np.ndarray]) -> list[np.ndarray]:
         if part.dtype.kind == "f" and part.size:
             chosen |= {int(part.argmin()) // part[0].size, int(part.argmax()) // part[0].size}
     return [part[sorted(chosen)] for part in parts]
-
-
-def _without_state(architecture: Architecture, state: Any) -> list[NetworkOutput]:
-    outputs = list(architecture.outputs)
-    if state is None:
-        return outputs
-    shapes, given = [part.shape for part in leaves_of(state)], [output.shape for output in outputs]
-    if len(given) <= len(shapes) or list(map(math.prod, given[-len(shapes) :])) != list(map(math.prod, shapes)):
-        raise ValueError(
-            f"With state=, the network must return [output, new_state]. The state has shape {shapes}, and the "
-            f"network's outputs have {[(None, *shape) for shape in given]}."
-        )
-    return outputs[: -len(shapes)]

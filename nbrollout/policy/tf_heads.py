@@ -94,8 +94,7 @@ def value(head: Any, observations: Any, state: Any) -> Any:
     with tf.init_scope():
         architecture = _architecture(head, "critic", head.critic)
         _note_use(head, "critic")
-    if math.prod(shape := architecture.outputs[0].shape) != 1:
-        raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
+    head_config.check_critic(architecture)
     outputs, lead = _run(head, architecture, observations, state)
     return tf.reshape(outputs[0], lead)
 
@@ -108,9 +107,8 @@ def reads_log_std(head: Any) -> bool:
 def _architecture_and_sampler(head: Any) -> tuple[Architecture, samplers.Sampler]:
     architecture = _architecture(head, "network", head.net)
     outputs = architecture.outputs[: len(architecture.outputs) - len(_state_shapes(head))]
-    return architecture, head._sampler(
-        head_config.SamplerFactory(type(head).__name__, outputs, FlatSpace(head.action_space))
-    )
+    factory = head_config.SamplerFactory(type(head).__name__, outputs, FlatSpace(head.action_space))
+    return architecture, factory.make(head._KIND, head_config.read_settings(head))
 
 
 def _architecture(head: Any, role: str, net: Any) -> Architecture:
@@ -118,15 +116,11 @@ def _architecture(head: Any, role: str, net: Any) -> Architecture:
         raise TypeError(
             f"The {role} is a {type(net).__name__}, which TensorFlow can't differentiate. Use a Keras model."
         )
-    if head.observation_space is None or head.action_space is None:
-        raise ValueError(
-            "This head doesn't know its spaces yet. Make a pool with it first, or set its observation_space and "
-            "action_space."
-        )
+    observation_space, _ = head_config.spaces_of(head)
     caches = _networks.setdefault(head, {})
     if role not in caches:
         caches[role] = ArchitectureCache(is_critic=role == "critic", choice="tensorflow")
-    return caches[role].get(net, FlatSpace(head.observation_space), head_config.initial_state(head.state))
+    return caches[role].get(net, FlatSpace(observation_space), head_config.initial_state(head.state))
 
 
 def _state_shapes(head: Any) -> list[tuple[int, ...]]:
@@ -138,7 +132,7 @@ def _run(head: Any, architecture: Architecture, observations: Any, state: Any) -
     """The network's outputs with one leading axis, and the sizes of the observations' leading axes."""
     flat_space, feeds = FlatSpace(head.observation_space), architecture.traced.signature.feeds
     given = {
-        at: (flat_space._part(observations, leaf, "observations"), leaf.shape, leaf.name("observations"))
+        at: (flat_space.part(observations, leaf, "observations"), leaf.shape, leaf.name("observations"))
         for at, leaf in enumerate(flat_space.leaves)
         if any(feed.source == at for feed in feeds)
     }

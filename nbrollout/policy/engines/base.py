@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -60,9 +60,18 @@ class NetworkOutput:
 class CompiledGraph(Protocol):
     """A network's arithmetic without its weights. It is made in the notebook and sent to each worker once."""
 
+    engine: ClassVar[str]
+    """What `pool.engine` reports while it runs."""
+
     def load(self, weights: Sequence[np.ndarray]) -> Network: ...
 
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser: ...
+
+    def frozen(self, weights: Sequence[np.ndarray]) -> "CompiledGraph":
+        """The graph for these weights alone. Its `load` is given all of the network's weights, in their own order."""
+
+    def to_record(self) -> dict[str, Any]:
+        """A frozen graph as plain data, from which `registry.graph_from_record` makes it again."""
 
 
 class LoadedNetwork(Protocol):
@@ -134,6 +143,9 @@ class Engine(Protocol):
     def trainable_weights(self, net: Any) -> list[Any]:
         """The arrays or variables themselves, in the order of a flat vector."""
 
+    def named_weights(self, net: Any) -> list[tuple[str, Any]]:
+        """All of the arrays or variables that a saved network must keep, in an order that freezing doesn't change."""
+
     def structure(self, net: Any) -> Any:
         """A value that stays equal for as long as the network need not be compiled again."""
 
@@ -146,7 +158,26 @@ class Engine(Protocol):
 def assign_flat(weights: Sequence[Any], vector: np.ndarray) -> None:
     """Cuts a flat vector up, and writes the parts into these arrays or variables."""
     for weight, part in zip(weights, np.split(vector, np.cumsum([math.prod(each.shape) for each in weights])[:-1])):
-        if isinstance(weight, np.ndarray):
-            weight[...] = part.reshape(weight.shape)
-        else:
-            weight.assign(part.reshape(weight.shape).astype(getattr(weight.dtype, "name", weight.dtype)))
+        assign(weight, part.reshape(weight.shape))
+
+
+def assign(weight: Any, value: np.ndarray) -> None:
+    """Overwrites an array or a variable."""
+    if isinstance(weight, np.ndarray):
+        weight[...] = value
+    else:
+        weight.assign(value.astype(getattr(weight.dtype, "name", weight.dtype)))
+
+
+def value_of(weight: Any) -> np.ndarray:
+    """A copy of an array's or a variable's numbers. NumPy's files have no bfloat16, so that is widened."""
+    value = np.array(weight.numpy() if hasattr(weight, "numpy") else weight)
+    return value.astype(np.float32) if value.dtype.kind == "V" else value
+
+
+def has_same_bits(old: np.ndarray, new: np.ndarray) -> bool:
+    """Unlike `==`, this finds NaN equal to itself. A trained weight nearly always differs within its first bytes."""
+    if np.may_share_memory(old, new):  # TensorFlow gives the same memory again until a variable changes.
+        return True
+    a, b = old.reshape(-1).view(np.uint8), new.reshape(-1).view(np.uint8)
+    return a[:4096].tobytes() == b[:4096].tobytes() and (len(a) <= 4096 or bool(np.array_equal(a, b)))

@@ -1,7 +1,7 @@
 """A worker's copy of a network that was sent as a `CompiledGraph` and its weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,9 +42,7 @@ class LoadedGraph:
     @property
     def network(self) -> Network:
         if self._network is None:
-            # On some CPUs, LiteRT's activations turn NaN into a number, so the output wouldn't show it.
-            if any(each.dtype.kind == "f" and np.isnan(each.max(initial=0)) for each in self._weights.values()):
-                raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
+            refuse_nan(self._weights.values())
             self._network = self._graph.load(list(self._weights.values()))
         return self._network
 
@@ -61,3 +59,9 @@ class LoadedGraph:
                 weights[index] = np.asarray(row[start : start + size], own.dtype).reshape(own.shape)
             start += size
         return weights
+
+
+def refuse_nan(weights: Iterable[np.ndarray]) -> None:
+    """On some CPUs, LiteRT's activations turn NaN into a number, so the network's output wouldn't show it."""
+    if any(each.dtype.kind == "f" and np.isnan(each.max(initial=0)) for each in weights):
+        raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")

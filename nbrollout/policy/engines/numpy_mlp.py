@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -91,6 +91,7 @@ class NumpyMLP:
 class MlpGraph:
     """The `CompiledGraph` of a `NumpyMLP` whose input has `width` numbers."""
 
+    engine: ClassVar[str] = "python"
     width: int
     activation: str
 
@@ -100,6 +101,16 @@ class MlpGraph:
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser:
         stacks = [np.stack([np.atleast_2d(each) for each in matching]) for matching in zip(*weights)]
         return lambda owners: self.load([stack[list(owners)] for stack in stacks])
+
+    def frozen(self, weights: Sequence[np.ndarray]) -> "MlpGraph":
+        return self
+
+    def to_record(self) -> dict[str, Any]:
+        return {"engine": "numpy", "width": self.width, "activation": self.activation}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "MlpGraph":
+        return cls(int(record["width"]), validation.choice("activation", record["activation"], ("tanh", "relu")))
 
     def _run(
         self, feed: NetworkInput, layers: list[tuple[np.ndarray, np.ndarray]], leaves: Sequence[np.ndarray]
@@ -129,6 +140,9 @@ class NumpyEngine:
 
     def trainable_weights(self, net: NumpyMLP) -> list[Any]:
         return net.weights
+
+    def named_weights(self, net: NumpyMLP) -> list[tuple[str, Any]]:
+        return [(f"layer_{at // 2}/{'bias' if at % 2 else 'kernel'}", each) for at, each in enumerate(net.weights)]
 
     def structure(self, net: NumpyMLP) -> Any:
         return [np.shape(weight) for weight in net.weights], net.activation

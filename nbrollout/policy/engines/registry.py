@@ -3,11 +3,13 @@
 import sys
 from typing import Any
 
-from nbrollout.policy.engines.base import Engine
-from nbrollout.policy.engines.numpy_mlp import NumpyEngine
+from nbrollout.policy.engines.base import CompiledGraph, Engine
+from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.numpy_mlp import MlpGraph, NumpyEngine
 from nbrollout.policy.engines.tensorflow.engine import TensorFlowEngine
 
 _ENGINES: tuple[Engine, ...] = (NumpyEngine(), TensorFlowEngine())
+_GRAPHS: dict[str, Any] = {"numpy": MlpGraph, "litert": LiteGraph}
 
 FOR_TORCH = (
     "To use PyTorch, make the policy a function from a NumPy batch of observations to NumPy actions, such as: "
@@ -26,6 +28,10 @@ def engine_for(net: Any, argument: str = "net") -> Engine:
         f"{argument} must be a Keras model, a tf.Module with __call__, or an nbr.NumpyMLP; not {net!r:.80}. "
         "A function that chooses actions itself needs no head: pass it as the policy."
     )
+
+
+def graph_from_record(record: dict[str, Any]) -> CompiledGraph:
+    return _GRAPHS[record["engine"]].from_record(record)
 
 
 def is_bare_network(policy: Any) -> bool:

@@ -1,13 +1,15 @@
 """Runs a converted network in LiteRT, in a worker that need not have imported TensorFlow."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from nbrollout.archive import check_fits_in_memory
 from nbrollout.policy.engines.base import Network, NetworkChooser, NetworkInput, by_rows
 
 ALIGNMENT = 64
@@ -28,6 +30,7 @@ class LiteGraph:
     `header` is the stepping graph's file up to its constants, which `load` appends. `prepare` is the preparing graph.
     """
 
+    engine: ClassVar[str] = "litert"
     feeds: tuple[NetworkInput, ...]
     header: bytes = field(repr=False)
     constants: tuple[Constant, ...]
@@ -48,14 +51,35 @@ class LiteGraph:
 
         return choose
 
+    def frozen(self, weights: Sequence[np.ndarray]) -> "LiteGraph":
+        """A graph whose `header` is a whole `.tflite` file, with the weights in it."""
+        return LiteGraph(self.feeds, self._model(weights), (), None, self.by_rows)
+
+    def to_record(self) -> dict[str, Any]:
+        model, inputs = np.frombuffer(self.header, np.uint8), [feed._asdict() for feed in self.feeds]
+        return {"engine": "litert", "model": model, "inputs": inputs, "by_rows": self.by_rows}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "LiteGraph":
+        feeds = [NetworkInput(int(e["source"]), tuple(map(int, e["shape"])), str(e["dtype"])) for e in record["inputs"]]
+        graph = cls(tuple(feeds), record["model"].tobytes(), (), None, bool(record["by_rows"]))
+        interpreter = graph._runner(()).interpreter
+        subgraphs = range(interpreter._interpreter.NumSubgraphs())
+        shapes = [tensor["shape"].tolist() for at in subgraphs for tensor in interpreter.get_tensor_details(at)]
+        check_fits_in_memory(4 * sum(math.prod(map(abs, shape)) for shape in shapes), "its graph's tensors")
+        return graph
+
     def _runner(self, weights: Sequence[np.ndarray]) -> "_Runner":
+        return _Runner(self._model(weights), self.feeds)
+
+    def _model(self, weights: Sequence[np.ndarray]) -> bytes:
         arrays = [*weights, *self._prepared(weights)]
         chunks: list[Any] = [self.header]
         for source, is_transposed in self.constants:
             array = np.ascontiguousarray(arrays[source].T if is_transposed else arrays[source])
             chunks += [array.data, bytes(-array.nbytes % ALIGNMENT)]
         # The kernels may read a little past a constant's end.
-        return _Runner(b"".join([*chunks, bytes(ALIGNMENT)]), self.feeds)
+        return b"".join([*chunks, bytes(ALIGNMENT)])
 
     def _prepared(self, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self.prepare is None:

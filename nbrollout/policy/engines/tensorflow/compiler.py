@@ -77,9 +77,7 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
 
 def _samples(use: NetworkUse) -> list[np.ndarray]:
     """Ordinary inputs for the network: each part of the observation, then of the state."""
-    # A Box may use the largest float for "unbounded", and its samples would then overflow any network.
-    drawn = use.observations.samples(_SAMPLE_ROWS)
-    samples = [np.where(np.abs(part) > 1e4, np.sin(part), part) if part.dtype.kind == "f" else part for part in drawn]
+    samples = use.observations.moderate_samples(_SAMPLE_ROWS)
     rng, parts = np.random.default_rng(0), [] if use.state is None else leaves_of(use.state)
     return samples + [rng.uniform(-1, 1, (_SAMPLE_ROWS, *part.shape)).astype("f4") for part in parts]
 

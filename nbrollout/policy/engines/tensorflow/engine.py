@@ -18,6 +18,7 @@ class TensorFlowEngine:
     is_differentiable = True
     worker_imports: tuple[str, ...] = ("ai_edge_litert.interpreter",)
     trainable_weights = staticmethod(networks.trainable_weights)
+    named_weights = staticmethod(networks.named_weights)
     structure = staticmethod(serialization.fingerprint)
 
     def accepts(self, net: Any) -> bool:

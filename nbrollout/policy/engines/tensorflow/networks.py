@@ -48,5 +48,22 @@ def trainable_weights(net: Any) -> list[Any]:
     return list({id(each): each for each in [*net.trainable_variables, *inside]}.values())
 
 
+def named_weights(net: Any) -> list[tuple[str, Any]]:
+    """Empty for a bare `tf.function`, whose variables only a trace can find."""
+    if is_keras_layer(net):
+        # `net.weights` would move a weight toward the end when it is frozen.
+        layers, tf_variable = keras_layers(net), getattr(sys.modules.get("tensorflow"), "Variable", ())
+        own = [each for layer in layers for each in (*layer._trainable_variables, *layer._non_trainable_variables)]
+        # Keras doesn't list a plain `tf.Variable` that a layer holds, but the layer's output may depend on it.
+        plain = [pair for layer in layers for pair in vars(layer).items() if isinstance(pair[1], tf_variable)]
+        named = [*((each.path, each) for each in own), *plain]
+    elif hasattr(net, "_flatten"):
+        named = [(each.name, each) for each in net.variables]
+        named += [pair for layer in _layers_of_module(net) for pair in named_weights(layer)]
+    else:
+        return []
+    return list({id(each): (name, each) for name, each in named}.values())
+
+
 def _layers_of_module(module: Any) -> list[Any]:
     return list(module._flatten(predicate=is_keras_layer))

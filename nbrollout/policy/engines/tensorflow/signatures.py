@@ -55,7 +55,7 @@ def signatures(
         yield _matched(inputs, name, flat_space, state_shapes, state_is_optional)
         return
     positions = iter(range(len(fixed) + len(state_shapes)))
-    alone = _without_none(flat_space.nest([None if leaf.is_ragged else next(positions) for leaf in flat_space.leaves]))
+    alone = without_none(flat_space.nest([None if leaf.is_ragged else next(positions) for leaf in flat_space.leaves]))
     with_state = None if state is None else [alone, map_nested(lambda _: next(positions), state)]
     native = [flat_space.leaves[at].dtype for at in fixed]
     likely = [np.dtype("f4") if each.kind in "fb" or each.itemsize == 1 else each for each in native]
@@ -69,11 +69,11 @@ def signatures(
             yield Signature(argument, tuple(feeds))
 
 
-def _without_none(nested: Any) -> Any:
+def without_none(nested: Any) -> Any:
     """Drops the parts that are None from dicts. Tuples keep theirs, so that the other parts keep their positions."""
     if isinstance(nested, dict):
-        return {key: _without_none(part) for key, part in nested.items() if part is not None}
-    return tuple(map(_without_none, nested)) if isinstance(nested, tuple) else nested
+        return {key: without_none(part) for key, part in nested.items() if part is not None}
+    return tuple(map(without_none, nested)) if isinstance(nested, tuple) else nested
 
 
 def _no_fixed_shape(name: str, leaf: Leaf) -> ValueError:
