@@ -122,7 +122,8 @@ def cma_es(
     if run.state.setdefault("diagonal", diagonal) != diagonal:
         raise ValueError(f"The run to go on with has diagonal={not diagonal}. Pass the same.")
     search = _SEARCH + (_DIAGONAL_COVARIANCE if diagonal else _FULL_COVARIANCE)
-    strategy.adapt_sigma.initialize(strategy)
+    if "mean" in run.state:  # A strategy finishes setting itself up in its first generation, so it gets a mock one.
+        strategy.tell(strategy.ask(), list(range(population)))
     for name in run.state.keys() & search:
         *path, attribute = name.split(".")
         setattr(functools.reduce(getattr, path, strategy), attribute, run.state[name])

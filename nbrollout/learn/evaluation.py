@@ -10,7 +10,7 @@ from nbrollout.policy import snapshots
 from nbrollout.policy.frozen import FrozenPolicy
 
 SEED = 2_000_000_011
-"""All runs are evaluated on the same episodes, so that they can be compared. Nobody picks this seed for a final test."""
+"""All runs meet the same episodes, so that they can be compared. A user's own test is unlikely to meet them."""
 _MIN_STEP_LIMIT = 10_000
 
 

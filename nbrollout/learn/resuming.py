@@ -79,7 +79,7 @@ def _state_of(resume: Any) -> RunState | None:
 
 
 def _variables(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, np.ndarray) or hasattr(thing, "assign"):
+    if isinstance(thing, np.ndarray) or (hasattr(thing, "assign") and hasattr(thing, "shape")):
         yield name, thing
     elif isinstance(thing, list | tuple | Mapping):
         for key, part in thing.items() if isinstance(thing, Mapping) else enumerate(thing):

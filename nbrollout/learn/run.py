@@ -126,7 +126,7 @@ class Run:
 
     def _go_on_from(self, earlier: RunState) -> None:
         self.history._rows, self.state = [dict(row) for row in earlier.rows], earlier.state
-        self.history.best = earlier.best and FrozenPolicy(earlier.best)
+        self.history.best = None if earlier.best is None else FrozenPolicy(earlier.best)
         last = earlier.rows[-1] if earlier.rows else {}
         self.done, self._episodes = earlier.done, int(last.get("episodes", 0))
         self._seconds_before = last.get("seconds", 0.0)
@@ -312,7 +312,7 @@ class Run:
             recent_returns=list(self._recent),
             longest_episode=self._evaluator.longest_episode,
             policy=policy,
-            best=history.best and history.best._saved,
+            best=None if history.best is None else history.best._saved,
             variables=variables,
             state=self.state,
         )

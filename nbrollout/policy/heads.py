@@ -135,7 +135,7 @@ class Head:
         Returns:
             A model with its own copy of the weights, which normalises and clips as the workers do. It takes a batch,
             nested like the observation space but without parts of no fixed shape. For a recurrent head, it maps
-            `[observations, state]` to `[actions, new_state]`.
+            `[observations, *state]` to `[actions, *new_state]`, with an entry for each part of the state.
 
         Raises:
             ValueError: The head doesn't know its spaces yet.

@@ -44,10 +44,8 @@ def to_keras(head: Any) -> Any:
     if config.state is None:
         return keras.Model(observation, action, name="policy")
     after = [_reshaped(new, old.shape[1:]) for new, old in zip(outputs[count:], state)]
-    before, after = (
-        map_nested(lambda _, parts=parts: next(parts), config.state) for parts in map(iter, (state, after))
-    )
-    return keras.Model([observation, before], [action, after], name="policy")
+    # An exported model can't have nested outputs.
+    return keras.Model([observation, *state], [*leaves_of(action), *after], name="policy")
 
 
 class _TracedNetwork(keras.layers.Layer):
@@ -75,7 +73,7 @@ def _network_outputs(net: Any, architecture: Architecture, sources: list[Any]) -
     if hasattr(net, "_inputs_struct") or getattr(net, "_functional", None) is not None:
         return leaves_of(net(map_nested(tensors.__getitem__, signature.argument), training=False))
     traced = tracing.trace(net, signature, "The network", for_cpu=True)
-    return leaves_of(_TracedNetwork(net, traced.inline, traced.function.variables)(tensors))
+    return leaves_of(_TracedNetwork(net, traced.function, traced.function.variables)(tensors))
 
 
 def _reshaped(x: Any, shape: Sequence[int]) -> Any:
@@ -107,7 +105,9 @@ def _likeliest(sampler: samplers.Sampler, output: Any) -> list[Any]:
 
 
 def _best(scores: Any, choices: samplers.Choices) -> Any:
-    best = ops.stack([ops.argmax(scores[:, span], 1) for span in choices.spans], 1)
+    # Keras's argmax of floats uses an operation that LiteRT lacks, and its argmax of integers doesn't.
+    is_best = [ops.equal(scores[:, span], ops.max(scores[:, span], 1, keepdims=True)) for span in choices.spans]
+    best = ops.stack([ops.argmax(ops.cast(each, "int32"), 1) for each in is_best], 1)
     return best if choices.start is None else ops.add(best, choices.start.ravel().astype(np.int32))
 
 

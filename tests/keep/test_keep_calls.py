@@ -99,13 +99,14 @@ def test_keras_exports_the_likeliest_action(name, tmp_path):
     observations = row(episode.observations, slice(-1))
     if name == "nested":
         del observations["mission"]
-    for run in (model, tf.saved_model.load(tmp_path / "exported").serve):
+    exported = tf.saved_model.load(tmp_path / "exported")
+    for run in (model, exported.serve):
         if name != "recurrent":
             assert_close(run(observations), actions)
             continue
         state = [np.ones((1, 6), "f4"), np.zeros((1, 6), "f4")]
         for t in range(len(episode)):
-            action, state = run([observations[t : t + 1], state])
+            action, *state = run([observations[t : t + 1], *map(np.asarray, state)])
             assert action[0] == actions[t]
 
 

@@ -1,26 +1,21 @@
 """Converts a traced network to LiteRT in the notebook. Its variables become inputs, so weights need no new graph."""
 
 import contextlib
-import io
 import logging
-import os
 import re
-import sys
-import threading
 import warnings
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from nbrollout.platform import interrupts
-from nbrollout.policy.engines.litert import rewrites
+from nbrollout.policy.engines.litert import quiet, rewrites
 from nbrollout.policy.engines.litert.runner import LiteGraph
 from nbrollout.policy.engines.tensorflow import tracing
 
 _MAX_CACHED = 32
 _HARMLESS_STATE = {"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"}
 
-_lock = threading.RLock()
 _cache: dict[bytes, LiteGraph | str] = {}
 
 
@@ -31,7 +26,7 @@ class Unconvertible(Exception):
 def converted(traced: tracing.Traced) -> LiteGraph:
     """The network's graph, from a cache if one of the same structure was converted before."""
     key = tracing.digest(traced)
-    with _lock:
+    with quiet.lock:
         if key not in _cache:
             while len(_cache) >= _MAX_CACHED:
                 del _cache[next(iter(_cache))]
@@ -117,17 +112,10 @@ def precision_reason(traced: tracing.Traced) -> str | None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hides what the converter and LiteRT write to standard error, which a notebook would show in the cell."""
-    with _lock, contextlib.ExitStack() as undo:
+    """Hides the logs and warnings of TensorFlow's converter and of LiteRT."""
+    with quiet.without_native_stderr(), contextlib.ExitStack() as undo:
         for logger in (logging.getLogger("absl"), tf.get_logger()):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         undo.enter_context(warnings.catch_warnings(action="ignore"))
-        with contextlib.suppress(OSError, ValueError, AttributeError, io.UnsupportedOperation):
-            sys.stderr.flush()
-            saved = os.dup(2)
-            undo.callback(os.close, saved)
-            undo.callback(os.dup2, saved, 2)
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
         yield

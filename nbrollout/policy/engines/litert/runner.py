@@ -1,5 +1,6 @@
 """Runs a converted network in LiteRT, in a worker that need not have imported TensorFlow."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from nbrollout.archive import check_fits_in_memory
 from nbrollout.policy.engines.base import Network, NetworkChooser, NetworkInput, by_rows
+from nbrollout.policy.engines.litert.quiet import without_native_stderr
 
 ALIGNMENT = 64
 
@@ -104,6 +106,8 @@ def _indices(interpreter: Any) -> tuple[list[int], list[int]]:
 class _Runner:
     """One loaded graph. It calls LiteRT's native interpreter, as the Python wrapper costs as much as a small net."""
 
+    has_announced = False
+
     def __init__(self, model: bytes, feeds: tuple[NetworkInput, ...]) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
@@ -125,7 +129,10 @@ class _Runner:
         if count != self._count:
             for index, feed in self.inputs:
                 self.interpreter.resize_tensor_input(index, [count, *feed.shape])
-            self.interpreter.allocate_tensors()
+            # The first interpreter of a process announces its CPU kernels.
+            with contextlib.nullcontext() if _Runner.has_announced else without_native_stderr():
+                self.interpreter.allocate_tensors()
+            _Runner.has_announced = True
             self._count = count
 
 

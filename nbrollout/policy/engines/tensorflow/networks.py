@@ -52,11 +52,11 @@ def named_weights(net: Any) -> list[tuple[str, Any]]:
     """Empty for a bare `tf.function`, whose variables only a trace can find."""
     if is_keras_layer(net):
         # `net.weights` would move a weight toward the end when it is frozen.
-        layers, tf_variable = keras_layers(net), getattr(sys.modules.get("tensorflow"), "Variable", ())
-        own = [each for layer in layers for each in (*layer._trainable_variables, *layer._non_trainable_variables)]
+        named = [(each.path, each) for each in (*net._trainable_variables, *net._non_trainable_variables)]
         # Keras doesn't list a plain `tf.Variable` that a layer holds, but the layer's output may depend on it.
-        plain = [pair for layer in layers for pair in vars(layer).items() if isinstance(pair[1], tf_variable)]
-        named = [*((each.path, each) for each in own), *plain]
+        tf_variable = getattr(sys.modules.get("tensorflow"), "Variable", ())
+        named += [(name, each) for name, each in vars(net).items() if isinstance(each, tf_variable)]
+        named += [pair for layer in net._flatten_layers(False, recursive=False) for pair in named_weights(layer)]
     elif hasattr(net, "_flatten"):
         named = [(each.name, each) for each in net.variables]
         named += [pair for layer in _layers_of_module(net) for pair in named_weights(layer)]

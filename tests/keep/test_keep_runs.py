@@ -1,0 +1,263 @@
+"""`resume=`, `checkpoint=`, `eval_every=` and `tensorboard=`."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kept_policies import CASES, dense, pool_for, unconvertible_network
+from samples import record
+
+import nbrollout as nbr
+from nbrollout import learn
+from nbrollout.learn import checkpoints, evaluation
+
+SEARCH = {"generations": 6, "population": 12, "elite_fraction": 0.3, "episodes": 1, "max_steps": 10}
+GRADIENTS = {"total_steps": 6 * 64, "batch_size": 64, "minibatch_size": 32}
+LEARNERS = {
+    "cem": (learn.cem, SEARCH),
+    "cma_es": (learn.cma_es, SEARCH),
+    "cma_es-diagonal": (learn.cma_es, SEARCH | {"diagonal": True}),
+    "ppo": (learn.ppo, GRADIENTS),
+    "sac": (learn.sac, GRADIENTS | {"learning_starts": 0}),
+    "sac-full-buffer": (learn.sac, GRADIENTS | {"learning_starts": 0, "buffer_size": 100}),
+}
+NAMES = [name if name == "cem" else pytest.param(name, marks=pytest.mark.slow) for name in LEARNERS]
+
+
+def pendulum(name="cem", *, seed=0, hidden=4):
+    net = nbr.NumpyMLP([3, hidden, 1], seed)
+    if name.startswith(("ppo", "sac")):
+        weights, net = net.get_weights(), dense(1, hidden=hidden)
+        net.set_weights(weights)
+    policy = nbr.SquashedGaussian(net, normalize=nbr.RunningNorm())
+    return nbr.RolloutPool("Pendulum-v1", policy, num_envs=4, seed=seed, backend="inline")
+
+
+def train(name, pool, **options):
+    if "cma" in name:
+        pytest.importorskip("cma")
+    learner, settings = LEARNERS[name]
+    return learner(pool, progress=False, **settings | options)
+
+
+def stop_after(rows):
+    return lambda history: len(history) == rows
+
+
+def figures(history):
+    return np.array([history[name] for name in history.columns if name != "seconds"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_resumed_run_is_the_whole_run(name):
+    every = 2 if name[0] == "c" else 128
+    with pendulum(name) as pool, pendulum(name) as other:
+        whole = train(name, pool, eval_every=every, eval_episodes=1)
+        first = train(name, other, eval_every=every, eval_episodes=1, callback=stop_after(3))
+        before = pickle.dumps(first)
+        both = train(name, other, eval_every=every, eval_episodes=1, resume=first)
+        assert len(first) == 3 and len(both) == 6 and both.ending == "finished" and pickle.dumps(first) == before
+        np.testing.assert_allclose(figures(both), figures(whole), rtol=1e-4)
+        np.testing.assert_allclose(other.policy.get_flat(), pool.policy.get_flat(), rtol=1e-4, atol=1e-6)
+        assert (np.diff(both["seconds"]) > 0).all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_checkpoint_gives_a_new_policy_what_a_history_would(name, tmp_path, capsys):
+    with pendulum(name) as pool, pendulum(name, seed=1) as fresh:
+        first = train(name, pool, checkpoint=tmp_path, callback=stop_after(3))
+        from_disk = train(name, fresh, checkpoint=tmp_path)
+        assert f"goes on from the checkpoint in {str(tmp_path)!r}" in capsys.readouterr().err
+        assert fresh.seed != 1
+        pool.reset(seed=fresh.seed)
+        from_memory = train(name, pool, resume=pickle.loads(pickle.dumps(first)))
+        np.testing.assert_allclose(figures(from_disk), figures(from_memory), rtol=1e-4)
+        assert len(from_disk) == 6 and os.listdir(tmp_path) == ["checkpoint.zip"]
+    with pendulum(name, seed=2) as last:
+        assert list(train(name, last, checkpoint=str(tmp_path))["seconds"]) == list(from_disk["seconds"])
+        assert (last.policy.get_flat() == fresh.policy.get_flat()).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "after", "kept"), [(1000, 1000, 256), (100, 1000, 164), (1000, 70, 70), (100, 70, 70)]
+)
+def test_sac_keeps_the_latest_transitions_when_its_buffer_changes_size(before, after, kept):
+    with pendulum("sac") as pool, pendulum("sac") as other:
+        first = train("sac", pool, total_steps=192, learning_starts=9999, buffer_size=before)
+        both = train("sac", pool, total_steps=256, learning_starts=9999, buffer_size=after, resume=first)
+        everything = train("sac", other, total_steps=256, learning_starts=9999)._state.state["buffer"]["rewards"]
+    assert sorted(both._state.state["buffer"]["rewards"]) == sorted(everything[-kept:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", record.LEARNERS)
+def test_checkpoints_of_format_1_still_resume(name, tmp_path):
+    if "cma" in name:
+        pytest.importorskip("cma")
+    sample = Path(record.__file__).with_name(f"checkpoint_1_{name}.zip")
+    shutil.copy(sample, tmp_path / "checkpoint.zip")
+    old = record.train(name, 2, tmp_path)
+    assert (tmp_path / "checkpoint.zip").read_bytes() == sample.read_bytes() and (old.best is not None) == (
+        name == "cem"
+    )
+    new = record.train(name, 3, tmp_path)
+    assert len(new) == 3 and list(new["seconds"][:2]) == list(old["seconds"])
+
+
+def test_what_does_not_fit_is_refused_and_left_alone(tmp_path):
+    with pendulum() as pool, pendulum(hidden=5) as wider:
+        other_run = train("cem", pool, generations=1)
+        history = train("cem", pool, generations=2, seed=1, checkpoint=tmp_path)
+        before, weights = (tmp_path / "checkpoint.zip").read_bytes(), wider.policy.get_flat()
+        for source in ({"checkpoint": tmp_path}, {"resume": history}):
+            with pytest.raises(ValueError, match="is from 'cem', so mine can't go on"):
+                learn.Run("mine", pool, total=5, **source)
+            with pytest.raises(ValueError, match=r"Weight 0 of the network.*\(3, 5\).*\(3, 4\)"):
+                train("cem", wider, **source)
+        for options, text in [
+            ({"checkpoint": tmp_path, "seed": 2}, "a folder of its own"),
+            ({"checkpoint": tmp_path, "resume": other_run}, "another run than resume="),
+            ({"checkpoint": tmp_path / "checkpoint.zip"}, "it is a file"),
+            ({"checkpoint": True}, "must be a folder"),
+            ({"tensorboard": tmp_path / "checkpoint.zip"}, "it is a file"),
+            ({"resume": str(tmp_path)}, "A folder is checkpoint="),
+            ({"eval_every": 0}, "eval_every must be at least 1"),
+        ]:
+            with pytest.raises((ValueError, TypeError), match=text):
+                train("cem", pool, **options)
+        assert (tmp_path / "checkpoint.zip").read_bytes() == before and (wider.policy.get_flat() == weights).all()
+        with pytest.warns(nbr.WorkerWarning, match="Raise the total"):
+            assert len(train("cem", pool, generations=2, resume=history)) == 2
+        assert len(train("cem", pool, generations=3, resume=history, checkpoint=tmp_path)) == 3
+        with pytest.warns(nbr.WorkerWarning, match="not those with which the resumed run ended"):
+            train("cem", pool, generations=3, resume=history)
+        (tmp_path / "checkpoint.zip").write_bytes(before[:-100])
+        with pytest.raises(ValueError, match="damaged or was cut short"):
+            train("cem", pool, checkpoint=tmp_path)
+        assert (tmp_path / "checkpoint.zip").read_bytes() == before[:-100]
+
+
+def count_visits(pool, total, *, on_row=lambda run: None, **options):
+    """A user's own learner."""
+    run, visits = learn.Run("count", pool, total=total, progress=False, **options), np.zeros(2)
+    run.keep(visits=visits)
+    draws = run.state.setdefault("draws", [])
+    with run:
+        while run.going:
+            batch = run.collect(8)
+            visits += 1
+            draws.append(run.rng.random())
+            run.record(batch, visits=visits[0], draws=sum(draws))
+            on_row(run)
+    return run.history
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_user_s_learner_is_saved_at_any_ending(ending, tmp_path):
+    def fail(run):
+        if run.done == 16:
+            raise ending
+
+    with pendulum() as pool:
+        try:
+            count_visits(pool, 40, seed=0, checkpoint=tmp_path, on_row=fail)
+        except ZeroDivisionError as error:
+            assert len(count_visits(pool, 24, resume=error.history)) == 3
+        rows = []
+        resumed = count_visits(pool, 40, seed=0, checkpoint=tmp_path, on_row=rows.append)
+    assert len(rows) == 3 and list(resumed["visits"]) == [1, 2, 3, 4, 5]
+    assert list(resumed["draws"]) == list(np.cumsum(np.random.default_rng(0).random(5)))
+
+
+def test_a_failed_save_or_nan_keeps_the_checkpoint_before(tmp_path, monkeypatch):
+    def full(*args, **options):
+        raise OSError(28, "No space left on device")
+
+    def spoil(run):
+        pool.policy.net.weights[0][0] = np.nan
+
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    with pendulum() as pool:
+        count_visits(pool, 8, checkpoint=tmp_path)
+        before = (tmp_path / "checkpoint.zip").read_bytes()
+        with monkeypatch.context() as patch, pytest.warns(nbr.WorkerWarning, match="No space left") as warned:
+            patch.setattr(np.lib.format, "write_array", full)
+            assert count_visits(pool, 40, checkpoint=tmp_path).ending == "finished"
+        assert len(warned) == 1
+        spoilt = count_visits(pool, 16, checkpoint=tmp_path, on_row=spoil)
+        with pytest.raises(ValueError, match="NaN in the weights"):
+            count_visits(pool, 24, resume=spoilt)
+    assert (tmp_path / "checkpoint.zip").read_bytes() == before and len(os.listdir(tmp_path)) == 1
+
+
+def test_what_cannot_be_kept_is_refused_at_once(tmp_path):
+    with pendulum() as pool:
+        run = learn.Run("mine", pool, total=10**9, checkpoint=tmp_path, progress=False)
+        with pytest.raises(TypeError, match=r"count is 3.*run\.state"):
+            run.keep(count=3)
+        run.state["seen"] = {1, 2}
+        with pytest.raises(TypeError, match=r"run\.state holds a set"):
+            run.record(run.collect(4))
+
+
+def test_evaluation_scores_fixed_episodes_keeps_the_best_and_changes_no_training():
+    scores = []
+
+    def score(history):
+        scores.append(pool.episodes(3, seed=evaluation.SEED, deterministic=True, max_steps=10).returns.mean())
+
+    with pendulum() as pool, pendulum() as other:
+        history = train("cem", pool, eval_every=np.int64(2), eval_episodes=3, callback=score)
+        plain = train("cem", other)
+        np.testing.assert_allclose(history["eval_return"], np.where(np.arange(6) % 2, scores, np.nan))
+        assert list(history["mean_return"]) == list(plain["mean_return"]) and plain.best is None
+
+        def worsen(run):
+            pool.policy.set_flat(np.ones(21) * run.done)
+
+        history = count_visits(pool, 48, eval_every=8, eval_episodes=3, on_row=worsen)
+        assert history["eval_return"][-1] < history["eval_return"].max()
+        pool.policy = history.best
+        best = pool.episodes(3, seed=evaluation.SEED, deterministic=True).returns.mean()
+        assert best == pytest.approx(history["eval_return"].max())
+
+
+def test_evaluation_ends_in_an_env_without_a_time_limit():
+    net = nbr.NumpyMLP([1, 4])
+    net.set_weights([np.zeros((1, 4)), [1, 0, 0, 0]])
+    with nbr.RolloutPool("CliffWalking-v1", nbr.Categorical(net), num_envs=1, backend="inline") as pool:
+        assert count_visits(pool, 8, eval_every=8, eval_episodes=1)[-1]["eval_return"] == -10_000
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:LiteRT can't run the network")
+@pytest.mark.parametrize("name", ["recurrent", "nested", "subclassed", "unconvertible"])
+def test_every_kind_of_policy_is_evaluated_and_checkpointed(name, tmp_path, recwarn):
+    make = CASES[name][2] if name in CASES else lambda: nbr.Categorical(unconvertible_network())
+    options = {"population": 4, "episodes": 1, "eval_every": 1, "checkpoint": tmp_path, "progress": False}
+    weights = []
+    for _ in range(2):
+        with pool_for(name if name in CASES else "numpy", make()) as pool:
+            history = learn.cem(pool, generations=1, **options)
+            weights.append(pool.policy.get_flat())
+    assert (weights[0] == weights[1]).all() and history[0]["eval_return"] == 5
+    assert (history.best is None) == (name not in CASES) == any("best stays None" in str(w.message) for w in recwarn)
+
+
+@pytest.mark.slow
+def test_tensorboard_reads_every_column(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    import tensorflow as tf
+
+    with pendulum() as pool:
+        first = train("cem", pool, generations=2, eval_every=2, tensorboard=tmp_path / "logs")
+        history = train("cem", pool, generations=4, eval_every=2, tensorboard=str(tmp_path / "logs"), resume=first)
+    logs = reader.EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert set(logs.PluginTagToContent("scalars")) == set(history.columns)
+    for name in history.columns:
+        logged = {event.step: float(tf.make_ndarray(event.tensor_proto)) for event in logs.Tensors(name)}
+        assert logged == pytest.approx({row["generations"]: row[name] for row in history if name in row})
