@@ -90,12 +90,16 @@ class CollectScheduler:
             pending = ask()
             return batch
 
+        def next_batch() -> Batch:
+            try:
+                return supervisor.call("stream", advance, total=steps * self._num_envs)
+            except WorkerError as error:
+                instances.advise(error)
+                raise
+
         try:
             while True:
-                yield supervisor.call("stream", advance, total=steps * self._num_envs)
-        except WorkerError as error:
-            instances.advise(error)
-            raise
+                yield next_batch()
         finally:
             if self.stream is token:
                 self.stream, self.has_lost_batch = None, True

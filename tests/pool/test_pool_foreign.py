@@ -138,10 +138,11 @@ def test_the_manual_s_wrapper_plays_a_pettingzoo_env():
     page = (Path(__file__).parents[2] / "docs/migrating.md").read_text("utf-8")
     names = {"__name__": "manual"}
     exec(re.search(r"## From PettingZoo.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
+    one_agent = names["OneAgent"]  # Capturing `names` would send `__builtins__`, and all that other tests put there.
     for agent in "ab":
 
         def make(agent=agent):
-            return names["OneAgent"](pettingzoo.utils.parallel_to_aec(Matching()), agent)
+            return one_agent(pettingzoo.utils.parallel_to_aec(Matching()), agent)
 
         with inline(make, backend="spawn", num_workers=1) as pool:
             for episode in pool.episodes(3):

@@ -195,7 +195,7 @@ def test_after_an_interrupt_at_any_line_the_next_step_gets_its_own_answer(shared
     def interrupt_at(line):
         def trace(frame, event, _):
             nonlocal line
-            if f"nbrollout{os.sep}lockstep" not in frame.f_code.co_filename:
+            if f"nbrollout{os.sep}vector" not in frame.f_code.co_filename:
                 return None
             line -= event == "line"
             if line == 0:
