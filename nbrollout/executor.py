@@ -5,7 +5,6 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
-from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from nbrollout import serialization, validation
@@ -78,8 +77,8 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             memory_limit=memory_limit,
             gpu=gpu,
         )
-        # Tasks run while the user does other things, and a progress bar would land in the middle of those.
-        self._start(self._dispatcher.supervisor, progress=False, when_dropped=self._dispatcher.finish)
+        with self._starting(self._dispatcher.supervisor, when_dropped=self._dispatcher.finish):
+            pass  # The workers need nothing more until the first task.
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> concurrent.futures.Future[_T]:
         """Schedules `fn(*args, **kwargs)`, with the arguments and the globals that `fn` reads as they are now.
@@ -90,11 +89,9 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         self._dispatcher.refuse_if_finishing()
         payload = serialization.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
         environ = self._supervisor.environ.current()
-        job = Job(
-            TaskFuture(self._watch.tick), executor_tasks.Invoke(payload), self._setup, payload.needs_tensorflow, environ
-        )
-        self._dispatcher.add([job])
-        return job.future
+        future, task = TaskFuture(self._observer.tick), executor_tasks.Invoke(payload)
+        self._dispatcher.add([Job(future, task, self._setup, payload.needs_tensorflow, environ)])
+        return future
 
     def map(
         self,
@@ -115,7 +112,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         chunksize = validation.count("chunksize", chunksize)
         buffersize = None if buffersize is None else validation.count("buffersize", buffersize)
         deadline = None if timeout is None else monotonic() + timeout
-        dispatcher, anchor, check_in = self._dispatcher, self._anchor, self._watch.tick
+        dispatcher, anchor, tick = self._dispatcher, self._anchor, self._observer.tick
         dispatcher.refuse_if_finishing()
         function = serialization.pack((anchor, fn), "the task")
         sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.Adopt(function)))
@@ -127,27 +124,19 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
                 payload = serialization.pack((anchor, {"items": chunk}), "the task")
                 needs_tensorflow = function.needs_tensorflow or payload.needs_tensorflow
-                jobs.append(
-                    Job(
-                        TaskFuture(check_in),
-                        executor_tasks.Chunk(payload),
-                        sync_tasks,
-                        needs_tensorflow,
-                        environ,
-                        len(chunk),
-                    )
-                )
+                task = executor_tasks.Chunk(payload)
+                jobs.append(Job(TaskFuture(tick), task, sync_tasks, needs_tensorflow, environ, len(chunk)))
             if jobs:
                 futures.extend(job.future for job in jobs)
                 dispatcher.add(jobs)
 
         # While items are still to be read, the results keep this executor from being dropped and so shut down.
-        def results(kept: Executor | None) -> Iterator[_T]:
+        def results(kept_alive: Executor | None) -> Iterator[_T]:
             try:
                 while futures:
                     chunk = futures[0].result(None if deadline is None else deadline - monotonic())
                     futures.popleft()
-                    if kept is not None:
+                    if kept_alive is not None:
                         add(1)
                     yield from chunk
             except KeyboardInterrupt:
@@ -165,7 +154,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         try:
             self._dispatcher.finish(cancel_waiting=cancel_futures)
             while wait and not self._dispatcher.wait_for_end(0.1):
-                self._watch.tick()
+                self._observer.tick()
         except BaseException:
             self.close()
             raise
@@ -174,10 +163,8 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         """Ends the workers now. Waiting futures are cancelled, and running ones fail with `CancelledError`."""
         self._dispatcher.close()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+    def __exit__(self, *exception: Any) -> None:
+        self.close() if isinstance(exception[1], KeyboardInterrupt) else self.shutdown()
 
     def __repr__(self) -> str:
         state = ", closed" if self._supervisor.closed else ""

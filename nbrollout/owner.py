@@ -4,29 +4,73 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 from nbrollout import notebook_cleanup
 from nbrollout.display.observer import DisplayObserver
+from nbrollout.envs.factories import PackedEnvs
+from nbrollout.envs.group import split_evenly
 from nbrollout.platform import interrupts
+from nbrollout.runtime import backends
 from nbrollout.runtime.status import WorkerStatus
-from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.runtime.supervisor import StateSync, Supervisor
+
+Sync = TypeVar("Sync", bound=StateSync)
+
+
+def supervise_envs(
+    envs: PackedEnvs,
+    make_sync: Callable[[list[range]], Sync],
+    *,
+    backend: str,
+    num_workers: int | None,
+    most_workers: int | None = None,
+    needs_tensorflow: bool = False,
+    **limits: Any,
+) -> tuple[Supervisor, Sync]:
+    """Chooses a backend and a number of workers for `envs`, and makes their supervisor, which is not yet started.
+
+    `make_sync` gets the indices of each worker's envs, and returns the object that says which tasks a new or replaced
+    worker needs. `needs_tensorflow` is for what the workers will run beside the envs.
+    """
+    needs_tensorflow |= envs.needs_tensorflow
+    backend = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
+    most = min(envs.count, most_workers or envs.count)
+    count = backends.count_workers(num_workers, backend=backend, most=most, needs_tensorflow=needs_tensorflow)
+    sync = make_sync(shares := split_evenly(envs.count, count))
+    return Supervisor(list(map(len, shares)), sync, backend=backend, title=envs.title, **limits), sync
 
 
 class WorkerOwner:
-    """Nothing that the supervisor holds may refer back to this object, or dropping it would not end the workers."""
+    """An object whose workers end when it is closed or dropped, and that shows them on a dashboard.
 
-    _nbrollout_stays = True
+    Nothing that the supervisor holds may refer back to this object, or dropping it would not end the workers.
+    """
+
+    _nbrollout_stays = True  # The pickler refuses to send such an object to a worker.
     _supervisor: Supervisor
 
-    def _start(self, supervisor: Supervisor, *, progress: bool = True, when_dropped: Any = None) -> None:
+    @contextlib.contextmanager
+    def _starting(self, supervisor: Supervisor, *, when_dropped: Any = None) -> Iterator[None]:
+        """Starts the workers. If that or the block fails they end at once, even if a traceback keeps this alive."""
         self._supervisor = supervisor
-        self._watch = supervisor.observer = DisplayObserver(supervisor.monitor.report, progress=progress)
+        self._observer = supervisor.observer = DisplayObserver(supervisor.monitor.report, progress=False)
         close = when_dropped or functools.partial(supervisor.close, grace=supervisor.bounded_grace)
         weakref.finalize(self, _finalise, close)
-        notebook_cleanup.follow(self, supervisor)
-        supervisor.start()
+        try:
+            notebook_cleanup.follow(self, supervisor)
+            supervisor.start()
+            yield
+        except BaseException:
+            supervisor.close(grace=0.2)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()  # type: ignore[attr-defined]
 
     @property
     def workers(self) -> tuple[WorkerStatus, ...]:
@@ -41,14 +85,14 @@ class WorkerOwner:
     @property
     def dashboard(self) -> Any:
         """The live widget."""
-        return self._watch.widget
+        return self._observer.widget
 
     def history(self) -> list[dict[str, Any]]:
         """The dashboard's samples: a row per worker and moment, ready for `pandas.DataFrame`."""
         return self._supervisor.monitor.history()
 
     def _ipython_display_(self, **_: Any) -> None:
-        self._watch.display()
+        self._observer.display()
 
 
 def _finalise(close: Callable[[], None]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nbrollout import validation
+from nbrollout.data.fragment import Fragment, concatenate_leaves
 from nbrollout.display import summaries
 from nbrollout.policy.callables import stacked
-from nbrollout.rollout.buffer import Fragment
 from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _PER_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "first")
@@ -35,14 +35,15 @@ class Batch:
         self, fragments: Sequence[Fragment], flat_spaces: tuple[FlatSpace, FlatSpace], policy_version: int
     ) -> None:
         flat_space, action_flat_space = flat_spaces
-        self.observations = flat_space.nest(_side_by_side([[part[:-1] for part in p.observations] for p in fragments]))
-        self.actions = action_flat_space.nest(_side_by_side([fragment.actions for fragment in fragments]))
+        observations = [[part[:-1] for part in fragment.observations] for fragment in fragments]
+        self.observations = flat_space.nest(concatenate_leaves(observations, 1))
+        self.actions = action_flat_space.nest(concatenate_leaves([fragment.actions for fragment in fragments], 1))
         self.rewards: np.ndarray = np.concatenate([fragment.rewards for fragment in fragments], 1)
         self.terminated, self.truncated, self.first = np.concatenate([fragment.flags for fragment in fragments], 2)
         self.extras: dict[str, Any] = stacked(
             [fragment.extras for fragment in fragments], lambda parts: np.concatenate(parts, 1)
         )
-        steps, _, returns, lengths = map(np.concatenate, zip(*[fragment.outcomes for fragment in fragments]))
+        steps, _, returns, lengths = map(np.concatenate, zip(*[fragment.ended_episodes for fragment in fragments]))
         order = np.argsort(steps, kind="stable")
         self.episode_returns: np.ndarray = returns[order]
         self.episode_lengths: np.ndarray = lengths[order]
@@ -54,7 +55,7 @@ class Batch:
 
     @cached_property
     def next_observations(self) -> Any:
-        parts = _side_by_side([[part[1:] for part in observations] for observations, _ in self._successors])
+        parts = concatenate_leaves([[part[1:] for part in observations] for observations, _ in self._successors], 1)
         start = 0
         for observations, finals in self._successors:
             for part, final in zip(parts, finals.observations):
@@ -138,7 +139,3 @@ def _without_lists(nested: Any) -> Any:
     if isinstance(nested, dict):
         return {key: _without_lists(part) for key, part in nested.items()}
     return tuple(map(_without_lists, nested)) if isinstance(nested, list | tuple) else nested
-
-
-def _side_by_side(fragments: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    return [np.concatenate(matching, 1) for matching in zip(*fragments)]

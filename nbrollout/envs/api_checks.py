@@ -1,6 +1,6 @@
 """Gymnasium's env interface, and what to say when an env doesn't keep to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -28,6 +28,18 @@ def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     return env.observation_space, env.action_space
 
 
+def first_different(spaces: Sequence[gym.Space]) -> int | None:
+    return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if type(one).__eq__ is object.__eq__:  # Copies of such a space can never be equal.
+        return type(other) is type(one)
+    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
+    is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
+    return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other
+
+
 def reset(env: Any, **options: Any) -> tuple[Any, Any]:
     try:
         result = env.reset(**options)
@@ -39,6 +51,11 @@ def reset(env: Any, **options: Any) -> tuple[Any, Any]:
     if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
         raise TypeError(_OLD_RESET)
     return result[0], result[1]
+
+
+def reset_with_seed(env: Any, seed: int | None) -> tuple[Any, Any]:
+    """Passes `seed` only if there is one, since not every env's `reset` takes it."""
+    return reset(env) if seed is None else reset(env, seed=seed)
 
 
 def explained(error: BaseException) -> BaseException:

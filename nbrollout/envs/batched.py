@@ -5,11 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from nbrollout.envs import api_checks, factories, foreign, infos
-from nbrollout.rollout import loop
-from nbrollout.rollout.buffer import RolloutBuffer
+from nbrollout.envs import api_checks, factories, foreign
 from nbrollout.spaces import FlatSpace
-from nbrollout.task import UserCodeError, WorkerStats
 
 
 class BatchedSimulator:
@@ -28,13 +25,11 @@ class BatchedSimulator:
         self.action_space = getattr(env, "single_action_space", env.action_space)
         mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode", gym.vector.AutoresetMode.NEXT_STEP)
         self.mode = gym.vector.AutoresetMode(mode)
-        self.ignores_seeds = any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
+        self.ignores_seeds = any(cls.__module__.startswith("envpool.") for cls in type(env).__mro__)
         """EnvPool takes its seed only when it is made."""
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, Any]:
-        return (
-            api_checks.reset(self.env) if seed is None or self.ignores_seeds else api_checks.reset(self.env, seed=seed)
-        )
+        return api_checks.reset_with_seed(self.env, None if self.ignores_seeds else seed)
 
     def close(self) -> None:
         self.env.close()
@@ -50,6 +45,8 @@ class SingleEnvAdapter:
 
     def __init__(self, simulator: BatchedSimulator) -> None:
         self.simulator = simulator
+        self.render_mode = getattr(simulator.env, "render_mode", None)
+        self.metadata = getattr(simulator.env, "metadata", {})
         self._observations, self._actions = FlatSpace(simulator.observation_space), FlatSpace(simulator.action_space)
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
@@ -65,14 +62,6 @@ class SingleEnvAdapter:
     def render(self) -> Any:
         return self.simulator.env.render()[0]
 
-    @property
-    def render_mode(self) -> Any:
-        return getattr(self.simulator.env, "render_mode", None)
-
-    @property
-    def metadata(self) -> Any:
-        return getattr(self.simulator.env, "metadata", {})
-
     def close(self) -> None:
         self.simulator.close()
 
@@ -80,79 +69,9 @@ class SingleEnvAdapter:
         return self._observations.nest([part[0] for part in self._observations.fit(observations, "Observations", (1,))])
 
 
-class BatchedEnvStepper:
-    """Steps until every env has `wanted` real transitions. `resetting` marks the envs whose next step is no such."""
-
-    def __init__(
-        self,
-        simulator: BatchedSimulator,
-        buffer: RolloutBuffer,
-        flat_spaces: tuple[FlatSpace, FlatSpace],
-        stats: WorkerStats,
-        *,
-        indices: range,
-        wanted: int,
-        resetting: np.ndarray,
-    ) -> None:
-        self.buffer, self.running, self.has_enough = buffer, simulator.count, False
-        self.rewards = np.empty(buffer.flags.shape[1:])
-        self.infos: dict[int, dict[str, Any]] = {}
-        self._simulator, self._stats, self._indices, self._wanted = simulator, stats, indices, wanted
-        self._flat_space, self._action_flat_space = flat_spaces
-        self._for_the_env = loop.for_the_env(self._action_flat_space)
-        self._spends_a_step = simulator.mode is gym.vector.AutoresetMode.NEXT_STEP
-        self._at_start, self.resetting = resetting, resetting
-        self._spent = np.zeros(simulator.count, np.intp)
-
-    def step(self, actions: list[np.ndarray], t: int) -> Any:
-        buffer, stats = self.buffer, self._stats
-        stats.heartbeat += 1
-        if stats.check_in_requested:
-            stats.check_in()
-        try:
-            result = self._simulator.env.step(self._action_flat_space.nest(self._for_the_env(actions)))
-            observations, self.rewards[t], buffer.flags[0, t], buffer.flags[1, t], info = result
-            self._write(observations, t + 1, slice(None))
-            if info:
-                self.infos[t] = infos.copied(info)
-            ended = buffer.flags[0, t] | buffer.flags[1, t]
-            if not self._spends_a_step:
-                self.has_enough = t + 1 == self._wanted
-                return self._start_again(ended, info, t) if ended.any() else None
-        except (Exception, SystemExit) as error:
-            who = f"the simulator of envs {self._indices[0]} to {self._indices[-1]}"
-            raise UserCodeError(who, f"at step {t}") from api_checks.explained(error)
-        restarted, self.resetting = self.resetting, ended
-        if t + 1 >= self._wanted:
-            self._spent = self.is_reset(t + 1).sum(0) if t + 1 == self._wanted else self._spent + restarted
-            self.has_enough = t + 1 - self._spent.max() >= self._wanted
-        return restarted
-
-    def idle(self) -> list[int]:
-        return list(np.flatnonzero(self.resetting))
-
-    def is_reset(self, steps: int) -> np.ndarray:
-        """Which rows are no transitions."""
-        ended = self.buffer.flags[0, : steps - 1] | self.buffer.flags[1, : steps - 1]
-        return np.concatenate([self._at_start[None], ended]) & self._spends_a_step
-
-    def _write(self, observations: Any, t: int, envs: Any) -> None:
-        parts = self._flat_space.fit(observations, "The simulator's observations", (self.running,))
-        for record, part in zip(self.buffer.observations, parts):
-            record[t, envs] = part[envs]
-
-    def _start_again(self, ended: np.ndarray, info: Any, t: int) -> np.ndarray:
-        buffer = self.buffer
-        if self._simulator.mode is gym.vector.AutoresetMode.DISABLED:
-            for env in np.flatnonzero(ended).tolist():
-                buffer.keep_final(t, env)
-            self._write(self._simulator.env.reset(options={"reset_mask": ended.copy()})[0], t + 1, ended)
-            return ended
-        following = buffer.row(t + 1)
-        for env in np.flatnonzero(ended).tolist():
-            for record, part in zip(buffer.observations, self._flat_space.fit(info["final_obs"][env], "final_obs")):
-                record[t + 1, env] = part
-            buffer.keep_final(t, env)
-        for record, part in zip(buffer.observations, following):
-            record[t + 1] = part
-        return ended
+def sub_envs(env: Any) -> list[Any]:
+    simulator = env.simulator if isinstance(env, SingleEnvAdapter) else env
+    if not isinstance(simulator, BatchedSimulator):
+        return [env]
+    inner = getattr(simulator.env, "unwrapped", None)
+    return list(inner.envs) if isinstance(inner, gym.vector.SyncVectorEnv) else [simulator.env] * simulator.count

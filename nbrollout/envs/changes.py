@@ -40,29 +40,29 @@ def without_superseded(changes: Sequence[EnvChange]) -> tuple[EnvChange, ...]:
 class OldValue:
     """An attribute as it was before it was set."""
 
-    def __init__(self, holder: Any, name: str) -> None:
-        self._holder, self.name = holder, name
-        self._value = self._contents = getattr(holder, name)
-        self._fields = dict(getattr(holder, "__dict__", ()))
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self.name = owner, name
+        self._value = self._contents = getattr(owner, name)
+        self._fields = dict(getattr(owner, "__dict__", ()))
         if name not in self._fields and isinstance(self._value, np.ndarray | list | dict | set):
             self._contents = copy.copy(self._value)  # A setter may write into the object that the getter gave.
 
     def restore(self) -> bool:
         """Says whether the attribute reads as it did. A setter may refuse the old value, or convert it again."""
         for attempt in (
-            lambda: setattr(self._holder, self.name, self._value),
-            lambda: setattr(self._holder, self.name, self._contents),
+            lambda: setattr(self._owner, self.name, self._value),
+            lambda: setattr(self._owner, self.name, self._contents),
             self._restore_fields,
         ):
             with contextlib.suppress(Exception):
                 attempt()
-                value = getattr(self._holder, self.name)
+                value = getattr(self._owner, self.name)
                 if value is self._contents or pickle.dumps(value) == pickle.dumps(self._contents):
                     return True
         return False
 
     def _restore_fields(self) -> None:
-        fields = vars(self._holder)
+        fields = vars(self._owner)
         fields.update(self._fields)
         for name in fields.keys() - self._fields.keys():
             del fields[name]

@@ -4,7 +4,8 @@ import difflib
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -34,22 +35,46 @@ class Batched:
         return f"Batched({getattr(self.make, '__name__', self.make)})"
 
 
-def env_factories(env: Any, count: int) -> list[serialization.Payload]:
-    """One parcel per env. Envs that are made alike share one."""
-    if not isinstance(env, list | tuple):
-        return [_packed(env if isinstance(env, Batched) else _checked(env, "env"), "env")] * count
-    if len(env) != count:
-        raise ValueError(f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out.")
-    packed: dict[int, serialization.Payload] = {}
-    for index, each in enumerate(env):
-        if id(each) not in packed:
-            packed[id(each)] = _packed(_checked(each, f"env[{index}]"), f"env[{index}]")
-    return [packed[id(each)] for each in env]
+@dataclass(frozen=True)
+class EnvSetup:
+    """All that one worker needs to build its envs."""
+
+    seed: int
+    indices: range
+    """The envs that this worker steps."""
+    factory_ids: Sequence[int]
+    """For every env, those of other workers included, the id of the factory that makes it."""
+    env_factories: Mapping[int, serialization.Payload]
+    """The factories of this worker's own envs, by id."""
+    is_batched: bool
+    imports: Mapping[str, frozenset[str]]
+    """Modules to get ready at the start. A pool's worker imports them; a vector env's passes them to `defer`."""
 
 
-def _packed(env: Any, name: str) -> serialization.Payload:
-    with InstanceAdvice([env]).advising(is_sending_envs=True):
-        return serialization.pack(env, name)
+class PackedEnvs:
+    """The `env` argument after it was checked and pickled. Envs that are made alike share one pickled factory."""
+
+    def __init__(self, env: Any, count: int) -> None:
+        is_list = isinstance(env, list | tuple)
+        if is_list and len(env) != count:
+            raise ValueError(
+                f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out."
+            )
+        sources, ids = env if is_list else [env] * count, dict[int, int]()
+        self.is_batched = isinstance(env, Batched)
+        self.factories: list[serialization.Payload] = []
+        for index, source in enumerate(sources):
+            if id(source) not in ids:
+                ids[id(source)], name = len(ids), f"env[{index}]" if is_list else "env"
+                with InstanceAdvice([source]).added_to_errors(is_sending_envs=True):
+                    self.factories.append(serialization.pack(env if self.is_batched else _checked(source, name), name))
+        self.factory_ids = tuple(ids[id(source)] for source in sources)
+        self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
+        self.count, self.title, self.advice = count, title(env), InstanceAdvice(sources)
+
+    def setup(self, indices: range, seed: int, imports: Mapping[str, frozenset[str]]) -> EnvSetup:
+        own = {self.factory_ids[index]: self.factories[self.factory_ids[index]] for index in indices}
+        return EnvSetup(seed, indices, self.factory_ids, own, self.is_batched, imports)
 
 
 def title(env: Any) -> str:

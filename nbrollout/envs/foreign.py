@@ -22,8 +22,8 @@ def describe(env: Any) -> str | None:
         return f"{env.__name__} is a PettingZoo module, {_PETTINGZOO}" if "pettingzoo." in env.__name__ else None
     name = type(env).__name__
     if bases := _bases_from("pettingzoo", env):
-        kind = "parallel" if "ParallelEnv" in bases else "turn-based (AEC)"
-        return f"{name} is a PettingZoo {kind} env for several agents, {_PETTINGZOO}"
+        style = "parallel" if "ParallelEnv" in bases else "turn-based (AEC)"
+        return f"{name} is a PettingZoo {style} env for several agents, {_PETTINGZOO}"
     if "EnvSpec" in (bases := _bases_from("gym", env)):
         return describe_id(env.id)
     if "VectorEnv" in bases:

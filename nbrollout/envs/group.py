@@ -1,90 +1,136 @@
-"""The envs that one worker holds."""
+"""`EnvGroup`: the envs that one worker holds, for a pool or for a vector env."""
 
 import contextlib
 import difflib
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from nbrollout import serialization
-from nbrollout.envs import api_checks, factories, seeding
+from nbrollout.envs import api_checks, factories, seeding, tf_seeds
 from nbrollout.envs.seeding import GlobalRngs, SeedUse
 from nbrollout.errors import TransferError
 from nbrollout.serialization import RngRegistry
-from nbrollout.task import CallerError, UserCodeError, WorkerContext
+from nbrollout.task import CallerError, Isolation, UserCodeError, WorkerContext
 
 
-def shares(count: int, workers: int) -> list[range]:
-    """Which envs each worker holds: neighbours together, and as evenly as can be."""
-    each, extra = divmod(count, workers)
-    starts = [index * each + min(index, extra) for index in range(workers + 1)]
+def split_evenly(count: int, parts: int) -> list[range]:
+    """Cuts `range(count)` into consecutive ranges whose lengths differ by at most one."""
+    each, extra = divmod(count, parts)
+    starts = [index * each + min(index, extra) for index in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
 @dataclass(eq=False)
 class EnvEntry:
+    """One env, with what a worker needs to know to seed it and to reuse it."""
+
     index: int
     env: Any
     rngs: RngRegistry
-    """Stand in for the generators that its recipe carried along."""
+    """The env's own replacements for the random generators that its factory brought from the notebook."""
     is_unique: bool = False
     """Whether its constructor drew random numbers, so that a copy made for another index would differ."""
 
 
+class EnvDescription(NamedTuple):
+    """What the notebook learns about an env at the start, since it never builds one itself."""
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    metadata: Mapping[str, Any] = {}
+    render_mode: str | None = None
+    statistics_wrappers: Collection[tuple[str, bool]] = ()
+    is_seedable: bool = True
+
+
 class EnvGroup:
-    def __init__(self, context: WorkerContext, seed: int) -> None:
-        self.context, self.seed = context, seed
-        self.globals = GlobalRngs(context.isolation)
+    """Builds, seeds and closes a worker's envs. The pool's and the vector envs' worker states both derive from it."""
+
+    def __init__(self, context: WorkerContext, setup: factories.EnvSetup) -> None:
+        self.context, self.stats, self.setup = context, context.stats, setup
+        self.env_factories = dict(setup.env_factories)
+        self.global_rngs = GlobalRngs(context.isolation)
         self.entries: dict[int, EnvEntry] = {}
+        if context.isolation is Isolation.OWN_PROCESS:
+            tf_seeds.seed(seeding.sequence(setup.seed, SeedUse.TENSORFLOW, context.index, context.restarts))
 
-    def open(self, env_factories: Mapping[int, serialization.Payload]) -> list[tuple[gym.Space, gym.Space]]:
-        """Builds the envs, given by index, and gives each one's observation and action space."""
-        for index, env_factory in env_factories.items():
-            self.entries[index] = self.build(index, env_factory)
-        return self.each("as its spaces were read", api_checks.spaces_of)
+    def running_task(self) -> contextlib.AbstractContextManager[None]:
+        """The context for any use of the envs, in which they draw from this worker's random generators."""
+        tf_seeds.install()
+        return self.global_rngs.in_use()
 
-    def build(
-        self, index: int, env_factory: serialization.Payload, make: Callable[[Any], Any] = factories.build
-    ) -> EnvEntry:
+    def open(self) -> None:
+        """Builds the envs, and checks that they have spaces."""
+        self.make_envs()
+        self.each("as its spaces were read", api_checks.spaces_of)
+
+    def make_envs(self) -> None:
+        for index in self.setup.indices:
+            self.entries[index] = self.build(index)
+
+    def build(self, index: int, make: Callable[[Any], Any] = factories.build) -> EnvEntry:
         """A new env that is the same whichever worker builds it. It leaves the global generators reseeded."""
-        rngs = RngRegistry(seeding.sequence(self.seed, SeedUse.ENV_GENERATORS, index))
-        if self.context.stats.check_in_requested:
-            self.context.stats.check_in()
-        with self.context.stats.slow_section(), user_code(index, "as it was made"):
-            source = env_factory.open(rngs, refill=False)
-            self.globals.seed(seeding.sequence(self.seed, SeedUse.CONSTRUCTOR, index))
-            before = self.globals.mark([rngs])
+        rngs = RngRegistry(seeding.sequence(self.setup.seed, SeedUse.ENV_GENERATORS, index))
+        self.heartbeat()
+        with self.stats.slow_section(), user_code(index, "as it was made"):
+            source = self.env_factories[self.setup.factory_ids[index]].open(rngs, refill=False)
+            tf_seeds.install()  # Unpickling the factory may have imported TensorFlow.
+            self.global_rngs.seed(seeding.sequence(self.setup.seed, SeedUse.CONSTRUCTOR, index))
+            before = self.global_rngs.fingerprint([rngs])
             env = make(source)
-            return EnvEntry(index, env, rngs, self.globals.mark([rngs]) != before)
+            return EnvEntry(index, env, rngs, self.global_rngs.fingerprint([rngs]) != before)
 
-    def each(self, when: str, action: Callable[[Any], Any], indices: Iterable[int] | None = None) -> list[Any]:
-        """What `action` gives for each env. `when` completes "env 3 raised ..."."""
+    def describe(self, env: Any) -> EnvDescription:
+        raise NotImplementedError
+
+    def live_envs(self) -> Mapping[int, Any]:
+        """For each of this worker's env indices, the object that has that env's attributes."""
+        return {index: entry.env for index, entry in self.entries.items()}
+
+    def get_attribute(self, env: Any, name: str) -> Any:
+        """Looks through the env's wrappers in the way that Gymnasium's vector envs do."""
+        return env.get_wrapper_attr(name) if isinstance(env, gym.Env) else getattr(env, name)
+
+    def each(self, when: str, action: Callable[[Any], Any]) -> list[Any]:
+        """The result of `action` for each env. In an error, `when` completes the sentence "env 3 raised ..."."""
         results = []
-        for index in self.entries if indices is None else indices:
-            self.context.stats.heartbeat += 1
+        for index, entry in self.entries.items():
+            self.stats.heartbeat += 1
             with user_code(index, when):
-                results.append(action(self.entries[index].env))
+                results.append(action(entry.env))
         return results
 
+    def heartbeat(self) -> None:
+        """Restarts the clock of `timeout`, and stops a task that was cancelled. The step loops inline this."""
+        self.stats.heartbeat += 1
+        if self.stats.check_in_requested:
+            self.stats.check_in()
+
+    def slow_section_if(self, is_slow: bool) -> contextlib.AbstractContextManager[None]:
+        return self.stats.slow_section() if is_slow else contextlib.nullcontext()
+
     def close(self) -> None:
+        with contextlib.suppress(Exception), self.running_task():
+            self.close_envs()
+
+    def close_envs(self) -> None:
         while self.entries:
             close_quietly(self.entries.popitem()[1].env)
 
 
 class user_code(contextlib.AbstractContextManager[None]):
-    """Marks what the block raises as that env's doing."""
+    """Marks what the block raises as the fault of the env with this index, or of the culprit that a string names."""
 
-    def __init__(self, index: int, when: str) -> None:
-        self._index, self._when = index, when
+    def __init__(self, who: int | str, when: str) -> None:
+        self._who, self._when = who, when
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, Exception | SystemExit) and not isinstance(
-            error, UserCodeError | CallerError | TransferError
-        ):
-            raise UserCodeError(f"env {self._index}", self._when) from error
+    def __exit__(self, cls: object, error: BaseException | None, trace: object) -> None:
+        is_explained = isinstance(error, (UserCodeError, CallerError, TransferError))
+        if isinstance(error, (Exception, SystemExit)) and not is_explained:
+            raise UserCodeError(self._who if isinstance(self._who, str) else f"env {self._who}", self._when) from error
 
 
 def close_quietly(env: Any) -> None:
@@ -95,7 +141,7 @@ def close_quietly(env: Any) -> None:
         print(f"Closing {type(env).__name__} raised {error!r}")
 
 
-def layers_of(env: Any) -> list[Any]:
+def wrapper_chain(env: Any) -> list[Any]:
     """An env and the envs that it wraps, outermost first."""
     layers = [env]
     while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
@@ -103,19 +149,11 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
-def holder_of(env: Any, name: str) -> Any:
-    layers = layers_of(env)
+def attribute_owner(env: Any, name: str) -> Any:
+    layers = wrapper_chain(env)
     for layer in layers:
         if hasattr(layer, name):
             return layer
     near = difflib.get_close_matches(name, {each for layer in layers for each in dir(layer)}, 1)
     advice = f" Did you mean {near[0]!r}?" if near else ""
     raise CallerError(AttributeError(f"Neither {type(layers[-1]).__name__} nor its wrappers have {name!r}.{advice}"))
-
-
-def common_spaces(pairs: list[tuple[gym.Space, gym.Space]]) -> tuple[gym.Space, gym.Space]:
-    for index, pair in enumerate(pairs):
-        for kind, first, own in zip(("observation", "action"), pairs[0], pair):
-            if own is not first and own != first and type(own).__eq__ is not object.__eq__:
-                raise ValueError(f"All envs must have the same {kind} space. Env 0 has {first}; env {index} has {own}.")
-    return pairs[0]

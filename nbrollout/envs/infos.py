@@ -1,23 +1,42 @@
-"""Steps' info dicts: copied as they come, sent as columns, and made into dicts again only if someone looks."""
+"""Packs envs' info dicts in a worker, and unpacks them in the notebook.
+
+Most simulators return the same few numbers in every info. Pickling NumPy scalars one by one would cost more than a
+MuJoCo step, so infos that have the same keys travel as a table, in which a column of numbers is one string of bytes.
+"""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_NUMPY_NUMBERS = frozenset(kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_))
-_UNCHANGING = _NUMPY_NUMBERS | {bool, int, float, str, bytes, type(None)}
+_PYTHON_SCALARS = (bool, int, float)
+SCALAR_TYPES: tuple[type, ...] = (
+    *(*_PYTHON_SCALARS, np.bool_, np.float16, np.float32, np.float64),
+    *(np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
+)
+_TYPE_IDS = {cls: number for number, cls in enumerate(SCALAR_TYPES)}
+_IMMUTABLE = frozenset([*SCALAR_TYPES, str, bytes, type(None)])
 
 
-class Infos(Protocol):
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]: ...
+class InfoTable(NamedTuple):
+    """Infos that all have the same keys, with a column for each key."""
+
+    keys: tuple[Any, ...]
+    type_ids: tuple[int | None, ...]
+    """For a column of bytes, the index of its values' type in `SCALAR_TYPES`. For a tuple of objects, None."""
+    columns: Sequence[Any]
+
+
+PackedInfos = InfoTable | list[dict[Any, Any]] | None
+"""A list of infos, in the form in which it travels. None means that all of them are empty."""
 
 
 def copied(info: Mapping[str, Any]) -> dict[str, Any]:
-    """An env may go on changing the dict that it returned, and what is in it."""
-    if _UNCHANGING.issuperset(map(type, info.values())):
+    """Copies an info, because an env may go on changing the dict that it returned, and what is in it."""
+    if _IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
     return {
         key: value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
@@ -25,65 +44,48 @@ def copied(info: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class InfoColumns:
-    """Pickling NumPy's scalars one by one would cost more than a MuJoCo step."""
-
-    tables: Sequence[tuple[tuple[str, ...], Sequence[int], list[Any]]]
-    """For each set of keys: the keys, the positions (step × envs + env) that have it, and a column per key."""
-
-    @classmethod
-    def of(cls, positions: Sequence[int], infos: Sequence[dict[str, Any]]) -> "InfoColumns":
-        groups: dict[tuple[str, ...], list[int]] = {}
-        for number, keys in enumerate(map(tuple, infos)):
-            groups.setdefault(keys, []).append(number)
-        tables = []
-        for keys, numbers in groups.items():
-            columns = zip(*[infos[number].values() for number in numbers])
-            tables.append((keys, [positions[number] for number in numbers], [_compact(each) for each in columns]))
-        return cls(tables)
-
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        flat: list[dict[str, Any]] = [{} for _ in range(steps * envs)]
-        for keys, positions, columns in self.tables:
-            for position, values in zip(positions, zip(*columns)):
-                flat[position].update(zip(keys, values))
-        return [flat[start : start + envs] for start in range(0, len(flat), envs)]
+def pack(infos: list[dict[Any, Any]]) -> PackedInfos:
+    if not any(infos):
+        return None
+    return tabulate(infos) if len(set(map(tuple, infos))) == 1 else infos
 
 
-def _compact(column: tuple[Any, ...]) -> Any:
-    kinds = set(map(type, column))
-    return np.array(column) if len(kinds) == 1 and kinds <= _NUMPY_NUMBERS else column
+def tabulate(infos: Sequence[dict[Any, Any]]) -> InfoTable:
+    """Packs infos that are known to have the same keys, in the same order."""
+    type_ids, columns = zip(*map(_packed_column, zip(*map(dict.values, infos))))
+    return InfoTable(tuple(infos[0]), type_ids, columns)
 
 
-@dataclass(frozen=True)
-class VectorInfos:
-    """A vector env's infos, one for each of its own steps."""
-
-    infos: Mapping[int, dict[str, Any]]
-    chosen: np.ndarray
-    """Which of its steps each delivered row is."""
-
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        return [
-            [of_one_env(self.infos.get(step, {}), env, envs) for env, step in enumerate(row)]
-            for row in self.chosen.tolist()
-        ]
+def _packed_column(values: tuple[Any, ...]) -> tuple[int | None, Any]:
+    cls = type(values[0])
+    if cls not in _TYPE_IDS or len(set(map(type, values))) > 1:
+        return None, values
+    try:
+        return _TYPE_IDS[cls], np.array(values, cls).tobytes()
+    except OverflowError:  # A Python int may need more than 64 bits.
+        return None, values
 
 
-def of_one_env(info: Mapping[str, Any], env: int, envs: int) -> dict[str, Any]:
-    own = dict(_entries(info, env, envs))
-    if "final_obs" in own:  # The rest is from the reset that came in the same step.
-        return dict(own.get("final_info", {}))
-    return own
+def join(parts: Sequence[PackedInfos], counts: Sequence[int]) -> PackedInfos:
+    """Concatenates the packed infos of several workers, which have `counts` envs."""
+    first = parts[0]
+    if len(parts) == 1 or not any(parts):
+        return first
+    if isinstance(first, InfoTable) and all(isinstance(part, InfoTable) and part[:2] == first[:2] for part in parts):
+        columns = zip(*[part.columns for part in parts])  # type: ignore[union-attr]
+        return InfoTable(first.keys, first.type_ids, [functools.reduce(operator.add, each) for each in columns])
+    return [info for part, count in zip(parts, counts) for info in unpack(part, count)]
 
 
-def _entries(info: Mapping[str, Any], env: int, envs: int) -> Iterator[tuple[str, Any]]:
-    for key, value in info.items():
-        mask = info.get(f"_{key}")
-        if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[env]):
-            continue
-        if isinstance(value, Mapping):
-            yield key, dict(_entries(value, env, envs))
-        else:
-            yield key, value[env] if isinstance(value, np.ndarray) and value.shape[:1] == (envs,) else value
+def unpack(infos: PackedInfos, count: int) -> list[dict[Any, Any]]:
+    """The `count` dicts that were packed, with each value in its original type."""
+    if not isinstance(infos, InfoTable):
+        return infos or [{} for _ in range(count)]
+    return [dict(zip(infos.keys, row)) for row in zip(*map(column_values, infos.type_ids, infos.columns))]
+
+
+def column_values(type_id: int | None, column: Any) -> Any:
+    if type_id is None:
+        return column
+    array: np.ndarray = np.frombuffer(column, SCALAR_TYPES[type_id])
+    return array.tolist() if type_id < len(_PYTHON_SCALARS) else array

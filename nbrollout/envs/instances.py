@@ -22,16 +22,16 @@ class InstanceAdvice:
     """Knows which envs are copies. It keeps no reference to them."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        answers = {address: _is_copied(env) for address, env in {id(env): env for env in envs}.items()}
-        self._indices = {index for index, env in enumerate(envs) if answers[id(env)]}
+        is_copied = {address: _is_copied(env) for address, env in {id(env): env for env in envs}.items()}
+        self._indices = {index for index, env in enumerate(envs) if is_copied[id(env)]}
 
-    def advise(self, error: BaseException, *, is_sending_envs: bool = False) -> None:
+    def add_to(self, error: BaseException, *, is_sending_envs: bool = False) -> None:
         """Adds the advice to the text of an error that a copy may have caused."""
         if not self._indices or not isinstance(error, WorkerError | TransferError):
             return
         text = str(error)
-        if blamed := re.match(r"env (\d+) ", text):
-            applies = int(blamed[1]) in self._indices
+        if named_env := re.match(r"env (\d+) ", text):
+            applies = int(named_env[1]) in self._indices
         elif isinstance(error, TransferError):
             applies = is_sending_envs and "factory" not in text
         else:
@@ -40,11 +40,11 @@ class InstanceAdvice:
             error.args = (f"{text}\n{_ADVICE}",)
 
     @contextlib.contextmanager
-    def advising(self, *, is_sending_envs: bool = False) -> Iterator[None]:
+    def added_to_errors(self, *, is_sending_envs: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.advise(error, is_sending_envs=is_sending_envs)
+            self.add_to(error, is_sending_envs=is_sending_envs)
             raise
 
 

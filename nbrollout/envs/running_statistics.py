@@ -6,10 +6,10 @@ from typing import Any
 
 import gymnasium as gym
 
-_USUAL = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_GYMNASIUM_WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
-def keepers(envs: Iterable[Any]) -> set[tuple[str, bool]]:
+def find_wrappers(envs: Iterable[Any]) -> set[tuple[str, bool]]:
     """The class name of each such wrapper anywhere inside `envs`, with whether it scales rewards."""
     found: set[tuple[str, bool]] = set()
     waiting, seen = list(envs), set[int]()
@@ -23,12 +23,12 @@ def keepers(envs: Iterable[Any]) -> set[tuple[str, bool]]:
                 parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
                 waiting += _leading_envs(parts)
             for name, value in fields.items():
-                if name in _USUAL or any(kind.__name__ == "RunningMeanStd" for kind in type(value).__mro__):
+                if name in _GYMNASIUM_WRAPPERS or any(cls.__name__ == "RunningMeanStd" for cls in type(value).__mro__):
                     is_for_rewards = "ret" in name or "rew" in name or isinstance(env, gym.RewardWrapper)
                     found.add((type(env).__name__, is_for_rewards))
             if isinstance(env, gym.vector.AsyncVectorEnv):  # Its envs are in processes of their own.
-                names = [name for name in _USUAL if any(env.call("has_wrapper_attr", name))]
-                found |= {(_USUAL[name], name == "return_rms") for name in names}
+                names = [name for name in _GYMNASIUM_WRAPPERS if any(env.call("has_wrapper_attr", name))]
+                found |= {(_GYMNASIUM_WRAPPERS[name], name == "return_rms") for name in names}
     return found
 
 
@@ -41,7 +41,7 @@ def _fields(env: Any) -> Iterator[tuple[str, Any]]:
 def _leading_envs(values: Iterable[Any]) -> Iterator[Any]:
     """Stops at the first value that is no env, so that a long list of data costs nothing."""
     for value in values:
-        kind = type(value)
-        if not (hasattr(kind, "step") or hasattr(kind, "reset") or hasattr(kind, "__getattr__")):
+        cls = type(value)
+        if not (hasattr(cls, "step") or hasattr(cls, "reset") or hasattr(cls, "__getattr__")):
             return
         yield value

@@ -62,8 +62,8 @@ class GlobalRngs:
 
     def __init__(self, isolation: Isolation) -> None:
         self._isolation = isolation
-        self._own: Any = None
-        self._is_lent = False
+        self._worker_state: Any = None
+        self._may_seed_torch = False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -71,16 +71,16 @@ class GlobalRngs:
         if self._isolation is not Isolation.INLINE:
             yield
             return
-        with self.borrowed():
-            if self._own is not None:
-                self._restore(self._own)
+        with self.restoring():
+            if self._worker_state is not None:
+                self._restore(self._worker_state)
             try:
                 yield
             finally:
-                self._own = self._save()
+                self._worker_state = self._save()
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def restoring(self) -> Iterator[None]:
         saved = self._save()
         try:
             yield
@@ -88,16 +88,16 @@ class GlobalRngs:
             self._restore(saved)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def restoring_with_torch(self) -> Iterator[None]:
         """As `borrowed`, and PyTorch's generator is put back too."""
-        generator, was_lent = self.torch_generator(), self._is_lent
+        generator, could_seed_torch = self.torch_generator(), self._may_seed_torch
         state = generator and generator.get_state()
         try:
-            self._is_lent = True
-            with self.borrowed():
+            self._may_seed_torch = True
+            with self.restoring():
                 yield
         finally:
-            self._is_lent = was_lent
+            self._may_seed_torch = could_seed_torch
             if generator is not None:
                 generator.set_state(state)
 
@@ -113,10 +113,10 @@ class GlobalRngs:
             random.seed(words[4:8].tobytes())
             if self._isolation is Isolation.OWN_PROCESS and "torch" in sys.modules:
                 sys.modules["torch"].manual_seed(int(words[8]))
-            elif self._is_lent and (generator := self.torch_generator()) is not None:
+            elif self._may_seed_torch and (generator := self.torch_generator()) is not None:
                 generator.manual_seed(int(words[8]))
 
-    def mark(self, rngs: Sequence[RngRegistry] = ()) -> bytes:
+    def fingerprint(self, rngs: Sequence[RngRegistry] = ()) -> bytes:
         """Differs from an earlier mark if anything has drawn from these generators, or from `rngs`, in between."""
         generator = self.torch_generator()
         torch_state = generator and generator.get_state().numpy().tobytes()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 _EAGER_SEEDS = 251
-_stock: Any = None
+_original: Any = None
 _rng: Any = None
 _base = 0
 _calls = itertools.count()
@@ -22,22 +22,22 @@ def seed(sequence: np.random.SeedSequence) -> None:
     global _rng, _base, _calls
     _rng, _calls = np.random.default_rng(sequence), itertools.count()
     _base = int(_rng.integers(1, 2**31 - 1))
-    take_over()
+    install()
 
 
-def take_over() -> None:
+def install() -> None:
     """Call it whenever TensorFlow may just have been imported."""
-    global _stock
+    global _original
     module: Any = sys.modules.get("tensorflow.python.framework.random_seed")
-    if _stock is None and _rng is not None and hasattr(module, "get_seed"):
-        _stock, module.get_seed = module.get_seed, _get_seed
+    if _original is None and _rng is not None and hasattr(module, "get_seed"):
+        _original, module.get_seed = module.get_seed, _get_seed
 
 
 def _get_seed(op_seed: int | None) -> tuple[Any, Any]:
     import tensorflow as tf
 
-    if _stock(None) != (None, None):  # The user's own code has set a seed in this worker.
-        return _stock(op_seed)
+    if _original(None) != (None, None):  # The user's own code has set a seed in this worker.
+        return _original(op_seed)
     if tf.executing_eagerly():
         # A cached kernel carries on with its stream, so going round a few seeds repeats no number.
         return _base, next(_calls) % _EAGER_SEEDS + 1 if op_seed is None else int(op_seed) % (2**31 - 1)

@@ -168,12 +168,12 @@ class Run:
 
     def __enter__(self) -> Self:
         # The pool's own bar would come and go over the curve, or speak up in spite of progress=False.
-        self._pool_had_bar, self._pool._watch.progress = self._pool._watch.progress, False
+        self._pool_had_bar, self._pool._observer.progress = self._pool._observer.progress, False
         self._draw()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        self._pool._watch.progress = self._pool_had_bar
+        self._pool._observer.progress = self._pool_had_bar
         is_interrupt = isinstance(error, KeyboardInterrupt)
         if error is not None:
             self.history.ending = Ending.INTERRUPTED if is_interrupt else Ending.FAILED

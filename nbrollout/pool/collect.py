@@ -1,142 +1,121 @@
-"""`collect`, `reset` and `stream`, as the notebook sees them through."""
+"""`collect`, `reset` and `stream` in the notebook: sends the tasks, and joins the workers' fragments into a batch."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 from nbrollout import validation
 from nbrollout.data.batch import Batch
-from nbrollout.envs.instances import InstanceAdvice
-from nbrollout.errors import WorkerError
+from nbrollout.data.fragment import Fragment
+from nbrollout.envs.tasks import EnvTask
 from nbrollout.platform import interrupts
-from nbrollout.policy.sender import PolicySender, PolicyVersion
-from nbrollout.pool.notices import PoolWarnings
+from nbrollout.policy.sender import PolicyVersion
+from nbrollout.pool.core import PoolCore
+from nbrollout.pool.sync import run_on_all
 from nbrollout.rollout import anomalies
-from nbrollout.rollout.buffer import Fragment
 from nbrollout.rollout.collector import ResetState
-from nbrollout.rollout.tasks import Collect, SyncOnly
+from nbrollout.rollout.tasks import Collect
 from nbrollout.runtime import resources
-from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.worker_handle import PendingRequest
-from nbrollout.spaces import FlatSpace
 
-_SURELY_FITS = 16 << 20
+_SMALL_BATCH_BYTES = 16 << 20
+"""A batch up to this size is collected without asking the system how much memory is free."""
 _BOOKKEEPING_BYTES = 150
-"""Per row: a reward, flags, and a share of a step's Python objects."""
+"""What a transition takes beside its observation and action: a reward, flags, and some Python objects."""
 
 
 class CollectScheduler:
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        flat_spaces: tuple[FlatSpace, FlatSpace],
-        num_envs: int,
-        seed: int,
-        notices: PoolWarnings,
-        sender: PolicySender,
-    ) -> None:
-        self._sender = sender
-        self._supervisor, self._flat_spaces, self._num_envs, self._notices = supervisor, flat_spaces, num_envs, notices
-        self._reset_state = ResetState(seed, 0, (0,) * supervisor.size, 0)
-        self._is_broken = False
-        """True from when a batch is asked for until it is delivered. If it never is, the envs must start afresh."""
-        self.has_lost_batch = False
-        """Set when a finished batch may not have reached the caller, which likewise leaves a gap."""
-        self.stream: object | None = None
+    """Asks the workers for batches, and has the envs reset after a batch that never reached the caller."""
 
-    def checked_steps(self, steps: int, version: PolicyVersion | None) -> int:
-        steps = validation.count("steps", steps)
-        observations, actions = self._flat_spaces
-        width = version.config.sampler.noise_width if version and version.config else 0
+    def __init__(self, core: PoolCore) -> None:
+        self._core, self._supervisor, self._num_envs = core, core.supervisor, core.envs.count
+        self._reset_state = ResetState(core.seed, 0, (0,) * core.supervisor.size, 0)
+        self._is_undelivered = False
+        """True from when a batch is requested until it is received. If it never is, the envs must be reset."""
+        self.has_lost_batch = False
+        """Set when a batch that was received may not have reached the caller, which also leaves a gap."""
+
+    def checked_steps(self, steps: int) -> int:
+        """Refuses a number of steps whose batch would not fit in memory."""
+        steps, config = validation.count("steps", steps), self._core.version.config
+        observations, actions = self._core.flat_spaces
+        width = config.sampler.noise_width if config else 0
         # The workers' copy, the one that arrives and the batch's own are all there at one moment.
         step_bytes = self._num_envs * (3 * (observations.nbytes + actions.nbytes) + 32 * width + _BOOKKEEPING_BYTES)
-        if steps * step_bytes > _SURELY_FITS and steps * step_bytes > (memory := resources.memory()).free:
+        if steps * step_bytes > _SMALL_BATCH_BYTES and steps * step_bytes > (memory := resources.memory()).free:
+            needed, free, limit = map(resources.show_bytes, (steps * step_bytes, memory.free, memory.limit))
             raise ValueError(
-                f"{steps:,} steps of {self._num_envs:,} envs need about {resources.show_bytes(steps * step_bytes)}, and "
-                f"{resources.show_bytes(memory.free)} of {resources.show_bytes(memory.limit)} ({memory.source}) is free: the "
-                f"limit is {math.floor(memory.free / step_bytes):,} steps. Collect smaller batches, or use stream."
+                f"{steps:,} steps of {self._num_envs:,} envs need about {needed}, and {free} of {limit} "
+                f"({memory.source}) is free: the limit is {math.floor(memory.free / step_bytes):,} steps. "
+                "Collect smaller batches, or use stream."
             )
         return steps
 
     def reset(self, seed: int | None) -> None:
-        self._is_broken = True
+        self._is_undelivered = True
         if seed is not None:
-            # Whoever has to be replaced is replaced first, and so counts as having been there from the start.
-            self._supervisor.run(dict.fromkeys(range(self._supervisor.size), SyncOnly()))
+            # Dead workers are replaced first, so that their replacements give the same data as a new pool's workers.
+            run_on_all(self._supervisor, EnvTask())
             restarts = tuple(worker.restarts for worker in self._supervisor.monitor.workers())
-            self._reset_state = ResetState(seed, self._reset_state.seedings + 1, restarts, 0)
-        self._supervisor.gather(self._ask(0))
-        self._is_broken = False
+            self._reset_state = ResetState(seed, self._reset_state.seed_count + 1, restarts, 0)
+        self._supervisor.gather(self._submit(0))
+        self._is_undelivered = False
 
-    def collect(self, steps: int, version: PolicyVersion) -> Batch:
-        return self._receive(self._ask(steps), version)
+    def collect(self, steps: int) -> Batch:
+        return self._receive(*self._request(steps))
 
-    def batches(
-        self, steps: int, snapshot: Callable[[], PolicyVersion], instances: InstanceAdvice
-    ) -> Generator[Batch, None, None]:
-        supervisor, token = self._supervisor, object()
-        pending: tuple[list[PendingRequest], PolicyVersion] | None = None
-
-        def ask() -> tuple[list[PendingRequest], PolicyVersion]:
-            version = snapshot()
-            return self._ask(steps), version
+    def stream(self, steps: int, pool: object) -> Generator[Batch, None, None]:
+        """Requests each batch before it yields the one before. It holds `pool` so that the workers stay alive."""
+        core, token = self._core, object()
+        pending: tuple[PolicyVersion, list[PendingRequest]] | None = None
 
         def advance() -> Batch:
             nonlocal pending
             if pending is None:
-                self.refuse_if_streaming()
-                self.stream = token
-            batch = self._receive(*(pending or ask()))
-            pending = ask()
+                core.refuse_if_streaming()
+                core.open_stream = token
+            batch = self._receive(*(pending or self._request(steps)))
+            pending = self._request(steps)
             return batch
 
-        def next_batch() -> Batch:
-            try:
-                return supervisor.call("stream", advance, total=steps * self._num_envs)
-            except WorkerError as error:
-                instances.advise(error)
-                raise
-
+        # A stream that is open at exit is closed after this module's globals are gone, so closing must use none.
         try:
             while True:
-                yield next_batch()
+                yield core.call_unguarded("stream", advance, steps * self._num_envs)
         finally:
-            if self.stream is token:
-                self.stream, self.has_lost_batch = None, True
+            if core.open_stream is token:
+                core.open_stream, self.has_lost_batch = None, True
                 try:
-                    supervisor.cancel()
-                except KeyboardInterrupt:  # Leaving a `for` loop runs this as a finaliser.
+                    self._supervisor.cancel()
+                except KeyboardInterrupt:  # Leaving a `for` loop runs this as a finaliser, whose errors are ignored.
                     interrupts.repeat_soon()
 
-    def refuse_if_streaming(self) -> None:
-        if self.stream is not None:
-            raise RuntimeError(
-                "A stream is open on this pool, and its workers are busy with the next batch. Leave its loop first; "
-                "or, if you keep the stream in a variable, call its close()."
-            )
+    def _request(self, steps: int) -> tuple[PolicyVersion, list[PendingRequest]]:
+        return self._core.snapshot_policy(), self._submit(steps)
 
-    def _ask(self, steps: int) -> list[PendingRequest]:
-        supervisor, reset_state = self._supervisor, self._reset_state
-        if self._is_broken or self.has_lost_batch:
-            reset_state = dataclasses.replace(reset_state, breaks=reset_state.breaks + 1)
-        self._reset_state, self._is_broken, self.has_lost_batch = reset_state, True, False
+    def _submit(self, steps: int) -> list[PendingRequest]:
+        reset_state = self._reset_state
+        if self._is_undelivered or self.has_lost_batch:
+            reset_state = dataclasses.replace(reset_state, gaps=reset_state.gaps + 1)
+        self._reset_state, self._is_undelivered, self.has_lost_batch = reset_state, True, False
         task = Collect(reset_state, steps)
-        return [supervisor.submit(index, task) for index in range(supervisor.size)]
+        return [self._supervisor.submit(index, task) for index in range(self._supervisor.size)]
 
-    def _receive(self, requests: list[PendingRequest], version: PolicyVersion) -> Batch:
-        fragments = [fragment for answer in self._supervisor.gather(requests) for fragment in answer]
-        batch = Batch(fragments, self._flat_spaces, version.number)
+    def _receive(self, version: PolicyVersion, requests: list[PendingRequest]) -> Batch:
+        fragments = [fragment for reply in self._supervisor.gather(requests) for fragment in reply]
+        batch = Batch(fragments, self._core.flat_spaces, version.number)
         self._supervisor.monitor.add_returns(batch.episode_returns.tolist())
         self._check(batch, fragments)
-        self._is_broken = False
+        self._is_undelivered = False
         return batch
 
     def _check(self, batch: Batch, fragments: list[Fragment]) -> None:
-        flat_space, envs = self._flat_spaces[0], range(self._num_envs)
-        self._sender.check_engine(batch.observations, batch.extras.get("state"), flat_space)
-        self._notices.give(anomalies.in_rewards(batch.rewards, envs))
+        """Checks the engine on real observations, and warns of rewards and observations that can't be right."""
+        flat_space, envs, warn_once = self._core.flat_spaces[0], range(self._num_envs), self._core.warnings.warn_once
+        self._core.sender.check_engine(batch.observations, batch.extras.get("state"), flat_space)
+        warn_once(anomalies.in_rewards(batch.rewards, envs))
         for fragment in fragments if any(leaf.is_discrete for leaf in flat_space.leaves) else ():
             finals = [part[None] for part in fragment.finals.observations]
-            self._notices.give(anomalies.in_observations(flat_space, fragment.observations, envs))
-            self._notices.give(anomalies.in_observations(flat_space, finals, fragment.finals.envs + envs.start))
+            warn_once(anomalies.in_observations(flat_space, fragment.observations, envs))
+            warn_once(anomalies.in_observations(flat_space, finals, fragment.finals.envs + envs.start))
             envs = envs[fragment.rewards.shape[1] :]

@@ -5,12 +5,13 @@ from typing import Any
 
 from nbrollout import serialization
 from nbrollout.envs.changes import EnvChange, without_superseded
+from nbrollout.envs.tasks import EnvTask
 from nbrollout.errors import warn
-from nbrollout.pool.sync import ChangeLog, PoolSync
+from nbrollout.pool.sync import ChangeLog, PoolSync, run_on_all
 from nbrollout.rollout import tasks
 from nbrollout.runtime.supervisor import Supervisor
 
-_CALL_TAKEN_BACK = "No env keeps this call. Any that ran it are made again, and begin new episodes."
+_CALL_UNDONE = "No env keeps this call. Any that ran it are made again, and begin new episodes."
 
 
 class EnvChanger:
@@ -18,38 +19,35 @@ class EnvChanger:
         self._supervisor, self._sync = supervisor, sync
         self._count = 0
 
-    def make(self, name: str, payloads: Sequence[serialization.Payload], *, is_call: bool) -> tuple[Any, ...]:
+    def apply(self, name: str, payloads: Sequence[serialization.Payload], *, is_call: bool) -> tuple[Any, ...]:
         """Gives each env's result. `payloads` has one entry per env."""
         self._count += 1
         before = self._sync.log.changes
         changes = without_superseded([*before, EnvChange(self._count, name, is_call, tuple(payloads))])
         self._sync.log = ChangeLog(changes, before)
-        self._see_through()
-        return tuple(result for answer in self._run(tasks.FinishChange()) for result in answer)
+        self._send_to_workers()
+        return run_on_all(self._supervisor, tasks.CommitChange())
 
     def finish_interrupted(self) -> None:
         """Comes before every other call, so that no env takes a step with a change that may yet be refused."""
         log = self._sync.log
         if log.before is not None:
             try:
-                self._see_through()
+                self._send_to_workers()
             except Exception as error:
                 warn(f"The interrupted change of {log.changes[-1].name} failed, and no env keeps it: {error}")
 
-    def _see_through(self) -> None:
+    def _send_to_workers(self) -> None:
         log = self._sync.log
         assert log.before is not None
         try:
-            self._run(tasks.SyncOnly())
+            run_on_all(self._supervisor, EnvTask())
         except BaseException as error:
             is_call = log.changes[-1].is_call
             # A value that was interrupted is set later. A call is not, because it may be one that never returns.
             if is_call or isinstance(error, Exception):
                 self._sync.log = ChangeLog(log.before)
             if is_call:
-                error.add_note(_CALL_TAKEN_BACK)
+                error.add_note(_CALL_UNDONE)
             raise
         self._sync.log = ChangeLog(log.changes)
-
-    def _run(self, task: tasks.SyncOnly | tasks.FinishChange) -> list[Any]:
-        return self._supervisor.run(dict.fromkeys(range(self._supervisor.size), task))

@@ -3,19 +3,26 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
-from nbrollout.data.episodes import Episode
-from nbrollout.pool.notices import PoolWarnings
+from nbrollout import validation
+from nbrollout.data.episodes import Episode, Episodes
+from nbrollout.envs import seeding
+from nbrollout.envs.tasks import EnvTask
+from nbrollout.policy.heads import Head
+from nbrollout.pool.core import PoolCore
+from nbrollout.pool.sync import run_on_all
 from nbrollout.rollout.episode_runner import EpisodeOptions, NoRoomForFrames
-from nbrollout.rollout.tasks import RunEpisodes, SyncOnly
+from nbrollout.rollout.tasks import RunEpisodes
 from nbrollout.runtime import resources
-from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.spaces import leaves_of
 
+T = TypeVar("T")
+
+_MAX_EPISODES = 10_000_000
 _CHUNK_SECONDS = 0.25
 """Long enough to make a message's cost small; short enough that an interrupt or a death loses little."""
 _LARGEST_CHUNK = 512
@@ -24,63 +31,121 @@ _MOST_KEPT_FREE = 768 << 20
 
 
 class EpisodeScheduler:
-    def __init__(self, supervisor: Supervisor, num_envs: int, notices: PoolWarnings) -> None:
-        self._supervisor, self._num_envs, self._notices = supervisor, num_envs, notices
+    def __init__(self, core: PoolCore) -> None:
+        self._core, self._supervisor = core, core.supervisor
+        self.unseeded_calls = 0
+        self.partial: Callable[[], Any] = lambda: None
+        """Returns what the latest call had finished, if that call failed or was interrupted."""
         self._pace: tuple[Any, float] = None, math.inf
-        """Seconds per job, the last time that jobs were of this sort."""
+        """The settings of the latest jobs, and the seconds that each of those took."""
 
-    def play(self, rules: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]) -> None:
+    def episodes(self, n: int, **settings: Any) -> Episodes:
+        n = validation.count("n", n, most=_MAX_EPISODES)
+        return self._call("episodes", n, None, lambda found: Episodes(found[job] for job in sorted(found)), settings)
+
+    def evaluate(self, candidates: Any, episodes: int, **settings: Any) -> np.ndarray:
+        if not isinstance(policy := self._core.policy, Head):
+            raise TypeError(
+                f"evaluate tries other weights in the policy's network, and the policy is {policy!r:.80}. "
+                "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
+            )
+        rows = _checked_candidates(candidates, len(policy.get_flat()))
+        episodes = validation.count("episodes", episodes, most=max(1, _MAX_EPISODES // len(rows)))
+        shape = len(rows), episodes
+
+        def means(results: dict[int, Any]) -> np.ndarray:
+            returns = np.full(shape, np.nan)
+            returns.flat[list(results)] = list(results.values())
+            return returns.mean(1)
+
+        return self._call("evaluate", episodes, rows, means, settings)
+
+    def _call(self, name: str, episodes: int, rows: np.ndarray | None, assemble: Callable[..., T], settings: Any) -> T:
+        """`assemble` makes the call's result from the results of its jobs, or of those that have finished."""
+        count, results = episodes * (1 if rows is None else len(rows)), dict[int, Any]()
+
+        def body() -> T:
+            options = self._options(episodes, **settings)
+            self.partial = lambda: assemble(results)
+            self._core.sync.envs_to_copy = episodes
+            try:
+                self._run_jobs(options, count, rows, results)
+            finally:
+                self._core.sync.envs_to_copy = 0
+            return assemble(results)
+
+        self.partial = lambda: None
+        result = self._core.call(name, body, count, "episodes")
+        self.partial = lambda: None  # This comes last, so that no interrupt can lose both it and the result.
+        return result
+
+    def _options(
+        self, episodes: int, seed: int | None, max_steps: int | None, deterministic: bool, render: bool = False
+    ) -> EpisodeOptions:
+        core, deterministic = self._core, bool(deterministic)
+        max_steps = None if max_steps is None else validation.count("max_steps", max_steps)
+        if seed is None:
+            first_seed = seeding.first_seed(core.seed, seeding.SeedUse.UNSEEDED_CALL, self.unseeded_calls)
+            self.unseeded_calls += 1
+        else:
+            first_seed = seeding.first_seed(validation.count("seed", seed, least=0), seeding.SeedUse.EPISODES)
+        core.warnings.before_episodes(ignores_deterministic=deterministic and not isinstance(core.policy, Head))
+        is_invariant = core.snapshot_policy().is_batch_invariant and not core.envs.needs_tensorflow
+        max_bytes = resources.memory().free // (4 * self._supervisor.size)
+        return EpisodeOptions(first_seed, episodes, max_steps, deterministic, bool(render), is_invariant, max_bytes)
+
+    def _run_jobs(
+        self, options: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
+    ) -> None:
         """Fills `results` as chunks come in, so that it holds what was finished whatever ends the call."""
-        if not rules.render:
-            return self._in_parallel(rules, count, candidates, results)
+        if not options.render:
+            return self._in_parallel(options, count, candidates, results)
         memory = resources.memory()
         if count > 1:
             with contextlib.suppress(NoRoomForFrames):
-                return self._in_parallel(rules, count, None, results)
+                return self._in_parallel(options, count, None, results)
             self._supervisor.cancel()
-            self._supervisor.run(
-                dict.fromkeys(range(self._supervisor.size), SyncOnly())
-            )  # They let go of their frames.
+            run_on_all(self._supervisor, EnvTask())  # This waits until the workers have freed their frames.
         # The watchdog ends a worker before memory is quite gone, so frames must stop short of that.
         room = max(3 * memory.free // 4, memory.free - min(memory.limit // 10, _MOST_KEPT_FREE))
-        self._one_at_a_time(rules, count, room - sum(map(_bytes_of, results.values())), results)
+        self._one_at_a_time(options, count, room - sum(map(_bytes_of, results.values())), results)
 
-    def _one_at_a_time(self, rules: EpisodeOptions, count: int, room: int, results: dict[int, Any]) -> None:
+    def _one_at_a_time(self, options: EpisodeOptions, count: int, room: int, results: dict[int, Any]) -> None:
         """Each episode may take all the room that is left, where workers side by side get only a share each."""
         for job in range(count):
             if job not in results:
-                task = RunEpisodes(dataclasses.replace(rules, most_bytes=room), range(job, job + 1), None)
+                task = RunEpisodes(dataclasses.replace(options, max_bytes=room), range(job, job + 1), None)
                 (results[job],), _, anomalies = self._supervisor.run({0: task})[0]
-                self._notices.give(anomalies)
+                self._core.warnings.warn_once(anomalies)
                 room -= _bytes_of(results[job])
 
     def _in_parallel(
-        self, rules: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
+        self, options: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
     ) -> None:
         supervisor, held = self._supervisor, 0
-        sort = rules.max_steps, rules.render, candidates is None
-        self._pace = self._pace if self._pace[0] == sort else (sort, math.inf)
+        settings = options.max_steps, options.render, candidates is None
+        self._pace = self._pace if self._pace[0] == settings else (settings, math.inf)
 
         def task(jobs: range) -> tuple[range, RunEpisodes]:
-            rows = slice(jobs[0] // rules.episodes, jobs[-1] // rules.episodes + 1)
-            return jobs, RunEpisodes(rules, jobs, None if candidates is None else candidates[rows])
+            rows = slice(jobs[0] // options.episodes, jobs[-1] // options.episodes + 1)
+            return jobs, RunEpisodes(options, jobs, None if candidates is None else candidates[rows])
 
-        rounds = [self._by_pace(count)] if rules.is_batch_invariant else self._in_fixed_rounds(count)
+        rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:
             for jobs, (found, seconds, anomalies) in supervisor.spread(map(task, chunks)):
                 results.update(zip(jobs, found))
-                self._notices.give(anomalies)
-                self._pace = sort, seconds / len(jobs)
-                if not rules.render:  # A replay is often cut short, and would look like a collapse on the chart.
+                self._core.warnings.warn_once(anomalies)
+                self._pace = settings, seconds / len(jobs)
+                if not options.render:  # A replay is often cut short, and would look like a collapse on the chart.
                     supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
-                if held > rules.most_bytes * supervisor.size and len(results) < count:
-                    raise (NoRoomForFrames if rules.render else ValueError)(
-                        f"{len(results):,} of {count:,} episodes already take {resources.show_bytes(held)}, which is the "
-                        "limit that free memory sets. They are in pool.partial. Ask for fewer, or lower max_steps."
+                if held > options.max_bytes * supervisor.size and len(results) < count:
+                    raise (NoRoomForFrames if options.render else ValueError)(
+                        f"{len(results):,} of {count:,} episodes already take {resources.show_bytes(held)}, which is "
+                        "the limit that free memory sets. They are in pool.partial. Ask for fewer, or lower max_steps."
                     )
 
-    def _by_pace(self, count: int) -> Iterator[range]:
+    def _adaptive_chunks(self, count: int) -> Iterator[range]:
         """Whoever is free takes the next chunk. They shrink towards the end, so that all finish together."""
         workers, start, largest = self._supervisor.size, 0, 64
         while start < count:
@@ -93,7 +158,7 @@ class EpisodeScheduler:
     def _in_fixed_rounds(self, count: int) -> Iterator[Iterator[range]]:
         """Where results depend on who plays what, that must not depend on timing."""
         workers = self._supervisor.size
-        share, start, size = math.ceil(self._num_envs / workers), 0, 1
+        share, start, size = math.ceil(self._core.envs.count / workers), 0, 1
         if count <= share * workers:
             size = share
         while start < count:
@@ -108,7 +173,7 @@ def _bytes_of(episode: Episode) -> int:
     return _EPISODE_OBJECT_BYTES + sum(each.nbytes for each in arrays if each is not None)
 
 
-def checked_candidates(candidates: Any, width: int) -> np.ndarray:
+def _checked_candidates(candidates: Any, width: int) -> np.ndarray:
     expected = f"(population, {width}): one row of policy.get_flat() per candidate"
     try:
         rows = np.array(candidates)

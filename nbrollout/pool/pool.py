@@ -1,8 +1,8 @@
 """`RolloutPool`: envs and a policy, run by workers."""
 
 import secrets
-from collections.abc import Callable, Generator
-from typing import Any, Self, TypeVar
+from collections.abc import Generator
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,27 +10,15 @@ import numpy as np
 from nbrollout import serialization, validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.episodes import Episodes
-from nbrollout.envs import factories, group, seeding
-from nbrollout.envs.instances import InstanceAdvice
-from nbrollout.errors import WorkerError, warn
+from nbrollout.envs.tasks import AttrOperation, one_per_env
 from nbrollout.owner import WorkerOwner
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-from nbrollout.policy.heads import Head
-from nbrollout.policy.sender import PolicySender, PolicyVersion, as_policy
 from nbrollout.pool.collect import CollectScheduler
-from nbrollout.pool.env_changes import EnvChanger
-from nbrollout.pool.evaluate import EpisodeScheduler, checked_candidates
-from nbrollout.pool.notices import PoolWarnings
-from nbrollout.pool.sync import PoolSync
-from nbrollout.rollout import tasks
-from nbrollout.rollout.episode_runner import EpisodeOptions
-from nbrollout.runtime import backends, resources
-from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT, Supervisor
-from nbrollout.spaces import FlatSpace
+from nbrollout.pool.core import PoolCore
+from nbrollout.pool.evaluate import EpisodeScheduler
+from nbrollout.runtime import backends
+from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
 
-T = TypeVar("T")
-
-_MOST_ENVS, _MOST_EPISODES = 65_536, 10_000_000
+_MAX_ENVS = 65_536
 
 
 class _DefaultCount(int):
@@ -69,8 +57,6 @@ class RolloutPool(WorkerOwner):
         progress: whether a long call shows a progress bar when no dashboard is on show.
     """
 
-    _version: PolicyVersion
-
     def __init__(
         self,
         env: Any,
@@ -87,99 +73,44 @@ class RolloutPool(WorkerOwner):
         progress: bool = True,
     ) -> None:
         num_envs = len(env) if num_envs is _EIGHT and isinstance(env, list | tuple) else num_envs
-        self._num_envs = validation.count("num_envs", num_envs, most=_MOST_ENVS)
-        self._seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
-        backends.resolve(backend, needs_tensorflow=False)
-        self._policy, self._assignment, self._sender = as_policy(policy), object(), PolicySender(engine)
-        self._partial: Callable[[], Any] = lambda: None
-        self._unseeded_calls = 0
-        env_factories = factories.env_factories(env, self._num_envs)
-        self._instances = InstanceAdvice(env if isinstance(env, list | tuple) else [env] * self._num_envs)
-        self._envs_need_tensorflow = any(env_factory.needs_tensorflow for env_factory in env_factories)
-        is_keras = isinstance(self._policy, Head) and not isinstance(self._policy.net, NumpyMLP)
-        imports = ("ai_edge_litert.interpreter",) if is_keras and engine != "tensorflow" else ()
-
-        def start(needs_tensorflow: bool) -> None:
-            chosen = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
-            count = backends.count_workers(
-                num_workers, backend=chosen, most=self._num_envs, needs_tensorflow=needs_tensorflow
-            )
-            shares = group.shares(self._num_envs, count)
-            self._sync = PoolSync(
-                env_factories, shares, self._seed, is_batched=isinstance(env, factories.Batched), imports=imports
-            )
-            supervisor = Supervisor(
-                [len(share) for share in shares],
-                self._sync,
-                backend=chosen,
-                title=factories.title(env),
-                timeout=timeout,
-                memory_limit=memory_limit,
-                gpu=gpu,
-            )
-            try:
-                self._start(supervisor, progress=False)
-                supervisor.call("start", self._open)
-            except BaseException:
-                supervisor.close(grace=0.2)
-                raise
-
-        start(self._sender.will_need_tensorflow(self._policy) or self._envs_need_tensorflow)
-        if self._version.needs_tensorflow and self.backend != backends.resolve(backend, needs_tensorflow=True):
-            self._supervisor.close()  # Only now has it shown that LiteRT can't run the network.
-            start(True)
-        self._watch.progress = progress
-        self._collecting = CollectScheduler(
-            self._supervisor, self._flat_spaces, self._num_envs, self._seed, self._notices, self._sender
-        )
-        self._playing = EpisodeScheduler(self._supervisor, self._num_envs, self._notices)
-        self._changing = EnvChanger(self._supervisor, self._sync)
-
-    def _open(self) -> None:
-        supervisor = self._supervisor
-        requests = [supervisor.submit(index, tasks.DescribePoolEnvs()) for index in range(supervisor.size)]
-        self._sender.begin_converting(self._policy)
-        with self._instances.advising(is_sending_envs=True):
-            answers = supervisor.gather(requests)
-        observations, actions = group.common_spaces([pair for pairs, _, _ in answers for pair in pairs])
-        self._notices = PoolWarnings({keeper for _, keepers, _ in answers for keeper in keepers})
-        if not all(is_seeded for _, _, is_seeded in answers):
-            warn(
-                "EnvPool can only be seeded as it is made, so all workers will start from the same states. Let make "
-                "take a seed: nbr.Batched(lambda n, seed: envpool.make_gymnasium(..., num_envs=n, seed=seed))."
-            )
-        self._flat_spaces = FlatSpace(observations), FlatSpace(actions)
-        self._snapshot()
+        num_envs = validation.count("num_envs", num_envs, most=_MAX_ENVS)
+        seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
+        tensorflow_backend = backends.resolve(backend, needs_tensorflow=True)
+        self._core = core = PoolCore(env, num_envs, policy, engine, seed)
+        settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
+        # Whether LiteRT can run the network is known only once the spaces are. If it can't, the workers start again.
+        for needs_tensorflow in (core.sender.will_need_tensorflow(core.policy), True):
+            with self._starting(core.make_supervisor(needs_tensorflow=needs_tensorflow, gpu=gpu, **settings)):
+                self._supervisor.call("start", core.open)
+            if not core.version.needs_tensorflow or self.backend == tensorflow_backend:
+                break
+            self._supervisor.close()
+        self._observer.progress = progress
+        self._collect_scheduler, self._episode_scheduler = CollectScheduler(core), EpisodeScheduler(core)
 
     def collect(self, steps: int) -> Batch:
-        """`steps` transitions from every env. The envs carry on from where the last `collect` left them."""
-        steps = self._collecting.checked_steps(steps, self._version)
-        collecting = self._collecting
+        scheduler = self._collect_scheduler
+        steps = scheduler.checked_steps(steps)
         try:
-            return self._call("collect", lambda: collecting.collect(steps, self._snapshot()), steps * self._num_envs)
+            return self._core.call("collect", lambda: scheduler.collect(steps), steps * self.num_envs)
         except BaseException:
-            collecting.has_lost_batch |= collecting.stream is None
+            # An interrupt may have come after the batch was complete, so the envs may be ahead of the caller.
+            scheduler.has_lost_batch |= self._core.open_stream is None
             raise
 
     def stream(self, steps: int) -> Generator[Batch, None, None]:
-        """Batches without end. The next is collected while you train on this one, so it is one version behind.
-
-        Other calls raise from the first batch until you leave the loop, or close the iterator.
-        """
-        self._call("stream", lambda: None)
-        steps = self._collecting.checked_steps(steps, self._version)
-        return self._collecting.batches(steps, self._snapshot, self._instances)
+        self._core.call("stream", lambda: None)  # A closed or busy pool must raise now, and not at the first batch.
+        return self._collect_scheduler.stream(self._collect_scheduler.checked_steps(steps), self)
 
     def reset(self, seed: int | None = None) -> None:
-        """Starts new episodes in `collect`'s envs. With a seed, the pool goes on as a new one with that seed would."""
         seed = None if seed is None else validation.count("seed", seed, least=0)
 
         def reset() -> None:
             if seed is not None:
-                self._seed, self._unseeded_calls = seed, 0
-            self._collecting.reset(seed)
+                self._core.seed, self._episode_scheduler.unseeded_calls = seed, 0
+            self._collect_scheduler.reset(seed)
 
-        self._call("reset", reset)
+        self._core.call("reset", reset)
 
     def episodes(
         self,
@@ -190,15 +121,8 @@ class RolloutPool(WorkerOwner):
         deterministic: bool = False,
         render: bool = False,
     ) -> Episodes:
-        """Exactly `n` whole episodes, on copies of the envs. Episode `i` depends only on the seed and `i`."""
-        n = validation.count("n", n, most=_MOST_EPISODES)
-
-        def gathered(results: dict[int, Any]) -> Episodes:
-            return Episodes(results[job] for job in sorted(results))
-
-        return self._call_keeping_partial(
-            "episodes", lambda: self._play(n, None, seed, max_steps, deterministic, render, gathered), n
-        )
+        scheduler = self._episode_scheduler
+        return scheduler.episodes(n, seed=seed, max_steps=max_steps, deterministic=deterministic, render=render)
 
     def evaluate(
         self,
@@ -209,87 +133,60 @@ class RolloutPool(WorkerOwner):
         max_steps: int | None = None,
         deterministic: bool = False,
     ) -> np.ndarray:
-        """The mean return of each row of weights, laid out like `policy.get_flat()`. All meet the same episodes."""
-        if not isinstance(self._policy, Head):
-            raise TypeError(
-                f"evaluate tries other weights in the policy's network, and the policy is {self._policy!r:.80}. "
-                "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
-            )
-        rows = checked_candidates(candidates, len(self._policy.get_flat()))
-        episodes = validation.count("episodes", episodes, most=max(1, _MOST_EPISODES // len(rows)))
-        shape = len(rows), episodes
-
-        def means(results: dict[int, Any]) -> np.ndarray:
-            returns = np.full(shape, np.nan)
-            returns.flat[list(results)] = list(results.values())
-            return returns.mean(1)
-
-        def play() -> np.ndarray:
-            return self._play(episodes, rows, seed, max_steps, deterministic, False, means)
-
-        return self._call_keeping_partial("evaluate", play, len(rows) * episodes)
+        scheduler = self._episode_scheduler
+        return scheduler.evaluate(candidates, episodes, seed=seed, max_steps=max_steps, deterministic=deterministic)
 
     @property
     def partial(self) -> Any:
-        """What an interrupted `episodes` had finished, or an interrupted `evaluate`'s returns with NaN for the rest."""
-        return self._partial()
+        return self._episode_scheduler.partial()
 
     @property
     def policy(self) -> Any:
-        """The policy in use. Assign another at any time; one that doesn't fit is refused, and the old one stays."""
-        return self._policy
+        """The policy in use. You can assign another at any time; if it doesn't fit, that raises and the old one stays.
+
+        A bare network reads back as its `Deterministic` head.
+        """
+        return self._core.policy
 
     @policy.setter
     def policy(self, policy: Any) -> None:
-        def assign() -> Exception | None:
-            try:
-                version = self._sender.snapshot(checked, *self._flat_spaces)
-            except Exception as error:  # Raised in here, it would call off an open stream's work.
-                return error
-            self._version, self._policy, self._assignment = version, checked, object()
-            return None
-
-        checked = as_policy(policy)
-        if refusal := self._supervisor.call("policy", assign):
-            raise refusal
+        self._core.assign_policy(policy)
 
     @property
     def engine(self) -> str:
         """What runs the policy: "litert", "tensorflow" or "python"."""
-        return self._version.engine
+        return self._core.version.engine
 
     @property
     def observation_space(self) -> gym.Space:
-        return self._flat_spaces[0].space
+        """The observation space of one env."""
+        return self._core.flat_spaces[0].space
 
     @property
     def action_space(self) -> gym.Space:
-        return self._flat_spaces[1].space
+        """The action space of one env."""
+        return self._core.flat_spaces[1].space
 
     @property
     def num_envs(self) -> int:
-        return self._num_envs
+        """How many envs `collect` steps."""
+        return self._core.envs.count
 
     @property
     def num_workers(self) -> int:
+        """How many workers the envs are spread over."""
         return self._supervisor.size
 
     @property
     def seed(self) -> int:
-        """The seed in use, also when none was given."""
-        return self._seed
+        """The seed in use. If you gave none, this is the one that was drawn, with which you can repeat the run."""
+        return self._core.seed
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of each of `collect`'s envs, through its wrappers, and gives the results.
-
-        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. `call_everywhere` does.
-        """
         _check_method_name(name)
-        results = self._call(
-            "call", lambda: self._reach(tasks.GetOrCall(name, serialization.pack((args, kwargs), "arguments")))
-        )
+        results = self._core.call("call", lambda: self._core.access(AttrOperation.CALL_OR_GET, name, args, kwargs))
         if args or kwargs:
-            self._notices.plain_calls.add(name)
+            self._core.warnings.plain_calls.add(name)
         return results
 
     def call_everywhere(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -319,113 +216,31 @@ class RolloutPool(WorkerOwner):
 
         def call() -> tuple[Any, ...]:
             arguments = serialization.pack((args, kwargs), "arguments")
-            return self._changing.make(name, [arguments] * self._num_envs, is_call=True)
+            return self._core.changer.apply(name, [arguments] * self.num_envs, is_call=True)
 
-        results = self._call("call_everywhere", call)
-        self._notices.plain_calls.discard(name)
+        results = self._core.call("call_everywhere", call)
+        self._core.warnings.plain_calls.discard(name)
         return results
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """A copy of an attribute of each of `collect`'s envs."""
         _check_name(name)
-        return self._call("get_attr", lambda: self._reach(tasks.GetOrCall(name)))
+        return self._core.call("get_attr", lambda: self._core.access(AttrOperation.GET, name, (), {}))
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets an existing attribute on every env, those of `episodes` and of replacement workers included.
-
-        As in Gymnasium, a list or tuple holds one value per env; anything else goes to all. If one env's setter
-        raises, so does this, with a `WorkerError`, and every env has its old value.
-        """
         _check_name(name)
-        if not isinstance(values, list | tuple):
-            values = [values] * self._num_envs
-        if len(values) != self._num_envs:
-            raise ValueError(
-                f"A list or tuple gives one value per env, and this one has {len(values)} for {self._num_envs} envs. "
-                "To give it to every env, pass [value] * pool.num_envs."
-            )
+        values = one_per_env(values, self.num_envs)
 
         def set_all() -> None:
-            payloads = {
-                address: serialization.pack(value, name) for address, value in {id(v): v for v in values}.items()
-            }
-            self._changing.make(name, [payloads[id(value)] for value in values], is_call=False)
+            distinct = {id(value): value for value in values}
+            payloads = {address: serialization.pack(value, name) for address, value in distinct.items()}
+            self._core.changer.apply(name, [payloads[id(value)] for value in values], is_call=False)
 
-        self._call("set_attr", set_all)
+        self._core.call("set_attr", set_all)
 
     def close(self) -> None:
-        """Ends the workers. It also happens when the pool is dropped, at the end of `with`, and at exit."""
+        """Closes the envs and ends the workers. So do the end of `with`, garbage collection and exit."""
         self._supervisor.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "closed" if self._supervisor.closed else f"{self.backend}, {self.engine}"
-        return f"<RolloutPool of {self._num_envs} envs on {self.num_workers} workers: {state}>"
-
-    def _call(self, name: str, body: Callable[[], T], total: int | None = None, unit: str = "steps") -> T:
-        def guarded() -> T:
-            self._collecting.refuse_if_streaming()
-            self._sync.set_policy(None, None)
-            self._changing.finish_interrupted()
-            return body()
-
-        # Also outside, because a call that fails calls off whatever the workers are doing.
-        if not self._supervisor.closed:
-            self._collecting.refuse_if_streaming()
-        try:
-            return self._supervisor.call(name, guarded, total=total, unit=unit)
-        except WorkerError as error:
-            self._instances.advise(error)
-            raise
-
-    def _call_keeping_partial(self, name: str, body: Callable[[], T], total: int) -> T:
-        self._partial = lambda: None
-        result = self._call(name, body, total, "episodes")
-        self._partial = lambda: None  # Last of all, so that no interrupt can lose both.
-        return result
-
-    def _snapshot(self) -> PolicyVersion:
-        self._version = self._sender.snapshot(self._policy, *self._flat_spaces)
-        self._sync.set_policy(self._version, self._assignment)
-        self._supervisor.monitor.engine = self._version.engine
-        return self._version
-
-    def _reach(self, task: tasks.GetOrCall) -> tuple[Any, ...]:
-        answers = self._supervisor.run(dict.fromkeys(range(self.num_workers), task))
-        return tuple(value for answer in answers for value in answer)
-
-    def _play(
-        self,
-        episodes: int,
-        rows: np.ndarray | None,
-        seed: int | None,
-        max_steps: int | None,
-        deterministic: bool,
-        render: bool,
-        assemble: Callable[[dict[int, Any]], T],
-    ) -> T:
-        max_steps = None if max_steps is None else validation.count("max_steps", max_steps)
-        if seed is None:
-            first_seed = seeding.first_seed(self._seed, seeding.SeedUse.UNSEEDED_CALL, self._unseeded_calls)
-            self._unseeded_calls += 1
-        else:
-            first_seed = seeding.first_seed(validation.count("seed", seed, least=0), seeding.SeedUse.EPISODES)
-        self._notices.before_episodes(ignores_deterministic=bool(deterministic) and not isinstance(self._policy, Head))
-        results: dict[int, Any] = {}
-        self._partial = lambda: assemble(results)
-        is_batch_invariant = self._snapshot().is_batch_invariant and not self._envs_need_tensorflow
-        most_bytes = resources.memory().free // (4 * self.num_workers)
-        rules = EpisodeOptions(
-            first_seed, episodes, max_steps, bool(deterministic), bool(render), is_batch_invariant, most_bytes
-        )
-        self._sync.episodes_ahead = episodes
-        try:
-            self._playing.play(rules, episodes * (1 if rows is None else len(rows)), rows, results)
-        finally:
-            self._sync.episodes_ahead = 0
-        return assemble(results)
+        return f"<RolloutPool of {self.num_envs} envs on {self.num_workers} workers: {state}>"

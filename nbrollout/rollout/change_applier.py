@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nbrollout.envs.changes import EnvChange, OldValue
+from nbrollout.envs.changes import EnvChange
+from nbrollout.rollout.collector import Collector
+from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.worker_state import PoolWorkerState, UndoLog
 
 
 class ChangeApplier:
     """Any step may be cut short by an error, or inline by an interrupt. The next `follow` then starts by mending it."""
 
-    def __init__(self, worker: PoolWorkerState) -> None:
-        self._worker = worker
+    def __init__(self, worker: PoolWorkerState, collector: Collector, eval_envs: EvalEnvCache) -> None:
+        self._worker, self._collector, self._eval_envs = worker, collector, eval_envs
         self._latest: EnvChange | None = None
         """The change that was begun last, for as long as it may have to be taken back."""
         self._before: tuple[EnvChange, ...] = ()
-        self._traces = UndoLog()
+        self._undo_log = UndoLog()
         self._needs_new_envs = False
         self._results: list[Any] = []
 
-    def follow(self, numbers: Sequence[int], new: Sequence[EnvChange], accepted: int) -> None:
+    def sync(self, numbers: Sequence[int], new: Sequence[EnvChange], accepted: int) -> None:
         """Brings the envs to the changes with these `numbers`. No change up to `accepted` is ever taken back."""
         worker, latest = self._worker, self._latest
         known = {change.number: change for change in (*worker.changes, *new)}
@@ -33,43 +35,43 @@ class ChangeApplier:
             self._needs_new_envs = True
         if self._needs_new_envs:
             worker.changes, missing = (), wanted
-            worker.make_envs_again()
+            self._collector.forget_envs()
+            self._eval_envs.clear()
+            worker.close_envs()
+            worker.make_envs()
             self._needs_new_envs = False
         for change in missing:
             self._apply(change, is_repeat=change.number <= accepted)
         worker.changes = tuple(change for change in worker.changes if change.number in numbers)
 
-    def finish(self) -> list[Any]:
+    def commit(self) -> list[Any]:
         """Lets go of the old values, and gives each live env's result of the last change."""
         self._latest, self._before = None, ()
-        results, self._results, self._traces = self._results, [], UndoLog()
+        results, self._results, self._undo_log = self._results, [], UndoLog()
         return results
 
     def _apply(self, change: EnvChange, *, is_repeat: bool) -> None:
         worker = self._worker
-        self._traces, self._before, self._latest = UndoLog(), worker.changes, change
+        self._undo_log, self._before, self._latest = UndoLog(), worker.changes, change
         if change.is_call:
-            worker.player.spares.clear()  # They ran earlier calls, which a new copy won't, and all copies must be alike.
+            # These copies ran earlier calls that a new copy would skip, and all copies must be alike.
+            self._eval_envs.clear()
         self._results = []
-        for entry in worker.group.entries.values():
-            indices = worker.setup.indices if worker.setup.is_batched else [entry.index]
-            self._results += worker.apply(change, entry, indices, self._traces, is_repeat=is_repeat)
-        for entry in worker.spares:
-            worker.apply(change, entry, [entry.index])
+        for entry in worker.entries.values():
+            self._results += worker.apply(change, entry, self._undo_log, is_repeat=is_repeat)
+        for entry in self._eval_envs.entries:
+            worker.apply(change, entry, UndoLog())
         worker.changes = (*worker.changes, change)
 
     def _undo(self) -> None:
-        worker, traces = self._worker, self._traces
+        worker, undo_log = self._worker, self._undo_log
         worker.changes = self._before
-        worker.player.spares.clear()
-        self._needs_new_envs |= traces.has_called
-        while traces.old_values and not self._needs_new_envs:
-            self._restore(traces.old_values[-1])
-            traces.old_values.pop()
+        self._eval_envs.clear()
+        self._needs_new_envs |= undo_log.has_called
+        while undo_log.old_values and not self._needs_new_envs:
+            with worker.stats.slow_section():
+                if not (old := undo_log.old_values[-1]).restore():
+                    print(f"{old.name} can't be set back to its old value, so this worker's envs are made again.")
+                    self._needs_new_envs = True
+            undo_log.old_values.pop()
         self._latest = None
-
-    def _restore(self, old: OldValue) -> None:
-        with self._worker.context.stats.slow_section():
-            if not old.restore():
-                print(f"{old.name} can't be set back to its old value, so this worker's envs are made again.")
-                self._needs_new_envs = True

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from nbrollout.data.episodes import Episode
+from nbrollout.data.fragment import concatenate_leaves
 from nbrollout.envs import seeding
-from nbrollout.envs.group import EnvEntry
+from nbrollout.envs.group import EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.noise import Noise
 from nbrollout.rollout import anomalies, loop
-from nbrollout.rollout.buffer import RolloutBuffer
+from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
 from nbrollout.rollout.serial import EnvEpisode, SerialEnvStepper
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.serialization import RngRegistry
-from nbrollout.task import CallerError, UserCodeError
+from nbrollout.task import CallerError
 
 LONGEST_EPISODE = 200_000
 """Without `max_steps` or a time limit of the env's own. Above Atari's 108,000 frames."""
@@ -43,14 +44,14 @@ class EpisodeOptions:
     render: bool
     is_batch_invariant: bool
     """If so, how many episodes run side by side can't change any of them."""
-    most_bytes: int
+    max_bytes: int
 
 
 @dataclass(eq=False)
 class _RunningEpisode:
     job: int
     entry: EnvEntry
-    lane: EnvEpisode
+    progress: EnvEpisode
     noise: Noise
     current: list[Any] = field(default_factory=list)
     state: list[np.ndarray] = field(default_factory=list)
@@ -60,177 +61,184 @@ class _RunningEpisode:
 
 
 class EpisodeRunner:
-    def __init__(self, worker: PoolWorkerState) -> None:
-        self._worker, self._stats, self.spares = worker, worker.context.stats, EvalEnvCache(worker)
-        self._draws_shared_numbers: set[bool] = set()
+    def __init__(self, worker: PoolWorkerState, eval_envs: EvalEnvCache) -> None:
+        self._worker, self._stats, self._eval_envs = worker, worker.stats, eval_envs
+        self._shares_a_generator: set[bool] = set()
         self._bytes = 0
         self.anomalies: dict[str, str] = {}
         """What the last `play` found wrong with the data."""
 
-    def play(self, rules: EpisodeOptions, jobs: range, candidates: np.ndarray | None) -> list[Any]:
+    def run(self, options: EpisodeOptions, jobs: range, candidates: np.ndarray | None) -> list[Any]:
         """An `Episode` per job; or, with `candidates` (the rows from the first job's on), its return."""
         worker, results = self._worker, dict[int, Any]()
         self._bytes, self.anomalies = 0, {}
-        with contextlib.ExitStack() as held:
-            held.enter_context(worker.group.globals.lent())
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(worker.global_rngs.restoring_with_torch())
             for rngs in self._shared_rngs():
-                held.enter_context(rngs.borrowed(seeding.sequence(rules.first_seed, SeedUse.EPISODES)))
+                stack.enter_context(rngs.borrowed(seeding.sequence(options.first_seed, SeedUse.EPISODES)))
             if candidates is None:
-                self._play(rules, jobs, None, results)
+                self._run_jobs(options, jobs, None, results)
                 return [results[job] for job in jobs]
-            slot, each, first = worker.policy.slot, rules.episodes, jobs[0] // rules.episodes
+            slot, each, first = worker.policy.slot, options.episodes, jobs[0] // options.episodes
             assert slot is not None
             for start in range(0, len(candidates), slot.most_candidates):
                 rows, lowest = candidates[start : start + slot.most_candidates], first + start
-                own = range(max(jobs.start, lowest * each), min(jobs.stop, (lowest + len(rows)) * each))
+                taken = range(max(jobs.start, lowest * each), min(jobs.stop, (lowest + len(rows)) * each))
                 with slot.candidates(rows) as choose:
-                    self._play(rules, own, partial(_network_for, choose, each, lowest), results)
+                    self._run_jobs(options, taken, partial(_network_for, choose, each, lowest), results)
         return [results[job] for job in jobs]
 
     def _shared_rngs(self) -> list[RngRegistry]:
         # A class exists once per process, so its methods' generators belong to whichever env brought it.
-        return [self._worker.policy_rngs, *[entry.rngs for entry in self._worker.group.entries.values()]]
+        return [self._worker.policy_rngs, *[entry.rngs for entry in self._worker.entries.values()]]
 
-    def _play(self, rules: EpisodeOptions, jobs: range, networks: Any, results: dict[int, Any]) -> None:
+    def _run_jobs(self, options: EpisodeOptions, jobs: range, networks: Any, results: dict[int, Any]) -> None:
         """Side by side; but one at a time, each with its own seeds, once it shows that they share a generator."""
-        worker, waiting, games = self._worker, deque(jobs), list[_RunningEpisode]()
+        worker, waiting, running = self._worker, deque(jobs), list[_RunningEpisode]()
         try:
-            while waiting or games:
-                is_alone = len(jobs) == 1 or worker.policy.is_function in self._draws_shared_numbers
-                while waiting and len(games) < (1 if is_alone else self.spares.most_at_once(rules.is_batch_invariant)):
-                    games.append(self._new_game(rules, waiting.popleft()))
-                rngs = [*self._shared_rngs(), *[game.entry.rngs for game in games]]
-                before = None if is_alone else worker.group.globals.mark(rngs)
-                torch_generator = worker.group.globals.torch_generator()
-                for game in games:
-                    if not game.current:
-                        self._begin(game, rules, is_alone=is_alone)
-                ended = self._advance(games, rules, networks)
+            while waiting or running:
+                one_at_a_time = len(jobs) == 1 or worker.policy.is_function in self._shares_a_generator
+                while waiting and len(running) < (
+                    1 if one_at_a_time else self._eval_envs.max_parallel(options.is_batch_invariant)
+                ):
+                    running.append(self._new_episode(options, waiting.popleft()))
+                rngs = [*self._shared_rngs(), *[episode.entry.rngs for episode in running]]
+                before = None if one_at_a_time else worker.global_rngs.fingerprint(rngs)
+                torch_generator = worker.global_rngs.torch_generator()
+                for episode in running:
+                    if not episode.current:
+                        self._reset(episode, options, one_at_a_time=one_at_a_time)
+                ended = self._run_block(running, options, networks)
                 # If these steps were the first to import PyTorch, they ran before it could be seeded.
-                was_unseeded = worker.group.globals.torch_generator() is not torch_generator
-                if was_unseeded or (before is not None and worker.group.globals.mark(rngs) != before):
+                was_unseeded = worker.global_rngs.torch_generator() is not torch_generator
+                if was_unseeded or (before is not None and worker.global_rngs.fingerprint(rngs) != before):
                     if not was_unseeded:
-                        self._draws_shared_numbers.add(worker.policy.is_function)
-                    waiting.extendleft(game.job for game in reversed(games))
-                    ended = dict.fromkeys(games)
-                for game, flags in ended.items():
+                        self._shares_a_generator.add(worker.policy.is_function)
+                    waiting.extendleft(episode.job for episode in reversed(running))
+                    ended = dict.fromkeys(running)
+                for episode, flags in ended.items():
                     if flags is not None:
-                        results[game.job] = self._episode(game, *flags) if networks is None else _total(game)
+                        results[episode.job] = self._result(episode, *flags) if networks is None else _total(episode)
                         self._stats.done += 1
-                    self.spares.give_back(game.entry)
-                games = [game for game in games if game not in ended]
+                    self._eval_envs.release(episode.entry)
+                running = [episode for episode in running if episode not in ended]
         finally:
-            for game in games:
-                self.spares.give_back(game.entry)
-                if isinstance(game.lane.env, FrameRecorder):
-                    game.lane.env.discard()  # The error's traceback may outlive this call.
+            for episode in running:
+                self._eval_envs.release(episode.entry)
+                if isinstance(episode.progress.env, FrameRecorder):
+                    episode.progress.env.discard()  # The error's traceback may outlive this call.
 
-    def _new_game(self, rules: EpisodeOptions, job: int) -> _RunningEpisode:
-        episode = job % rules.episodes
-        index, seed = episode % len(self._worker.setup.kinds), seeding.nth_seed(rules.first_seed, episode)
-        entry = self.spares.take(index, seed, render=rules.render)
-        env = FrameRecorder(entry.env, partial(self._reserve_frame, rules, seed)) if rules.render else entry.env
+    def _new_episode(self, options: EpisodeOptions, job: int) -> _RunningEpisode:
+        number = job % options.episodes
+        index, seed = number % len(self._worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
+        entry = self._eval_envs.acquire(index, seed, render=options.render)
+        env = FrameRecorder(entry.env, partial(self._reserve_frame, options, seed)) if options.render else entry.env
         return _RunningEpisode(job, entry, EnvEpisode(env, index, seed), Noise(seeding.sequence(seed, SeedUse.NOISE)))
 
-    def _reserve_frame(self, rules: EpisodeOptions, seed: int, size: int, compressed_size: int) -> None:
+    def _reserve_frame(self, options: EpisodeOptions, seed: int, size: int, compressed_size: int) -> None:
         self._bytes += size + 2 * compressed_size  # As it arrives, both processes may still hold it compressed.
-        if self._bytes > rules.most_bytes:
+        if self._bytes > options.max_bytes:
             raise CallerError(
                 NoRoomForFrames(
                     f"The frames of the episode with seed {seed} don't fit in memory: each takes {size / 2**10:,.0f} "
-                    f"KB, and {max(0, rules.most_bytes) / 2**20:,.0f} MB is left for them. Render fewer episodes, cut "
+                    f"KB, and {max(0, options.max_bytes) / 2**20:,.0f} MB is left for them. Render fewer episodes, cut "
                     "them short with max_steps=, or draw smaller frames. Any finished episodes are in pool.partial."
                 )
             )
 
-    def _begin(self, game: _RunningEpisode, rules: EpisodeOptions, *, is_alone: bool) -> None:
-        worker, seed = self._worker, game.lane.seed
+    def _reset(self, episode: _RunningEpisode, options: EpisodeOptions, *, one_at_a_time: bool) -> None:
+        worker, seed = self._worker, episode.progress.seed
         assert seed is not None
         self._stats.heartbeat += 1
-        if is_alone:
-            worker.group.globals.seed(seeding.sequence(seed, SeedUse.GLOBALS))
-            for rngs in (*self._shared_rngs(), game.entry.rngs):
+        if one_at_a_time:
+            worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS))
+            for rngs in (*self._shared_rngs(), episode.entry.rngs):
                 use = SeedUse.POLICY_GENERATORS if rngs is worker.policy_rngs else SeedUse.ENV_GENERATORS
                 rngs.reseed(seeding.sequence(seed, use))
-        seeding.seed_spaces(game.entry.env, seed)
-        game.current = worker.flat_spaces[0].empty(1)
-        for record, part in zip(game.current, game.lane.begin(worker.flat_spaces[0], seed)):
-            record[0] = part
-        game.state = worker.policy.initial_state(1)
-        game.observations.append(game.current)
+        seeding.seed_spaces(episode.entry.env, seed)
+        episode.current = worker.flat_spaces[0].empty(1)
+        write_leaves(episode.current, 0, episode.progress.reset(worker.flat_spaces[0], seed))
+        episode.state = worker.policy.initial_state(1)
+        episode.observations.append(episode.current)
 
-    def _advance(
-        self, games: list[_RunningEpisode], rules: EpisodeOptions, networks: Any
+    def _run_block(
+        self, running: list[_RunningEpisode], options: EpisodeOptions, networks: Any
     ) -> dict[_RunningEpisode, Any]:
         """Runs one block of steps, and gives the games that ended in it, with `terminated` and `truncated`."""
-        worker, oldest = self._worker, max(game.lane.length for game in games)
-        most = max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // (len(games) * worker.flat_spaces[0].nbytes or 1)))
-        most = min(most, (rules.max_steps or oldest + most) - oldest, 16 if rules.render else most)
-        buffer = RolloutBuffer(worker.flat_spaces[0], most, _joined([game.current for game in games]))
-        lanes = SerialEnvStepper(
-            [game.lane for game in games], buffer, worker.flat_spaces, self._stats, autoreset=False
+        observation_space, action_space = self._worker.flat_spaces
+        worker, longest = self._worker, max(episode.progress.length for episode in running)
+        block_steps = max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // (len(running) * observation_space.nbytes or 1)))
+        block_steps = min(
+            block_steps, (options.max_steps or longest + block_steps) - longest, 16 if options.render else block_steps
+        )
+        buffer = RolloutBuffer(
+            observation_space, block_steps, concatenate_leaves([episode.current for episode in running])
+        )
+        stepper = SerialEnvStepper(
+            [episode.progress for episode in running], buffer, worker.flat_spaces, self._stats, autoreset=False
         )
         actor = worker.policy.actor(
-            [game.noise for game in games],
-            most,
-            _joined([game.state for game in games]),
-            deterministic=rules.deterministic,
-            network=networks and networks([game.job for game in games]),
+            [episode.noise for episode in running],
+            block_steps,
+            concatenate_leaves([episode.state for episode in running]),
+            deterministic=options.deterministic,
+            network=networks and networks([episode.job for episode in running]),
         )
-        steps = loop.run(lanes, actor, most, self._stats, counts_progress=False)
-        try:
-            actor.extras(steps)  # Which also checks what was sampled.
-        except Exception as error:
-            raise UserCodeError("the policy", "during an episode") from error
-        rewards, lasts = lanes.finish(steps), {at: (t + 1, length) for t, at, _, length in lanes.outcomes}
-        indices, seen = [game.lane.index for game in games], [record[: steps + 1] for record in buffer.observations]
-        found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(worker.flat_spaces[0], seen, indices)
+        steps = loop.run(stepper, actor, block_steps, self._stats, counts_progress=False)
+        with user_code("the policy", "during an episode"):
+            actor.extras(steps)  # The result is not needed, but computing it checks the sampled actions.
+        rewards, endings = stepper.finish(steps), {column: (t + 1, length) for t, column, _, length in stepper.ended}
+        indices, seen = (
+            [episode.progress.index for episode in running],
+            [array[: steps + 1] for array in buffer.observations],
+        )
+        found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(observation_space, seen, indices)
         self.anomalies, ended = found | self.anomalies, {}
-        for at, game in enumerate(games):
-            own, length = lasts.get(at, (steps, game.lane.length))
-            game.rewards.append(rewards[:own, at])
-            game.current = [record[own, at : at + 1].copy() for record in buffer.observations]
-            game.state = [part[at : at + 1] for part in actor.state]
+        for column, episode in enumerate(running):
+            taken, length = endings.get(column, (steps, episode.progress.length))
+            episode.rewards.append(rewards[:taken, column])
+            episode.current = [array[taken, column : column + 1].copy() for array in buffer.observations]
+            episode.state = [part[column : column + 1] for part in actor.state]
             if networks is None:
-                game.observations.append([record[1 : own + 1, at].copy() for record in buffer.observations])
-                game.actions.append([record[:own, at].copy() for record in actor.actions])
-                self._bytes += own * (worker.flat_spaces[0].nbytes + worker.flat_spaces[1].nbytes + 8)
-            if at in lasts or length == rules.max_steps:
-                terminated, truncated = buffer.flags[:2, own - 1, at].tolist()
-                ended[game] = terminated, truncated or length == rules.max_steps
+                episode.observations.append([array[1 : taken + 1, column].copy() for array in buffer.observations])
+                episode.actions.append([array[:taken, column].copy() for array in actor.actions])
+                self._bytes += taken * (observation_space.nbytes + action_space.nbytes + 8)
+            if column in endings or length == options.max_steps:
+                terminated, truncated = buffer.flags[:2, taken - 1, column].tolist()
+                ended[episode] = terminated, truncated or length == options.max_steps
             else:
-                self._refuse_endless(game, rules)
+                self._refuse_endless(episode, options)
         return ended
 
-    def _refuse_endless(self, game: _RunningEpisode, rules: EpisodeOptions) -> None:
-        lane = game.lane
-        has_limit = rules.max_steps or getattr(getattr(game.entry.env, "spec", None), "max_episode_steps", None)
-        if self._bytes > rules.most_bytes and not rules.render:  # There, the next frame is refused.
-            limit = f"its worker has reached the limit of {rules.most_bytes / 2**20:,.0f} MB that free memory sets"
-        elif lane.length >= LONGEST_EPISODE and not has_limit:
+    def _refuse_endless(self, episode: _RunningEpisode, options: EpisodeOptions) -> None:
+        progress = episode.progress
+        has_limit = options.max_steps or getattr(getattr(episode.entry.env, "spec", None), "max_episode_steps", None)
+        if self._bytes > options.max_bytes and not options.render:  # There, the next frame is refused.
+            limit = f"its worker has reached the limit of {options.max_bytes / 2**20:,.0f} MB that free memory sets"
+        elif progress.length >= LONGEST_EPISODE and not has_limit:
             limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
         else:
             return
         raise CallerError(
             ValueError(
-                f"The episode with seed {lane.seed} has not ended after {lane.length:,} steps, and {limit}. "
-                f"Pass {'a lower ' if rules.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
+                f"The episode with seed {progress.seed} has not ended after {progress.length:,} steps, and {limit}. "
+                f"Pass {'a lower ' if options.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
             )
         )
 
-    def _episode(self, game: _RunningEpisode, terminated: bool, truncated: bool) -> Episode:
+    def _result(self, episode: _RunningEpisode, terminated: bool, truncated: bool) -> Episode:
         observations, actions = self._worker.flat_spaces
-        film = game.lane.env if isinstance(game.lane.env, FrameRecorder) else None
-        assert game.lane.seed is not None
+        recorder = episode.progress.env if isinstance(episode.progress.env, FrameRecorder) else None
+        assert episode.progress.seed is not None
         return Episode(
-            observations.nest(_joined(game.observations)),
-            actions.nest(_joined(game.actions)),
-            np.concatenate(game.rewards),
+            observations.nest(concatenate_leaves(episode.observations)),
+            actions.nest(concatenate_leaves(episode.actions)),
+            np.concatenate(episode.rewards),
             terminated,
             truncated,
-            game.lane.seed,
-            film.finish() if film else None,
-            film.fps if film else None,
+            episode.progress.seed,
+            recorder.finish() if recorder else None,
+            recorder.fps if recorder else None,
         )
 
 
@@ -238,9 +246,5 @@ def _network_for(choose: Callable[[Sequence[int]], Network], episodes: int, lowe
     return choose([job // episodes - lowest for job in jobs])
 
 
-def _joined(fragments: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    return [np.concatenate(matching) for matching in zip(*fragments)]
-
-
-def _total(game: _RunningEpisode) -> float:
-    return float(np.concatenate(game.rewards).sum())
+def _total(episode: _RunningEpisode) -> float:
+    return float(np.concatenate(episode.rewards).sum())

@@ -9,36 +9,43 @@ from nbrollout.envs.group import EnvEntry, close_quietly
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.task import CallerError
 
-_MOST_AT_ONCE = 32
-_BUILDING_SECONDS = 0.1
+_MAX_PARALLEL = 32
+_BUILD_BUDGET_SECONDS = 0.1
 
 
 class EvalEnvCache:
     def __init__(self, worker: PoolWorkerState) -> None:
         self._worker = worker
-        self._free: dict[EnvEntry, bool] = {}
-        """Oldest first, each with whether it renders."""
-        self._taken: dict[EnvEntry, bool] = {}
-        self._seconds_each = _BUILDING_SECONDS
+        self.entries: dict[EnvEntry, bool] = {}
+        """Every copy, with whether it was made to render."""
+        self._free: list[EnvEntry] = []
+        """The copies on which no episode is running, with the one that has been unused for longest first."""
+        self._seconds_per_build = _BUILD_BUDGET_SECONDS
 
-    def most_at_once(self, may_vary: bool) -> int:
+    def max_parallel(self, may_vary: bool) -> int:
         """As many as this worker steps in `collect`; or more, if that is safe and copies are cheap."""
-        share = min(len(self._worker.setup.indices), _MOST_AT_ONCE)
-        return max(share, min(_MOST_AT_ONCE, int(_BUILDING_SECONDS / self._seconds_each))) if may_vary else share
+        share = min(len(self._worker.setup.indices), _MAX_PARALLEL)
+        return (
+            max(share, min(_MAX_PARALLEL, int(_BUILD_BUDGET_SECONDS / self._seconds_per_build))) if may_vary else share
+        )
 
-    def take(self, index: int, seed: int, *, render: bool) -> EnvEntry:
+    def acquire(self, index: int, seed: int, *, render: bool) -> EnvEntry:
         """A copy of env `index`, or of one that can't be told from it."""
-        kind = self._kind(index)
-        for entry, renders in self._free.items():
-            is_alike = entry.index == index or (not entry.is_unique and self._kind(entry.index) == kind)
-            if renders == render and is_alike:
-                self._taken[entry] = self._free.pop(entry)
+        identity = self._identity(index)
+        for entry in self._free:
+            is_alike = entry.index == index or (not entry.is_unique and self._identity(entry.index) == identity)
+            if self.entries[entry] == render and is_alike:
+                self._free.remove(entry)
                 return entry
         worker, began = self._worker, perf_counter()
-        make = partial(_alone, seed=seed) if worker.setup.is_batched else partial(factories.build, render=render)
-        with worker.group.globals.borrowed():
+        make = (
+            partial(_single_env_simulator, seed=seed)
+            if worker.setup.is_batched
+            else partial(factories.build, render=render)
+        )
+        with worker.global_rngs.restoring():
             entry = worker.build(index, make)
-        self._seconds_each = min(self._seconds_each, perf_counter() - began)
+        self._seconds_per_build = min(self._seconds_per_build, perf_counter() - began)
         if render and getattr(entry.env, "render_mode", None) != "rgb_array":
             close_quietly(entry.env)
             raise CallerError(
@@ -48,33 +55,32 @@ class EvalEnvCache:
                     'lambda: gym.make("CartPole-v1", render_mode="rgb_array").'
                 )
             )
-        worker.spares.append(entry)
-        self._taken[entry] = render
+        self.entries[entry] = render
         return entry
 
-    def give_back(self, entry: EnvEntry) -> None:
-        if entry not in self._taken:
+    def release(self, entry: EnvEntry) -> None:
+        if entry not in self.entries or entry in self._free:
             return
-        self._free[entry] = self._taken.pop(entry)
+        self._free.append(entry)
         if isinstance(entry.env, SingleEnvAdapter) and entry.env.simulator.takes_seed:
-            self._drop(entry)  # It can't be seeded again.
-        elif len(self._free) > 2 * self.most_at_once(True):
-            self._drop(next(iter(self._free)))
+            self._drop(entry)  # Such a simulator is seeded as it is made, so the next episode needs a new one.
+        elif len(self._free) > 2 * self.max_parallel(True):
+            self._drop(self._free[0])
 
     def clear(self) -> None:
         """Closes every copy. No episode may be under way."""
-        self._free, self._taken = {}, {}
-        while self._worker.spares:
-            close_quietly(self._worker.spares.pop().env)
+        self._free = []
+        while self.entries:
+            close_quietly(self.entries.popitem()[0].env)
 
     def _drop(self, entry: EnvEntry) -> None:
-        del self._free[entry]
-        self._worker.spares.remove(entry)
+        self._free.remove(entry)
+        del self.entries[entry]
         close_quietly(entry.env)
 
-    def _kind(self, index: int) -> list[int]:
-        return [self._worker.setup.kinds[index], *[id(change.payloads[index]) for change in self._worker.changes]]
+    def _identity(self, index: int) -> list[int]:
+        return [self._worker.setup.factory_ids[index], *[id(change.payloads[index]) for change in self._worker.changes]]
 
 
-def _alone(source: factories.Batched, seed: int) -> SingleEnvAdapter:
+def _single_env_simulator(source: factories.Batched, seed: int) -> SingleEnvAdapter:
     return SingleEnvAdapter(BatchedSimulator(source, 1, seed))

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-_WANTED = (
+_EXPECTED = (
     "It must give an image of shape (height, width), or with a last axis of 1, 3 or 4 channels, "
     "in whole numbers from 0 to 255 or in floats from 0 to 1 or to 255."
 )
-_SURELY_NOT_FRACTIONS = 2.0
+_LEAST_FOR_255_SCALE = 2.0
 _OVERSHOOT = 0.1
 """Resizing and blending leave floats a little outside their range, and this share of it is clipped."""
 _SLICE_BYTES = 1 << 14
@@ -31,10 +31,10 @@ class FrameRecorder:
         """The float that stands for full brightness. It holds for the whole episode, so dark frames stay dark."""
 
     def reset(self, **options: Any) -> Any:
-        return self._after(self._env.reset(**options))
+        return self._record(self._env.reset(**options))
 
     def step(self, action: Any) -> Any:
-        return self._after(self._env.step(action))
+        return self._record(self._env.step(action))
 
     def finish(self) -> Any:
         """Gives what turns into the array of all frames when it is sent."""
@@ -46,14 +46,14 @@ class FrameRecorder:
     def discard(self) -> None:
         self._compressed = bytearray()
 
-    def _after(self, result: Any) -> Any:
+    def _record(self, result: Any) -> Any:
         frame = self._as_bytes(_without_alpha(self._env.render()))
         shape = (*frame.shape[:2], 3)
         if self._shape not in ((), shape):
             raise ValueError(f"render() gave a frame of shape {shape} after one of {self._shape}. Keep to one size.")
-        fragment = self._compressor.compress(np.ascontiguousarray(np.broadcast_to(frame, shape)).data)
-        self._reserve(math.prod(shape), len(fragment))
-        self._compressed += fragment
+        chunk = self._compressor.compress(np.ascontiguousarray(np.broadcast_to(frame, shape)).data)
+        self._reserve(math.prod(shape), len(chunk))
+        self._compressed += chunk
         self._shape, self._count = shape, self._count + 1
         return result
 
@@ -63,11 +63,11 @@ class FrameRecorder:
         if frame.dtype == bool:
             return frame * np.uint8(255)
         low, high, is_float = float(frame.min()), float(frame.max()), frame.dtype.kind == "f"
-        white = 255.0 if not is_float or high >= _SURELY_NOT_FRACTIONS else self._white
+        white = 255.0 if not is_float or high >= _LEAST_FOR_255_SCALE else self._white
         slack = _OVERSHOOT * white if is_float else 0
         if not (-slack <= low and high <= 255 + slack):
             found = "NaN in it" if np.isnan(low) else f"values from {low:g} to {high:g}"
-            raise ValueError(f"render() gave a {frame.dtype} frame with {found}. {_WANTED}")
+            raise ValueError(f"render() gave a {frame.dtype} frame with {found}. {_EXPECTED}")
         if not is_float:
             return frame.astype(np.uint8)
         if white != self._white:
@@ -91,9 +91,9 @@ class _CompressedFrames:
 def _decompressed(compressed: np.ndarray, shape: tuple[int, ...], overexposed: int) -> np.ndarray:
     frames, decompressor, filled = np.empty(shape, np.uint8), zlib.decompressobj(), 0
     for start in range(0, len(compressed), _SLICE_BYTES):
-        fragment = np.frombuffer(decompressor.decompress(compressed[start : start + _SLICE_BYTES].data), np.uint8)
-        frames.reshape(-1)[filled : filled + len(fragment)] = fragment
-        filled += len(fragment)
+        chunk = np.frombuffer(decompressor.decompress(compressed[start : start + _SLICE_BYTES].data), np.uint8)
+        frames.reshape(-1)[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
     for frame in frames[:overexposed]:
         frame[...] = frame > 127
     return frames
@@ -108,5 +108,5 @@ def _without_alpha(rendered: Any) -> np.ndarray:
     frame = image[..., None] if image.ndim == 2 else image
     if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "biuf" or not frame.size:
         found = f"{image.dtype} of shape {image.shape}" if image.ndim else f"{rendered!r:.80}"
-        raise TypeError(f"render() gave {found}. {_WANTED}")
+        raise TypeError(f"render() gave {found}. {_EXPECTED}")
     return frame[..., :3]

@@ -19,7 +19,7 @@ class EnvStepper(Protocol):
     buffer: RolloutBuffer
     running: int
     """How many envs the next step will move."""
-    has_enough: bool
+    is_finished: bool
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
         """Takes the actions' leaves. Gives the envs that now stand at the start of an episode, or None."""
@@ -28,16 +28,16 @@ class EnvStepper(Protocol):
         """The envs that still show their episode's last observation, and won't use the next action."""
 
 
-def run(envs: EnvStepper, actor: Actor, most_steps: int, stats: WorkerStats, *, counts_progress: bool) -> int:
+def run(envs: EnvStepper, actor: Actor, max_steps: int, stats: WorkerStats, *, counts_progress: bool) -> int:
     """Steps until the envs have enough, and says how many steps that took."""
     act, step, observations = actor.act, envs.step, envs.buffer.observations
     actor.idle_envs = envs.idle
     only = observations[0] if len(observations) == 1 else None
     stepped = perf_counter()
-    for t in range(most_steps):
+    for t in range(max_steps):
         stats.heartbeat += 1
         try:
-            actions = act([only[t]] if only is not None else [record[t] for record in observations], t)
+            actions = act([only[t]] if only is not None else [array[t] for array in observations], t)
         except (Exception, SystemExit) as error:
             raise UserCodeError("the policy", f"at step {t}" if counts_progress else "during an episode") from error
         acted = perf_counter()
@@ -50,18 +50,18 @@ def run(envs: EnvStepper, actor: Actor, most_steps: int, stats: WorkerStats, *, 
         stats.steps += running
         if counts_progress:
             stats.done += running
-        if envs.has_enough:
+        if envs.is_finished:
             return t + 1
-    return most_steps
+    return max_steps
 
 
-def for_the_env(flat_space: FlatSpace) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+def action_converter(flat_space: FlatSpace) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Makes the function that gives actions the space's types, and clips them to its bounds."""
-    rules = [_rule(leaf.space, leaf.dtype) for leaf in flat_space.leaves]
-    return lambda actions: [rule(part) for rule, part in zip(rules, actions)]
+    converters = [_leaf_converter(leaf.space, leaf.dtype) for leaf in flat_space.leaves]
+    return lambda actions: [convert(part) for convert, part in zip(converters, actions)]
 
 
-def _rule(space: Any, dtype: np.dtype) -> Callable[[np.ndarray], np.ndarray]:
+def _leaf_converter(space: Any, dtype: np.dtype) -> Callable[[np.ndarray], np.ndarray]:
     if isinstance(space, spaces.Box) and not (np.isinf(space.low).all() and np.isinf(space.high).all()):
         low, high = space.low, space.high
         return lambda part: np.minimum(np.maximum(part, low), high)

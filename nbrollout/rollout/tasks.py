@@ -1,177 +1,122 @@
-"""What a pool asks of its workers."""
+"""A pool's worker, and the tasks that only a pool sends to it. They are made in the notebook and run in the worker."""
 
 import contextlib
 import importlib
 import io
-from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from nbrollout import serialization
-from nbrollout.envs import running_statistics
+from nbrollout.data.fragment import Fragment
 from nbrollout.envs.changes import EnvChange
-from nbrollout.envs.group import holder_of, user_code
-from nbrollout.errors import TransferError
+from nbrollout.envs.group import user_code
+from nbrollout.envs.tasks import EnvTask
 from nbrollout.policy.receiver import PolicyUpdate
-from nbrollout.rollout.buffer import Fragment
+from nbrollout.rollout.batched import BatchedCollector
 from nbrollout.rollout.change_applier import ChangeApplier
-from nbrollout.rollout.collector import BatchedCollector, ResetState, SerialCollector
+from nbrollout.rollout.collector import ResetState
 from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
-from nbrollout.rollout.worker_state import PoolWorkerSetup, PoolWorkerState
-from nbrollout.task import Isolation, UserCodeError, WorkerContext
+from nbrollout.rollout.eval_envs import EvalEnvCache
+from nbrollout.rollout.serial import SerialCollector
+from nbrollout.rollout.worker_state import PoolWorkerState
+from nbrollout.task import Isolation
+
+
+class PoolWorker(PoolWorkerState):
+    """A worker's envs and policy, together with the objects that do each of the pool's calls on them."""
+
+    def open(self) -> None:
+        self._eval_envs = EvalEnvCache(self)
+        super().open()
+        for module in self.setup.imports:  # This overlaps with the notebook's conversion of the network.
+            with contextlib.suppress(ImportError):  # The notebook gets the same error, and picks another engine.
+                importlib.import_module(module)
+        self.collector = BatchedCollector(self) if self.setup.is_batched else SerialCollector(self)
+        self.episode_runner = EpisodeRunner(self, self._eval_envs)
+        self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
+
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(Exception), self.running_task():
+            self._eval_envs.clear()
 
 
 @dataclass(frozen=True)
-class CreatePoolWorker:
-    setup: PoolWorkerSetup
-    env_factories: Mapping[int, serialization.Payload]
-    imports: tuple[str, ...]
-    """Made now, while the notebook is busy converting."""
+class AddEnvFactory(EnvTask):
+    """Gives a worker the factory of another worker's env, so that it can run episodes on a copy of that env."""
 
-    def run(self, context: WorkerContext) -> None:
-        if context.state is not None:
-            context.state.close()
-        context.state = worker = PoolWorkerState(context, self.setup, self.env_factories)
-        with worker.working(), context.stats.slow_section():
-            worker.open()
-            for module in self.imports:
-                with contextlib.suppress(ImportError):  # The notebook meets it too, and picks another engine.
-                    importlib.import_module(module)
-        worker.collector = (BatchedCollector if self.setup.is_batched else SerialCollector)(worker)
-        worker.player, worker.updater = EpisodeRunner(worker), ChangeApplier(worker)
-
-
-@dataclass(frozen=True)
-class DescribePoolEnvs:
-    """Gives each env's spaces, the wrappers that keep running statistics, and whether seeds work."""
-
-    def run(self, context: WorkerContext) -> tuple[list[tuple[gym.Space, gym.Space]], set[tuple[str, bool]], bool]:
-        worker: PoolWorkerState = context.state
-        keepers = running_statistics.keepers(entry.env for entry in worker.group.entries.values())
-        simulators = [entry.env for entry in worker.group.entries.values() if worker.setup.is_batched]
-        return worker.spaces(), keepers, all(each.takes_seed or not each.ignores_seeds for each in simulators)
-
-
-@dataclass(frozen=True)
-class AddEnvFactory:
-    kind: int
+    factory_id: int
     env_factory: serialization.Payload
 
-    def run(self, context: WorkerContext) -> None:
-        context.state.env_factories[self.kind] = self.env_factory
+    def run_on(self, worker: PoolWorker) -> None:
+        worker.env_factories[self.factory_id] = self.env_factory
 
 
 @dataclass(frozen=True)
-class LoadPolicy:
+class LoadPolicy(EnvTask):
+    """Brings the worker's policy up to date. A policy that the user has just assigned is tried out first."""
+
     update: PolicyUpdate
     is_new: bool
 
-    def run(self, context: WorkerContext) -> None:
-        worker: PoolWorkerState = context.state
+    def run_on(self, worker: PoolWorker) -> None:
         began = perf_counter()
-        try:
-            with worker.working(), context.stats.slow_section() if self.update.is_heavy else contextlib.nullcontext():
-                if self.is_new:
-                    self._probe(worker)
-                worker.policy.apply(self.update)
-                if self.is_new:
-                    worker.policy.load()
-        except TransferError:
-            raise
-        except Exception as error:
-            raise UserCodeError("the policy", "as it was loaded") from error
-        context.stats.transfer_seconds += perf_counter() - began
-
-    def _probe(self, worker: PoolWorkerState) -> None:
-        may_mute = worker.context.isolation is not Isolation.THREAD
-        with worker.group.globals.borrowed(), contextlib.ExitStack() as muted:
-            if may_mute:
-                muted.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            worker.policy.probe(self.update, len(worker.setup.indices))
+        with user_code("the policy", "as it was loaded"), worker.slow_section_if(self.update.is_heavy):
+            if self.is_new:
+                # The trial must draw none of the real run's numbers, nor print. A thread shares the notebook's stdout.
+                is_thread = worker.context.isolation is Isolation.THREAD
+                muted = contextlib.nullcontext() if is_thread else contextlib.redirect_stdout(io.StringIO())
+                with worker.global_rngs.restoring(), muted:
+                    worker.policy.probe(self.update, len(worker.setup.indices))
+            worker.policy.apply(self.update)
+            if self.is_new:
+                worker.policy.load()
+        worker.stats.transfer_seconds += perf_counter() - began
 
 
 @dataclass(frozen=True)
-class SyncOnly:
-    """Is sent for the sake of the briefing that goes before it."""
-
-    def run(self, context: WorkerContext) -> None:
-        pass
-
-
-@dataclass(frozen=True)
-class FollowChanges:
-    """Has the arguments of `ChangeApplier.follow`."""
+class SyncChanges(EnvTask):
+    """Applies or undoes `set_attr` and `call_everywhere`. Its fields are the arguments of `ChangeApplier.sync`."""
 
     numbers: tuple[int, ...]
     new: tuple[EnvChange, ...]
     accepted: int
 
-    def run(self, context: WorkerContext) -> None:
-        with context.state.working():
-            context.state.updater.follow(self.numbers, self.new, self.accepted)
+    def run_on(self, worker: PoolWorker) -> None:
+        worker.change_applier.sync(self.numbers, self.new, self.accepted)
+
+
+class CommitChange(EnvTask):
+    """Says that every worker has accepted the last change, and returns each env's result of it."""
+
+    def run_on(self, worker: PoolWorker) -> list[Any]:
+        return worker.change_applier.commit()
 
 
 @dataclass(frozen=True)
-class FinishChange:
-    def run(self, context: WorkerContext) -> list[Any]:
-        return context.state.updater.finish()
+class Collect(EnvTask):
+    """Resets the envs if `reset_state` calls for it, and then collects. With zero steps, it only resets."""
 
-
-@dataclass(frozen=True)
-class GetOrCall:
-    """Reads an attribute of each live env; or calls it, given `arguments`."""
-
-    name: str
-    arguments: serialization.Payload | None = None
-
-    def run(self, context: WorkerContext) -> list[Any]:
-        worker: PoolWorkerState = context.state
-        envs, found = worker.live_envs(), {}
-        with worker.working():
-            for index, env in envs:
-                context.stats.heartbeat += 1
-                if id(env) not in found:
-                    with user_code(index, f"in {self.name}"):
-                        found[id(env)] = self._of(holder_of(env, self.name), context)
-        return [found[id(env)] for _, env in envs]
-
-    def _of(self, holder: Any, context: WorkerContext) -> Any:
-        value = getattr(holder, self.name)
-        if self.arguments is None or not callable(value):
-            return value
-        with context.stats.slow_section() if self.arguments.needs_tensorflow else contextlib.nullcontext():
-            args, kwargs = self.arguments.open(refill=False)
-        return value(*args, **kwargs)
-
-
-@dataclass(frozen=True)
-class Collect:
     reset_state: ResetState
     steps: int
-    """With none, the envs only start the course."""
 
-    def run(self, context: WorkerContext) -> list[Fragment]:
-        worker: PoolWorkerState = context.state
-        with worker.working():
-            worker.collector.follow(self.reset_state)
-            return worker.collector.collect(self.steps) if self.steps else []
+    def run_on(self, worker: PoolWorker) -> list[Fragment]:
+        worker.collector.reset_if_needed(self.reset_state)
+        return worker.collector.collect(self.steps) if self.steps else []
 
 
 @dataclass(frozen=True)
-class RunEpisodes:
-    """Gives the results, the seconds that they took, and warnings about the data by topic."""
+class RunEpisodes(EnvTask):
+    """Runs whole episodes. It returns the results, the seconds that they took, and warnings about the data by topic."""
 
-    rules: EpisodeOptions
+    options: EpisodeOptions
     jobs: range
     candidates: np.ndarray | None
 
-    def run(self, context: WorkerContext) -> tuple[list[Any], float, dict[str, str]]:
-        worker: PoolWorkerState = context.state
+    def run_on(self, worker: PoolWorker) -> tuple[list[Any], float, dict[str, str]]:
         began = perf_counter()
-        with worker.working():
-            results = worker.player.play(self.rules, self.jobs, self.candidates)
-        return results, perf_counter() - began, worker.player.anomalies
+        results = worker.episode_runner.run(self.options, self.jobs, self.candidates)
+        return results, perf_counter() - began, worker.episode_runner.anomalies

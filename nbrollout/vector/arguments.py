@@ -11,9 +11,10 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from nbrollout import validation
-from nbrollout.vector.tasks import EnvDescription
+from nbrollout.envs.api_checks import first_different
+from nbrollout.envs.group import EnvDescription
 
-MOST_ENVS = 100_000
+MAX_ENVS = 100_000
 
 
 def env_list(env_fns: Any) -> list[Any]:
@@ -23,7 +24,7 @@ def env_list(env_fns: Any) -> list[Any]:
             "For an id, use nbr.make_vec(id, num_envs)."
         )
     envs = list(env_fns)
-    validation.count("len(env_fns)", len(envs), most=MOST_ENVS)
+    validation.count("len(env_fns)", len(envs), most=MAX_ENVS)
     return envs
 
 
@@ -50,17 +51,17 @@ def observation_spaces(envs: Sequence[EnvDescription], mode: Any) -> tuple[gym.S
     """The batch's space, and one env's."""
     spaces = [env.observation_space for env in envs]
     if mode == "same":
-        if (index := _first_unlike(spaces)) is not None:
+        if (index := first_different(spaces)) is not None:
             raise RuntimeError(
                 f"With observation_mode='same' all observation spaces must be equal, but env 0 has {spaces[0]} and "
                 f"env {index} has {spaces[index]}. If this is intentional, use `observation_mode='different'` instead."
             )
         return batch_space(spaces[0], len(envs)), spaces[0]
-    check_same_form(envs, spaces[0] if mode == "different" else mode[1])
+    check_same_shapes(envs, spaces[0] if mode == "different" else mode[1])
     return (batch_differing_spaces(spaces), spaces[0]) if mode == "different" else mode
 
 
-def check_same_form(envs: Sequence[EnvDescription], single: gym.Space) -> None:
+def check_same_shapes(envs: Sequence[EnvDescription], single: gym.Space) -> None:
     for index, env in enumerate(envs):
         own = env.observation_space
         try:
@@ -75,21 +76,9 @@ def check_same_form(envs: Sequence[EnvDescription], single: gym.Space) -> None:
 
 def action_space(envs: Sequence[EnvDescription]) -> gym.Space:
     spaces = [env.action_space for env in envs]
-    if (index := _first_unlike(spaces)) is not None:
+    if (index := first_different(spaces)) is not None:
         raise RuntimeError(f"All action spaces must be equal. Env 0 has {spaces[0]}; env {index} has {spaces[index]}.")
     return spaces[0]
-
-
-def _first_unlike(spaces: Sequence[gym.Space]) -> int | None:
-    return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    if type(one).__eq__ is object.__eq__:  # Copies of such a space can never be equal.
-        return type(other) is type(one)
-    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
-    is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
-    return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other
 
 
 def one_seed(seed: Any) -> int | None:

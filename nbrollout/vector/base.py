@@ -2,59 +2,40 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
-import gymnasium as gym
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.async_vector_env import AsyncState
+from gymnasium.error import ClosedEnvironmentError
 
+from nbrollout.envs.group import EnvDescription
+from nbrollout.envs.tasks import AttrOperation, Encoded
 from nbrollout.owner import WorkerOwner
 from nbrollout.runtime.status import WorkerStatus
 from nbrollout.vector.core import VectorCore
-from nbrollout.vector.tasks import EnvDescription
 
 
 class VectorEnvBase(WorkerOwner):
     closed: bool
-    _state = AsyncState.DEFAULT
 
     @property
     def workers(self) -> tuple[WorkerStatus, ...]:
         """A snapshot of each worker. Any thread may read it, also during a call."""
-        self._engine.rest()
+        self._core.refresh_stats()
         return super().workers
 
-    def __enter__(self) -> Any:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()  # type: ignore[attr-defined]
-
     @contextlib.contextmanager
-    def _starting(self, env_fns: Sequence[Any], **settings: Any) -> Iterator[list[EnvDescription]]:
-        """Builds the envs. If that or the block fails the workers end at once, whoever keeps the traceback."""
-        self._engine = engine = VectorCore(env_fns, **settings)
+    def _building(self, core: VectorCore) -> Iterator[list[EnvDescription]]:
+        """Builds the envs and describes them. If that or the block fails, the workers and their memory are freed."""
+        self._core, self._stepper = core, core.stepper
         try:
-            self._start(engine.supervisor, progress=False)  # No call here has a total to count up to.
-            yield engine.call("start", engine.describe)
+            with self._starting(core.supervisor):
+                yield core.call("start", core.describe)
         except BaseException:
-            engine.close(0.2, is_pending=False)
+            core.stepper.close()
             raise
 
-    def _arrange(
-        self, observations: gym.Space, actions: gym.Space, mode: AutoresetMode, shared: bool, copies: bool
-    ) -> None:
-        self._engine.call("start", partial(self._engine.arrange, observations, actions, mode, shared, copies))
+    def _access(self, operation: AttrOperation, name: str, arguments: Sequence[tuple[int, Encoded]]) -> list[Any]:
+        return self._core.call(name, self._core.access, operation, name, arguments)
 
     def _refuse_if_closed(self) -> None:
         if self.closed or self._supervisor.closed:
             raise ClosedEnvironmentError(f"Trying to operate on `{type(self).__name__}`, after a call to `close()`.")
-
-    def _refuse_unless_free(self, name: str) -> None:
-        self._refuse_if_closed()
-        if self._state is not AsyncState.DEFAULT:
-            pending = self._state.value
-            text = f"Calling `{name}` while waiting for a pending call to `{pending}` to complete."
-            raise AlreadyPendingCallError(f"{text} Call `{pending}_wait` first.", pending)

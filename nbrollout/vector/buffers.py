@@ -20,41 +20,41 @@ class BufferSpec:
     observation_space: gym.Space
     action_space: gym.Space
     count: int
-    banks: int
+    slots: int
     """With two, a step that fails half way leaves the observations that the caller saw last as they were."""
 
 
 class SharedBuffers:
     """Has a row for every env. What is not in `memory`, which may be None, has to travel in messages."""
 
-    def __init__(self, blueprint: BufferSpec, memory: Any = None) -> None:
+    def __init__(self, spec: BufferSpec, memory: Any = None) -> None:
         self._memory, self.nbytes = memory, 0
-        count = blueprint.count
-        self.flat_space = FlatSpace(blueprint.observation_space)
+        count = spec.count
+        self.flat_space = FlatSpace(spec.observation_space)
         self.is_ragged = any(leaf.is_ragged for leaf in self.flat_space.leaves)
         if self.is_ragged:
             self.flat_space = FlatSpace(gym.Space())  # Each observation is then one object.
-        self.rewards, self.returns = self._carve((2, count), np.float64)
-        self.flags = self._carve((2, count), np.bool_)
+        self.rewards, self.returns = self._allocate((2, count), np.float64)
+        self.flags = self._allocate((2, count), np.bool_)
         self.terminated, self.truncated = self.flags
-        self.banks = [
-            [self._carve((count, *leaf.shape), leaf.dtype) for leaf in self.flat_space.leaves]
-            for _ in range(blueprint.banks)
+        self.slots = [
+            [self._allocate((count, *leaf.shape), leaf.dtype) for leaf in self.flat_space.leaves]
+            for _ in range(spec.slots)
         ]
         self.actions: list[np.ndarray] = []
         """The same bytes as each of `ACTION_TYPES`; or nothing, unless the actions are one array."""
-        actions = FlatSpace(blueprint.action_space)
+        actions = FlatSpace(spec.action_space)
         if actions.is_single and not actions.leaves[0].is_ragged:
             shape = (count, *actions.leaves[0].shape)
-            raw = self._carve((math.prod(shape),), np.float64)
+            raw = self._allocate((math.prod(shape),), np.float64)
             self.actions = [raw.view(dtype)[: len(raw)].reshape(shape) for dtype in ACTION_TYPES]
 
-    def unshared(self, bank: int) -> list[np.ndarray]:
+    def unshared(self, slot: int) -> list[np.ndarray]:
         if self._memory is None:
-            return [self.rewards, self.returns, self.terminated, self.truncated, *self.banks[bank]]
-        return self.banks[bank] if self.is_ragged else []
+            return [self.rewards, self.returns, self.terminated, self.truncated, *self.slots[slot]]
+        return self.slots[slot] if self.is_ragged else []
 
-    def _carve(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         dtype, offset = np.dtype(dtype), self.nbytes
         if dtype.hasobject:
             return np.full(shape, None, object)

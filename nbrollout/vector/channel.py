@@ -5,7 +5,6 @@ system frees them with the last process that holds them, however that ends. Toke
 """
 
 import contextlib
-import io
 import marshal
 import mmap
 import os
@@ -17,9 +16,9 @@ from typing import Any
 from nbrollout import serialization
 from nbrollout.platform import system
 
-ORDER = struct.Struct("6q")
+REQUEST = struct.Struct("6q")
 """Its number, the size of the task in the mailbox, and for size 0 the four fields of a `SharedStep`."""
-ANSWER = struct.Struct("2q")
+REPLY = struct.Struct("2q")
 """The order's number, and the size of the result in the mailbox; size 0 stands for None."""
 END = -1
 """As a size: the session is to end, or has. Its answer carries the number of the session's first order."""
@@ -29,7 +28,7 @@ MAILBOX_BYTES = 4 << 20  # Only the pages that are used take memory.
 @dataclass(frozen=True)
 class ChannelAddress:
     pid: int
-    descriptors: tuple[int, int, int]
+    descriptors: tuple[int, ...]
     """The memory, the pipe for orders and the pipe for answers."""
     inodes: tuple[int, ...]
     mailbox_at: int
@@ -51,7 +50,9 @@ class ShmChannel:
         self.is_ready = system.readiness(self.incoming.fileno())
         self._mailbox_at = address.mailbox_at
         # The caller's own descriptors are the ones that stay open.
-        self.address = ChannelAddress(os.getpid(), _numbers(files), address.inodes, address.mailbox_at)
+        self.address = ChannelAddress(
+            os.getpid(), tuple(file.fileno() for file in files), address.inodes, address.mailbox_at
+        )
 
     def put(self, value: Any, name: str) -> int | None:
         """Leaves `value` in the mailbox and gives its size; or None if it doesn't fit."""
@@ -73,21 +74,25 @@ class ShmChannel:
             self.memory.close()
 
 
-def make_lines(board_bytes: int, count: int) -> list[ShmChannel]:
+def make_channels(buffer_bytes: int, count: int) -> list[ShmChannel]:
     """The caller's ends, whose memory starts with one board for all; or none, if this system can't make them."""
-    lines: list[ShmChannel] = []
+    channels: list[ShmChannel] = []
     try:
-        with system.nameless_file(board_bytes + count * MAILBOX_BYTES) as memory:
+        with system.nameless_file(buffer_bytes + count * MAILBOX_BYTES) as memory:
             for index in range(count):
-                with _pipe() as orders, _pipe() as answers:
-                    descriptors = memory.fileno(), orders, answers
+                with _pipe() as requests, _pipe() as replies:
+                    descriptors = memory.fileno(), requests, replies
                     inodes = tuple(os.fstat(each).st_ino for each in descriptors)
-                    address = ChannelAddress(os.getpid(), descriptors, inodes, board_bytes + index * MAILBOX_BYTES)
-                    lines.append(ShmChannel(address, is_caller=True))
+                    address = ChannelAddress(os.getpid(), descriptors, inodes, buffer_bytes + index * MAILBOX_BYTES)
+                    channels.append(ShmChannel(address, is_caller=True))
     except OSError:
-        while lines:
-            lines.pop().close()
-    return lines
+        close_all(channels)
+    return channels
+
+
+def close_all(channels: list[ShmChannel]) -> None:
+    while channels:
+        channels.pop().close()
 
 
 @contextlib.contextmanager
@@ -98,7 +103,3 @@ def _pipe() -> Iterator[int]:
     finally:
         for end in ends:
             os.close(end)
-
-
-def _numbers(files: list[io.FileIO]) -> tuple[int, int, int]:
-    return files[0].fileno(), files[1].fileno(), files[2].fileno()

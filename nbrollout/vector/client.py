@@ -18,7 +18,7 @@ from typing import Any
 from nbrollout.runtime.supervisor import TRIES, Supervisor
 from nbrollout.runtime.worker_handle import PendingRequest
 from nbrollout.task import Task
-from nbrollout.vector.channel import ANSWER, END, ORDER, ShmChannel
+from nbrollout.vector.channel import END, REPLY, REQUEST, ShmChannel
 from nbrollout.vector.spin_waiter import SpinWaiter
 from nbrollout.vector.step_session import IDLE_MILLISECONDS, SharedStep, StepSession
 
@@ -26,9 +26,9 @@ from nbrollout.vector.step_session import IDLE_MILLISECONDS, SharedStep, StepSes
 _SESSION_SECONDS = 2.0
 _GRACE_SECONDS = 3.0
 _POLL_MILLISECONDS = 100
-_WAIT_WORTH_TELLING = 0.005
+_LEAST_WAIT_REPORTED = 0.005
 # After a death come the step that reports it and the reset. They don't show that the envs can take a step.
-_ANSWERS_TO_RECOVER = 2
+_REPLIES_TO_RECOVER = 2
 
 
 class ReplyTimeout(Exception):
@@ -38,7 +38,7 @@ class ReplyTimeout(Exception):
 @dataclass(eq=False)
 class _WorkerConnection:
     index: int
-    line: ShmChannel | None = None
+    channel: ShmChannel | None = None
     wait: Any = None
     request: PendingRequest | None = None
     session: int = 0
@@ -47,7 +47,7 @@ class _WorkerConnection:
     task: Any = None
     number: int = 0
     deaths: int = 0
-    answers: int = 0
+    replies: int = 0
     """Since the last death."""
 
 
@@ -56,52 +56,56 @@ class StepClient:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._hands = [_WorkerConnection(index) for index in range(supervisor.size)]
-        self._asked: list[_WorkerConnection] = []
+        self._connections = [_WorkerConnection(index) for index in range(supervisor.size)]
+        self._pending: list[_WorkerConnection] = []
         self._numbers = itertools.count(1)
-        self._may_watch = False
+        self._may_spin = False
         self._received_at = self._waited = 0.0
 
-    def connect(self, lines: Sequence[ShmChannel], *, cpus: int) -> None:
+    def connect(self, channels: Sequence[ShmChannel], *, cpus: int) -> None:
         """Nobody stays awake for a token unless each worker has one of `cpus`; the caller, unless it has one too."""
-        self._may_watch = max(2, len(lines)) <= cpus
-        for hand, line in zip(self._hands, lines):
-            hand.line = line
-            hand.wait = SpinWaiter(line.is_ready, True).wait if len(lines) < cpus else line.is_ready
+        self._may_spin = max(2, len(channels)) <= cpus
+        for connection, channel in zip(self._connections, channels):
+            connection.channel = channel
+            connection.wait = SpinWaiter(channel.is_ready, True).wait if len(channels) < cpus else channel.is_ready
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Waits out the tasks that were given up on. After this no worker touches shared memory unasked."""
-        if self._asked:
-            if busy := self.rest(_GRACE_SECONDS):
+        if self._pending:
+            if busy := self.end_sessions(_GRACE_SECONDS):
                 self._supervisor.cancel()
                 for request in busy:
                     self._supervisor.wait([request])
-            for hand in self._hands:
-                hand.request = hand.task = None
-            self._asked = []
+            for connection in self._connections:
+                connection.request = connection.task = None
+            self._pending = []
 
-    def rest(self, seconds: float | None) -> list[PendingRequest]:
+    def end_sessions(self, seconds: float | None) -> list[PendingRequest]:
         """Ends the sessions, and gives the tickets that were not done in time."""
         deadline = math.inf if seconds is None else monotonic() + seconds
-        requests = [hand.request for hand in self._hands if hand.request is not None]
-        for hand in self._hands:
-            self._end_session(hand)
+        requests = [connection.request for connection in self._connections if connection.request is not None]
+        for connection in self._connections:
+            self._end_session(connection)
         return [request for request in requests if not self._is_done(request, deadline)]
 
-    def rest_if_free(self) -> None:
-        if not self._asked:
-            self.rest(1.0)
+    def end_sessions_if_idle(self) -> None:
+        if not self._pending:
+            self.end_sessions(1.0)
+
+    def run(self, tasks: Mapping[int, Task]) -> list[Any]:
+        self.send(tasks)
+        return self.receive()
 
     def send(self, tasks: Mapping[int, Task]) -> None:
-        self.settle()
-        self._asked = [self._hands[index] for index in tasks]
+        self.drain()
+        self._pending = [self._connections[index] for index in tasks]
         now = monotonic()
-        for hand in self._asked:
-            hand.task = tasks[hand.index]
-            self._give(hand, now)
-        if self._hands[0].session:  # After a session has ended, the supervisor does the counting.
+        for connection in self._pending:
+            connection.task = tasks[connection.index]
+            self._send_one(connection, now)
+        if self._connections[0].session:  # After a session has ended, the supervisor does the counting.
             self._waited += min(now - self._received_at, IDLE_MILLISECONDS / 1000)
-            if self._waited > _WAIT_WORTH_TELLING:
+            if self._waited > _LEAST_WAIT_REPORTED:
                 self._supervisor.count_waiting(self._waited)
                 self._waited = 0.0
 
@@ -109,84 +113,97 @@ class StepClient:
         """The results in the order of the tasks. If any task failed, raises the first failure once all have ended."""
         deadline = math.inf if seconds is None else monotonic() + seconds
         results, failure = [], None
-        for hand in self._asked:
+        for connection in self._pending:
             try:
-                results.append(self._answer(hand, deadline))
-                hand.answers += 1
+                results.append(self._receive_one(connection, deadline))
+                connection.replies += 1
             except ReplyTimeout:
                 raise
             except Exception as error:
                 failure = failure or error
-            hand.task = None
+            connection.task = None
         if failure is not None:
             try:
                 raise failure
             finally:
                 failure = None  # Its traceback holds this frame, and the caller's with the vector env.
-        self._asked, self._received_at = [], monotonic()
+        self._pending, self._received_at = [], monotonic()
         return results
 
-    def _give(self, hand: _WorkerConnection, now: float) -> None:
-        task, line, request = hand.task, hand.line, hand.request
-        size = None if line is None else 0 if type(task) is SharedStep else line.put(task, "the request")
-        if line is None or size is None:
-            self._begin(hand, task, 0)
+    def _send_one(self, connection: _WorkerConnection, now: float) -> None:
+        task, channel, request = connection.task, connection.channel, connection.request
+        size = None if channel is None else 0 if type(task) is SharedStep else channel.put(task, "the request")
+        if channel is None or size is None:
+            self._submit(connection, task, 0)
             return
-        is_over = request is None or not hand.session or now > hand.expires or request.cancelled or request.done
+        is_over = (
+            request is None or not connection.session or now > connection.expires or request.cancelled or request.done
+        )
         if is_over or (request is not None and self._supervisor.has_old_environ(request)):
-            self._begin(hand, None, now + _SESSION_SECONDS)
-        hand.number = number = next(self._numbers)
-        line.outgoing.write(ORDER.pack(number, size, 0, 0, 0, 0) if size else ORDER.pack(number, 0, *task))
+            self._submit(connection, None, now + _SESSION_SECONDS)
+        connection.number = number = next(self._numbers)
+        channel.outgoing.write(REQUEST.pack(number, size, 0, 0, 0, 0) if size else REQUEST.pack(number, 0, *task))
 
-    def _begin(self, hand: _WorkerConnection, task: Task | None, expires: float) -> None:
+    def _submit(self, connection: _WorkerConnection, task: Task | None, expires: float) -> None:
         """Makes a request of `task`, or of a new session."""
-        self._end_session(hand)
+        self._end_session(connection)
         session = next(self._numbers) if task is None else 0
-        hand.request, hand.session, hand.expires = None, session, expires
-        hand.request = self._supervisor.submit(hand.index, task or StepSession(session, self._may_watch))
+        connection.request, connection.session, connection.expires = None, session, expires
+        connection.request = self._supervisor.submit(connection.index, task or StepSession(session, self._may_spin))
 
-    def _end_session(self, hand: _WorkerConnection) -> None:
-        if hand.line is not None and hand.session and hand.request is not None and not hand.request.done:
-            hand.expires = 0.0
-            hand.line.outgoing.write(ORDER.pack(next(self._numbers), END, 0, 0, 0, 0))
+    def _end_session(self, connection: _WorkerConnection) -> None:
+        if (
+            connection.channel is not None
+            and connection.session
+            and connection.request is not None
+            and not connection.request.done
+        ):
+            connection.expires = 0.0
+            connection.channel.outgoing.write(REQUEST.pack(next(self._numbers), END, 0, 0, 0, 0))
 
-    def _answer(self, hand: _WorkerConnection, deadline: float) -> Any:
+    def _receive_one(self, connection: _WorkerConnection, deadline: float) -> Any:
         supervisor = self._supervisor
         while True:
-            request, line = hand.request, hand.line
+            request, channel = connection.request, connection.channel
             assert request is not None
-            if line is not None and hand.session and (size := self._listen(hand, line, request, deadline)) != END:
-                return line.take(size) if size else None
+            if (
+                channel is not None
+                and connection.session
+                and (size := self._read_reply(connection, channel, request, deadline)) != END
+            ):
+                return channel.take(size) if size else None
             if not self._is_done(request, deadline):
                 raise ReplyTimeout
-            hand.request = None
+            connection.request = None
             if request.reply is not None:
                 result = supervisor.result(request)
-                if not hand.session:
+                if not connection.session:
                     return result
                 if result is not None:
                     return result.result
             else:
-                hand.deaths = 1 if hand.answers > _ANSWERS_TO_RECOVER else hand.deaths + 1
-                hand.answers = 0
-                if request.worker.fatal_error is not None or hand.deaths >= TRIES:
-                    tries, hand.deaths = hand.deaths, 0
+                connection.deaths = 1 if connection.replies > _REPLIES_TO_RECOVER else connection.deaths + 1
+                connection.replies = 0
+                if request.worker.fatal_error is not None or connection.deaths >= TRIES:
+                    tries, connection.deaths = connection.deaths, 0
                     supervisor.result(request, tries=tries)
-            self._give(hand, monotonic())
+            self._send_one(connection, monotonic())
 
     def _is_done(self, request: PendingRequest, deadline: float) -> bool:
         return bool(self._supervisor.wait([request], None if deadline == math.inf else deadline - monotonic()))
 
-    def _listen(self, hand: _WorkerConnection, line: ShmChannel, request: PendingRequest, deadline: float) -> int:
+    def _read_reply(
+        self, connection: _WorkerConnection, channel: ShmChannel, request: PendingRequest, deadline: float
+    ) -> int:
         """The size of the answer, or `END` if the session will give none."""
         while True:
             was_done = request.done  # Read first: all that the worker wrote before then is in the pipe.
             wait = 0.0 if was_done else _POLL_MILLISECONDS
             if deadline != math.inf:
                 wait = min(wait, max(0.0, 1000 * (deadline - monotonic())))
-            if hand.wait(wait):
-                number, size = ANSWER.unpack(line.incoming.read(ANSWER.size))
-                if number == (hand.session if size == END else hand.number):
+            if connection.wait(wait):
+                number, size = REPLY.unpack(channel.incoming.read(REPLY.size))
+                if number == (connection.session if size == END else connection.number):
                     return int(size)
             elif was_done:
                 return END

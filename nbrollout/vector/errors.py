@@ -6,7 +6,7 @@ from typing import Any
 from nbrollout.errors import WorkerError
 
 
-def as_both(error: WorkerError) -> WorkerError:
+def with_original_type(error: WorkerError) -> WorkerError:
     cause = error.__cause__
     if type(error) is not WorkerError or not isinstance(cause, Exception):
         return error
@@ -15,8 +15,8 @@ def as_both(error: WorkerError) -> WorkerError:
 
 def _rebuild(text: str, cause: Exception) -> WorkerError:
     try:
-        kind = _mixed(type(cause))  # type: ignore[arg-type]
-        both = kind.__new__(kind)
+        cls = _combined_type(type(cause))  # type: ignore[arg-type]
+        both = cls.__new__(cls)
         Exception.__init__(both, text)
         vars(both).update(vars(cause))
     except Exception:  # Not every class can be derived from, or made without its arguments.
@@ -26,7 +26,7 @@ def _rebuild(text: str, cause: Exception) -> WorkerError:
 
 
 @functools.lru_cache(64)
-def _mixed(original: type) -> Any:
+def _combined_type(original: type) -> Any:
     if issubclass(WorkerError, original):
         return WorkerError
     entries = {

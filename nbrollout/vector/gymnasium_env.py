@@ -9,18 +9,20 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.error import NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space, iterate
 
 from nbrollout import validation
-from nbrollout.envs import factories
+from nbrollout.envs import factories, infos, vector_infos
+from nbrollout.envs.tasks import AttrOperation, freeze, one_per_env
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
-from nbrollout.vector import arguments, infos
+from nbrollout.vector import arguments
 from nbrollout.vector.base import VectorEnvBase
 from nbrollout.vector.client import ReplyTimeout
-from nbrollout.vector.tasks import AttrOperation, freeze, make_env
+from nbrollout.vector.core import VectorCore
+from nbrollout.vector.tasks import make_env
 
 __all__ = ["ParallelVectorEnv", "make_vec"]
 
@@ -36,6 +38,8 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
     Every `context` is served by workers that are never forked from the caller. `timeout` is how long one call of an
     env may take. If a worker is lost, its envs come back `truncated`, with `infos["worker_lost"]` set.
     """
+
+    _state = AsyncState.DEFAULT
 
     def __init__(
         self,
@@ -70,15 +74,15 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         self.max_concurrency = arguments.concurrency(max_concurrency)
         self.num_envs = len(self.env_fns)
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        with self._starting(self.env_fns, most_workers=self.max_concurrency, gpu=gpu, **settings) as envs:
+        core = VectorCore(self.env_fns, {}, most_workers=self.max_concurrency, gpu=gpu, **settings)
+        with self._building(core) as envs:
             self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = envs[0].render_mode
             self.observation_space, self.single_observation_space = arguments.observation_spaces(envs, observation_mode)
             self.single_action_space = arguments.action_space(envs)
             self.action_space = batch_space(self.single_action_space, self.num_envs)
-            self._arrange(
-                self.single_observation_space, self.single_action_space, self.autoreset_mode, shared_memory, copy
-            )
+            spaces = self.single_observation_space, self.single_action_space
+            core.call("start", core.stepper.attach, *spaces, self.autoreset_mode, shared_memory, copy)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -93,77 +97,79 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
     def observations(self) -> Any:
         """The batch that `reset` or `step` gave last."""
         self._refuse_if_closed()
-        return self._engine.observations()
+        return self._stepper.observations()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`seed` is one number, counted up from, or one per env. `options["reset_mask"]` picks the envs to reset."""
-        self._refuse_unless_free("reset_async")
-        observations, gathered = self._engine.reset(self._reset_keywords(seed, options))
-        return observations, infos.batch(gathered, self.num_envs)
+        self._refuse_if_pending("reset_async")
+        observations, packed = self._core.call("reset", self._stepper.reset, self._reset_keywords(seed, options))
+        return observations, vector_infos.batch(packed, self.num_envs)
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
-        self._refuse_unless_free("reset_async")
-        self._engine.call("reset", partial(self._engine.begin_reset, self._reset_keywords(seed, options)))
+        self._refuse_if_pending("reset_async")
+        self._core.call("reset", self._stepper.begin_reset, self._reset_keywords(seed, options))
         self._state = AsyncState.WAITING_RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        observations, gathered = self._wait(AsyncState.WAITING_RESET, self._engine.finish_reset, timeout)
-        return observations, infos.batch(gathered, self.num_envs)
+        observations, packed = self._wait(AsyncState.WAITING_RESET, self._stepper.finish_reset, timeout)
+        return observations, vector_infos.batch(packed, self.num_envs)
 
     def step(self, actions: Any) -> _Step:
-        self._refuse_unless_free("step_async")
-        return self._batched(*self._engine.step(actions, self._split))
+        self._refuse_if_pending("step_async")
+        return self._batched(*self._core.call("step", self._stepper.step, actions, self._split))
 
     def step_async(self, actions: Any) -> None:
-        self._refuse_unless_free("step_async")
-        self._engine.call("step", partial(self._engine.begin_step, actions, self._split))
+        self._refuse_if_pending("step_async")
+        self._core.call("step", self._stepper.begin_step, actions, self._split)
         self._state = AsyncState.WAITING_STEP
 
     def step_wait(self, timeout: float | None = None) -> _Step:
-        return self._batched(*self._wait(AsyncState.WAITING_STEP, self._engine.finish_step, timeout))
+        return self._batched(*self._wait(AsyncState.WAITING_STEP, self._stepper.finish_step, timeout))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute, or what it returns if it is callable."""
-        self._refuse_unless_free("call_async")
-        return tuple(self._engine.ask(AttrOperation.CALL_OR_GET, name, self._call_arguments(name, args, kwargs)))
+        self._refuse_if_pending("call_async")
+        return tuple(self._access(AttrOperation.CALL_OR_GET, name, self._call_arguments(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._refuse_unless_free("call_async")
+        self._refuse_if_pending("call_async")
         each = self._call_arguments(name, args, kwargs)
-        self._engine.call(name, partial(self._engine.begin_ask, AttrOperation.CALL_OR_GET, name, each))
+        self._core.call(name, self._core.begin_access, AttrOperation.CALL_OR_GET, name, each)
         self._state = AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._wait(AsyncState.WAITING_CALL, self._engine.finish_ask, timeout))
+        return tuple(self._wait(AsyncState.WAITING_CALL, self._core.finish_access, timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple holds one value per env; anything else is given to all. It outlasts the loss of a worker."""
-        self._refuse_unless_free("set_attr")
-        if not isinstance(values, list | tuple):
-            each = [freeze(((values,), {}), "values")] * self.num_envs
-        elif len(values) == self.num_envs:
-            each = [freeze(((value,), {}), f"values[{index}]") for index, value in enumerate(values)]
+        self._refuse_if_pending("set_attr")
+        if isinstance(values, list | tuple):
+            each = [freeze(((v,), {}), f"values[{n}]") for n, v in enumerate(one_per_env(values, self.num_envs))]
         else:
-            raise ValueError(
-                "Values must be a list or tuple with length equal to the number of environments: there are "
-                f"{self.num_envs}, and {len(values)} values. To give every env this list, pass [values] * num_envs."
-            )
-        self._engine.ask(AttrOperation.SET_THROUGH, name, list(enumerate(each)))
+            each = [freeze(((values,), {}), "values")] * self.num_envs
+        self._access(AttrOperation.SET_THROUGH, name, list(enumerate(each)))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Waits up to `timeout` for a pending call and then for the envs to close; with `terminate`, for neither."""
-        if "_engine" not in vars(self):
+        if "_core" not in vars(self):
             return
         state, self._state = self._state, AsyncState.DEFAULT
         if state is not AsyncState.DEFAULT:
             gym.logger.warn(f"Calling `close` while waiting for a pending call to `{state.value}` to complete.")
-        self._engine.close(0.0 if terminate else timeout, is_pending=state is not AsyncState.DEFAULT)
+        self._core.close(0.0 if terminate else timeout, is_pending=state is not AsyncState.DEFAULT)
+
+    def _refuse_if_pending(self, name: str) -> None:
+        self._refuse_if_closed()
+        if self._state is not AsyncState.DEFAULT:
+            pending = self._state.value
+            text = f"Calling `{name}` while waiting for a pending call to `{pending}` to complete."
+            raise AlreadyPendingCallError(f"{text} Call `{pending}_wait` first.", pending)
 
     def _wait(self, expected: AsyncState, finish: Callable[[float | None], Any], timeout: float | None) -> Any:
         self._refuse_if_closed()
@@ -173,7 +179,7 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         seconds = None if timeout is None or timeout == np.inf else max(0.0, validation.number("timeout", timeout))
         self._state = AsyncState.DEFAULT
         try:
-            return self._engine.call(name, partial(finish, seconds))
+            return self._core.call(name, finish, seconds)
         except ReplyTimeout:
             raise multiprocessing.TimeoutError(
                 f"The call to `{name}_wait` has timed out after {timeout} second(s). Its results will be dropped."
@@ -183,13 +189,13 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         return iterate(self.action_space, actions)
 
     def _batched(
-        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, gathered: infos.StepInfos, finals: Any
+        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, packed: infos.PackedInfos, finals: Any
     ) -> _Step:
         if finals:
-            gathered = infos.rows(gathered, self.num_envs)
+            packed = infos.unpack(packed, self.num_envs)
             for index, (observation, info) in finals.items():
-                gathered[index] = {"final_obs": observation, "final_info": info, **gathered[index]}
-        return observations, rewards, terminated, truncated, infos.batch(gathered, self.num_envs)
+                packed[index] = {"final_obs": observation, "final_info": info, **packed[index]}
+        return observations, rewards, terminated, truncated, vector_infos.batch(packed, self.num_envs)
 
     def _reset_keywords(self, seed: Any, options: Mapping[str, Any] | None) -> dict[int, dict[str, Any]]:
         seeds, chosen = arguments.seeds(seed, self.num_envs), list(range(self.num_envs))
@@ -231,7 +237,7 @@ def make_vec(
     # A vector env's own spec records how it was made.
     spec.kwargs = {**spec.kwargs, **kwargs}
     spec.kwargs.pop("vectorization_mode", None)
-    count = validation.count("num_envs", spec.kwargs.pop("num_envs", num_envs), most=arguments.MOST_ENVS)
+    count = validation.count("num_envs", spec.kwargs.pop("num_envs", num_envs), most=arguments.MAX_ENVS)
     settings = dict(spec.kwargs.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = list(spec.kwargs.pop("wrappers", wrappers) or ())
     if spec.entry_point is None:

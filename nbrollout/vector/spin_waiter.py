@@ -6,7 +6,7 @@ from typing import Any
 
 from nbrollout.platform import system
 
-_SHORTEST_WATCH, _LONGEST_WATCH = 200e-6, 2e-3
+_SHORTEST_SPIN, _LONGEST_SPIN = 200e-6, 2e-3
 _MOST_SKIPS = 512
 
 
@@ -16,22 +16,22 @@ class SpinWaiter:
     each time that watching was in vain, it goes without for four times as long.
     """
 
-    def __init__(self, is_ready: Callable[[float], Any], may_watch: bool) -> None:
-        self._is_ready, self._may_watch = is_ready, may_watch
+    def __init__(self, is_ready: Callable[[float], Any], may_spin: bool) -> None:
+        self._is_ready, self._may_spin = is_ready, may_spin
         self._skips_left = self._penalty = 1
         self._woke_at = 0.0
 
     def wait(self, milliseconds: float) -> bool:
-        is_ready = self._watch() or bool(self._is_ready(milliseconds))
+        is_ready = self._spin() or bool(self._is_ready(milliseconds))
         self._woke_at = perf_counter()
         return is_ready
 
-    def _watch(self) -> bool:
+    def _spin(self) -> bool:
         if self._skips_left:
-            self._skips_left -= self._may_watch
+            self._skips_left -= self._may_spin
             return False
         now = perf_counter()
-        deadline = now + min(_SHORTEST_WATCH + (now - self._woke_at), _LONGEST_WATCH)
+        deadline = now + min(_SHORTEST_SPIN + (now - self._woke_at), _LONGEST_SPIN)
         while perf_counter() < deadline:
             if self._is_ready(0):
                 self._penalty -= self._penalty > 0

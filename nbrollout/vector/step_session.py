@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from nbrollout.envs.tasks import EnvTask
 from nbrollout.task import WorkerContext
-from nbrollout.vector.channel import ANSWER, END, ORDER, ShmChannel
+from nbrollout.vector.channel import END, REPLY, REQUEST
 from nbrollout.vector.spin_waiter import SpinWaiter
+from nbrollout.vector.worker import VectorWorker
 
 IDLE_MILLISECONDS = 50
 """Well under the least `timeout`, so that waiting is never taken for hanging. Starting again costs about 1% of it."""
@@ -17,12 +19,12 @@ class SharedStep(NamedTuple):
 
     number: int
     delivered: int
-    bank: int
+    slot: int
     action_type: int
 
     def run(self, context: WorkerContext) -> Any:
-        stepper = context.state
-        return stepper.step(self.number, self.delivered, self.bank, stepper.shared_actions(self.action_type))
+        worker = context.state
+        return worker.step(self.number, self.delivered, self.slot, worker.shared_actions(self.action_type))
 
 
 @dataclass(frozen=True)
@@ -33,33 +35,33 @@ class OversizedReply:
 
 
 @dataclass(frozen=True)
-class StepSession:
+class StepSession(EnvTask):
     """To the supervisor this is a request like any other, so timeouts, output, errors and restarts work as usual."""
 
     first: int
     """Orders with lower numbers were given up on, and may still be in the pipe."""
-    may_watch: bool
+    may_spin: bool
 
-    def run(self, context: WorkerContext) -> OversizedReply | None:
-        line: ShmChannel = context.state.line
-        stats, waiter, due = context.stats, SpinWaiter(line.is_ready, self.may_watch), self.first
+    def run_on(self, worker: VectorWorker) -> OversizedReply | None:
+        channel, context, stats = worker.channel, worker.context, worker.stats
+        waiter, due = SpinWaiter(channel.is_ready, self.may_spin), self.first
         try:
             while waiter.wait(IDLE_MILLISECONDS):
-                number, size, *fields = ORDER.unpack(line.incoming.read(ORDER.size))
+                number, size, *fields = REQUEST.unpack(channel.incoming.read(REQUEST.size))
                 if number < due:
                     continue
                 if size == END:
                     break
                 due = number + 1
-                result = (line.take(size) if size else SharedStep(*fields)).run(context)
+                result = (channel.take(size) if size else SharedStep(*fields)).run(context)
                 if result is None:
-                    line.outgoing.write(ANSWER.pack(number, 0))
+                    channel.outgoing.write(REPLY.pack(number, 0))
                     continue
                 began = perf_counter()
-                if (result_size := line.put(result, "the result")) is None:
+                if (result_size := channel.put(result, "the result")) is None:
                     return OversizedReply(result)
                 stats.transfer_seconds += perf_counter() - began
-                line.outgoing.write(ANSWER.pack(number, result_size))
+                channel.outgoing.write(REPLY.pack(number, result_size))
             return None
         finally:
-            line.outgoing.write(ANSWER.pack(self.first, END))
+            channel.outgoing.write(REPLY.pack(self.first, END))

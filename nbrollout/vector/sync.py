@@ -1,43 +1,41 @@
-"""All that a worker must be told to hold its envs, kept so that a replacement can be told the same."""
+"""Keeps, in the notebook, all that a vector env's workers were told, so that a replacement can be told the same."""
 
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbrollout import serialization
+from nbrollout.envs.factories import PackedEnvs
+from nbrollout.envs.tasks import CreateEnvs, EnvAttr
 from nbrollout.runtime.worker_handle import SyncTask
 from nbrollout.vector import tasks
+from nbrollout.vector.worker import VectorWorker
 
 
 class VectorSync:
-    def __init__(
-        self,
-        env_factories: Sequence[serialization.Payload],
-        shares: Sequence[range],
-        deferred: Mapping[str, frozenset[str]],
-    ) -> None:
-        self.arrangements: Sequence[tasks.AttachBuffers] = ()
-        self.is_under_way = False
+    """The supervisor calls this before each request, to get the set-up tasks that a worker has not run yet."""
+
+    def __init__(self, envs: PackedEnvs, deferred: Mapping[str, frozenset[str]], shares: Sequence[range]) -> None:
+        self.shares = shares
+        self.attach_tasks: Sequence[tasks.AttachBuffers] = ()
+        self.has_started = False
         """Whether the caller has seen an observation."""
         seed = secrets.randbits(128)
-        self._opens = [
-            tasks.CreateVectorWorker({index: env_factories[index] for index in share}, seed, deferred)
-            for share in shares
-        ]
-        self._settings: list[dict[tuple[str, int], tasks.EnvAttr]] = [{} for _ in shares]
+        self._create = [CreateEnvs(VectorWorker, envs.setup(share, seed, deferred)) for share in shares]
+        self._settings: list[dict[tuple[str, int], EnvAttr]] = [{} for _ in shares]
 
-    def remember(self, worker: int, setting: tasks.EnvAttr) -> None:
+    def remember(self, worker: int, setting: EnvAttr) -> None:
+        """Keeps the latest value of each attribute of each env."""
         for pair in setting.arguments:
             key = setting.name, pair[0]
             self._settings[worker].pop(key, None)  # They are replayed in the order in which they were last set.
-            self._settings[worker][key] = tasks.EnvAttr(setting.verb, setting.name, [pair])
+            self._settings[worker][key] = EnvAttr(setting.operation, setting.name, [pair])
 
-    def sync(self, worker: int, synced: Mapping[Any, Any]) -> list[SyncTask]:
+    def __call__(self, worker: int, synced: Mapping[Any, Any]) -> list[SyncTask]:
         if "ready" in synced:
             return []
-        steps: dict[Any, Any] = {"envs": self._opens[worker]}
-        if self.arrangements:
-            steps["board"] = self.arrangements[worker]
+        steps: dict[Any, Any] = {"envs": self._create[worker]}
+        if self.attach_tasks:
+            steps["buffers"] = self.attach_tasks[worker]
             steps.update(self._settings[worker])
-            steps["ready"] = tasks.TakeOver(self.is_under_way)
+            steps["ready"] = tasks.FinishSetup(self.has_started)
         return [SyncTask(key, True, task) for key, task in steps.items() if key not in synced]

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from nbrollout.envs import api_checks, seeding
-from nbrollout.envs.group import EnvGroup, user_code
+from nbrollout.envs import api_checks, infos, seeding
+from nbrollout.envs.group import EnvDescription, EnvGroup, user_code
 from nbrollout.envs.seeding import SeedUse
-from nbrollout.task import UserCodeError, WorkerContext
-from nbrollout.vector import infos
+from nbrollout.task import Isolation, UserCodeError
 from nbrollout.vector.buffers import SharedBuffers, pack_rows
+from nbrollout.vector.lazy_import import defer
 
 
 class LostStep(Enum):
@@ -29,89 +29,100 @@ class LostStep(Enum):
 class StepResult(NamedTuple):
     """All that a step or reset gave and shared memory doesn't hold. Where that is nothing, None is sent."""
 
-    infos: infos.StepInfos
+    infos: infos.PackedInfos
     finals: dict[int, tuple[Any, dict[Any, Any]]]
     """The last observation and info of each env that was reset within the step."""
-    gaps: dict[int, LostStep]
+    lost: dict[int, LostStep]
     """These envs were left alone."""
     written: Sequence[int]
     arrays: list[np.ndarray | bytes]
     """The `written` rows of the board's unshared arrays."""
 
 
-class VectorWorker:
-    def __init__(self, context: WorkerContext, seed: int) -> None:
-        self.group = EnvGroup(context, seed)
-        self.line: Any = None
-        """This worker's end of the fast route, if there is one."""
-        self._stats = context.stats
+class VectorWorker(EnvGroup):
+    """Resets and steps a worker's envs, and writes what they return into the buffers.
+
+    The caller may never get a step's results, for example after an interrupt. That matters only if an episode ended or
+    began in that step. So each request says which step the caller received last, and an env whose episode the caller
+    has lost track of is reported as a `LostStep` and not stepped.
+    """
+
+    def open(self) -> None:
+        self.channel: Any = None
+        """This worker's end of the shared memory channel, if there is one."""
         self._ended: set[int] = set()
         self._lengths: dict[int, int] = {}
         self._returns: dict[int, float] = {}
-        # By env: the step that the caller must have received for the gap to be closed.
-        self._unseen: dict[int, tuple[float, LostStep]] = {}
+        self._unconfirmed: dict[int, tuple[float, LostStep]] = {}
+        """By env, a step that the caller must have received for that env to go on, and what to report if it hasn't."""
+        if self.context.isolation is Isolation.OWN_PROCESS:
+            for package, names in self.setup.imports.items():
+                defer(package, names)
+        super().open()
 
-    def arrange(self, board: SharedBuffers, mode: AutoresetMode) -> None:
-        self._board = board
+    def describe(self, env: Any) -> EnvDescription:
+        metadata, render_mode = dict(getattr(env, "metadata", {})), getattr(env, "render_mode", None)
+        return EnvDescription(env.observation_space, env.action_space, metadata, render_mode)
+
+    def attach(self, buffers: SharedBuffers, mode: AutoresetMode) -> None:
+        self._buffers = buffers
         self._resets_next, self._resets_at_once = mode is AutoresetMode.NEXT_STEP, mode is AutoresetMode.SAME_STEP
-        self._indices = indices = list(self.group.entries)
-        self._envs = [entry.env for entry in self.group.entries.values()]
-        self._actions = [each[indices[0] : indices[-1] + 1] for each in board.actions]
+        self._indices = indices = list(self.entries)
+        self._envs = [entry.env for entry in self.entries.values()]
+        self._actions = [each[indices[0] : indices[-1] + 1] for each in buffers.actions]
         # Setting one element of a memoryview takes half the time.
-        self._outcomes = board.rewards.data, board.terminated.data, board.truncated.data
-        leaf = board.flat_space.leaves[0] if board.flat_space.is_single and not board.is_ragged else None
+        self._outcomes = buffers.rewards.data, buffers.terminated.data, buffers.truncated.data
+        leaf = buffers.flat_space.leaves[0] if buffers.flat_space.is_single and not buffers.is_ragged else None
         self._plain_form = leaf and (leaf.shape, leaf.dtype)
         for index in indices:
             self._begin(index)
 
-    def take_over(self) -> None:
+    def replace_lost_worker(self) -> None:
         """Stands in for a worker that was lost in the middle of its episodes."""
-        with self._stats.slow_section():
-            self.group.each("in reset()", api_checks.reset)
-        self._unseen = dict.fromkeys(self.group.entries, (math.inf, LostStep.WORKER_LOST))
+        with self.stats.slow_section():
+            self.each("in reset()", api_checks.reset)
+        self._unconfirmed = dict.fromkeys(self.entries, (math.inf, LostStep.WORKER_LOST))
 
-    def reset(self, arguments: Mapping[int, Mapping[str, Any]], bank: int) -> StepResult | None:
+    def reset(self, arguments: Mapping[int, Mapping[str, Any]], slot: int) -> StepResult | None:
         began, failure = perf_counter(), None
-        gathered: dict[int, dict[Any, Any]] = {index: {} for index in self._indices}
+        step_infos: dict[int, dict[Any, Any]] = {index: {} for index in self._indices}
         for index, keywords in arguments.items():
-            self._stats.heartbeat += 1
-            if self._stats.check_in_requested:
-                self._stats.check_in()
-            entry = self.group.entries[index]
+            self.heartbeat()
+            entry = self.entries[index]
             try:
                 with user_code(index, "in reset()"):
                     if isinstance(seed := keywords.get("seed"), int) and seed >= 0:
-                        self.group.globals.seed(seeding.sequence(seed, SeedUse.GLOBALS))
+                        self.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS))
                         entry.rngs.reseed(seeding.sequence(seed, SeedUse.ENV_GENERATORS))
                     observation, info = api_checks.reset(entry.env, **keywords)
                     self._begin(index)
-                    self._unseen.pop(index, None)
-                    self._write(observation, index, bank)
-                    gathered[index] = dict(info)
+                    self._unconfirmed.pop(index, None)
+                    self._write(observation, index, slot)
+                    step_infos[index] = dict(info)
             except UserCodeError as error:
                 failure = failure or error
-        self._stats.env_seconds += perf_counter() - began
+        self.stats.env_seconds += perf_counter() - began
         if failure:
             raise failure
-        return self._report(list(gathered.values()), {}, {}, list(arguments), bank)
+        return self._result(list(step_infos.values()), {}, {}, list(arguments), slot)
 
-    def shared_actions(self, kind: int) -> np.ndarray:
-        return self._actions[kind].copy()  # An env may keep its action.
+    def shared_actions(self, action_type: int) -> np.ndarray:
+        return self._actions[action_type].copy()  # An env may keep its action.
 
-    def step(self, number: int, delivered: int, bank: int, actions: Iterable[Any]) -> StepResult | None:
+    def step(self, number: int, delivered: int, slot: int, actions: Iterable[Any]) -> StepResult | None:
         """Steps every env, even after one has raised, so that what happens doesn't depend on who shares a worker."""
-        began, stats, failure = perf_counter(), self._stats, None
-        gaps = self._gaps(number, delivered) if self._unseen else {}
+        began, stats, failure = perf_counter(), self.stats, None
+        lost = self._lost_steps(number, delivered) if self._unconfirmed else {}
         rewards, terminations, truncations = self._outcomes
         ended, lengths, returns, write = self._ended, self._lengths, self._returns, self._write
-        gathered: list[dict[Any, Any]] = []
+        step_infos: list[dict[Any, Any]] = []
         finals: dict[int, tuple[Any, dict[Any, Any]]] = {}
         for index, env, action in zip(self._indices, self._envs, actions):
             stats.heartbeat += 1
             if stats.check_in_requested:
                 stats.check_in()
-            if index in gaps:
-                gathered.append({})
+            if index in lost:
+                step_infos.append({})
                 continue
             is_resetting = index in ended and self._resets_next
             try:
@@ -129,29 +140,26 @@ class VectorWorker:
                             finals[index] = _snapshot(observation), _snapshot(dict(info or {}))
                             is_resetting = True
                             observation, info = self._begin_next(index, env, number)
-                write(observation, index, bank)
-                gathered.append(dict(info) if info else {})
+                write(observation, index, slot)
+                step_infos.append(dict(info) if info else {})
                 lengths[index] += not is_resetting
             except (Exception, SystemExit) as error:
                 if failure is None:
                     when = "in reset()" if is_resetting else f"at step {lengths[index]} of its episode"
                     failure = UserCodeError(f"env {index}", when)
                     failure.__cause__ = api_checks.explained(error)
-        stats.steps += len(self._indices) - len(gaps)
+        stats.steps += len(self._indices) - len(lost)
         stats.env_seconds += perf_counter() - began
         if failure:
             raise failure
-        written = [index for index in self._indices if index not in gaps] if gaps else self._indices
-        return self._report(gathered, finals, gaps, written, bank)
+        written = [index for index in self._indices if index not in lost] if lost else self._indices
+        return self._result(step_infos, finals, lost, written, slot)
 
-    def close(self) -> None:
-        self.group.close()
-
-    def _gaps(self, number: int, delivered: int) -> dict[int, LostStep]:
-        gaps = {index: gap for index, (step, gap) in self._unseen.items() if step > delivered}
-        self._unseen = {index: (number, gap) for index, gap in gaps.items()}
-        self._ended.update(gaps)
-        return gaps
+    def _lost_steps(self, number: int, delivered: int) -> dict[int, LostStep]:
+        lost = {index: reason for index, (step, reason) in self._unconfirmed.items() if step > delivered}
+        self._unconfirmed = {index: (number, reason) for index, reason in lost.items()}
+        self._ended.update(lost)
+        return lost
 
     def _begin(self, index: int) -> None:
         self._ended.discard(index)
@@ -159,30 +167,30 @@ class VectorWorker:
 
     def _end(self, index: int, number: int) -> None:
         self._ended.add(index)
-        self._unseen[index] = number, LostStep.STEP_LOST
-        self._board.returns[index] = self._returns[index]
+        self._unconfirmed[index] = number, LostStep.STEP_LOST
+        self._buffers.returns[index] = self._returns[index]
 
     def _begin_next(self, index: int, env: Any, number: int) -> tuple[Any, Any]:
-        self._unseen[index] = number, LostStep.STEP_LOST
-        self._stats.heartbeat += 1
+        self._unconfirmed[index] = number, LostStep.STEP_LOST
+        self.stats.heartbeat += 1
         result = api_checks.reset(env)
         self._begin(index)
         return result
 
-    def _write(self, observation: Any, index: int, bank: int) -> None:
-        arrays = self._board.banks[bank]
+    def _write(self, observation: Any, index: int, slot: int) -> None:
+        arrays = self._buffers.slots[slot]
         if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_form:
             arrays[0][index] = observation
         else:
-            for array, part in zip(arrays, self._board.flat_space.fit(observation, "the observation")):
+            for array, part in zip(arrays, self._buffers.flat_space.fit(observation, "the observation")):
                 array[index] = part
 
-    def _report(
-        self, gathered: list[dict[Any, Any]], finals: Any, gaps: dict[int, LostStep], written: list[int], bank: int
+    def _result(
+        self, step_infos: list[dict[Any, Any]], finals: Any, lost: dict[int, LostStep], written: list[int], slot: int
     ) -> StepResult | None:
-        packed, unshared = infos.pack(gathered), self._board.unshared(bank)
-        if packed or finals or gaps or unshared:
-            return StepResult(packed, finals, gaps, written, [pack_rows(array[written]) for array in unshared])
+        packed, unshared = infos.pack(step_infos), self._buffers.unshared(slot)
+        if packed or finals or lost or unshared:
+            return StepResult(packed, finals, lost, written, [pack_rows(array[written]) for array in unshared])
         return None
 
 

@@ -265,7 +265,7 @@ def test_what_litert_cannot_run_falls_back_with_one_warning():
 
 @slow
 def test_a_conversion_that_disagrees_with_tensorflow_is_not_used(monkeypatch):
-    wrong = inline(sampler(VECTOR, FREE), mlp(layers.Dense(3, "tanh")))._version.actor.architecture.program
+    wrong = inline(sampler(VECTOR, FREE), mlp(layers.Dense(3, "tanh")))._core.version.actor.architecture.program
     monkeypatch.setattr(litert_convert, "converted", lambda traced: wrong)
     net = mlp(layers.Dense(3, "relu"))
     with pytest.warns(nbr.WorkerWarning, match="differ from TensorFlow's"):

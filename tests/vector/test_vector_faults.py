@@ -19,7 +19,7 @@ from vector_envs import Counter, wait_until
 import nbrollout as nbr
 from nbrollout import serialization
 from nbrollout.platform import system
-from nbrollout.vector import step_session
+from nbrollout.vector import channel, client, step_session
 
 ONES = np.ones(3, int)
 Endless = partial(Counter, 10**6)
@@ -182,11 +182,32 @@ def test_a_step_that_was_given_up_on_does_not_block_the_next_call_for_good():
 
 
 @pytest.mark.slow
-def test_an_order_that_crosses_with_the_end_of_a_session_runs_once():
+def test_a_request_that_crosses_with_the_end_of_a_session_runs_once(monkeypatch):
+    crossings, read_reply = [], client.StepClient._read_reply
+
+    def counting(*arguments):
+        size = read_reply(*arguments)
+        crossings.append(size == channel.END)  # The request was written, and its session ended without running it.
+        return size
+
+    def until_the_session_has_ended(request):
+        wait_until(lambda: request.done)
+        return False
+
+    def check_step(number):
+        assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
+
+    monkeypatch.setattr(client.StepClient, "_read_reply", counting)
     with started(Endless) as envs:
         for number, offset in enumerate(np.linspace(-0.001, 0.002, 60), 1):
             time.sleep(step_session.IDLE_MILLISECONDS / 1000 + offset)
-            assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
+            check_step(number)
+        # Timing alone may never hit the race. This is the last thing asked between finding a session open and writing.
+        monkeypatch.setattr(envs._supervisor, "has_old_environ", until_the_session_has_ended)
+        crossings.clear()
+        for number in range(61, 71):
+            check_step(number)
+        assert any(crossings)
 
 
 @pytest.mark.slow

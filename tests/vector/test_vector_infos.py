@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from vector_envs import assert_same
 
-from nbrollout.vector import infos
+from nbrollout.envs import infos, vector_infos
 
 
 def through_workers(rows, split):
@@ -34,7 +34,7 @@ def objects(*values):
     ],
 )
 def test_batching_keeps_every_envs_value(values, expected):
-    batched = infos.batch(through_workers([{"x": value} for value in values], 1), 2)
+    batched = vector_infos.batch(through_workers([{"x": value} for value in values], 1), 2)
     assert_same(batched, {"x": expected, "_x": np.ones(2, bool)})
 
 
@@ -43,8 +43,8 @@ def test_a_table_gives_back_values_and_types(kind):
     rows = [{"a": kind(index), 3: 0.1 * index} for index in range(3)]
     table = through_workers(rows, 2)
     assert isinstance(table, infos.InfoTable)
-    assert_same(infos.rows(table, 3), rows)
-    assert_same(infos.batch(table, 3), infos.batch(rows, 3))
+    assert_same(infos.unpack(table, 3), rows)
+    assert_same(vector_infos.batch(table, 3), vector_infos.batch(rows, 3))
 
 
 def test_empty_infos_pack_to_nothing():

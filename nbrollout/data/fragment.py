@@ -1,0 +1,81 @@
+"""`Fragment`: the part of a batch that one worker collects and sends to the notebook."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbrollout.envs.infos import tabulate, unpack
+from nbrollout.envs.vector_infos import unbatch
+
+
+class FinalObservations(NamedTuple):
+    """The last observations of episodes. On the tape, the next episode's first has taken each one's place."""
+
+    steps: np.ndarray
+    envs: np.ndarray
+    observations: list[np.ndarray]
+
+    def patched(self, successors: np.ndarray, leaf: int) -> np.ndarray:
+        result = successors.copy()
+        result[self.steps, self.envs] = self.observations[leaf]
+        return result
+
+
+class EndedEpisodes(NamedTuple):
+    """The episodes that ended."""
+
+    steps: np.ndarray
+    envs: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+
+
+class SerialInfos:
+    """The infos of ordinary envs. Those that are empty are left out, and the others are packed by their keys."""
+
+    def __init__(self, infos: Mapping[int, dict[str, Any]]) -> None:
+        """`infos` is keyed by position, which is `step * envs + env`."""
+        by_keys: dict[tuple[str, ...], list[int]] = {}
+        for position, keys in zip(infos, map(tuple, infos.values())):
+            by_keys.setdefault(keys, []).append(position)
+        self._tables = [(each, tabulate([infos[position] for position in each])) for each in by_keys.values()]
+
+    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
+        found = {at: info for each, table in self._tables for at, info in zip(each, unpack(table, len(each)))}
+        return [[found.get(step * envs + env, {}) for env in range(envs)] for step in range(steps)]
+
+
+class BatchedInfos(NamedTuple):
+    """The infos of a batched simulator, in Gymnasium's batched form, by the simulator's own step number."""
+
+    infos: Mapping[int, dict[str, Any]]
+    source_steps: np.ndarray
+    """For each step and env of the fragment, the simulator's step that it came from."""
+
+    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
+        return [
+            [unbatch(self.infos.get(step, {}), env, envs) for env, step in enumerate(row)]
+            for row in self.source_steps.tolist()
+        ]
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Neighbouring columns of a batch, from one worker. `observations` has a row more than the rest."""
+
+    observations: list[np.ndarray]
+    finals: FinalObservations
+    actions: list[np.ndarray]
+    rewards: np.ndarray
+    flags: np.ndarray
+    """`terminated`, `truncated` and `first`, stacked."""
+    extras: dict[str, Any]
+    infos: SerialInfos | BatchedInfos
+    ended_episodes: EndedEpisodes
+
+
+def concatenate_leaves(values: Sequence[Sequence[np.ndarray]], axis: int = 0) -> list[np.ndarray]:
+    """Concatenates values that are each a list with one array per leaf of a space."""
+    return [np.concatenate(matching, axis) for matching in zip(*values)]

@@ -1,0 +1,199 @@
+"""A vector env's `reset` and `step` in the notebook: sends the actions, and reads the results from the buffers."""
+
+import copy
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from nbrollout.envs import infos
+from nbrollout.envs.infos import PackedInfos
+from nbrollout.envs.tasks import Encoded, EnvTask, freeze
+from nbrollout.runtime import resources
+from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.vector import tasks
+from nbrollout.vector.buffers import ACTION_TYPES, BufferSpec, SharedBuffers, unpack_rows
+from nbrollout.vector.channel import ShmChannel, close_all, make_channels
+from nbrollout.vector.client import StepClient
+from nbrollout.vector.step_session import SharedStep
+from nbrollout.vector.sync import VectorSync
+from nbrollout.vector.worker import LostStep, StepResult
+
+_ACTION_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ACTION_TYPES)}
+_NO_KEYWORDS = freeze({}, "")
+
+
+class StepBatch(NamedTuple):
+    observations: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: PackedInfos
+    """For an env in `finals`, the reset's."""
+    finals: dict[int, tuple[Any, dict[Any, Any]]]
+
+
+class VectorStepper:
+    """Resets and steps all envs together. Call its methods through `VectorCore.call`.
+
+    Each `begin_` method sends the work, and its `finish_` method waits for the results. A caller may also abandon work
+    that it began. Observations alternate between two slots, so that those which the caller saw last survive that.
+    """
+
+    def __init__(self, supervisor: Supervisor, client: StepClient, sync: VectorSync) -> None:
+        self._supervisor, self._client, self._sync, self._shares = supervisor, client, sync, sync.shares
+        self._count, self._sizes, self._workers = sync.shares[-1].stop, [*map(len, sync.shares)], range(supervisor.size)
+        self._channels: list[ShmChannel] = []
+        weakref.finalize(self, close_all, self._channels)
+        self._slot = self._next_slot = self._number = self._delivered = 0
+        self._ended: np.ndarray | None = None
+        """Which envs the caller was last told had ended, if any."""
+
+    def reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> tuple[Any, PackedInfos]:
+        self.begin_reset(keywords)
+        return self.finish_reset(None)
+
+    def step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> StepBatch:
+        self.begin_step(actions, split)
+        return self.finish_step(None)
+
+    def attach(
+        self, observation_space: gym.Space, action_space: gym.Space, mode: AutoresetMode, shared: bool, copies: bool
+    ) -> None:
+        self._space, self._mode, self._copies = observation_space, mode, copies
+        spec = BufferSpec(observation_space, action_space, self._count, slots=2 if copies else 1)
+        self._buffers = SharedBuffers(spec)
+        if shared and self._supervisor.backend in ("spawn", "forkserver"):
+            self._channels += make_channels(self._buffers.nbytes, len(self._workers))
+        trials = {
+            worker: tasks.AttachBuffers(spec, mode, channel.address) for worker, channel in enumerate(self._channels)
+        }
+        if trials and not all(self._client.run(trials)):
+            close_all(self._channels)
+        addresses: list[Any] = [channel.address for channel in self._channels] or [None] * len(self._workers)
+        self._sync.attach_tasks = [tasks.AttachBuffers(spec, mode, each, must_connect=True) for each in addresses]
+        self._client.run(dict.fromkeys(self._workers, EnvTask()))
+        if self._channels:
+            self._buffers = SharedBuffers(spec, self._channels[0].memory)
+            # Under a quota, watching would use up time that the envs need, whichever CPU it is on.
+            cpus = resources.cpus()
+            self._client.connect(self._channels, cpus=cpus if cpus == len(os.sched_getaffinity(0)) else 0)  # type: ignore[attr-defined]
+
+    def begin_reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> None:
+        frozen = {index: freeze(each, "options") for index, each in keywords.items()}
+        self._next_slot = (self._slot + 1) % len(self._buffers.slots)
+        self._send_reset(frozen)
+
+    def finish_reset(self, seconds: float | None) -> tuple[Any, PackedInfos]:
+        packed = self._receive_reset(seconds)
+        self._keep_observations([index for index in range(self._count) if index not in self._resetting])
+        self._slot, self._sync.has_started = self._next_slot, True
+        return self.observations(), packed
+
+    def begin_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
+        """`split` gives one action per env."""
+        if type(actions) is not np.ndarray and hasattr(actions, "__array__"):
+            actions = np.asarray(actions)  # Rows of a tensor would make every worker import its library.
+        client, buffers = self._client, self._buffers
+        client.drain()
+        self._number += 1
+        self._next_slot = slot = (self._slot + 1) % len(buffers.slots)
+        if (
+            self._channels
+            and buffers.actions
+            and type(actions) is np.ndarray
+            and actions.shape == buffers.actions[0].shape
+        ):
+            action_type = _ACTION_TYPE_NUMBERS.get(actions.dtype)
+            if action_type is not None:
+                buffers.actions[action_type][...] = actions
+                client.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, slot, action_type)))
+                return
+        each = copy.deepcopy(list(split(actions)))  # They may leave after the caller has moved on.
+        if len(each) != self._count:
+            raise ValueError(f"step() needs one action for each of {self._count} envs, and got {len(each)}.")
+        step = partial(tasks.Step, self._number, self._delivered, slot)
+        client.send({worker: step(each[share.start : share.stop]) for worker, share in enumerate(self._shares)})
+
+    def finish_step(self, seconds: float | None) -> StepBatch:
+        results, buffers = self._client.receive(seconds), self._buffers
+        packed, finals, lost = self._merge(results) if any(results) else (None, {}, {})
+        rewards, flags = buffers.rewards.copy(), buffers.flags.copy()
+        terminated, truncated = flags[0], flags[1]
+        if lost:
+            rewards[list(lost)], flags[:, list(lost)] = 0.0, False
+        ended = None
+        if 1 in flags.tobytes():
+            ended = terminated | truncated
+            self._supervisor.monitor.add_returns(buffers.returns[ended].tolist())
+        if lost:
+            packed = self._truncate_lost(lost, truncated, finals, packed)
+            ended = terminated | truncated
+        self._slot, self._delivered, self._ended = self._next_slot, self._number, ended
+        return StepBatch(self.observations(), rewards, terminated, truncated, packed, finals)
+
+    def observations(self) -> Any:
+        """The batch that the caller was given last."""
+        buffers = self._buffers
+        arrays = buffers.slots[self._slot]
+        if buffers.is_ragged:
+            each = copy.deepcopy(list(arrays[0])) if self._copies else list(arrays[0])
+            return concatenate(self._space, each, create_empty_array(self._space, self._count))  # type: ignore[arg-type]
+        return buffers.flat_space.nest([array.copy() for array in arrays] if self._copies else arrays)
+
+    def close(self) -> None:
+        vars(self).pop("_buffers", None)  # Shared memory can't be unmapped while arrays point into it.
+        close_all(self._channels)
+
+    def _send_reset(self, keywords: Mapping[int, Encoded]) -> None:
+        self._resetting = set(keywords)
+        parts = [{index: keywords[index] for index in share if index in keywords} for share in self._shares]
+        self._client.send({worker: tasks.Reset(part, self._next_slot) for worker, part in enumerate(parts)})
+
+    def _receive_reset(self, seconds: float | None) -> PackedInfos:
+        if self._ended is not None:
+            self._ended[list(self._resetting)] = False
+        return self._merge(self._client.receive(seconds))[0]
+
+    def _merge(self, results: list[StepResult | None]) -> tuple[PackedInfos, dict[int, Any], dict[int, LostStep]]:
+        finals, lost = {}, {}
+        for result in results:
+            if result is not None:
+                finals.update(result.finals)
+                lost.update(result.lost)
+                if result.arrays:
+                    for array, rows in zip(self._buffers.unshared(self._next_slot), result.arrays):
+                        array[result.written] = unpack_rows(rows, array)
+        return infos.join([result and result.infos for result in results], self._sizes), finals, lost
+
+    def _keep_observations(self, indices: list[int]) -> None:
+        for old, new in zip(self._buffers.slots[self._slot], self._buffers.slots[self._next_slot]):
+            new[indices] = old[indices]
+
+    def _truncate_lost(
+        self, lost: dict[int, LostStep], truncated: np.ndarray, finals: Any, packed: PackedInfos
+    ) -> PackedInfos:
+        """Ends each broken episode on the last observation that the caller saw, and resets where the mode would."""
+        buffers, rows, resets = self._buffers, infos.unpack(packed, self._count), {}
+        self._keep_observations(list(lost))
+        for index, reason in lost.items():
+            if self._mode is AutoresetMode.NEXT_STEP and self._ended is not None and self._ended[index]:
+                resets[index] = _NO_KEYWORDS  # Its episode had ended anyway.
+                continue
+            truncated[index] = True
+            if self._mode is AutoresetMode.SAME_STEP:
+                last = buffers.flat_space.nest([copy.deepcopy(array[index]) for array in buffers.slots[self._slot]])
+                finals[index], resets[index] = (last, {reason.value: True}), _NO_KEYWORDS
+        if resets:
+            self._send_reset(resets)
+            fresh = infos.unpack(self._receive_reset(None), self._count)
+            rows = [fresh[index] if index in resets else row for index, row in enumerate(rows)]
+        for index, reason in lost.items():
+            rows[index][reason.value] = True
+        return rows
