@@ -1,4 +1,4 @@
-"""`Executor`: any function, run on the same kind of workers as a pool's."""
+"""`Executor`: runs any function from the notebook on the same kind of workers as a pool's."""
 
 import concurrent.futures
 import itertools
@@ -26,19 +26,23 @@ _map_numbers = itertools.count()
 class Executor(WorkerOwner, concurrent.futures.Executor):
     """A `concurrent.futures.Executor` for functions defined in cells, with or without TensorFlow.
 
-    >>> import nbrollout as nbr
     >>> with nbr.Executor(2) as executor:
     ...     list(executor.map(lambda x: x * x, range(4)))
     [0, 1, 4, 9]
 
     Args:
-        max_workers: How many tasks run at once. By default, as many as a pool would have workers.
+        max_workers: How many tasks run at once. The default is the number of CPUs that you were granted, up to 8.
         backend: As for `RolloutPool`. "auto" spawns, and moves to the fork server when a task needs TensorFlow.
-        initializer: Called with `initargs` in each worker, replacements included, before its first task. Tasks see
-            the globals that it assigns or changes.
+        initializer: A function that each worker, replacements included, calls before its first task. Tasks see the
+            globals that it assigns or changes.
+        initargs: The arguments for `initializer`.
         timeout: Seconds that one call may take before its worker is replaced and it fails with `WorkerTimeout`.
-        memory_limit: Bytes, or text such as "2GB", above which a worker is replaced between tasks.
-        gpu: Lets workers use the GPU, which is otherwise hidden from them.
+        memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
+        gpu: Whether workers may see the GPU, which is otherwise hidden from them.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or `initargs` was given without `initializer`.
+        TransferError: The initializer or its arguments can't be sent.
     """
 
     def __init__(
@@ -83,7 +87,17 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> concurrent.futures.Future[_T]:
         """Schedules `fn(*args, **kwargs)`, with the arguments and the globals that `fn` reads as they are now.
 
-        Raises `TransferError` at once if any of them can't be sent.
+        Args:
+            fn: The function to call in a worker.
+            *args, **kwargs: Its arguments, of which the worker gets copies.
+
+        Returns:
+            A `Future`. If `fn` raises, the future has that exception, with the worker's traceback as its cause.
+
+        Raises:
+            TypeError: `fn` is not callable.
+            TransferError: The function, an argument or a global that it reads can't be sent.
+            RuntimeError: The executor was shut down.
         """
         _check_callable("The first argument of submit", fn)
         self._dispatcher.refuse_if_finishing()
@@ -101,12 +115,22 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """The results of `fn` for each item, in order. `fn` is packed once, and sent once to each worker.
+        """Calls `fn` on each item, like the built-in `map`. `fn` is pickled once, and sent once to each worker.
 
         Args:
+            fn: The function to call in the workers.
+            *iterables: One iterable for each of its arguments.
             timeout: Seconds, from now, after which asking for a result that isn't there raises `TimeoutError`.
-            chunksize: How many items a worker gets at a time.
+            chunksize: How many items a worker gets at a time. Raise it for very short calls.
             buffersize: How many chunks may be ahead of the caller. By default the iterables are read at once.
+
+        Returns:
+            An iterator over the results, in the order of the items. It raises what a call of `fn` raised.
+
+        Raises:
+            TypeError, ValueError: `fn` is not callable, or a size is not a positive whole number.
+            TransferError: The function, an item or a global that it reads can't be sent.
+            RuntimeError: The executor was shut down.
         """
         _check_callable("The first argument of map", fn)
         chunksize = validation.count("chunksize", chunksize)
@@ -130,7 +154,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
                 futures.extend(job.future for job in jobs)
                 dispatcher.add(jobs)
 
-        # While items are still to be read, the results keep this executor from being dropped and so shut down.
+        # While items are still to be read, this holds the executor, which would shut down if it were dropped.
         def results(kept_alive: Executor | None) -> Iterator[_T]:
             try:
                 while futures:
@@ -150,7 +174,15 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         return results(self if buffersize else None)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks, and ends the workers after the last. An interrupt of the wait ends them at once."""
+        """Takes no more tasks, and ends the workers after the last one. The end of `with` does the same.
+
+        Args:
+            wait: Whether to return only once the workers have ended.
+            cancel_futures: Whether to cancel the tasks that have not started yet.
+
+        Raises:
+            KeyboardInterrupt: The wait was interrupted. The workers are then ended at once, as by `close`.
+        """
         try:
             self._dispatcher.finish(cancel_waiting=cancel_futures)
             while wait and not self._dispatcher.wait_for_end(0.1):

@@ -1,26 +1,27 @@
-"""What the pool, the vector envs and the executor have in common: workers that show themselves and end with them."""
+"""What pools, vector envs and executors share in the notebook: starting workers, showing them, and ending them."""
 
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nbrollout import notebook_cleanup
 from nbrollout.display.observer import DisplayObserver
-from nbrollout.envs.factories import PackedEnvs
-from nbrollout.envs.group import split_evenly
 from nbrollout.platform import interrupts
 from nbrollout.runtime import backends
 from nbrollout.runtime.status import WorkerStatus
 from nbrollout.runtime.supervisor import StateSync, Supervisor
 
+if TYPE_CHECKING:  # An executor has no need of Gymnasium.
+    from nbrollout.envs.factories import PackedEnvs
+
 Sync = TypeVar("Sync", bound=StateSync)
 
 
 def supervise_envs(
-    envs: PackedEnvs,
+    envs: "PackedEnvs",
     make_sync: Callable[[list[range]], Sync],
     *,
     backend: str,
@@ -38,7 +39,7 @@ def supervise_envs(
     backend = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
     most = min(envs.count, most_workers or envs.count)
     count = backends.count_workers(num_workers, backend=backend, most=most, needs_tensorflow=needs_tensorflow)
-    sync = make_sync(shares := split_evenly(envs.count, count))
+    sync = make_sync(shares := envs.shares(count))
     return Supervisor(list(map(len, shares)), sync, backend=backend, title=envs.title, **limits), sync
 
 
@@ -74,21 +75,28 @@ class WorkerOwner:
 
     @property
     def workers(self) -> tuple[WorkerStatus, ...]:
-        """A snapshot of each worker. Any thread may read it, also during a call."""
+        """A snapshot of each worker, with fields such as `pid`, `state`, `steps_per_second` and `memory_bytes`.
+
+        Any thread may read it, also during a call.
+        """
         return self._supervisor.monitor.workers()
 
     @property
     def backend(self) -> str:
-        """The backend that runs, never "auto"."""
+        """The backend that is in use, such as "spawn". It is never "auto"."""
         return self._supervisor.backend
 
     @property
     def dashboard(self) -> Any:
-        """The live widget."""
+        """The live widget that shows the workers. It also appears when this object is a cell's last line."""
         return self._observer.widget
 
     def history(self) -> list[dict[str, Any]]:
-        """The dashboard's samples: a row per worker and moment, ready for `pandas.DataFrame`."""
+        """The samples behind the dashboard's charts.
+
+        Returns:
+            A dict for each worker and moment, ready for `pandas.DataFrame`.
+        """
         return self._supervisor.monitor.history()
 
     def _ipython_display_(self, **_: Any) -> None:
@@ -96,6 +104,7 @@ class WorkerOwner:
 
 
 def _finalise(close: Callable[[], None]) -> None:
+    """Ends the workers of an object that was dropped."""
     if threading.current_thread().name.startswith("nbrollout"):
         # Garbage collection can run in one of the threads that closing waits for.
         with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.

@@ -1,4 +1,4 @@
-"""What `collect` and `stream` give."""
+"""`Batch`: what `collect` and `stream` return, put together in the notebook from the workers' fragments."""
 
 import copy
 import itertools
@@ -18,17 +18,28 @@ _PER_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "n
 
 
 class Batch:
-    """Transitions, as arrays of shape `[steps, num_envs, ...]` that are nested like the space. It is yours to change.
+    """The transitions from `collect` or `stream`, as arrays of shape `[steps, num_envs, ...]`.
+
+    Observations and actions are nested in dicts and tuples like their spaces. The arrays are yours to change.
+
+    >>> with nbr.RolloutPool("CartPole-v1", num_envs=2, seed=0) as pool:
+    ...     batch = pool.collect(10)
+    >>> batch.observations.shape, batch.rewards.shape
+    ((10, 2, 4), (10, 2))
+    >>> batch.flatten()["next_observations"].shape
+    (20, 4)
 
     Attributes:
-        observations, rewards, terminated, truncated: what the env gave.
-        next_observations: the true successors, also at an episode's end.
-        actions: as sampled. The env got a copy clipped to its bounds.
-        first: true where a row doesn't continue its env's row before: a new episode, or a gap.
-        extras: `log_probs`, `values`, `next_values` and `state`, as far as the head has them; or a function's own.
-        infos: `infos[t][n]` is that step's dict.
-        episode_returns, episode_lengths: of the whole episodes that ended in this batch, by step and then by env.
-        policy_version: goes up whenever the pool finds the policy changed.
+        observations: What the policy saw at each step.
+        actions: The actions as they were sampled. The env got a copy that was clipped to its bounds.
+        rewards, terminated, truncated: What the env's `step` returned.
+        next_observations: The observation that each step led to. At an episode's end, that is its last one.
+        first: True where a row doesn't continue its env's row before, because of a new episode or a gap.
+        extras: A dict with `log_probs`, `values`, `next_values` and `state`, as far as the head has them. For a
+            function as the policy, it has whatever extras that returned.
+        infos: `infos[t][n]` is the info dict of env `n` at step `t`.
+        episode_returns, episode_lengths: Those of the whole episodes that ended in this batch, by step and then env.
+        policy_version: A number that goes up whenever the pool finds that the policy has changed.
     """
 
     def __init__(
@@ -55,6 +66,7 @@ class Batch:
 
     @cached_property
     def next_observations(self) -> Any:
+        """The observation that each step led to. It is built when it is first read."""
         parts = concatenate_leaves([[part[1:] for part in observations] for observations, _ in self._successors], 1)
         start = 0
         for observations, finals in self._successors:
@@ -66,26 +78,34 @@ class Batch:
 
     @cached_property
     def infos(self) -> list[list[dict[str, Any]]]:
+        """`infos[t][n]` is the info dict of env `n` at step `t`. They are built when this is first read."""
         columns = [infos.rows(*shape) for infos, shape in self._infos]
         return [list(itertools.chain(*row)) for row in zip(*columns)]
 
     @property
     def steps(self) -> int:
+        """The number of steps, which is the size of each array's first axis."""
         return self.rewards.shape[0]
 
     @property
     def num_envs(self) -> int:
+        """The number of envs, which is the size of each array's second axis."""
         return self.rewards.shape[1]
 
     def flatten(self, **more: Any) -> dict[str, Any]:
-        """A dict of copies with one row per transition: row `t * num_envs + n` is step `t` of env `n`.
+        """Merges the axes of steps and envs, so that row `t * num_envs + n` is step `t` of env `n`.
 
-        It holds the per-step fields, the extras under their own names, and any further `[steps, num_envs, ...]` arrays:
+        Args:
+            **more: Further arrays of shape `[steps, num_envs, ...]` to include, as in `flatten(advantages=advantages)`.
 
-            rows = batch.flatten(advantages=advantages)
+        Returns:
+            A dict with copies of the per-step arrays, of the extras and of `more`, each under its own name.
+
+        Raises:
+            ValueError: An array's shape doesn't start with `[steps, num_envs]`.
         """
         fields = {name: getattr(self, name) for name in _PER_STEP}
-        # An extra can't take a field's place, but what the caller passes can.
+        # An extra with a field's name is renamed, whereas an array that the caller passes replaces the field.
         extras = {f"extras_{name}" if name in fields else name: value for name, value in self.extras.items()}
         lead = self.rewards.shape
 
@@ -102,9 +122,19 @@ class Batch:
     def to_dataset(
         self, batch_size: int | None = None, *, shuffle: bool = False, seed: int | None = None, **more: Any
     ) -> Any:
-        """`flatten(**more)` as a `tf.data.Dataset`: of single transitions, or of minibatches of `batch_size`.
+        """Makes a `tf.data.Dataset` of the rows of `flatten`. Text observations become strings.
 
-        With `shuffle`, each pass has a new order. Text becomes strings; other ragged spaces are refused.
+        Args:
+            batch_size: The size of each minibatch. With None, the elements are single transitions.
+            shuffle: Whether each pass over the dataset has a new random order.
+            seed: The seed for shuffling.
+            **more: Further arrays to include, as in `flatten`.
+
+        Returns:
+            A dataset whose elements are dicts with the keys of `flatten`.
+
+        Raises:
+            TypeError, ValueError: An argument is wrong, or a space such as Graph or Sequence has no fixed shape.
         """
         import tensorflow as tf
 
@@ -135,7 +165,7 @@ class Batch:
 
 
 def _without_lists(nested: Any) -> Any:
-    """`tf.data` would stack a list's arrays into one."""
+    """Turns lists into tuples, because `tf.data` would stack a list's arrays into one."""
     if isinstance(nested, dict):
         return {key: _without_lists(part) for key, part in nested.items()}
     return tuple(map(_without_lists, nested)) if isinstance(nested, list | tuple) else nested

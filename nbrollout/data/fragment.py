@@ -11,20 +11,21 @@ from nbrollout.envs.vector_infos import unbatch
 
 
 class FinalObservations(NamedTuple):
-    """The last observations of episodes. On the tape, the next episode's first has taken each one's place."""
+    """The last observations of episodes. In `Fragment.observations`, the next episode's first replaces each."""
 
     steps: np.ndarray
     envs: np.ndarray
     observations: list[np.ndarray]
 
     def patched(self, successors: np.ndarray, leaf: int) -> np.ndarray:
+        """A copy of one leaf's `observations[1:]`, with the final observations put back in."""
         result = successors.copy()
         result[self.steps, self.envs] = self.observations[leaf]
         return result
 
 
 class EndedEpisodes(NamedTuple):
-    """The episodes that ended."""
+    """The step, env, return and length of each episode that ended in a fragment."""
 
     steps: np.ndarray
     envs: np.ndarray
@@ -63,7 +64,10 @@ class BatchedInfos(NamedTuple):
 
 @dataclass(frozen=True)
 class Fragment:
-    """Neighbouring columns of a batch, from one worker. `observations` has a row more than the rest."""
+    """The transitions of some consecutive envs, as arrays of shape `[steps, envs, ...]`, one for each leaf of a space.
+
+    `observations` has one row more than the rest, so that successors need not be sent as well.
+    """
 
     observations: list[np.ndarray]
     finals: FinalObservations

@@ -1,4 +1,4 @@
-"""Gymnasium's env interface, and what to say when an env doesn't keep to it."""
+"""Checks that envs keep to Gymnasium's interface, mostly in a worker, and explains what to change if they don't."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +19,7 @@ _OLD_RESET = (
 
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """The env's observation space and action space."""
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(env, name, None), gym.Space):
             raise TypeError(
@@ -29,6 +30,7 @@ def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
 
 
 def first_different(spaces: Sequence[gym.Space]) -> int | None:
+    """The index of the first space that differs from the first, or None if all are equal."""
     return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
 
 
@@ -41,6 +43,7 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def reset(env: Any, **options: Any) -> tuple[Any, Any]:
+    """Calls `env.reset`, and explains the failure if the env follows the old Gym interface."""
     try:
         result = env.reset(**options)
     except (TypeError, ValueError) as error:
@@ -59,7 +62,7 @@ def reset_with_seed(env: Any, seed: int | None) -> tuple[Any, Any]:
 
 
 def explained(error: BaseException) -> BaseException:
-    """An error from calling `step` and unpacking its result; or a plainer one, if the old interface is its cause."""
+    """Replaces an error from calling `step` or unpacking its result by a clearer one, if its cause is a known one."""
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         plainer = TypeError(_OLD_STEP)
     elif isinstance(error, TypeError) and "unpack non-iterable NoneType" in str(error) and _is_from_wrapper(error):
@@ -72,6 +75,7 @@ def explained(error: BaseException) -> BaseException:
 
 
 def _is_from_wrapper(error: BaseException) -> bool:
+    """Whether the error was raised in Gymnasium's code or ours, and so not by a line of the user's."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next

@@ -1,4 +1,4 @@
-"""A natively batched simulator: a Gymnasium vector env, or something that acts like one, such as EnvPool."""
+"""Adapts a natively batched simulator in a worker: a Gymnasium vector env, or something like one, such as EnvPool."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from nbrollout.spaces import FlatSpace
 
 
 class BatchedSimulator:
+    """Builds the user's vector env of `count` envs, checks it, and finds out how it is seeded and autoreset."""
+
     def __init__(self, source: factories.Batched, count: int, seed: int) -> None:
         self.source, self.count = source, count
         self.takes_seed = factories.takes(source.make, "seed", by_name=True) or _passes_keywords_on(source.make)
@@ -36,12 +38,12 @@ class BatchedSimulator:
 
 
 def _passes_keywords_on(make: Any) -> bool:
-    """`**kwargs` in the user's own function asks for the seed. In `gym.make_vec`, it would go to the wrong place."""
+    """Whether `make` takes the seed through `**kwargs`. `gym.make_vec` doesn't count: it would hand it to the env."""
     return factories.takes(make, "seed") and getattr(make, "func", make) is not gym.make_vec
 
 
 class SingleEnvAdapter:
-    """A simulator of one env, as an ordinary env. It is never stepped past the end of an episode."""
+    """Makes a simulator of one env look like an ordinary env. It is never stepped past the end of an episode."""
 
     def __init__(self, simulator: BatchedSimulator) -> None:
         self.simulator = simulator
@@ -70,6 +72,7 @@ class SingleEnvAdapter:
 
 
 def sub_envs(env: Any) -> list[Any]:
+    """For each env that `env` stands for, the object that has its attributes. A native simulator's envs share one."""
     simulator = env.simulator if isinstance(env, SingleEnvAdapter) else env
     if not isinstance(simulator, BatchedSimulator):
         return [env]

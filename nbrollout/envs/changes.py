@@ -1,4 +1,4 @@
-"""What `set_attr` and `call_everywhere` do to envs, in a form that can be repeated on every later copy."""
+"""A record of a pool's `set_attr` or `call_everywhere`, which a worker can repeat on every later copy of an env."""
 
 import contextlib
 import copy
@@ -14,16 +14,18 @@ from nbrollout import serialization
 
 @dataclass(frozen=True, eq=False)
 class EnvChange:
+    """One call of `set_attr` or of `call_everywhere`."""
+
     number: int
     """A later change has a higher number."""
     name: str
     is_call: bool
     payloads: Sequence[serialization.Payload]
-    """For every env of the pool, its value; or the call's `(args, kwargs)`."""
+    """For every env of the pool, the pickled value to set, or the pickled `(args, kwargs)` of the call."""
 
 
 def without_superseded(changes: Sequence[EnvChange]) -> tuple[EnvChange, ...]:
-    """The latest of each name, in order. An earlier value stays too if a call that stays may have read it."""
+    """Keeps the latest change of each name, in order, and any earlier value that a kept call may have read."""
     kept: list[EnvChange] = []
     called: set[str] = set()
     assigned: set[str] = set()
@@ -38,7 +40,7 @@ def without_superseded(changes: Sequence[EnvChange]) -> tuple[EnvChange, ...]:
 
 
 class OldValue:
-    """An attribute as it was before it was set."""
+    """An attribute as it was before `set_attr`, kept so that the change can be undone."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self.name = owner, name
@@ -48,7 +50,7 @@ class OldValue:
             self._contents = copy.copy(self._value)  # A setter may write into the object that the getter gave.
 
     def restore(self) -> bool:
-        """Says whether the attribute reads as it did. A setter may refuse the old value, or convert it again."""
+        """Tries three ways, since a setter may refuse or convert the old value. It returns whether one worked."""
         for attempt in (
             lambda: setattr(self._owner, self.name, self._value),
             lambda: setattr(self._owner, self.name, self._contents),

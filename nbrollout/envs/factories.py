@@ -1,9 +1,10 @@
-"""The forms that `env` takes: checked and packed in the notebook, built in a worker."""
+"""The forms that the `env` argument takes. They are checked and pickled in the notebook, and built in a worker."""
 
 import difflib
 import importlib
 import importlib.util
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +20,19 @@ _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that
 
 
 class Batched:
-    """Gives each worker one natively batched simulator.
+    """Tells a pool to give each worker one natively batched simulator, such as a vector env or EnvPool.
 
-    `make(n)` returns a Gymnasium vector env of `n` envs. If it takes `seed`, it is given one.
+    >>> import gymnasium as gym
+    >>> with nbr.RolloutPool(nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n)), num_envs=4) as pool:
+    ...     pool.collect(10).rewards.shape
+    (10, 4)
 
-        nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n))
+    Args:
+        make: A function that takes `n` and returns a Gymnasium vector env of `n` envs. If it also takes `seed`, it is
+            given one, which is the only way to seed EnvPool.
+
+    Raises:
+        TypeError: `make` is not callable.
     """
 
     def __init__(self, make: Callable[..., Any]) -> None:
@@ -33,6 +42,13 @@ class Batched:
 
     def __repr__(self) -> str:
         return f"Batched({getattr(self.make, '__name__', self.make)})"
+
+
+def split_evenly(count: int, parts: int) -> list[range]:
+    """Cuts `range(count)` into consecutive ranges whose lengths differ by at most one."""
+    each, extra = divmod(count, parts)
+    starts = [index * each + min(index, extra) for index in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
 @dataclass(frozen=True)
@@ -72,12 +88,17 @@ class PackedEnvs:
         self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
         self.count, self.title, self.advice = count, title(env), InstanceAdvice(sources)
 
+    def shares(self, workers: int) -> list[range]:
+        """The indices of each worker's envs."""
+        return split_evenly(self.count, workers)
+
     def setup(self, indices: range, seed: int, imports: Mapping[str, frozenset[str]]) -> EnvSetup:
         own = {self.factory_ids[index]: self.factories[self.factory_ids[index]] for index in indices}
         return EnvSetup(seed, indices, self.factory_ids, own, self.is_batched, imports)
 
 
 def title(env: Any) -> str:
+    """A short name for the envs, for the dashboard."""
     if isinstance(env, list | tuple):
         titles = list(dict.fromkeys(map(title, env)))
         return ", ".join(titles[:2]) + (", …" if len(titles) > 2 else "")
@@ -90,6 +111,7 @@ def title(env: Any) -> str:
 
 
 def _checked(env: Any, name: str) -> Any:
+    """Refuses what can't be made into an env, and replaces an id by its spec, since a worker's registry may lack it."""
     if isinstance(env, str):
         return find_spec(env)
     if isinstance(env, gym.vector.VectorEnv | Batched):
@@ -102,7 +124,7 @@ def _checked(env: Any, name: str) -> Any:
 
 
 def find_spec(name: str) -> EnvSpec:
-    """The spec that `gym.make(name)` would use. Atari's ids need no import first."""
+    """The spec that `gym.make(name)` would use. For Atari's ids, it imports `ale_py` itself."""
     module, _, env_id = name.rpartition(":")
     if module:
         try:
@@ -126,11 +148,13 @@ def find_spec(name: str) -> EnvSpec:
 
 
 def _registered(env_id: str) -> EnvSpec | None:
+    """The spec with this id, or the latest version if the id names none."""
     versions = [spec for each, spec in gym.registry.items() if each.rpartition("-v")[0] == env_id]
     return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
 def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
+    """Whether `function` accepts this keyword argument. With `by_name`, `**kwargs` doesn't count."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -139,7 +163,7 @@ def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
 
 
 def build(source: Any, *, render: bool = False) -> Any:
-    """The env that an opened recipe stands for."""
+    """Makes an env from an unpickled spec, instance, class or function."""
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
     if isinstance(source, EnvSpec):
         return gym.make(source, **options)

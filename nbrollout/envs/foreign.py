@@ -1,4 +1,4 @@
-"""Recognises the envs of other libraries, and says how to use them."""
+"""Recognises the envs of PettingZoo and the old Gym, in the notebook or in a worker, and says how to use them."""
 
 import sys
 from types import ModuleType
@@ -17,7 +17,7 @@ _PETTINGZOO = (
 
 
 def describe(env: Any) -> str | None:
-    """For an env that can't be used as it is: what it is and what to do, if it is of a library that we know."""
+    """Says what an unusable env is and what to do about it, or returns None if we don't know its library."""
     if isinstance(env, ModuleType):
         return f"{env.__name__} is a PettingZoo module, {_PETTINGZOO}" if "pettingzoo." in env.__name__ else None
     name = type(env).__name__
@@ -38,6 +38,7 @@ def describe(env: Any) -> str | None:
 
 
 def describe_id(env_id: str) -> str | None:
+    """Like `describe`, for an id that only the old Gym has registered."""
     registry = getattr(sys.modules.get("gym.envs.registration"), "registry", ())
     if env_id not in getattr(registry, "env_specs", registry):  # Before gym 0.24 the registry was no dict.
         return None

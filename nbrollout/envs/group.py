@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,13 +13,6 @@ from nbrollout.envs.seeding import GlobalRngs, SeedUse
 from nbrollout.errors import TransferError
 from nbrollout.serialization import RngRegistry
 from nbrollout.task import CallerError, Isolation, UserCodeError, WorkerContext
-
-
-def split_evenly(count: int, parts: int) -> list[range]:
-    """Cuts `range(count)` into consecutive ranges whose lengths differ by at most one."""
-    each, extra = divmod(count, parts)
-    starts = [index * each + min(index, extra) for index in range(parts + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
 @dataclass(eq=False)
@@ -134,7 +126,7 @@ class user_code(contextlib.AbstractContextManager[None]):
 
 
 def close_quietly(env: Any) -> None:
-    """One env's faulty `close` must not keep the others open."""
+    """Prints an error from `close` and goes on, so that one faulty env doesn't keep the others open."""
     try:
         getattr(env, "close", lambda: None)()
     except Exception as error:
@@ -150,6 +142,7 @@ def wrapper_chain(env: Any) -> list[Any]:
 
 
 def attribute_owner(env: Any, name: str) -> Any:
+    """The outermost of an env and its wrappers that has this attribute."""
     layers = wrapper_chain(env)
     for layer in layers:
         if hasattr(layer, name):

@@ -1,4 +1,4 @@
-"""An env instance is copied, and a copy can fail in ways that the original doesn't. Its errors suggest a factory."""
+"""Adds advice, in the notebook, to errors that may have arisen because workers get copies of an env instance."""
 
 import contextlib
 import dis
@@ -19,7 +19,7 @@ _ADVICE = (
 
 
 class InstanceAdvice:
-    """Knows which envs are copies. It keeps no reference to them."""
+    """Knows which envs were given as instances, without keeping those alive, and suggests a factory when one fails."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         is_copied = {address: _is_copied(env) for address, env in {id(env): env for env in envs}.items()}
@@ -53,7 +53,7 @@ def is_env(candidate: Any) -> bool:
 
 
 def _is_copied(source: Any) -> bool:
-    """Whether it is an instance, or a function such as `lambda: env` that only passes one on."""
+    """Whether `source` is an env instance, or a function such as `lambda: env` that refers to one."""
     held: list[Any] = []
     if isinstance(source, partial):
         held = [*source.args, *source.keywords.values()]

@@ -1,4 +1,4 @@
-"""Finds wrappers that keep running statistics, which each copy of an env would keep for itself."""
+"""Finds, in a worker, wrappers that keep running statistics, which would differ between the copies of an env."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ def find_wrappers(envs: Iterable[Any]) -> set[tuple[str, bool]]:
         if id(env := waiting.pop()) in seen:
             continue
         seen.add(id(env))
-        with contextlib.suppress(Exception):  # The user's objects may raise at any look.
+        with contextlib.suppress(Exception):  # Reading any attribute of the user's objects may raise.
             fields = dict(_fields(env))
             for value in fields.values():
                 parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
@@ -39,7 +39,7 @@ def _fields(env: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _leading_envs(values: Iterable[Any]) -> Iterator[Any]:
-    """Stops at the first value that is no env, so that a long list of data costs nothing."""
+    """Yields values until one is not an env, so that a long list of data costs nothing."""
     for value in values:
         cls = type(value)
         if not (hasattr(cls, "step") or hasattr(cls, "reset") or hasattr(cls, "__getattr__")):

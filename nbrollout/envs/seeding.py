@@ -1,4 +1,8 @@
-"""Every seed comes from the pool's, by purpose and by env or episode, and never by worker where that can be helped."""
+"""Derives all seeds from the pool's seed, and manages a worker's global random generators.
+
+A seed depends on its purpose and on the env or episode. Wherever possible it doesn't depend on the worker, so that
+the data is the same for any number of workers.
+"""
 
 import contextlib
 import pickle
@@ -17,6 +21,8 @@ _ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
 
 
 class SeedUse(IntEnum):
+    """What a seed is for. Each use has a stream of its own. Changing these numbers would change seeded data."""
+
     RESET = 0
     NOISE = 1
     GLOBALS = 2
@@ -34,11 +40,12 @@ def sequence(seed: int, use: SeedUse, *key: int) -> np.random.SeedSequence:
 
 
 def first_seed(seed: int, use: SeedUse, *key: int) -> int:
+    """The seed of env 0 or episode 0, from which `nth_seed` counts."""
     return int(sequence(seed, use, *key).generate_state(1)[0]) % _ENV_SEEDS
 
 
 def nth_seed(first: int, index: int) -> int:
-    """Counting on from a hashed start, unlike hashing each, never gives two envs or episodes the same seed."""
+    """Counts up from the first seed, because hashing each index could give two envs or episodes the same seed."""
     return (first + index) % _ENV_SEEDS
 
 
@@ -47,7 +54,7 @@ def env_seed(seed: int, index: int, salt: int) -> int:
 
 
 def seed_spaces(env: Any, seed: int) -> None:
-    """For envs that call `self.action_space.sample()` and the like. A space would seed itself from the system."""
+    """Seeds an env's spaces, in case it calls their `sample()`. A space would otherwise seed itself from the system."""
     inner = getattr(env, "unwrapped", env)
     for number, name in enumerate(("action_space", "observation_space"), 1):
         if (space := getattr(inner, name, None)) is not None:
@@ -55,9 +62,10 @@ def seed_spaces(env: Any, seed: int) -> None:
 
 
 class GlobalRngs:
-    """The global generators of NumPy, `random` and PyTorch as one worker sees them. Threads must leave them alone.
+    """Seeds, saves and restores the global generators of NumPy, `random` and PyTorch for one worker.
 
-    Inline, `collect` draws from the notebook's own PyTorch generator, which is seeded only while it is `lent`.
+    A worker process has them to itself. A thread shares them with the notebook, and leaves them alone. An inline
+    worker swaps its own state in for each task, except for PyTorch's, which it seeds only in `restoring_with_torch`.
     """
 
     def __init__(self, isolation: Isolation) -> None:
@@ -67,7 +75,7 @@ class GlobalRngs:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Inline, the worker's state stands in for the notebook's for the length of a task."""
+        """For an inline worker, swaps its own state in for the notebook's until the block ends."""
         if self._isolation is not Isolation.INLINE:
             yield
             return
@@ -81,6 +89,7 @@ class GlobalRngs:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
+        """Puts NumPy's and `random`'s generators back as they were when the block ends."""
         saved = self._save()
         try:
             yield
@@ -89,7 +98,7 @@ class GlobalRngs:
 
     @contextlib.contextmanager
     def restoring_with_torch(self) -> Iterator[None]:
-        """As `borrowed`, and PyTorch's generator is put back too."""
+        """Like `restoring`, and puts PyTorch's generator back too."""
         generator, could_seed_torch = self.torch_generator(), self._may_seed_torch
         state = generator and generator.get_state()
         try:
@@ -102,7 +111,7 @@ class GlobalRngs:
                 generator.set_state(state)
 
     def torch_generator(self) -> Any:
-        """None until something has imported PyTorch."""
+        """PyTorch's global generator, or None in a thread or if nothing has imported PyTorch."""
         torch = None if self._isolation is Isolation.THREAD else sys.modules.get("torch")
         return getattr(torch, "default_generator", None)
 
@@ -117,7 +126,7 @@ class GlobalRngs:
                 generator.manual_seed(int(words[8]))
 
     def fingerprint(self, rngs: Sequence[RngRegistry] = ()) -> bytes:
-        """Differs from an earlier mark if anything has drawn from these generators, or from `rngs`, in between."""
+        """Bytes that change whenever anything draws from the global generators or from `rngs`."""
         generator = self.torch_generator()
         torch_state = generator and generator.get_state().numpy().tobytes()
         return pickle.dumps([self._save(), torch_state, *[each.states() for each in rngs]])

@@ -18,7 +18,7 @@ _calls = itertools.count()
 
 
 def seed(sequence: np.random.SeedSequence) -> None:
-    """Applies to whatever is traced or run eagerly from now on."""
+    """Seeds whatever is traced or run eagerly from now on, even if TensorFlow is imported only later."""
     global _rng, _base, _calls
     _rng, _calls = np.random.default_rng(sequence), itertools.count()
     _base = int(_rng.integers(1, 2**31 - 1))
@@ -26,7 +26,7 @@ def seed(sequence: np.random.SeedSequence) -> None:
 
 
 def install() -> None:
-    """Call it whenever TensorFlow may just have been imported."""
+    """Replaces TensorFlow's `get_seed` with ours. Call it whenever TensorFlow may just have been imported."""
     global _original
     module: Any = sys.modules.get("tensorflow.python.framework.random_seed")
     if _original is None and _rng is not None and hasattr(module, "get_seed"):
@@ -39,6 +39,6 @@ def _get_seed(op_seed: int | None) -> tuple[Any, Any]:
     if _original(None) != (None, None):  # The user's own code has set a seed in this worker.
         return _original(op_seed)
     if tf.executing_eagerly():
-        # A cached kernel carries on with its stream, so going round a few seeds repeats no number.
+        # TensorFlow caches a kernel per seed, which continues its stream. So reusing a few seeds repeats no number.
         return _base, next(_calls) % _EAGER_SEEDS + 1 if op_seed is None else int(op_seed) % (2**31 - 1)
     return tuple(_rng.integers(1, 2**31 - 1, 2).tolist())

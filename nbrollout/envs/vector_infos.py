@@ -38,6 +38,7 @@ def _batch(infos: dict[int, dict[Any, Any]], count: int) -> dict[Any, Any]:
 
 
 def _column(key: Any, column: dict[int, Any], count: int) -> Any:
+    """One key's values as an array of numbers if that loses nothing, and as an array of objects otherwise."""
     values = list(column.values())
     first = values[0]
     if key == "final_obs":
@@ -70,7 +71,7 @@ def _form(value: Any) -> tuple[tuple[int, ...], np.dtype]:
 
 
 def _is_kept(stored: Any, value: Any) -> bool:
-    """Compared as Python's numbers, since NumPy would round a large int on both sides. NaN counts as kept."""
+    """Compares as Python's numbers, since NumPy would round a large int on both sides. NaN counts as kept."""
     ours, theirs = np.asarray(stored).astype(object), np.asarray(value).astype(object)
     return bool(np.all((ours == theirs) | (theirs != theirs)))
 
@@ -83,8 +84,9 @@ def _objects(column: dict[int, Any], count: int) -> np.ndarray:
 
 
 def unbatch(info: Mapping[str, Any], env: int, envs: int) -> dict[str, Any]:
+    """The info of one env's step, taken from the batched info of `envs` envs."""
     own = dict(_entries(info, env, envs))
-    if "final_obs" in own:  # The rest is from the reset that came in the same step.
+    if "final_obs" in own:  # The other keys then come from the reset that followed in the same step.
         return dict(own.get("final_info", {}))
     return own
 

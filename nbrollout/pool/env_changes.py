@@ -1,4 +1,4 @@
-"""`set_attr` and `call_everywhere`, as the notebook sees them through: every env gets a change, or none keeps it."""
+"""`set_attr` and `call_everywhere` in the notebook: every env gets a change, or none keeps it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,14 @@ _CALL_UNDONE = "No env keeps this call. Any that ran it are made again, and begi
 
 
 class EnvChanger:
+    """Adds a change to the log that workers follow, and removes it again if any env refuses it."""
+
     def __init__(self, supervisor: Supervisor, sync: PoolSync) -> None:
         self._supervisor, self._sync = supervisor, sync
         self._count = 0
 
     def apply(self, name: str, payloads: Sequence[serialization.Payload], *, is_call: bool) -> tuple[Any, ...]:
-        """Gives each env's result. `payloads` has one entry per env."""
+        """Makes a change and returns each env's result. `payloads` has one entry per env."""
         self._count += 1
         before = self._sync.log.changes
         changes = without_superseded([*before, EnvChange(self._count, name, is_call, tuple(payloads))])
@@ -29,7 +31,7 @@ class EnvChanger:
         return run_on_all(self._supervisor, tasks.CommitChange())
 
     def finish_interrupted(self) -> None:
-        """Comes before every other call, so that no env takes a step with a change that may yet be refused."""
+        """Runs before every other call, so that no env takes a step with a change that may yet be refused."""
         log = self._sync.log
         if log.before is not None:
             try:
@@ -44,7 +46,7 @@ class EnvChanger:
             run_on_all(self._supervisor, EnvTask())
         except BaseException as error:
             is_call = log.changes[-1].is_call
-            # A value that was interrupted is set later. A call is not, because it may be one that never returns.
+            # An interrupted `set_attr` is finished later. An interrupted call is undone, since it may never return.
             if is_call or isinstance(error, Exception):
                 self._sync.log = ChangeLog(log.before)
             if is_call:

@@ -1,4 +1,4 @@
-"""`episodes` and `evaluate`: cuts the jobs into chunks, and deals them out."""
+"""`episodes` and `evaluate` in the notebook. A job is one episode of one candidate, and workers get jobs in chunks."""
 
 import contextlib
 import dataclasses
@@ -24,13 +24,15 @@ T = TypeVar("T")
 
 _MAX_EPISODES = 10_000_000
 _CHUNK_SECONDS = 0.25
-"""Long enough to make a message's cost small; short enough that an interrupt or a death loses little."""
+"""A chunk should be long enough to make a message's cost small, and short enough that an interrupt loses little."""
 _LARGEST_CHUNK = 512
 _EPISODE_OBJECT_BYTES = 600
 _MOST_KEPT_FREE = 768 << 20
 
 
 class EpisodeScheduler:
+    """Checks the arguments, hands out the jobs, and keeps the results so far in case the call is interrupted."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core, self._supervisor = core, core.supervisor
         self.unseeded_calls = 0
@@ -111,7 +113,7 @@ class EpisodeScheduler:
         self._one_at_a_time(options, count, room - sum(map(_bytes_of, results.values())), results)
 
     def _one_at_a_time(self, options: EpisodeOptions, count: int, room: int, results: dict[int, Any]) -> None:
-        """Each episode may take all the room that is left, where workers side by side get only a share each."""
+        """Renders the remaining episodes in turn, so that each may use all of `room` and not just a worker's share."""
         for job in range(count):
             if job not in results:
                 task = RunEpisodes(dataclasses.replace(options, max_bytes=room), range(job, job + 1), None)
@@ -136,7 +138,7 @@ class EpisodeScheduler:
                 results.update(zip(jobs, found))
                 self._core.warnings.warn_once(anomalies)
                 self._pace = settings, seconds / len(jobs)
-                if not options.render:  # A replay is often cut short, and would look like a collapse on the chart.
+                if not options.render:  # Rendered episodes are often cut short, which would mislead on the chart.
                     supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
                 if held > options.max_bytes * supervisor.size and len(results) < count:
@@ -146,7 +148,7 @@ class EpisodeScheduler:
                     )
 
     def _adaptive_chunks(self, count: int) -> Iterator[range]:
-        """Whoever is free takes the next chunk. They shrink towards the end, so that all finish together."""
+        """Chunks for whichever worker is free. They shrink towards the end, so that all workers finish together."""
         workers, start, largest = self._supervisor.size, 0, 64
         while start < count:
             by_time = int(_CHUNK_SECONDS / max(self._pace[1], 1e-6))
@@ -156,7 +158,7 @@ class EpisodeScheduler:
             start, largest = start + size, min(2 * largest, _LARGEST_CHUNK)
 
     def _in_fixed_rounds(self, count: int) -> Iterator[Iterator[range]]:
-        """Where results depend on who plays what, that must not depend on timing."""
+        """Chunks for a policy whose results depend on its batch. Who runs what must then not depend on timing."""
         workers = self._supervisor.size
         share, start, size = math.ceil(self._core.envs.count / workers), 0, 1
         if count <= share * workers:

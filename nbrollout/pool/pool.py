@@ -1,4 +1,4 @@
-"""`RolloutPool`: envs and a policy, run by workers."""
+"""`RolloutPool`: the public interface, in the notebook, to workers that run a policy on envs."""
 
 import secrets
 from collections.abc import Generator
@@ -22,7 +22,7 @@ _MAX_ENVS = 65_536
 
 
 class _DefaultCount(int):
-    """A default that can be told from the same number passed on purpose."""
+    """The type of a default value, so that it can be told from the same number passed on purpose."""
 
 
 _EIGHT = _DefaultCount(8)
@@ -42,19 +42,34 @@ def _check_method_name(name: Any) -> None:
 class RolloutPool(WorkerOwner):
     """Runs a policy on envs in worker processes. Each call uses the policy as it is in the notebook at that moment.
 
-        pool = nbr.RolloutPool("CartPole-v1", nbr.Categorical(actor), num_envs=16, seed=0)
-        batch = pool.collect(128)
+    >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 16, 2], seed=0))
+    >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=4, seed=0) as pool:
+    ...     batch = pool.collect(32)
+    >>> batch.observations.shape
+    (32, 4, 4)
 
     Args:
-        env: an id, an `EnvSpec`, an env class, a factory, an instance, a list of these with one per env, or `Batched`.
-        policy: None for random actions, a head, a bare network, a function of a batch of observations, or `Unbatched`.
-        num_workers: by default the CPUs that you really have, and at most `num_envs` and 8.
-        backend: "auto", "spawn", "forkserver", "thread", "inline" or "ray".
-        engine: what runs a Keras network: "auto", "litert" or "tensorflow".
-        timeout: seconds that one call of an env or the policy may take before it counts as hung. None for no limit.
-        memory_limit: bytes, or text such as "500MB". A worker that grows past it is replaced between calls.
-        gpu: whether workers may see the GPU.
-        progress: whether a long call shows a progress bar when no dashboard is on show.
+        env: An id such as "CartPole-v1", an `EnvSpec`, an env class, a function that returns an env, or an instance,
+            which is copied. It may also be a list of these with one per env, or `Batched`.
+        policy: None for random actions, a head such as `Categorical(net)`, a bare network, a function of a batch of
+            observations, or `Unbatched`.
+        num_envs: How many envs `collect` steps, at most 65,536. With a list of envs, the default is its length.
+        num_workers: How many workers share the envs. The default is the number of CPUs that you were granted, up
+            to 8. There are never more workers than envs.
+        seed: A whole number from 0, from which the envs and the sampled actions are seeded. With None, one is drawn,
+            and `pool.seed` tells which.
+        backend: Where workers run: "auto", "spawn", "forkserver", "thread", "inline" or "ray". "auto" starts local
+            processes, and "inline" runs in the notebook's own thread, where `%debug` works.
+        engine: What runs a Keras network: "litert", "tensorflow", or "auto" for LiteRT wherever it can.
+        timeout: Seconds that one call of an env or the policy may take before it counts as hung. None means no limit.
+        memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
+        gpu: Whether workers may see the GPU, which is otherwise hidden from them.
+        progress: Whether a long call shows a progress bar when no dashboard is on show.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, the envs' spaces differ, or the policy doesn't fit them.
+        TransferError: The env or the policy can't be sent to a worker.
+        WorkerError: Your code raised in a worker, for example as an env was made.
     """
 
     def __init__(
@@ -89,6 +104,26 @@ class RolloutPool(WorkerOwner):
         self._collect_scheduler, self._episode_scheduler = CollectScheduler(core), EpisodeScheduler(core)
 
     def collect(self, steps: int) -> Batch:
+        """Takes `steps` steps in every env. The envs carry on from where the last `collect` left them.
+
+        An env whose episode ends is reset at once, so every row is a real transition. After an error or an interrupt,
+        the next call starts new episodes.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2, seed=0) as pool:
+        ...     pool.collect(10).rewards.shape
+        (10, 2)
+
+        Args:
+            steps: How many transitions to take from each env.
+
+        Returns:
+            A `Batch`, whose arrays have the shape `[steps, num_envs, ...]`.
+
+        Raises:
+            TypeError, ValueError: `steps` is not a positive whole number, or the batch would not fit in memory.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+            RuntimeError: The pool is closed, or a stream is open on it.
+        """
         scheduler = self._collect_scheduler
         steps = scheduler.checked_steps(steps)
         try:
@@ -99,10 +134,45 @@ class RolloutPool(WorkerOwner):
             raise
 
     def stream(self, steps: int) -> Generator[Batch, None, None]:
+        """Collects batches without end. The next is collected while you train on this one, so it is a version behind.
+
+        From the first batch until you leave the loop or close the iterator, the pool's other calls raise.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2, seed=0) as pool:
+        ...     for update, batch in zip(range(2), pool.stream(10)):
+        ...         print(update, batch.steps)
+        0 10
+        1 10
+
+        Args:
+            steps: How many transitions each batch has from each env.
+
+        Returns:
+            An endless iterator of `Batch`.
+
+        Raises:
+            TypeError, ValueError: `steps` is not a positive whole number, or a batch would not fit in memory.
+            WorkerError: While iterating, an env or the policy raised, hung or kept killing its worker.
+            RuntimeError: The pool is closed, or another stream is open on it.
+        """
         self._core.call("stream", lambda: None)  # A closed or busy pool must raise now, and not at the first batch.
         return self._collect_scheduler.stream(self._collect_scheduler.checked_steps(steps), self)
 
     def reset(self, seed: int | None = None) -> None:
+        """Starts new episodes in `collect`'s envs.
+
+        With a seed, the envs' resets and the sampled actions start over as they would in a new pool with that seed.
+        The envs are not made again, though. What their constructors drew, such as a random maze, stays as it was
+        drawn under the pool's first seed, and so does any state that an env keeps across resets. The functions of
+        `tf.random` are not restarted either.
+
+        Args:
+            seed: The pool's new seed. With None, all random generators carry on.
+
+        Raises:
+            TypeError, ValueError: `seed` is not a whole number from 0.
+            WorkerError: An env's `reset` raised.
+        """
         seed = None if seed is None else validation.count("seed", seed, least=0)
 
         def reset() -> None:
@@ -121,6 +191,29 @@ class RolloutPool(WorkerOwner):
         deterministic: bool = False,
         render: bool = False,
     ) -> Episodes:
+        """Runs exactly `n` whole episodes. They run on copies of the envs, so `collect` is not disturbed.
+
+        Episode `i` depends only on the seed and on `i`, unless the env keeps state across resets.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
+        ...     pool.episodes(3, seed=0, max_steps=5).lengths
+        array([5, 5, 5])
+
+        Args:
+            n: How many episodes to run.
+            seed: Decides the episodes. With None, each call gets new ones, which derive from the pool's seed.
+            max_steps: Truncates an episode after this many steps. An env that has no time limit needs it.
+            deterministic: Takes a head's likeliest action and doesn't sample. With any other policy, it only warns.
+            render: Keeps a frame for each observation, so that an episode shows itself as an animation.
+
+        Returns:
+            `Episodes`, in order from episode 0, whichever finished first.
+
+        Raises:
+            TypeError, ValueError: An argument is wrong, an episode doesn't end, or the episodes don't fit in memory.
+                Those that were finished are in `pool.partial`, as they are after an interrupt.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+        """
         scheduler = self._episode_scheduler
         return scheduler.episodes(n, seed=seed, max_steps=max_steps, deterministic=deterministic, render=render)
 
@@ -133,11 +226,39 @@ class RolloutPool(WorkerOwner):
         max_steps: int | None = None,
         deterministic: bool = False,
     ) -> np.ndarray:
+        """Scores other weights for the policy's network. All candidates meet the same episodes.
+
+        The policy itself is left as it is. After an interrupt, `pool.partial` has the scores so far.
+
+        >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
+        >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=2) as pool:
+        ...     pool.evaluate([policy.get_flat(), -policy.get_flat()], episodes=3, seed=0).shape
+        (2,)
+
+        Args:
+            candidates: An array with a row of weights for each candidate, laid out like `policy.get_flat()`.
+            episodes: How many episodes each candidate runs.
+            seed: Decides the episodes, as in `episodes`. With None, each call gets new ones.
+            max_steps: Truncates an episode after this many steps.
+            deterministic: Takes the likeliest action and doesn't sample.
+
+        Returns:
+            An array with each candidate's mean return.
+
+        Raises:
+            TypeError: The policy is not a head, and so has no weights to replace.
+            ValueError: The candidates have the wrong shape or are not finite, or an episode doesn't end.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+        """
         scheduler = self._episode_scheduler
         return scheduler.evaluate(candidates, episodes, seed=seed, max_steps=max_steps, deterministic=deterministic)
 
     @property
     def partial(self) -> Any:
+        """What the last `episodes` or `evaluate` had finished when it failed or was interrupted, and otherwise None.
+
+        For `episodes` it is an `Episodes`. For `evaluate` it is the mean returns, with NaN for unfinished candidates.
+        """
         return self._episode_scheduler.partial()
 
     @property
@@ -183,6 +304,23 @@ class RolloutPool(WorkerOwner):
         return self._core.seed
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of each of `collect`'s envs.
+
+        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. For that, use `call_everywhere`.
+
+        Args:
+            name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
+            *args, **kwargs: Its arguments. Each env gets a copy of its own.
+
+        Returns:
+            A tuple with each env's result.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            ValueError: The method is `reset`, `step` or `close`.
+            TransferError: An argument or a result can't be sent.
+            WorkerError: The method raised. Other envs keep whatever the call did to them.
+        """
         _check_method_name(name)
         results = self._core.call("call", lambda: self._core.access(AttrOperation.CALL_OR_GET, name, args, kwargs))
         if args or kwargs:
@@ -192,24 +330,32 @@ class RolloutPool(WorkerOwner):
     def call_everywhere(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, those of `episodes`, of `evaluate` and of replacement workers included.
 
-            pool.call_everywhere("set_level", 5)
+        >>> import gymnasium as gym
+        >>> class Windy(gym.Wrapper):
+        ...     def set_level(self, level):
+        ...         self.unwrapped.force_mag = 10.0 - level
+        >>> with nbr.RolloutPool(lambda: Windy(gym.make("CartPole-v1")), num_envs=2) as pool:
+        ...     pool.call_everywhere("set_level", 5)
+        ...     pool.get_attr("force_mag")
+        (None, None)
+        (5.0, 5.0)
 
         `collect`'s envs run every call, at once. Any other copy runs only the latest call of each name, before its
         first reset and in the order in which those calls and `set_attr` were given. So the method should set a state,
         as `set_level(5)` does, and not add to one, as `next_level()` would.
 
         Args:
-            name: the method, which is looked for through the env's wrappers.
-            *args, **kwargs: its arguments, as they are now. Each env gets a copy of its own.
+            name: The method, which is looked for through the env's wrappers.
+            *args, **kwargs: Its arguments, as they are now. Each env gets a copy of its own.
 
         Returns:
             A tuple with the result from each of `collect`'s envs.
 
         Raises:
-            AttributeError, TypeError: an env has no such attribute, or it is not a method.
-            ValueError: the method is `reset`, `step` or `close`.
-            TransferError: an argument or a result can't be sent.
-            WorkerError: the method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
+            AttributeError, TypeError: An env has no such attribute, or it is not a method.
+            ValueError: The method is `reset`, `step` or `close`.
+            TransferError: An argument or a result can't be sent.
+            WorkerError: The method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
                 made again, with the earlier calls and values, and begin new episodes.
         """
         _check_method_name(name)
@@ -223,10 +369,39 @@ class RolloutPool(WorkerOwner):
         return results
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Reads an attribute of each of `collect`'s envs.
+
+        Args:
+            name: The attribute, which is looked for through the env's wrappers.
+
+        Returns:
+            A tuple with a copy of each env's value.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            TransferError: A value can't be sent.
+        """
         _check_name(name)
         return self._core.call("get_attr", lambda: self._core.access(AttrOperation.GET, name, (), {}))
 
     def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of every env, those of `episodes`, of `evaluate` and of replacement workers included.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
+        ...     pool.set_attr("force_mag", [5.0, 20.0])
+        ...     pool.get_attr("force_mag")
+        (5.0, 20.0)
+
+        Args:
+            name: An attribute that the env or one of its wrappers already has.
+            values: As in Gymnasium, a list or tuple holds one value per env, and anything else goes to all.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            ValueError: A list or tuple doesn't have `num_envs` values.
+            TransferError: A value can't be sent.
+            WorkerError: An env's setter raised. Every env then has its old value.
+        """
         _check_name(name)
         values = one_per_env(values, self.num_envs)
 

@@ -1,4 +1,4 @@
-"""What every worker of a pool must have, and the tasks that give one whatever it lacks."""
+"""Keeps, in the notebook, what every worker of a pool must have, and makes the tasks that give one what it lacks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,15 +20,18 @@ def run_on_all(supervisor: Supervisor, task: EnvTask) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class ChangeLog:
-    """It is replaced as a whole, so that no interrupt can leave it half written."""
+    """The changes that every env must have. It is replaced as a whole, so that no interrupt leaves it half written."""
 
     changes: tuple[EnvChange, ...] = ()
     before: tuple[EnvChange, ...] | None = None
-    """What to go back to, for as long as some env may yet refuse the last change."""
+    """The changes to go back to if an env refuses the last one. It is None once all have accepted that."""
 
 
 class PoolSync:
-    """A replacement worker knows nothing, and so gets all of it: envs, the changes to them, and the policy."""
+    """The supervisor calls this before each request, to get the tasks that bring a worker up to date.
+
+    A replacement worker has nothing, and so gets the envs, the changes to them and the policy by the same route.
+    """
 
     def __init__(self, envs: PackedEnvs, seed: int, imports: Sequence[str], shares: Sequence[range]) -> None:
         self._envs, modules = envs, dict.fromkeys(imports, frozenset[str]())
@@ -36,12 +39,12 @@ class PoolSync:
         self.log = ChangeLog()
         self._changes_task: tasks.SyncChanges | None = None
         self.envs_to_copy = 0
-        """How many of the pool's envs any worker may be asked to copy."""
+        """During `episodes` and `evaluate`, any worker may need a copy of any env whose index is below this."""
         self._policy: tuple[PolicyVersion, object] | None = None
         self._load_tasks: dict[tuple[PolicyVersion | None, bool], tasks.LoadPolicy] = {}
 
     def set_policy(self, version: PolicyVersion | None, assignment: object) -> None:
-        """`assignment` is new whenever the user has put another policy in place. None is for calls that need none."""
+        """`version` is None for calls that need no policy. `assignment` is a new object each time one is assigned."""
         if version is None:
             self._policy = None
         elif self._policy != (version, assignment):
@@ -55,7 +58,7 @@ class PoolSync:
                 add = tasks.AddEnvFactory(factory_id, self._envs.factories[factory_id])
                 sync_tasks.append(SyncTask(("factory", factory_id), True, add))
         numbers = tuple(change.number for change in self.log.changes)
-        # A worker that failed in the middle of a change is no longer known to have any, and must still undo it.
+        # Even an empty list is sent once there has been a change, since a worker may have to undo one that failed.
         if (numbers or self._changes_task is not None) and synced.get("changes") != numbers:
             sync_tasks.append(SyncTask("changes", numbers, self._sync_changes(numbers, synced.get("changes", ()))))
         if self._policy is not None and synced.get("policy") != self._policy:
@@ -63,7 +66,7 @@ class PoolSync:
         return sync_tasks
 
     def _sync_changes(self, numbers: tuple[int, ...], known: tuple[int, ...]) -> tasks.SyncChanges:
-        """One task for all workers that know the same, so that it is encoded once."""
+        """Reuses one task for all workers that have the same changes, so that it is encoded only once."""
         log = self.log
         accepted = max((change.number for change in (log.changes if log.before is None else log.before)), default=0)
         task = tasks.SyncChanges(numbers, tuple(each for each in log.changes if each.number not in known), accepted)
@@ -71,7 +74,7 @@ class PoolSync:
         return self._changes_task or task
 
     def _load_policy(self, known: PolicyVersion | None, known_assignment: object) -> tasks.LoadPolicy:
-        """One task for all workers that know the same, so that it is encoded once."""
+        """Reuses one task for all workers that have the same version, so that it is encoded only once."""
         assert self._policy is not None
         version, assignment = self._policy
         is_new = known_assignment is not assignment

@@ -1,4 +1,4 @@
-"""The warnings that a pool gives once: about its data, and about calls that may not do what was meant."""
+"""The warnings that a pool gives once in the notebook: about its data, and about calls that may surprise."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,6 +6,8 @@ from nbrollout.errors import warn
 
 
 class PoolWarnings:
+    """Remembers which warnings a pool has given. `statistics_wrappers` is from `running_statistics.find_wrappers`."""
+
     def __init__(self, statistics_wrappers: Collection[tuple[str, bool]]) -> None:
         self._wrappers = statistics_wrappers
         self._warned: set[str] = set()
@@ -13,13 +15,14 @@ class PoolWarnings:
         """The methods that `call` gave arguments to, and that `call_everywhere` has not called since."""
 
     def warn_once(self, texts: Mapping[str, str]) -> None:
-        """Warns of each topic that is new."""
+        """`texts` maps topics to warnings. Only the first warning on each topic is given."""
         for topic, text in texts.items():
             if topic not in self._warned:
                 self._warned.add(topic)
                 warn(text)
 
     def before_episodes(self, *, ignores_deterministic: bool) -> None:
+        """Warns of anything that would make `episodes` or `evaluate` differ from what the user expects."""
         if self._wrappers:
             self.warn_once({"statistics": " ".join(filter(None, map(self._about_statistics, (False, True))))})
         if names := sorted(name for name in self.plain_calls if f"call {name}" not in self._warned):

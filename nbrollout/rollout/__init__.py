@@ -1,1 +1,1 @@
-"""Envs, the act/step loop and its results. Nothing here knows which process it runs in."""
+"""A pool's worker side: the act/step loop, and the tasks that run it. It is the same on every backend."""

@@ -1,4 +1,4 @@
-"""Finds rewards and observations that can't be right. It looks at whole arrays, never at single steps."""
+"""Finds rewards and observations that can't be right, in whole arrays, in the notebook or in a worker."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from nbrollout.spaces import FlatSpace
 
 
 def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
-    """A warning's text by its topic, or nothing. `rewards` is `[steps, envs]`."""
+    """A warning, keyed by its topic, if any of the `[steps, envs]` rewards is not finite. `envs` names the columns."""
     if (is_finite := np.isfinite(rewards)).all():
         return {}
     at = tuple(np.argwhere(~is_finite)[0])
@@ -21,7 +21,7 @@ def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
 
 
 def in_observations(flat_space: FlatSpace, parts: Sequence[np.ndarray], envs: Any) -> dict[str, str]:
-    """Likewise for leaves of shape `[steps, envs, ...]`. A Box's bounds aren't checked: real envs exceed them."""
+    """A warning if a discrete observation is outside its space. Boxes aren't checked, since real envs exceed them."""
     for leaf, part in zip(flat_space.leaves, parts):
         if leaf.is_discrete and (outside := leaf.outside(part)).any():
             at = tuple(np.argwhere(outside)[0])

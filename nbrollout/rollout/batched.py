@@ -17,7 +17,11 @@ from nbrollout.task import UserCodeError
 
 
 class BatchedEnvStepper:
-    """Steps until every env has `wanted` real transitions. `resetting` marks the envs whose next step is no such."""
+    """Steps a simulator until every env has `wanted` real transitions.
+
+    With `AutoresetMode.NEXT_STEP`, the step after an episode's end only resets that env, and is not a transition.
+    `resetting` marks the envs whose next step is such a reset.
+    """
 
     def __init__(self, worker: PoolWorkerState, buffer: RolloutBuffer, wanted: int, resetting: np.ndarray) -> None:
         simulator, stats, indices = worker.simulator, worker.stats, worker.setup.indices
@@ -59,7 +63,7 @@ class BatchedEnvStepper:
         return list(np.flatnonzero(self.resetting))
 
     def is_reset(self, steps: int) -> np.ndarray:
-        """Which rows are no transitions."""
+        """For each of the first `steps` steps and each env, whether it was a reset and not a transition."""
         ended = self.buffer.flags[0, : steps - 1] | self.buffer.flags[1, : steps - 1]
         return np.concatenate([self._resetting_at_start[None], ended]) & self._resets_take_a_step
 
@@ -69,6 +73,7 @@ class BatchedEnvStepper:
             array[t, envs] = part[envs]
 
     def _handle_resets(self, ended: np.ndarray, info: Any, t: int) -> np.ndarray:
+        """For `SAME_STEP` and `DISABLED`: keeps the final observations, and leaves the new episodes' in the buffer."""
         buffer = self.buffer
         if self._simulator.mode is gym.vector.AutoresetMode.DISABLED:
             for env in np.flatnonzero(ended).tolist():
@@ -84,7 +89,7 @@ class BatchedEnvStepper:
 
 
 class BatchedCollector(Collector):
-    """Envs that spend steps on resets fall behind the others, whose surplus is discarded."""
+    """Collects from a simulator. Envs that spend steps on resets fall behind, so the others' surplus is discarded."""
 
     _has_been_reset = False
 
@@ -149,7 +154,7 @@ class BatchedCollector(Collector):
 
 
 def _sums_at_ends(values: np.ndarray, ended: np.ndarray, carried: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's sum in the row where it ends; and, per env, the sum so far of the one that is under way."""
+    """Returns each episode's sum in the row where it ends, and each env's sum so far for its unfinished episode."""
     by_env = np.concatenate([carried[None], values, np.zeros((1, len(carried)))]).T
     is_last = np.concatenate([np.zeros((1, len(carried)), bool), ended, np.ones((1, len(carried)), bool)]).T
     lasts = np.flatnonzero(is_last)

@@ -1,4 +1,4 @@
-"""What a stretch of steps leaves behind in a worker, and the piece of a batch that is made from it."""
+"""`RolloutBuffer`: the arrays into which a worker writes observations and flags as it steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,11 @@ def write_leaves(arrays: Sequence[np.ndarray], where: Any, parts: Sequence[Any])
 
 
 class RolloutBuffer:
-    """Memory that is never written costs nothing, so `most_steps` may be generous."""
+    """Observations of shape `[max_steps + 1, envs, ...]`, and the flags `terminated`, `truncated` and `first`.
+
+    Row 0 holds the `current` observations, and step `t` writes row `t + 1`. Memory that is never written costs
+    nothing, so `max_steps` may be generous.
+    """
 
     def __init__(self, flat_space: FlatSpace, max_steps: int, current: Sequence[np.ndarray]) -> None:
         self.envs = len(current[0])

@@ -1,4 +1,4 @@
-"""Applies `set_attr` and `call_everywhere` to the envs that a worker already has, and takes back one that failed."""
+"""Applies `set_attr` and `call_everywhere` to the envs that a worker already has, and undoes a change that failed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +10,26 @@ from nbrollout.rollout.worker_state import PoolWorkerState, UndoLog
 
 
 class ChangeApplier:
-    """Any step may be cut short by an error, or inline by an interrupt. The next `follow` then starts by mending it."""
+    """Brings a worker's envs in line with the notebook's list of changes.
+
+    An error, or inline an interrupt, may stop this at any line. The next `sync` then starts by undoing what was done.
+    """
 
     def __init__(self, worker: PoolWorkerState, collector: Collector, eval_envs: EvalEnvCache) -> None:
         self._worker, self._collector, self._eval_envs = worker, collector, eval_envs
         self._latest: EnvChange | None = None
-        """The change that was begun last, for as long as it may have to be taken back."""
+        """The change that was begun last, for as long as it may have to be undone."""
         self._before: tuple[EnvChange, ...] = ()
         self._undo_log = UndoLog()
         self._needs_new_envs = False
         self._results: list[Any] = []
 
     def sync(self, numbers: Sequence[int], new: Sequence[EnvChange], accepted: int) -> None:
-        """Brings the envs to the changes with these `numbers`. No change up to `accepted` is ever taken back."""
+        """Leaves the envs with exactly the changes that have these `numbers`.
+
+        `new` holds those that this worker may not have yet. Changes numbered up to `accepted` have succeeded on every
+        worker, and are never undone.
+        """
         worker, latest = self._worker, self._latest
         known = {change.number: change for change in (*worker.changes, *new)}
         wanted = [known[number] for number in numbers]
@@ -30,7 +37,8 @@ class ChangeApplier:
             self._undo()
         applied = {change.number for change in worker.changes}
         missing = [change for change in wanted if change.number not in applied]
-        # A worker that started during a failed change skipped what that change was to supersede.
+        # A worker that started during a failed change skipped the earlier change that it was to replace. Changes
+        # must be applied in order, so that worker needs new envs.
         if missing and missing[0].number < max(applied, default=0):
             self._needs_new_envs = True
         if self._needs_new_envs:
@@ -45,7 +53,7 @@ class ChangeApplier:
         worker.changes = tuple(change for change in worker.changes if change.number in numbers)
 
     def commit(self) -> list[Any]:
-        """Lets go of the old values, and gives each live env's result of the last change."""
+        """Drops what was kept for undoing the last change, and returns each env's result of it."""
         self._latest, self._before = None, ()
         results, self._results, self._undo_log = self._results, [], UndoLog()
         return results

@@ -1,4 +1,4 @@
-"""`collect`, as one worker does it."""
+"""What `collect` does in a worker, for ordinary envs and batched simulators alike."""
 
 import abc
 from dataclasses import dataclass
@@ -17,21 +17,27 @@ from nbrollout.rollout.buffer import write_leaves
 from nbrollout.rollout.worker_state import PoolWorkerState
 
 _MANY_ROWS = 8192
+"""For more transitions than this, the critic may take longer than a short `timeout` allows."""
 _SALT_PER_REBUILD = 1 << 20
+"""More than any number of restarts, so that restarts and rebuilds never give the same salt."""
 
 
 @dataclass(frozen=True)
 class ResetState:
-    """Where the notebook takes the envs to be. A worker that was on another course starts new episodes."""
+    """Says when `collect`'s envs must be reset: a worker resets them whenever this differs from the last it got."""
 
     seed: int
     seed_count: int
+    """How often a seed was given. It goes up even for the same seed, so that the envs start over."""
     restarts: tuple[int, ...]
-    """Each worker's count when that seed was given. A later replacement must not replay its forerunner's data."""
+    """Each worker's restarts when the seed was given. A later replacement needs other seeds, or would repeat data."""
     gaps: int
+    """How many batches were lost since then. The envs are reset after each, without a new seed."""
 
 
 class Collector(abc.ABC):
+    """Keeps what lasts from one `collect` to the next: observations, action noise and the policy's recurrent state."""
+
     def __init__(self, worker: PoolWorkerState) -> None:
         self._worker, self._stats, self._count = worker, worker.stats, len(worker.setup.indices)
         self._flat_space = worker.flat_spaces[0]
@@ -44,7 +50,7 @@ class Collector(abc.ABC):
         self._has_new_envs, self._rebuilds = False, 0
 
     def forget_envs(self) -> None:
-        """The envs are made again. They need seeds, and other ones than before, or they would repeat their data."""
+        """Notes that the envs were made again. They need new seeds, or they would repeat their earlier data."""
         self._has_new_envs = True
         self._rebuilds += 1
 
@@ -84,15 +90,12 @@ class Collector(abc.ABC):
     def _run(
         self, envs: loop.EnvStepper, max_steps: int, columns: slice
     ) -> tuple[int, Actor, FinalObservations, dict[str, Any]]:
-        """`envs` are that span of this worker's."""
+        """Runs the loop on these `columns` of the envs. It returns the steps taken, the actor, finals and extras."""
         policy, buffer = self._worker.policy, envs.buffer
         config, initial = policy.config, policy.initial_state(1)
         state_key = config and config.actor_id, [part.shape for part in initial]
-        noise_form = config and (
-            type(config.sampler),
-            config.sampler.noise_width,
-            getattr(config.sampler, "from_logits", None),
-        )
+        sampler = config.sampler if config else None
+        noise_form = sampler and (type(sampler), sampler.noise_width, getattr(sampler, "from_logits", None))
         if noise_form != self._noise_form:  # Noise that was drawn ahead for another type of head is of no use.
             self._noise_form = noise_form
             for noise in self._noises:
@@ -112,6 +115,7 @@ class Collector(abc.ABC):
             return steps, actor, finals, actor.extras(steps) | actor.values(observations, finals, steps)
 
     def _mark_first(self, flags: np.ndarray, columns: slice) -> None:
+        """Fills in `first`, the third of the flags, which is true in the step after an episode's end."""
         ended = flags[0] | flags[1]
         flags[2, 0], flags[2, 1:] = self._first[columns], ended[:-1]
         self._first[columns] = ended[-1]

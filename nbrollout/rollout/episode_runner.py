@@ -1,4 +1,4 @@
-"""Whole episodes, as one worker plays them for `episodes` and `evaluate`."""
+"""Runs whole episodes in a worker, for `episodes` and `evaluate`. A job is one episode of one candidate."""
 
 import contextlib
 from collections import deque
@@ -26,16 +26,18 @@ from nbrollout.serialization import RngRegistry
 from nbrollout.task import CallerError
 
 LONGEST_EPISODE = 200_000
-"""Without `max_steps` or a time limit of the env's own. Above Atari's 108,000 frames."""
+"""The most steps of an episode with neither `max_steps` nor a time limit. It is above Atari's 108,000 frames."""
 _BLOCK_STEPS, _BLOCK_BYTES = 128, 1 << 24
 
 
 class NoRoomForFrames(ValueError):
-    """Rendered episodes have used up `EpisodeOptions.most_bytes`."""
+    """Rendered episodes have used up `EpisodeOptions.max_bytes`."""
 
 
 @dataclass(frozen=True)
 class EpisodeOptions:
+    """The settings of one call of `episodes` or `evaluate`, which hold for all of its jobs."""
+
     first_seed: int
     episodes: int
     """Job `j` is episode `j % episodes` of candidate `j // episodes`."""
@@ -43,15 +45,17 @@ class EpisodeOptions:
     deterministic: bool
     render: bool
     is_batch_invariant: bool
-    """If so, how many episodes run side by side can't change any of them."""
+    """Whether an episode is the same however many others run beside it."""
     max_bytes: int
+    """How much memory the results of one task may take."""
 
 
-@dataclass(eq=False)
-class _RunningEpisode:
+@dataclass(eq=False, kw_only=True)
+class _RunningEpisode(EnvEpisode):
+    """An episode that is under way. `rewards`, `observations` and `actions` get an entry per block of steps."""
+
     job: int
     entry: EnvEntry
-    progress: EnvEpisode
     noise: Noise
     current: list[Any] = field(default_factory=list)
     state: list[np.ndarray] = field(default_factory=list)
@@ -61,15 +65,18 @@ class _RunningEpisode:
 
 
 class EpisodeRunner:
+    """Runs several episodes side by side in blocks of steps, and starts new ones between the blocks."""
+
     def __init__(self, worker: PoolWorkerState, eval_envs: EvalEnvCache) -> None:
         self._worker, self._stats, self._eval_envs = worker, worker.stats, eval_envs
         self._shares_a_generator: set[bool] = set()
+        """The values of `policy.is_function` for which episodes were seen to draw from a shared generator."""
         self._bytes = 0
         self.anomalies: dict[str, str] = {}
-        """What the last `play` found wrong with the data."""
+        """Warnings about the data of the last `run`, by topic."""
 
     def run(self, options: EpisodeOptions, jobs: range, candidates: np.ndarray | None) -> list[Any]:
-        """An `Episode` per job; or, with `candidates` (the rows from the first job's on), its return."""
+        """Gives an `Episode` per job. With `candidates`, which start at the first job's, it gives each job's return."""
         worker, results = self._worker, dict[int, Any]()
         self._bytes, self.anomalies = 0, {}
         with contextlib.ExitStack() as stack:
@@ -79,28 +86,32 @@ class EpisodeRunner:
             if candidates is None:
                 self._run_jobs(options, jobs, None, results)
                 return [results[job] for job in jobs]
-            slot, each, first = worker.policy.slot, options.episodes, jobs[0] // options.episodes
+            slot, episodes = worker.policy.slot, options.episodes
             assert slot is not None
             for start in range(0, len(candidates), slot.most_candidates):
-                rows, lowest = candidates[start : start + slot.most_candidates], first + start
-                taken = range(max(jobs.start, lowest * each), min(jobs.stop, (lowest + len(rows)) * each))
+                rows, first = candidates[start : start + slot.most_candidates], jobs[0] // episodes + start
+                their_jobs = range(max(jobs.start, first * episodes), min(jobs.stop, (first + len(rows)) * episodes))
                 with slot.candidates(rows) as choose:
-                    self._run_jobs(options, taken, partial(_network_for, choose, each, lowest), results)
+                    self._run_jobs(options, their_jobs, partial(_network_for, choose, episodes, first), results)
         return [results[job] for job in jobs]
 
     def _shared_rngs(self) -> list[RngRegistry]:
-        # A class exists once per process, so its methods' generators belong to whichever env brought it.
+        # A class exists once per process, so a copy's methods may use the generators of the env that first loaded it.
         return [self._worker.policy_rngs, *[entry.rngs for entry in self._worker.entries.values()]]
 
     def _run_jobs(self, options: EpisodeOptions, jobs: range, networks: Any, results: dict[int, Any]) -> None:
-        """Side by side; but one at a time, each with its own seeds, once it shows that they share a generator."""
+        """Fills `results`. `networks` gives the network for a list of jobs, and is None if all use the policy's own.
+
+        Episodes that draw from a shared generator would depend on each other. Once that is seen, they start again,
+        and from then on run one at a time, with the generators seeded for each.
+        """
         worker, waiting, running = self._worker, deque(jobs), list[_RunningEpisode]()
+        max_parallel = self._eval_envs.max_parallel
         try:
             while waiting or running:
                 one_at_a_time = len(jobs) == 1 or worker.policy.is_function in self._shares_a_generator
-                while waiting and len(running) < (
-                    1 if one_at_a_time else self._eval_envs.max_parallel(options.is_batch_invariant)
-                ):
+                # The limit is read each time, because it rises once a copy has proved quick to build.
+                while waiting and len(running) < (1 if one_at_a_time else max_parallel(options.is_batch_invariant)):
                     running.append(self._new_episode(options, waiting.popleft()))
                 rngs = [*self._shared_rngs(), *[episode.entry.rngs for episode in running]]
                 before = None if one_at_a_time else worker.global_rngs.fingerprint(rngs)
@@ -125,18 +136,20 @@ class EpisodeRunner:
         finally:
             for episode in running:
                 self._eval_envs.release(episode.entry)
-                if isinstance(episode.progress.env, FrameRecorder):
-                    episode.progress.env.discard()  # The error's traceback may outlive this call.
+                if isinstance(episode.env, FrameRecorder):
+                    episode.env.discard()  # The error's traceback would keep the frames in memory.
 
     def _new_episode(self, options: EpisodeOptions, job: int) -> _RunningEpisode:
         number = job % options.episodes
         index, seed = number % len(self._worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
         entry = self._eval_envs.acquire(index, seed, render=options.render)
         env = FrameRecorder(entry.env, partial(self._reserve_frame, options, seed)) if options.render else entry.env
-        return _RunningEpisode(job, entry, EnvEpisode(env, index, seed), Noise(seeding.sequence(seed, SeedUse.NOISE)))
+        return _RunningEpisode(
+            env, index, seed, job=job, entry=entry, noise=Noise(seeding.sequence(seed, SeedUse.NOISE))
+        )
 
     def _reserve_frame(self, options: EpisodeOptions, seed: int, size: int, compressed_size: int) -> None:
-        self._bytes += size + 2 * compressed_size  # As it arrives, both processes may still hold it compressed.
+        self._bytes += size + 2 * compressed_size  # Both processes may hold a compressed copy beside the frame.
         if self._bytes > options.max_bytes:
             raise CallerError(
                 NoRoomForFrames(
@@ -147,7 +160,7 @@ class EpisodeRunner:
             )
 
     def _reset(self, episode: _RunningEpisode, options: EpisodeOptions, *, one_at_a_time: bool) -> None:
-        worker, seed = self._worker, episode.progress.seed
+        worker, seed = self._worker, episode.seed
         assert seed is not None
         self._stats.heartbeat += 1
         if one_at_a_time:
@@ -157,45 +170,33 @@ class EpisodeRunner:
                 rngs.reseed(seeding.sequence(seed, use))
         seeding.seed_spaces(episode.entry.env, seed)
         episode.current = worker.flat_spaces[0].empty(1)
-        write_leaves(episode.current, 0, episode.progress.reset(worker.flat_spaces[0], seed))
+        write_leaves(episode.current, 0, episode.reset(worker.flat_spaces[0], seed))
         episode.state = worker.policy.initial_state(1)
         episode.observations.append(episode.current)
 
     def _run_block(
         self, running: list[_RunningEpisode], options: EpisodeOptions, networks: Any
     ) -> dict[_RunningEpisode, Any]:
-        """Runs one block of steps, and gives the games that ended in it, with `terminated` and `truncated`."""
-        observation_space, action_space = self._worker.flat_spaces
-        worker, longest = self._worker, max(episode.progress.length for episode in running)
-        block_steps = max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // (len(running) * observation_space.nbytes or 1)))
-        block_steps = min(
-            block_steps, (options.max_steps or longest + block_steps) - longest, 16 if options.render else block_steps
-        )
-        buffer = RolloutBuffer(
-            observation_space, block_steps, concatenate_leaves([episode.current for episode in running])
-        )
-        stepper = SerialEnvStepper(
-            [episode.progress for episode in running], buffer, worker.flat_spaces, self._stats, autoreset=False
-        )
-        actor = worker.policy.actor(
-            [episode.noise for episode in running],
-            block_steps,
-            concatenate_leaves([episode.state for episode in running]),
-            deterministic=options.deterministic,
-            network=networks and networks([episode.job for episode in running]),
-        )
+        """Runs one block of steps, and returns `terminated` and `truncated` for each episode that ended in it."""
+        worker, (observation_space, action_space) = self._worker, self._worker.flat_spaces
+        steps_that_fit = max(1, _BLOCK_BYTES // (len(running) * observation_space.nbytes or 1))
+        block_steps = min(steps_that_fit, 16 if options.render else _BLOCK_STEPS)
+        if options.max_steps:
+            block_steps = min(block_steps, options.max_steps - max(episode.length for episode in running))
+        buffer = RolloutBuffer(observation_space, block_steps, concatenate_leaves([each.current for each in running]))
+        stepper = SerialEnvStepper(running, buffer, worker.flat_spaces, self._stats, autoreset=False)
+        noises, state = [each.noise for each in running], concatenate_leaves([each.state for each in running])
+        network = networks and networks([each.job for each in running])
+        actor = worker.policy.actor(noises, block_steps, state, deterministic=options.deterministic, network=network)
         steps = loop.run(stepper, actor, block_steps, self._stats, counts_progress=False)
         with user_code("the policy", "during an episode"):
             actor.extras(steps)  # The result is not needed, but computing it checks the sampled actions.
         rewards, endings = stepper.finish(steps), {column: (t + 1, length) for t, column, _, length in stepper.ended}
-        indices, seen = (
-            [episode.progress.index for episode in running],
-            [array[: steps + 1] for array in buffer.observations],
-        )
+        indices, seen = [each.index for each in running], [array[: steps + 1] for array in buffer.observations]
         found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(observation_space, seen, indices)
         self.anomalies, ended = found | self.anomalies, {}
         for column, episode in enumerate(running):
-            taken, length = endings.get(column, (steps, episode.progress.length))
+            taken, length = endings.get(column, (steps, episode.length))
             episode.rewards.append(rewards[:taken, column])
             episode.current = [array[taken, column : column + 1].copy() for array in buffer.observations]
             episode.state = [part[column : column + 1] for part in actor.state]
@@ -211,39 +212,40 @@ class EpisodeRunner:
         return ended
 
     def _refuse_endless(self, episode: _RunningEpisode, options: EpisodeOptions) -> None:
-        progress = episode.progress
         has_limit = options.max_steps or getattr(getattr(episode.entry.env, "spec", None), "max_episode_steps", None)
-        if self._bytes > options.max_bytes and not options.render:  # There, the next frame is refused.
+        if self._bytes > options.max_bytes and not options.render:  # When rendering, `_reserve_frame` raises.
             limit = f"its worker has reached the limit of {options.max_bytes / 2**20:,.0f} MB that free memory sets"
-        elif progress.length >= LONGEST_EPISODE and not has_limit:
+        elif episode.length >= LONGEST_EPISODE and not has_limit:
             limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
         else:
             return
         raise CallerError(
             ValueError(
-                f"The episode with seed {progress.seed} has not ended after {progress.length:,} steps, and {limit}. "
+                f"The episode with seed {episode.seed} has not ended after {episode.length:,} steps, and {limit}. "
                 f"Pass {'a lower ' if options.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
             )
         )
 
     def _result(self, episode: _RunningEpisode, terminated: bool, truncated: bool) -> Episode:
         observations, actions = self._worker.flat_spaces
-        recorder = episode.progress.env if isinstance(episode.progress.env, FrameRecorder) else None
-        assert episode.progress.seed is not None
+        recorder = episode.env if isinstance(episode.env, FrameRecorder) else None
+        assert episode.seed is not None
         return Episode(
             observations.nest(concatenate_leaves(episode.observations)),
             actions.nest(concatenate_leaves(episode.actions)),
             np.concatenate(episode.rewards),
             terminated,
             truncated,
-            episode.progress.seed,
+            episode.seed,
             recorder.finish() if recorder else None,
             recorder.fps if recorder else None,
         )
 
 
-def _network_for(choose: Callable[[Sequence[int]], Network], episodes: int, lowest: int, jobs: list[int]) -> Network:
-    return choose([job // episodes - lowest for job in jobs])
+def _network_for(
+    choose: Callable[[Sequence[int]], Network], episodes: int, first_candidate: int, jobs: list[int]
+) -> Network:
+    return choose([job // episodes - first_candidate for job in jobs])
 
 
 def _total(episode: _RunningEpisode) -> float:

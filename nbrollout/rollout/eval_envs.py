@@ -1,4 +1,4 @@
-"""The copies of envs that whole episodes run on, so that `collect`'s envs are left where they stand."""
+"""The copies of envs on which a worker runs whole episodes, so that `collect`'s envs are left as they are."""
 
 from functools import partial
 from time import perf_counter
@@ -14,6 +14,8 @@ _BUILD_BUDGET_SECONDS = 0.1
 
 
 class EvalEnvCache:
+    """Builds copies of the pool's envs as episodes need them, and keeps some for later episodes."""
+
     def __init__(self, worker: PoolWorkerState) -> None:
         self._worker = worker
         self.entries: dict[EnvEntry, bool] = {}
@@ -23,14 +25,17 @@ class EvalEnvCache:
         self._seconds_per_build = _BUILD_BUDGET_SECONDS
 
     def max_parallel(self, may_vary: bool) -> int:
-        """As many as this worker steps in `collect`; or more, if that is safe and copies are cheap."""
+        """How many episodes to run side by side: as many as this worker has envs, up to a limit.
+
+        With `may_vary`, the number can't affect the results, so it is raised if copies are quick to build.
+        """
         share = min(len(self._worker.setup.indices), _MAX_PARALLEL)
         return (
             max(share, min(_MAX_PARALLEL, int(_BUILD_BUDGET_SECONDS / self._seconds_per_build))) if may_vary else share
         )
 
     def acquire(self, index: int, seed: int, *, render: bool) -> EnvEntry:
-        """A copy of env `index`, or of one that can't be told from it."""
+        """A free copy of env `index`, or of an env that is identical to it. Pass it to `release` afterwards."""
         identity = self._identity(index)
         for entry in self._free:
             is_alike = entry.index == index or (not entry.is_unique and self._identity(entry.index) == identity)
@@ -79,6 +84,7 @@ class EvalEnvCache:
         close_quietly(entry.env)
 
     def _identity(self, index: int) -> list[int]:
+        """This is equal for envs that have the same factory and were given the same changes."""
         return [self._worker.setup.factory_ids[index], *[id(change.payloads[index]) for change in self._worker.changes]]
 
 

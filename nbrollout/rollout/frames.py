@@ -1,4 +1,4 @@
-"""An episode's frames: whatever `render()` gives, as RGB bytes that stay compressed until they arrive."""
+"""Records an episode's frames in a worker, as RGB bytes that stay compressed until they reach the notebook."""
 
 import math
 import zlib
@@ -19,7 +19,10 @@ _SLICE_BYTES = 1 << 14
 
 
 class FrameRecorder:
-    """Keeps a frame for every observation. `reserve` is told each one's raw and compressed size, and may refuse."""
+    """Wraps an env, and renders a frame after every reset and step.
+
+    `reserve` is called with each frame's raw and compressed size, and raises if there is no room for it.
+    """
 
     def __init__(self, env: Any, reserve: Callable[[int, int], None]) -> None:
         self.fps = float((getattr(env, "metadata", None) or {}).get("render_fps") or 30)
@@ -37,7 +40,7 @@ class FrameRecorder:
         return self._record(self._env.step(action))
 
     def finish(self) -> Any:
-        """Gives what turns into the array of all frames when it is sent."""
+        """Returns an object that turns into the array of all frames when it is unpickled."""
         self._compressed += self._compressor.flush()
         return _CompressedFrames(
             np.frombuffer(self._compressed, np.uint8), (self._count, *self._shape), self._overexposed
@@ -77,12 +80,12 @@ class FrameRecorder:
 
 @dataclass(frozen=True)
 class _CompressedFrames:
-    """Frames that travelled raw would take their memory twice, in the worker and in the notebook."""
+    """Frames on their way. Uncompressed, they would take their memory in both the worker and the notebook."""
 
     compressed: np.ndarray
     shape: tuple[int, ...]
     overexposed: int
-    """So many frames at the start were taken for floats up to 1, before a later one showed that they go up to 255."""
+    """How many frames at the start were scaled from 0..1, before a later one showed that the range is 0..255."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _decompressed, (self.compressed, self.shape, self.overexposed)

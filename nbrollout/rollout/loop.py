@@ -1,4 +1,4 @@
-"""The one act/step loop. `collect`, `stream`, `episodes` and `evaluate` all run it, on every backend."""
+"""The act/step loop in a worker. `collect`, `stream`, `episodes` and `evaluate` all run it, on every backend."""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -14,7 +14,7 @@ from nbrollout.task import UserCodeError, WorkerStats
 
 
 class EnvStepper(Protocol):
-    """Envs that are stepped together, and write what they give on a tape."""
+    """Envs that are stepped together, and write what they return into a buffer."""
 
     buffer: RolloutBuffer
     running: int
@@ -22,14 +22,14 @@ class EnvStepper(Protocol):
     is_finished: bool
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
-        """Takes the actions' leaves. Gives the envs that now stand at the start of an episode, or None."""
+        """Steps with one array per leaf of the action space. It returns the envs that were reset, or None."""
 
     def idle(self) -> Sequence[int]:
         """The envs that still show their episode's last observation, and won't use the next action."""
 
 
 def run(envs: EnvStepper, actor: Actor, max_steps: int, stats: WorkerStats, *, counts_progress: bool) -> int:
-    """Steps until the envs have enough, and says how many steps that took."""
+    """Acts and steps until the stepper is finished or `max_steps` is reached, and returns the number of steps."""
     act, step, observations = actor.act, envs.step, envs.buffer.observations
     actor.idle_envs = envs.idle
     only = observations[0] if len(observations) == 1 else None
@@ -56,7 +56,7 @@ def run(envs: EnvStepper, actor: Actor, max_steps: int, stats: WorkerStats, *, c
 
 
 def action_converter(flat_space: FlatSpace) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-    """Makes the function that gives actions the space's types, and clips them to its bounds."""
+    """Makes the function that converts actions to the space's dtypes, and clips them to its bounds."""
     converters = [_leaf_converter(leaf.space, leaf.dtype) for leaf in flat_space.leaves]
     return lambda actions: [convert(part) for convert, part in zip(converters, actions)]
 

@@ -1,4 +1,4 @@
-"""Ordinary envs, stepped one after another."""
+"""Steps ordinary envs one after another in a worker, and collects from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import numpy as np
 
 from nbrollout.data.fragment import EndedEpisodes, Fragment, SerialInfos
 from nbrollout.envs import api_checks, infos, seeding
-from nbrollout.envs.group import split_evenly, user_code
+from nbrollout.envs.factories import split_evenly
+from nbrollout.envs.group import user_code
 from nbrollout.rollout import loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.collector import Collector
@@ -26,11 +27,11 @@ class EnvEpisode:
     index: int
     seed: int | None = None
     length: int = 0
-    """The episode's steps before the tape's first."""
+    """The steps that the episode took before the first step of the current buffer."""
     total: float = 0.0
 
     def reset(self, flat_space: FlatSpace, seed: int | None = None) -> list[Any]:
-        """Resets the env, and gives the observation's leaves."""
+        """Resets the env, and returns the observation's leaves."""
         self.seed, self.length, self.total = seed, 0, 0.0
         with user_code(self.index, "in reset" if seed is None else f"in reset with seed {seed}"):
             observation, _ = api_checks.reset_with_seed(self.env, seed)
@@ -38,7 +39,7 @@ class EnvEpisode:
 
 
 class SerialEnvStepper:
-    """With `autoreset`, an env whose episode ends starts another. Without, it stands still from then on."""
+    """Steps each env in turn. When an episode ends, its env is reset if `autoreset` is set, and stays idle if not."""
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class SerialEnvStepper:
         return [] if self._autoreset else [column for _, column, _, _ in self.ended]
 
     def finish(self, steps: int) -> np.ndarray:
-        """Brings the lanes up to date after the last step, and gives the rewards."""
+        """Updates each episode's length and return after the last step, and returns the rewards."""
         for episode, total in zip(self.episodes, self.totals):
             episode.length, episode.total = episode.length + steps, total
         return np.array(self.rewards, np.float64).reshape(steps, len(self.episodes))
@@ -131,6 +132,8 @@ class SerialEnvStepper:
 
 
 class SerialCollector(Collector):
+    """Collects from ordinary envs."""
+
     def _reset_envs(self, seeds: list[Any]) -> None:
         self._episodes = [EnvEpisode(entry.env, index) for index, entry in self._worker.entries.items()]
         for column, (episode, seed) in enumerate(zip(self._episodes, seeds)):

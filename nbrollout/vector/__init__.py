@@ -1,4 +1,4 @@
-"""The vector envs: all envs take one step together, for a policy that runs in the notebook."""
+"""The vector envs: workers step all envs together, for a policy that runs in the notebook."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks of the vector envs' arguments and spaces. They raise the types that Gymnasium's own checks do."""
+"""Checks the vector envs' arguments and spaces in the notebook, and raises the same types as Gymnasium does."""
 
 import numbers
 import operator
@@ -48,7 +48,7 @@ def check_observation_mode(mode: Any) -> None:
 
 
 def observation_spaces(envs: Sequence[EnvDescription], mode: Any) -> tuple[gym.Space, gym.Space]:
-    """The batch's space, and one env's."""
+    """The observation space of the batch and that of one env, according to `observation_mode`."""
     spaces = [env.observation_space for env in envs]
     if mode == "same":
         if (index := first_different(spaces)) is not None:
@@ -86,6 +86,7 @@ def one_seed(seed: Any) -> int | None:
 
 
 def seeds(seed: Any, count: int) -> list[int | None]:
+    """A seed for each env, from None, from one number to count up from, or from a sequence."""
     if isinstance(seed, np.ndarray):
         seed = seed.tolist()
     if isinstance(seed, str) or not isinstance(seed, Iterable):
@@ -98,6 +99,7 @@ def seeds(seed: Any, count: int) -> list[int | None]:
 
 
 def masked(mask: Any, count: int) -> list[int]:
+    """The indices of the envs that a `reset_mask` selects."""
     name = "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
         raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
@@ -111,6 +113,7 @@ def masked(mask: Any, count: int) -> list[int]:
 
 
 def indices(asked: Any, count: int) -> list[int]:
+    """Stable-Baselines3's `indices` argument as a list of indices that are not negative."""
     if asked is None:
         return list(range(count))
     each = [operator.index(index) for index in (asked if isinstance(asked, Iterable) else [asked])]

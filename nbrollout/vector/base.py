@@ -1,4 +1,4 @@
-"""What the two vector envs have in common."""
+"""The base class of Gymnasium's and Stable-Baselines3's vector envs, in the notebook."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,11 +14,16 @@ from nbrollout.vector.core import VectorCore
 
 
 class VectorEnvBase(WorkerOwner):
+    """Starts a `VectorCore`. Its subclasses translate between that and one library's interface."""
+
     closed: bool
 
     @property
     def workers(self) -> tuple[WorkerStatus, ...]:
-        """A snapshot of each worker. Any thread may read it, also during a call."""
+        """A snapshot of each worker, with fields such as `pid`, `state`, `steps_per_second` and `memory_bytes`.
+
+        Any thread may read it, also during a call.
+        """
         self._core.refresh_stats()
         return super().workers
 

@@ -1,4 +1,4 @@
-"""The arrays that one step reads and writes, laid out alike in every process."""
+"""The arrays that a vector env's step reads and writes, laid out alike in the notebook and in every worker."""
 
 import math
 from dataclasses import dataclass
@@ -17,15 +17,17 @@ _SMALL_BYTES = 1 << 14
 
 @dataclass(frozen=True)
 class BufferSpec:
+    """All that decides the layout of `SharedBuffers`."""
+
     observation_space: gym.Space
     action_space: gym.Space
     count: int
     slots: int
-    """With two, a step that fails half way leaves the observations that the caller saw last as they were."""
+    """How many sets of observations there are. With two, a failed step can't overwrite those the caller saw last."""
 
 
 class SharedBuffers:
-    """Has a row for every env. What is not in `memory`, which may be None, has to travel in messages."""
+    """Arrays with a row for every env. Those that are not in `memory`, which may be None, travel in messages."""
 
     def __init__(self, spec: BufferSpec, memory: Any = None) -> None:
         self._memory, self.nbytes = memory, 0
@@ -42,7 +44,7 @@ class SharedBuffers:
             for _ in range(spec.slots)
         ]
         self.actions: list[np.ndarray] = []
-        """The same bytes as each of `ACTION_TYPES`; or nothing, unless the actions are one array."""
+        """Views of the same bytes, one for each of `ACTION_TYPES`. It is empty unless the actions are one array."""
         actions = FlatSpace(spec.action_space)
         if actions.is_single and not actions.leaves[0].is_ragged:
             shape = (count, *actions.leaves[0].shape)
@@ -50,6 +52,7 @@ class SharedBuffers:
             self.actions = [raw.view(dtype)[: len(raw)].reshape(shape) for dtype in ACTION_TYPES]
 
     def unshared(self, slot: int) -> list[np.ndarray]:
+        """The arrays whose rows a worker must send, because the notebook can't see them."""
         if self._memory is None:
             return [self.rewards, self.returns, self.terminated, self.truncated, *self.slots[slot]]
         return self.slots[slot] if self.is_ragged else []
@@ -65,7 +68,7 @@ class SharedBuffers:
 
 
 def pack_rows(rows: np.ndarray) -> np.ndarray | bytes:
-    """A small array takes far longer to pickle than its bytes. A large one is sent without a copy."""
+    """Turns a small array into bytes, which pickle far faster. A large array is sent as it is, without a copy."""
     return rows if rows.dtype.hasobject or not 0 < rows.nbytes < _SMALL_BYTES else rows.tobytes()
 
 

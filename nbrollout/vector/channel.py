@@ -1,7 +1,8 @@
-"""The fast route between the caller and one worker: shared memory, and a pipe each way to say that it is ready.
+"""The fast route between the notebook and one worker: shared memory, and a pipe each way to say that it is ready.
 
 Neither has a name. A worker opens them through the caller's descriptors, which only the same user may do, and the
-system frees them with the last process that holds them, however that ends. Tokens are written whole or not at all.
+system frees them with the last process that holds them, however that ends. The messages in the pipes are small
+enough to be written whole or not at all. Pickled tasks and results go in a part of the memory called the mailbox.
 """
 
 import contextlib
@@ -17,34 +18,36 @@ from nbrollout import serialization
 from nbrollout.platform import system
 
 REQUEST = struct.Struct("6q")
-"""Its number, the size of the task in the mailbox, and for size 0 the four fields of a `SharedStep`."""
+"""A request's number, the size of its task in the mailbox, and for size 0 the four fields of a `SharedStep`."""
 REPLY = struct.Struct("2q")
-"""The order's number, and the size of the result in the mailbox; size 0 stands for None."""
+"""The request's number, and the size of the result in the mailbox. Size 0 stands for None."""
 END = -1
-"""As a size: the session is to end, or has. Its answer carries the number of the session's first order."""
+"""As a request's size, it ends the session. As a reply's, it says that the session with that number has ended."""
 MAILBOX_BYTES = 4 << 20  # Only the pages that are used take memory.
 
 
 @dataclass(frozen=True)
 class ChannelAddress:
+    """What a process needs to open a channel that the process `pid` holds."""
+
     pid: int
     descriptors: tuple[int, ...]
-    """The memory, the pipe for orders and the pipe for answers."""
+    """The memory, the pipe for requests and the pipe for replies."""
     inodes: tuple[int, ...]
     mailbox_at: int
 
 
 class ShmChannel:
-    """One end. The worker that it is for takes turns with the caller, so one mailbox serves both ways."""
+    """One end of a channel. The worker and the caller take turns, so one mailbox serves both directions."""
 
     def __init__(self, address: ChannelAddress, *, is_caller: bool = False) -> None:
-        with contextlib.ExitStack() as unless_opened:
-            files = [unless_opened.enter_context(system.reopen(address.pid, each)) for each in address.descriptors]
+        with contextlib.ExitStack() as close_on_error:
+            files = [close_on_error.enter_context(system.reopen(address.pid, each)) for each in address.descriptors]
             # In another PID namespace, the same path would be some other process's file.
             if tuple(os.fstat(file.fileno()).st_ino for file in files) != address.inodes:
                 raise OSError("The caller's shared memory is not where it said.")
             self.memory = mmap.mmap(files[0].fileno(), 0)
-            unless_opened.pop_all()
+            close_on_error.pop_all()
         self._files = files
         self.outgoing, self.incoming = files[1:] if is_caller else files[:0:-1]
         self.is_ready = system.readiness(self.incoming.fileno())
@@ -55,7 +58,7 @@ class ShmChannel:
         )
 
     def put(self, value: Any, name: str) -> int | None:
-        """Leaves `value` in the mailbox and gives its size; or None if it doesn't fit."""
+        """Writes `value` into the mailbox and returns its size, or returns None if it doesn't fit."""
         frames = serialization.encode(value, name)
         if sum(map(len, frames)) + 16 * (len(frames) + 1) > MAILBOX_BYTES:
             return None
@@ -69,13 +72,13 @@ class ShmChannel:
     def close(self) -> None:
         for file in self._files:
             file.close()
-        # While an array still points into it, the memory goes with that array.
+        # If an array still points into the memory, it is freed with that array.
         with contextlib.suppress(BufferError):
             self.memory.close()
 
 
 def make_channels(buffer_bytes: int, count: int) -> list[ShmChannel]:
-    """The caller's ends, whose memory starts with one board for all; or none, if this system can't make them."""
+    """The caller's ends, whose memory starts with the buffers that all share. It is [] if the system can't do this."""
     channels: list[ShmChannel] = []
     try:
         with system.nameless_file(buffer_bytes + count * MAILBOX_BYTES) as memory:

@@ -1,11 +1,11 @@
-"""Gives each worker one task, and sees it through to its answer.
+"""Sends a vector env's tasks from the notebook to its workers, and waits for the replies.
 
-                    ┌─ order token ──▶ Session ── answer token ─┐        the fast route
-    Crew ── send ───┤                     ▲                     ├──▶ receive
-                    └─ Supervisor.submit ─┴──── Ticket ─────────┘        the ordinary route, errors and deaths
+                          ┌─ request pipe ──▶ StepSession ── reply pipe ─┐               the shared memory channel
+    StepClient ── send ───┤                       ▲                      ├──▶ receive
+                          └─ Supervisor.submit ───┴─── PendingRequest ───┘               all else, errors and deaths
 
-A session ends by itself when no order comes, so an order can cross with that end. It is then given again to a new
-session. An interrupt can land anywhere: whatever was not seen through is waited out before anything else is sent.
+A session ends by itself when no request comes, so a request may be written just as it ends. That request is then sent
+again to a new session. An interrupt can land anywhere, so abandoned work is waited for before anything else is sent.
 """
 
 import itertools
@@ -22,55 +22,37 @@ from nbrollout.vector.channel import END, REPLY, REQUEST, ShmChannel
 from nbrollout.vector.spin_waiter import SpinWaiter
 from nbrollout.vector.step_session import IDLE_MILLISECONDS, SharedStep, StepSession
 
-# The supervisor recycles a worker that has grown only between two requests.
+# Sessions must end now and then, because the supervisor enforces `memory_limit` only between two of its requests.
 _SESSION_SECONDS = 2.0
 _GRACE_SECONDS = 3.0
 _POLL_MILLISECONDS = 100
 _LEAST_WAIT_REPORTED = 0.005
-# After a death come the step that reports it and the reset. They don't show that the envs can take a step.
+# A replacement's first two replies report the loss and reset the envs, so they don't show that a step can succeed.
 _REPLIES_TO_RECOVER = 2
+_numbers = itertools.count(1)
 
 
 class ReplyTimeout(Exception):
-    """The answers didn't come in the time that the caller gave. The work goes on."""
-
-
-@dataclass(eq=False)
-class _WorkerConnection:
-    index: int
-    channel: ShmChannel | None = None
-    wait: Any = None
-    request: PendingRequest | None = None
-    session: int = 0
-    """The first order of the session that `request` stands for; 0 if it stands for the task itself."""
-    expires: float = 0.0
-    task: Any = None
-    number: int = 0
-    deaths: int = 0
-    replies: int = 0
-    """Since the last death."""
+    """The replies didn't come in the time that the caller allowed. The workers go on with their tasks."""
 
 
 class StepClient:
-    """Use it inside `Supervisor.call`."""
+    """Sends a task to each of some workers, and then waits for all their replies. Use it inside `Supervisor.call`."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._connections = [_WorkerConnection(index) for index in range(supervisor.size)]
+        self._connections = [_WorkerConnection(supervisor, index) for index in range(supervisor.size)]
         self._pending: list[_WorkerConnection] = []
-        self._numbers = itertools.count(1)
-        self._may_spin = False
         self._received_at = self._waited = 0.0
 
     def connect(self, channels: Sequence[ShmChannel], *, cpus: int) -> None:
-        """Nobody stays awake for a token unless each worker has one of `cpus`; the caller, unless it has one too."""
-        self._may_spin = max(2, len(channels)) <= cpus
+        """Workers may spin while they wait only if each has one of `cpus`, and the caller only if one is left over."""
         for connection, channel in zip(self._connections, channels):
-            connection.channel = channel
+            connection.channel, connection.may_spin = channel, max(2, len(channels)) <= cpus
             connection.wait = SpinWaiter(channel.is_ready, True).wait if len(channels) < cpus else channel.is_ready
 
     def drain(self) -> None:
-        """Waits out the tasks that were given up on. After this no worker touches shared memory unasked."""
+        """Waits for the tasks that the caller abandoned. After this, no worker writes to shared memory unasked."""
         if self._pending:
             if busy := self.end_sessions(_GRACE_SECONDS):
                 self._supervisor.cancel()
@@ -81,12 +63,12 @@ class StepClient:
             self._pending = []
 
     def end_sessions(self, seconds: float | None) -> list[PendingRequest]:
-        """Ends the sessions, and gives the tickets that were not done in time."""
+        """Ends the sessions, and returns the requests that were not done within `seconds`."""
         deadline = math.inf if seconds is None else monotonic() + seconds
         requests = [connection.request for connection in self._connections if connection.request is not None]
         for connection in self._connections:
-            self._end_session(connection)
-        return [request for request in requests if not self._is_done(request, deadline)]
+            connection.end_session()
+        return [request for request in requests if not _is_done(self._supervisor, request, deadline)]
 
     def end_sessions_if_idle(self) -> None:
         if not self._pending:
@@ -97,13 +79,13 @@ class StepClient:
         return self.receive()
 
     def send(self, tasks: Mapping[int, Task]) -> None:
+        """Sends each task to the worker whose index is its key."""
         self.drain()
-        self._pending = [self._connections[index] for index in tasks]
-        now = monotonic()
+        self._pending, now = [self._connections[index] for index in tasks], monotonic()
         for connection in self._pending:
-            connection.task = tasks[connection.index]
-            self._send_one(connection, now)
-        if self._connections[0].session:  # After a session has ended, the supervisor does the counting.
+            connection.send(tasks[connection.index], now)
+        # The dashboard shows how long workers wait for the caller. The supervisor sees that only between sessions.
+        if self._connections[0].session:
             self._waited += min(now - self._received_at, IDLE_MILLISECONDS / 1000)
             if self._waited > _LEAST_WAIT_REPORTED:
                 self._supervisor.count_waiting(self._waited)
@@ -115,8 +97,8 @@ class StepClient:
         results, failure = [], None
         for connection in self._pending:
             try:
-                results.append(self._receive_one(connection, deadline))
-                connection.replies += 1
+                results.append(connection.receive(deadline))
+                connection.replies_since_death += 1
             except ReplyTimeout:
                 raise
             except Exception as error:
@@ -126,88 +108,96 @@ class StepClient:
             try:
                 raise failure
             finally:
-                failure = None  # Its traceback holds this frame, and the caller's with the vector env.
+                failure = None  # Its traceback holds this frame, and that cycle would keep the vector env alive.
         self._pending, self._received_at = [], monotonic()
         return results
 
-    def _send_one(self, connection: _WorkerConnection, now: float) -> None:
-        task, channel, request = connection.task, connection.channel, connection.request
+
+@dataclass(eq=False)
+class _WorkerConnection:
+    """Gets one task at a time to one worker, through the channel if it can and through the supervisor otherwise."""
+
+    supervisor: Supervisor
+    index: int
+    channel: ShmChannel | None = None
+    wait: Any = None
+    may_spin: bool = False
+    task: Any = None
+    request: PendingRequest | None = None
+    """The supervisor's request, which is either for a session or for the task itself."""
+    session: int = 0
+    """The number with which the session began, or 0 if `request` is for the task itself."""
+    expires: float = 0.0
+    number: int = 0
+    """The number of the latest request in the channel."""
+    deaths: int = 0
+    replies_since_death: int = 0
+
+    def send(self, task: Any, now: float) -> None:
+        self.task, channel, request = task, self.channel, self.request
         size = None if channel is None else 0 if type(task) is SharedStep else channel.put(task, "the request")
         if channel is None or size is None:
-            self._submit(connection, task, 0)
-            return
-        is_over = (
-            request is None or not connection.session or now > connection.expires or request.cancelled or request.done
-        )
-        if is_over or (request is not None and self._supervisor.has_old_environ(request)):
-            self._submit(connection, None, now + _SESSION_SECONDS)
-        connection.number = number = next(self._numbers)
+            return self._submit(task, 0)
+        is_over = request is None or not self.session or now > self.expires or request.cancelled or request.done
+        if is_over or (request is not None and self.supervisor.has_old_environ(request)):
+            self._submit(None, now + _SESSION_SECONDS)
+        self.number = number = next(_numbers)
         channel.outgoing.write(REQUEST.pack(number, size, 0, 0, 0, 0) if size else REQUEST.pack(number, 0, *task))
 
-    def _submit(self, connection: _WorkerConnection, task: Task | None, expires: float) -> None:
-        """Makes a request of `task`, or of a new session."""
-        self._end_session(connection)
-        session = next(self._numbers) if task is None else 0
-        connection.request, connection.session, connection.expires = None, session, expires
-        connection.request = self._supervisor.submit(connection.index, task or StepSession(session, self._may_spin))
+    def end_session(self) -> None:
+        if self.channel is not None and self.session and self.request is not None and not self.request.done:
+            self.expires = 0.0
+            self.channel.outgoing.write(REQUEST.pack(next(_numbers), END, 0, 0, 0, 0))
 
-    def _end_session(self, connection: _WorkerConnection) -> None:
-        if (
-            connection.channel is not None
-            and connection.session
-            and connection.request is not None
-            and not connection.request.done
-        ):
-            connection.expires = 0.0
-            connection.channel.outgoing.write(REQUEST.pack(next(self._numbers), END, 0, 0, 0, 0))
-
-    def _receive_one(self, connection: _WorkerConnection, deadline: float) -> Any:
-        supervisor = self._supervisor
+    def receive(self, deadline: float) -> Any:
+        """Waits for the task's result. If the session or the worker ends without one, it sends the task again."""
         while True:
-            request, channel = connection.request, connection.channel
+            request, channel = self.request, self.channel
             assert request is not None
-            if (
-                channel is not None
-                and connection.session
-                and (size := self._read_reply(connection, channel, request, deadline)) != END
-            ):
+            if channel is not None and self.session and (size := self._read_reply(channel, request, deadline)) != END:
                 return channel.take(size) if size else None
-            if not self._is_done(request, deadline):
+            if not _is_done(self.supervisor, request, deadline):
                 raise ReplyTimeout
-            connection.request = None
+            self.request = None
             if request.reply is not None:
-                result = supervisor.result(request)
-                if not connection.session:
+                result = self.supervisor.result(request)
+                if not self.session:
                     return result
-                if result is not None:
+                if result is not None:  # A session returns None or an `OversizedReply`.
                     return result.result
             else:
-                connection.deaths = 1 if connection.replies > _REPLIES_TO_RECOVER else connection.deaths + 1
-                connection.replies = 0
-                if request.worker.fatal_error is not None or connection.deaths >= TRIES:
-                    tries, connection.deaths = connection.deaths, 0
-                    supervisor.result(request, tries=tries)
-            self._send_one(connection, monotonic())
+                self.deaths = 1 if self.replies_since_death > _REPLIES_TO_RECOVER else self.deaths + 1
+                self.replies_since_death = 0
+                if request.worker.fatal_error is not None or self.deaths >= TRIES:
+                    tries, self.deaths = self.deaths, 0
+                    self.supervisor.result(request, tries=tries)  # This raises the error for the worker's death.
+            self.send(self.task, monotonic())
 
-    def _is_done(self, request: PendingRequest, deadline: float) -> bool:
-        return bool(self._supervisor.wait([request], None if deadline == math.inf else deadline - monotonic()))
+    def _submit(self, task: Task | None, expires: float) -> None:
+        """Submits `task` to the supervisor, or a new session if it is None."""
+        self.end_session()
+        session = next(_numbers) if task is None else 0
+        self.request, self.session, self.expires = None, session, expires
+        self.request = self.supervisor.submit(self.index, task or StepSession(session, self.may_spin))
 
-    def _read_reply(
-        self, connection: _WorkerConnection, channel: ShmChannel, request: PendingRequest, deadline: float
-    ) -> int:
-        """The size of the answer, or `END` if the session will give none."""
+    def _read_reply(self, channel: ShmChannel, request: PendingRequest, deadline: float) -> int:
+        """The size of the reply, or `END` if the session will send none. Replies to abandoned tasks are skipped."""
         while True:
-            was_done = request.done  # Read first: all that the worker wrote before then is in the pipe.
+            was_done = request.done  # This is read first, so that all that the worker wrote before is in the pipe.
             wait = 0.0 if was_done else _POLL_MILLISECONDS
             if deadline != math.inf:
                 wait = min(wait, max(0.0, 1000 * (deadline - monotonic())))
-            if connection.wait(wait):
+            if self.wait(wait):
                 number, size = REPLY.unpack(channel.incoming.read(REPLY.size))
-                if number == (connection.session if size == END else connection.number):
+                if number == (self.session if size == END else self.number):
                     return int(size)
             elif was_done:
                 return END
             elif monotonic() >= deadline:
                 raise ReplyTimeout
             else:
-                self._supervisor.tick()
+                self.supervisor.tick()
+
+
+def _is_done(supervisor: Supervisor, request: PendingRequest, deadline: float) -> bool:
+    return bool(supervisor.wait([request], None if deadline == math.inf else deadline - monotonic()))

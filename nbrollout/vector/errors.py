@@ -1,4 +1,4 @@
-"""Makes an env's exception catchable by its own type, as it is from Gymnasium's vector envs, and as a `WorkerError`."""
+"""Lets the notebook catch an env's exception by its own type, as with Gymnasium, and also as a `WorkerError`."""
 
 import functools
 from typing import Any
@@ -7,6 +7,7 @@ from nbrollout.errors import WorkerError
 
 
 def with_original_type(error: WorkerError) -> WorkerError:
+    """A copy of `error` that is also an instance of its cause's class, where that is possible."""
     cause = error.__cause__
     if type(error) is not WorkerError or not isinstance(cause, Exception):
         return error

@@ -1,4 +1,4 @@
-"""A drop-in for Gymnasium's `AsyncVectorEnv`."""
+"""`ParallelVectorEnv`: a drop-in for Gymnasium's `AsyncVectorEnv`, on the notebook's side."""
 
 import copy as copying
 import multiprocessing
@@ -30,13 +30,40 @@ _Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class ParallelVectorEnv(VectorEnvBase, VectorEnv):
-    """Takes `AsyncVectorEnv`'s arguments and gives `SyncVectorEnv`'s values, with several envs to a worker.
+    """A vector env with `AsyncVectorEnv`'s arguments and `SyncVectorEnv`'s values, and several envs per worker.
 
-        envs = nbr.ParallelVectorEnv([lambda: gym.make("CartPole-v1")] * 8)
-        observations, infos = envs.reset(seed=0)
+    If a worker is lost, it is replaced, and its envs come back `truncated` with `infos["worker_lost"]` set.
 
-    Every `context` is served by workers that are never forked from the caller. `timeout` is how long one call of an
-    env may take. If a worker is lost, its envs come back `truncated`, with `infos["worker_lost"]` set.
+    >>> import gymnasium as gym
+    >>> with nbr.ParallelVectorEnv([lambda: gym.make("CartPole-v1")] * 4) as envs:
+    ...     observations, infos = envs.reset(seed=0)
+    ...     observations, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
+    >>> observations.shape
+    (4, 4)
+
+    Args:
+        env_fns: One function for each env, which makes that env.
+        shared_memory: Whether steps go through shared memory where possible. It is safe with any space, and faster.
+        copy: Whether `reset` and `step` return copies of the observations. If not, the next call overwrites them.
+        context: "fork", "forkserver", "spawn" or None. It has no effect: workers are never forked from your process.
+        daemon: It has no effect: an env may start processes, and those end with your process.
+        worker: It must be None. Put the logic of a custom worker in a wrapper.
+        observation_mode: "same" if all observation spaces are equal, "different" if they only share a shape and
+            dtype, or a pair of the batch's space and one env's.
+        autoreset_mode: When an env whose episode has ended is reset, as a `gymnasium.vector.AutoresetMode`.
+        max_concurrency: An upper limit on the number of workers.
+        num_workers: How many workers share the envs. The default is the number of CPUs that you were granted, up
+            to 8. For envs that mostly wait and don't compute, pass the number of envs.
+        backend: Where workers run, as for `RolloutPool`.
+        timeout: Seconds that one call of an env may take before it counts as hung. None means no limit.
+        memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
+        gpu: Whether workers may see the GPU, which is otherwise hidden from them.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+        RuntimeError: The envs' spaces don't match.
+        TransferError: One of `env_fns` can't be sent to a worker.
+        WorkerError: Your code raised as an env was made.
     """
 
     _state = AsyncState.DEFAULT
@@ -86,6 +113,7 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
@@ -100,51 +128,175 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         return self._stepper.observations()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """`seed` is one number, counted up from, or one per env. `options["reset_mask"]` picks the envs to reset."""
+        """Resets the envs.
+
+        Args:
+            seed: One number, from which the envs' seeds count up, or a list with a seed or None for each env.
+            options: Passed to each env's `reset`. Its "reset_mask", a bool array, picks the envs to reset.
+
+        Returns:
+            The batch of observations, and the batched infos.
+
+        Raises:
+            TypeError, ValueError: The seeds or the mask are wrong.
+            AlreadyPendingCallError: An earlier `_async` call has not been waited for.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         self._refuse_if_pending("reset_async")
         observations, packed = self._core.call("reset", self._stepper.reset, self._reset_keywords(seed, options))
         return observations, vector_infos.batch(packed, self.num_envs)
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        """Starts a reset and returns at once. `reset_wait` gives its results.
+
+        Args:
+            seed: One number, from which the envs' seeds count up, or a list with a seed or None for each env.
+            options: Passed to each env's `reset`. Its "reset_mask", a bool array, picks the envs to reset.
+
+        Raises:
+            AlreadyPendingCallError: An earlier `_async` call has not been waited for.
+        """
         self._refuse_if_pending("reset_async")
         self._core.call("reset", self._stepper.begin_reset, self._reset_keywords(seed, options))
         self._state = AsyncState.WAITING_RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Waits for the reset that `reset_async` started.
+
+        Args:
+            timeout: The most seconds to wait. None means no limit.
+
+        Returns:
+            The batch of observations, and the batched infos.
+
+        Raises:
+            NoAsyncCallError: `reset_async` was not called first.
+            multiprocessing.TimeoutError: The time ran out. The late results will be dropped.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         observations, packed = self._wait(AsyncState.WAITING_RESET, self._stepper.finish_reset, timeout)
         return observations, vector_infos.batch(packed, self.num_envs)
 
     def step(self, actions: Any) -> _Step:
+        """Takes a step in every env, and resets those that `autoreset_mode` says are due.
+
+        Args:
+            actions: A batch with an action for each env, as in `action_space`.
+
+        Returns:
+            The batched observations, rewards, terminations, truncations and infos.
+
+        Raises:
+            ValueError: There is not one action for each env.
+            AlreadyPendingCallError: An earlier `_async` call has not been waited for.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         self._refuse_if_pending("step_async")
         return self._batched(*self._core.call("step", self._stepper.step, actions, self._split))
 
     def step_async(self, actions: Any) -> None:
+        """Starts a step and returns at once. `step_wait` gives its results.
+
+        Args:
+            actions: A batch with an action for each env, as in `action_space`.
+
+        Raises:
+            AlreadyPendingCallError: An earlier `_async` call has not been waited for.
+        """
         self._refuse_if_pending("step_async")
         self._core.call("step", self._stepper.begin_step, actions, self._split)
         self._state = AsyncState.WAITING_STEP
 
     def step_wait(self, timeout: float | None = None) -> _Step:
+        """Waits for the step that `step_async` started.
+
+        Args:
+            timeout: The most seconds to wait. None means no limit.
+
+        Returns:
+            The batched observations, rewards, terminations, truncations and infos.
+
+        Raises:
+            NoAsyncCallError: `step_async` was not called first.
+            multiprocessing.TimeoutError: The time ran out. The late results will be dropped.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         return self._batched(*self._wait(AsyncState.WAITING_STEP, self._stepper.finish_step, timeout))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute, or what it returns if it is callable."""
+        """Calls a method of each env. What it changes is gone if that env's worker is lost.
+
+        Args:
+            name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
+            *args, **kwargs: Its arguments. Each env gets a copy of its own.
+
+        Returns:
+            A tuple with each env's result.
+
+        Raises:
+            ValueError: The method is `reset`, `step` or `close`.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         self._refuse_if_pending("call_async")
         return tuple(self._access(AttrOperation.CALL_OR_GET, name, self._call_arguments(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Starts a `call` and returns at once. `call_wait` gives its results.
+
+        Args:
+            name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
+            *args, **kwargs: Its arguments. Each env gets a copy of its own.
+
+        Raises:
+            ValueError: The method is `reset`, `step` or `close`.
+            AlreadyPendingCallError: An earlier `_async` call has not been waited for.
+        """
         self._refuse_if_pending("call_async")
         each = self._call_arguments(name, args, kwargs)
         self._core.call(name, self._core.begin_access, AttrOperation.CALL_OR_GET, name, each)
         self._state = AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Waits for the call that `call_async` started.
+
+        Args:
+            timeout: The most seconds to wait. None means no limit.
+
+        Returns:
+            A tuple with each env's result.
+
+        Raises:
+            NoAsyncCallError: `call_async` was not called first.
+            multiprocessing.TimeoutError: The time ran out. The late results will be dropped.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         return tuple(self._wait(AsyncState.WAITING_CALL, self._core.finish_access, timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Reads an attribute of each env. As in Gymnasium, a method is called and not returned.
+
+        Args:
+            name: The attribute, which is looked for through the env's wrappers.
+
+        Returns:
+            A tuple with a copy of each env's value.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+        """
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple holds one value per env; anything else is given to all. It outlasts the loss of a worker."""
+        """Sets an attribute of each env. If a worker is lost, its new envs get the values too.
+
+        Args:
+            name: The attribute, which is set with `set_wrapper_attr`.
+            values: A list or tuple holds one value per env, and anything else goes to all.
+
+        Raises:
+            ValueError: A list or tuple doesn't have `num_envs` values.
+            WorkerError: An env raised. The error is also an instance of the original exception's class.
+        """
         self._refuse_if_pending("set_attr")
         if isinstance(values, list | tuple):
             each = [freeze(((v,), {}), f"values[{n}]") for n, v in enumerate(one_per_env(values, self.num_envs))]
@@ -153,10 +305,21 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         self._access(AttrOperation.SET_THROUGH, name, list(enumerate(each)))
 
     def render(self) -> tuple[Any, ...]:
+        """Renders each env.
+
+        Returns:
+            A tuple with what each env's `render` returned.
+        """
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Waits up to `timeout` for a pending call and then for the envs to close; with `terminate`, for neither."""
+        """Closes the envs and ends the workers. Call `close`, which passes its arguments on to this.
+
+        Args:
+            timeout: Seconds to wait for a pending call, and then again for the envs to close. With None, a pending
+                call may run to its end, and the envs get a minute.
+            terminate: Whether to end the workers at once, without waiting for either.
+        """
         if "_core" not in vars(self):
             return
         state, self._state = self._state, AsyncState.DEFAULT
@@ -221,9 +384,27 @@ def make_vec(
     num_workers: int | None = None,
     **kwargs: Any,
 ) -> ParallelVectorEnv:
-    """`gym.make_vec`, giving a `ParallelVectorEnv`. `vector_kwargs` are that class's, and `kwargs` are the env's.
+    """Makes a `ParallelVectorEnv` from an id, with the arguments of `gym.make_vec`.
 
-    envs = nbr.make_vec("CartPole-v1", 8)
+    >>> with nbr.make_vec("CartPole-v1", 4) as envs:
+    ...     envs.reset(seed=0)[0].shape
+    (4, 4)
+
+    Args:
+        id: An id such as "CartPole-v1", or an `EnvSpec`.
+        num_envs: How many envs to make.
+        vectorization_mode: None, "async" or "sync", which all give the same here.
+        vector_kwargs: Further arguments for `ParallelVectorEnv`.
+        wrappers: Functions or wrapper classes that are applied to each env, in order.
+        num_workers: How many workers share the envs, as for `ParallelVectorEnv`.
+        **kwargs: Arguments for `gym.make`, and so for each env's constructor.
+
+    Returns:
+        A `ParallelVectorEnv`, whose `spec` records these arguments.
+
+    Raises:
+        TypeError: `id` is neither an id nor a spec.
+        ValueError: No env has this id, or `vectorization_mode` is "vector_entry_point".
     """
     if not isinstance(id, str | EnvSpec):
         raise TypeError(f"id must be an env's id or spec, not {id!r:.80}. Pass functions to ParallelVectorEnv.")

@@ -1,4 +1,4 @@
-"""Lets a light module of a package be imported without the heavy ones that the package's `__init__` imports."""
+"""Lets a worker import a light module of a package without the heavy ones that the package's `__init__` imports."""
 
 import importlib.util
 import sys

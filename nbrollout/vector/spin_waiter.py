@@ -1,4 +1,4 @@
-"""Waits for a token, and stays awake for it where that is quicker and costs nobody their CPU."""
+"""Waits on a channel's pipe, in the notebook or in a worker, and spins first where that is quicker."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -11,9 +11,10 @@ _MOST_SKIPS = 512
 
 
 class SpinWaiter:
-    """Waking a sleeping CPU can take longer than an env's step, so where tokens follow each other closely this watches
-    for the next: for a little longer than its owner has just worked. It offers its CPU to others all the while, and
-    each time that watching was in vain, it goes without for four times as long.
+    """Polls for a short while before it sleeps, because waking a CPU can take longer than an env's step.
+
+    It spins for a little longer than its owner has just worked, and yields the CPU to others all the while. Each time
+    that spinning was in vain, it goes without for four times as long as the time before.
     """
 
     def __init__(self, is_ready: Callable[[float], Any], may_spin: bool) -> None:

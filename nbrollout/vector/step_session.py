@@ -1,4 +1,4 @@
-"""The worker's side of the fast route: one task that takes order after order, for as long as they keep coming."""
+"""A worker's end of the shared memory channel: one task that serves requests for as long as they keep coming."""
 
 from dataclasses import dataclass
 from time import perf_counter
@@ -11,11 +11,12 @@ from nbrollout.vector.spin_waiter import SpinWaiter
 from nbrollout.vector.worker import VectorWorker
 
 IDLE_MILLISECONDS = 50
-"""Well under the least `timeout`, so that waiting is never taken for hanging. Starting again costs about 1% of it."""
+"""A session ends after this long without a request, so that waiting is never mistaken for hanging.
+Starting a new one costs about 1% of this time."""
 
 
 class SharedStep(NamedTuple):
-    """A step whose actions are on the board. It fits in the token, so nothing is pickled."""
+    """A step whose actions are in shared memory. It fits in a `REQUEST`, so nothing is pickled."""
 
     number: int
     delivered: int
@@ -36,10 +37,13 @@ class OversizedReply:
 
 @dataclass(frozen=True)
 class StepSession(EnvTask):
-    """To the supervisor this is a request like any other, so timeouts, output, errors and restarts work as usual."""
+    """Runs the tasks that come through the channel, until it is told to end or none has come for a while.
+
+    To the supervisor this is one request like any other, so timeouts, output, errors and restarts work as usual.
+    """
 
     first: int
-    """Orders with lower numbers were given up on, and may still be in the pipe."""
+    """Requests with lower numbers were abandoned, and may still be in the pipe."""
     may_spin: bool
 
     def run_on(self, worker: VectorWorker) -> OversizedReply | None:

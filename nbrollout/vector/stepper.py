@@ -30,13 +30,16 @@ _NO_KEYWORDS = freeze({}, "")
 
 
 class StepBatch(NamedTuple):
+    """The results of one step of all envs, before they are put in Gymnasium's or Stable-Baselines3's form."""
+
     observations: Any
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     infos: PackedInfos
-    """For an env in `finals`, the reset's."""
+    """For an env in `finals`, this is the info of the reset that followed the step."""
     finals: dict[int, tuple[Any, dict[Any, Any]]]
+    """The last observation and info of each env that was reset within the step."""
 
 
 class VectorStepper:
@@ -66,14 +69,14 @@ class VectorStepper:
     def attach(
         self, observation_space: gym.Space, action_space: gym.Space, mode: AutoresetMode, shared: bool, copies: bool
     ) -> None:
+        """Makes the buffers, in shared memory if possible. `copies` is whether the caller gets copies of them."""
         self._space, self._mode, self._copies = observation_space, mode, copies
         spec = BufferSpec(observation_space, action_space, self._count, slots=2 if copies else 1)
         self._buffers = SharedBuffers(spec)
         if shared and self._supervisor.backend in ("spawn", "forkserver"):
             self._channels += make_channels(self._buffers.nbytes, len(self._workers))
-        trials = {
-            worker: tasks.AttachBuffers(spec, mode, channel.address) for worker, channel in enumerate(self._channels)
-        }
+        # Either all workers use shared memory or none does, so first they all try to open it.
+        trials = {n: tasks.AttachBuffers(spec, mode, channel.address) for n, channel in enumerate(self._channels)}
         if trials and not all(self._client.run(trials)):
             close_all(self._channels)
         addresses: list[Any] = [channel.address for channel in self._channels] or [None] * len(self._workers)
@@ -81,11 +84,12 @@ class VectorStepper:
         self._client.run(dict.fromkeys(self._workers, EnvTask()))
         if self._channels:
             self._buffers = SharedBuffers(spec, self._channels[0].memory)
-            # Under a quota, watching would use up time that the envs need, whichever CPU it is on.
+            # Under a CPU quota, spinning would use up time that the envs need, whichever CPU it is on.
             cpus = resources.cpus()
             self._client.connect(self._channels, cpus=cpus if cpus == len(os.sched_getaffinity(0)) else 0)  # type: ignore[attr-defined]
 
     def begin_reset(self, keywords: Mapping[int, Mapping[str, Any]]) -> None:
+        """`keywords` has the arguments of `reset` for each env that is to be reset, by index."""
         frozen = {index: freeze(each, "options") for index, each in keywords.items()}
         self._next_slot = (self._slot + 1) % len(self._buffers.slots)
         self._send_reset(frozen)
@@ -97,25 +101,20 @@ class VectorStepper:
         return self.observations(), packed
 
     def begin_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
-        """`split` gives one action per env."""
+        """`split` makes one action per env of `actions`. It is used only if they can't go through shared memory."""
         if type(actions) is not np.ndarray and hasattr(actions, "__array__"):
-            actions = np.asarray(actions)  # Rows of a tensor would make every worker import its library.
+            actions = np.asarray(actions)  # Rows of a tensor would make every worker import that tensor's library.
         client, buffers = self._client, self._buffers
         client.drain()
         self._number += 1
         self._next_slot = slot = (self._slot + 1) % len(buffers.slots)
-        if (
-            self._channels
-            and buffers.actions
-            and type(actions) is np.ndarray
-            and actions.shape == buffers.actions[0].shape
-        ):
-            action_type = _ACTION_TYPE_NUMBERS.get(actions.dtype)
-            if action_type is not None:
-                buffers.actions[action_type][...] = actions
-                client.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, slot, action_type)))
-                return
-        each = copy.deepcopy(list(split(actions)))  # They may leave after the caller has moved on.
+        views = buffers.actions if self._channels else None
+        is_shareable = views and type(actions) is np.ndarray and actions.shape == views[0].shape
+        if is_shareable and (action_type := _ACTION_TYPE_NUMBERS.get(actions.dtype)) is not None:
+            buffers.actions[action_type][...] = actions
+            client.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, slot, action_type)))
+            return
+        each = copy.deepcopy(list(split(actions)))  # They may be sent after the caller has changed them.
         if len(each) != self._count:
             raise ValueError(f"step() needs one action for each of {self._count} envs, and got {len(each)}.")
         step = partial(tasks.Step, self._number, self._delivered, slot)
@@ -129,7 +128,7 @@ class VectorStepper:
         if lost:
             rewards[list(lost)], flags[:, list(lost)] = 0.0, False
         ended = None
-        if 1 in flags.tobytes():
+        if 1 in flags.tobytes():  # This is much quicker than `flags.any()`.
             ended = terminated | truncated
             self._supervisor.monitor.add_returns(buffers.returns[ended].tolist())
         if lost:
@@ -162,6 +161,7 @@ class VectorStepper:
         return self._merge(self._client.receive(seconds))[0]
 
     def _merge(self, results: list[StepResult | None]) -> tuple[PackedInfos, dict[int, Any], dict[int, LostStep]]:
+        """Copies what came in messages into the buffers, and returns all workers' infos, finals and lost steps."""
         finals, lost = {}, {}
         for result in results:
             if result is not None:
@@ -173,18 +173,19 @@ class VectorStepper:
         return infos.join([result and result.infos for result in results], self._sizes), finals, lost
 
     def _keep_observations(self, indices: list[int]) -> None:
+        """Copies these envs' observations into the next slot, since their workers wrote none there."""
         for old, new in zip(self._buffers.slots[self._slot], self._buffers.slots[self._next_slot]):
             new[indices] = old[indices]
 
     def _truncate_lost(
         self, lost: dict[int, LostStep], truncated: np.ndarray, finals: Any, packed: PackedInfos
     ) -> PackedInfos:
-        """Ends each broken episode on the last observation that the caller saw, and resets where the mode would."""
+        """Truncates each lost episode at the last observation that the caller saw, and applies the autoreset mode."""
         buffers, rows, resets = self._buffers, infos.unpack(packed, self._count), {}
         self._keep_observations(list(lost))
         for index, reason in lost.items():
             if self._mode is AutoresetMode.NEXT_STEP and self._ended is not None and self._ended[index]:
-                resets[index] = _NO_KEYWORDS  # Its episode had ended anyway.
+                resets[index] = _NO_KEYWORDS  # Its episode had ended, so it is due for a reset anyway.
                 continue
             truncated[index] = True
             if self._mode is AutoresetMode.SAME_STEP:

@@ -1,4 +1,4 @@
-"""What a worker keeps between calls: its envs, where their episodes stand, and the loop that steps them."""
+"""What a vector env's worker keeps between calls: its envs, the state of their episodes, and the step loop."""
 
 import copy
 import math
@@ -27,16 +27,16 @@ class LostStep(Enum):
 
 
 class StepResult(NamedTuple):
-    """All that a step or reset gave and shared memory doesn't hold. Where that is nothing, None is sent."""
+    """The results of a step or reset that shared memory doesn't hold. If there are none, None is sent instead."""
 
     infos: infos.PackedInfos
     finals: dict[int, tuple[Any, dict[Any, Any]]]
     """The last observation and info of each env that was reset within the step."""
     lost: dict[int, LostStep]
-    """These envs were left alone."""
+    """The envs that were not stepped, with the reason."""
     written: Sequence[int]
     arrays: list[np.ndarray | bytes]
-    """The `written` rows of the board's unshared arrays."""
+    """The `written` rows of each of `SharedBuffers.unshared`."""
 
 
 class VectorWorker(EnvGroup):
@@ -70,15 +70,15 @@ class VectorWorker(EnvGroup):
         self._indices = indices = list(self.entries)
         self._envs = [entry.env for entry in self.entries.values()]
         self._actions = [each[indices[0] : indices[-1] + 1] for each in buffers.actions]
-        # Setting one element of a memoryview takes half the time.
+        # Setting one element of a memoryview takes half as long as with an array.
         self._outcomes = buffers.rewards.data, buffers.terminated.data, buffers.truncated.data
         leaf = buffers.flat_space.leaves[0] if buffers.flat_space.is_single and not buffers.is_ragged else None
-        self._plain_form = leaf and (leaf.shape, leaf.dtype)
+        self._shape_and_dtype = leaf and (leaf.shape, leaf.dtype)
         for index in indices:
-            self._begin(index)
+            self._start_episode(index)
 
     def replace_lost_worker(self) -> None:
-        """Stands in for a worker that was lost in the middle of its episodes."""
+        """Resets the new envs, and arranges for the next step to report the old ones' episodes as lost."""
         with self.stats.slow_section():
             self.each("in reset()", api_checks.reset)
         self._unconfirmed = dict.fromkeys(self.entries, (math.inf, LostStep.WORKER_LOST))
@@ -95,7 +95,7 @@ class VectorWorker(EnvGroup):
                         self.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS))
                         entry.rngs.reseed(seeding.sequence(seed, SeedUse.ENV_GENERATORS))
                     observation, info = api_checks.reset(entry.env, **keywords)
-                    self._begin(index)
+                    self._start_episode(index)
                     self._unconfirmed.pop(index, None)
                     self._write(observation, index, slot)
                     step_infos[index] = dict(info)
@@ -127,7 +127,7 @@ class VectorWorker(EnvGroup):
             is_resetting = index in ended and self._resets_next
             try:
                 if is_resetting:
-                    observation, info = self._begin_next(index, env, number)
+                    observation, info = self._autoreset(index, env, number)
                     rewards[index], terminations[index], truncations[index] = 0.0, False, False  # type: ignore[call-overload]
                 else:
                     observation, reward, terminated, truncated, info = env.step(action)
@@ -135,11 +135,11 @@ class VectorWorker(EnvGroup):
                     terminations[index], truncations[index] = terminated, truncated
                     returns[index] += reward
                     if terminated or truncated:
-                        self._end(index, number)
+                        self._end_episode(index, number)
                         if self._resets_at_once:
                             finals[index] = _snapshot(observation), _snapshot(dict(info or {}))
                             is_resetting = True
-                            observation, info = self._begin_next(index, env, number)
+                            observation, info = self._autoreset(index, env, number)
                 write(observation, index, slot)
                 step_infos.append(dict(info) if info else {})
                 lengths[index] += not is_resetting
@@ -156,30 +156,31 @@ class VectorWorker(EnvGroup):
         return self._result(step_infos, finals, lost, written, slot)
 
     def _lost_steps(self, number: int, delivered: int) -> dict[int, LostStep]:
+        """The envs to report as lost in step `number`. They stay lost until the caller has received such a report."""
         lost = {index: reason for index, (step, reason) in self._unconfirmed.items() if step > delivered}
         self._unconfirmed = {index: (number, reason) for index, reason in lost.items()}
         self._ended.update(lost)
         return lost
 
-    def _begin(self, index: int) -> None:
+    def _start_episode(self, index: int) -> None:
         self._ended.discard(index)
         self._lengths[index], self._returns[index] = 0, 0.0
 
-    def _end(self, index: int, number: int) -> None:
+    def _end_episode(self, index: int, number: int) -> None:
         self._ended.add(index)
         self._unconfirmed[index] = number, LostStep.STEP_LOST
         self._buffers.returns[index] = self._returns[index]
 
-    def _begin_next(self, index: int, env: Any, number: int) -> tuple[Any, Any]:
+    def _autoreset(self, index: int, env: Any, number: int) -> tuple[Any, Any]:
         self._unconfirmed[index] = number, LostStep.STEP_LOST
         self.stats.heartbeat += 1
         result = api_checks.reset(env)
-        self._begin(index)
+        self._start_episode(index)
         return result
 
     def _write(self, observation: Any, index: int, slot: int) -> None:
         arrays = self._buffers.slots[slot]
-        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_form:
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._shape_and_dtype:
             arrays[0][index] = observation
         else:
             for array, part in zip(arrays, self._buffers.flat_space.fit(observation, "the observation")):
@@ -195,7 +196,7 @@ class VectorWorker(EnvGroup):
 
 
 def _snapshot(value: Any) -> Any:
-    """The reset that follows may write into the arrays and dicts that the last step returned."""
+    """Copies a value, because the reset that follows may write into the arrays and dicts that a step returned."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     try:

@@ -183,7 +183,7 @@ def test_a_step_that_was_given_up_on_does_not_block_the_next_call_for_good():
 
 @pytest.mark.slow
 def test_a_request_that_crosses_with_the_end_of_a_session_runs_once(monkeypatch):
-    crossings, read_reply = [], client.StepClient._read_reply
+    crossings, read_reply = [], client._WorkerConnection._read_reply
 
     def counting(*arguments):
         size = read_reply(*arguments)
@@ -197,7 +197,7 @@ def test_a_request_that_crosses_with_the_end_of_a_session_runs_once(monkeypatch)
     def check_step(number):
         assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
 
-    monkeypatch.setattr(client.StepClient, "_read_reply", counting)
+    monkeypatch.setattr(client._WorkerConnection, "_read_reply", counting)
     with started(Endless) as envs:
         for number, offset in enumerate(np.linspace(-0.001, 0.002, 60), 1):
             time.sleep(step_session.IDLE_MILLISECONDS / 1000 + offset)
