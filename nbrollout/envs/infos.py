@@ -1,33 +1,44 @@
 """Packs envs' info dicts in a worker, and unpacks them in the notebook.
 
 Most simulators return the same few numbers in every info. Pickling NumPy scalars one by one would cost more than a
-MuJoCo step, so infos that have the same keys travel as a table, in which a column of numbers is one string of bytes.
+MuJoCo step, so infos that have the same keys travel as a table, in which all the numbers are one string of bytes.
 """
 
 import copy
 import functools
-import operator
+import struct
 from collections.abc import Mapping, Sequence
+from itertools import chain, compress, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_PYTHON_SCALARS = (bool, int, float)
-SCALAR_TYPES: tuple[type, ...] = (
-    *(*_PYTHON_SCALARS, np.bool_, np.float16, np.float32, np.float64),
+_SCALAR_TYPES: tuple[type, ...] = (
+    *(bool, int, float, np.bool_, np.float16, np.float32, np.float64),
     *(np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
 )
-_TYPE_IDS = {cls: number for number, cls in enumerate(SCALAR_TYPES)}
-_IMMUTABLE = frozenset([*SCALAR_TYPES, str, bytes, type(None)])
+_STRUCT_CODES = "?qd?efdbhiqBHIQ"
+_TYPE_IDS = {cls: number for number, cls in enumerate(_SCALAR_TYPES)}
+_IMMUTABLE = frozenset([*_SCALAR_TYPES, str, bytes, type(None)])
 
 
 class InfoTable(NamedTuple):
-    """Infos that all have the same keys, with a column for each key."""
+    """Infos that all have the same keys. Their values are stored info by info, in `numbers` or in `objects`."""
 
     keys: tuple[Any, ...]
     type_ids: tuple[int | None, ...]
-    """For a column of bytes, the index of its values' type in `SCALAR_TYPES`. For a tuple of objects, None."""
-    columns: Sequence[Any]
+    """For a key whose values are all numbers of one type, that type's index in `_SCALAR_TYPES`. Otherwise None."""
+    numbers: bytes
+    objects: list[Any]
+
+    def columns(self) -> list[tuple[Any, type | None, Any]]:
+        """Each key with its type of number and an array of its values, or with None and a list of them."""
+        record, types, lookups = _layout(self.type_ids)
+        table, width = np.frombuffer(self.numbers, record) if self.numbers else None, self.type_ids.count(None)
+        return [
+            (key, cls, table[lookup] if cls else self.objects[lookup::width])  # type: ignore[index]
+            for key, cls, lookup in zip(self.keys, types, lookups)
+        ]
 
 
 PackedInfos = InfoTable | list[dict[Any, Any]] | None
@@ -47,23 +58,26 @@ def copied(info: Mapping[str, Any]) -> dict[str, Any]:
 def pack(infos: list[dict[Any, Any]]) -> PackedInfos:
     if not any(infos):
         return None
-    return tabulate(infos) if len(set(map(tuple, infos))) == 1 else infos
+    has_same_keys = [*chain(*infos)] == [*infos[0]] * len(infos)
+    return tabulate(infos) if has_same_keys and "final_obs" not in infos[0] else infos
 
 
 def tabulate(infos: Sequence[dict[Any, Any]]) -> InfoTable:
     """Packs infos that are known to have the same keys, in the same order."""
-    type_ids, columns = zip(*map(_packed_column, zip(*map(dict.values, infos))))
-    return InfoTable(tuple(infos[0]), type_ids, columns)
-
-
-def _packed_column(values: tuple[Any, ...]) -> tuple[int | None, Any]:
-    cls = type(values[0])
-    if cls not in _TYPE_IDS or len(set(map(type, values))) > 1:
-        return None, values
+    keys, values = tuple(infos[0]), [*chain(*map(dict.values, infos))]
+    all_types, width = tuple(map(type, values)), len(keys)
+    types = all_types[:width]
+    if types * len(infos) != all_types:
+        types = tuple(cls if len(set(all_types[at::width])) == 1 else object for at, cls in enumerate(types))
+    type_ids, codes = _type_ids_and_codes(types)
+    numbers, objects = values, []
+    if len(codes) < width:
+        numbers = [*compress(values, cycle([each is not None for each in type_ids]))]
+        objects = [*compress(values, cycle([each is None for each in type_ids]))]
     try:
-        return _TYPE_IDS[cls], np.array(values, cls).tobytes()
-    except OverflowError:  # A Python int may need more than 64 bits.
-        return None, values
+        return InfoTable(keys, type_ids, struct.pack("=" + codes * len(infos), *numbers), objects)
+    except struct.error:  # A Python int may need more than 64 bits.
+        return InfoTable(keys, (None,) * width, b"", values)
 
 
 def join(parts: Sequence[PackedInfos], counts: Sequence[int]) -> PackedInfos:
@@ -72,8 +86,8 @@ def join(parts: Sequence[PackedInfos], counts: Sequence[int]) -> PackedInfos:
     if len(parts) == 1 or not any(parts):
         return first
     if isinstance(first, InfoTable) and all(isinstance(part, InfoTable) and part[:2] == first[:2] for part in parts):
-        columns = zip(*[part.columns for part in parts])  # type: ignore[union-attr]
-        return InfoTable(first.keys, first.type_ids, [functools.reduce(operator.add, each) for each in columns])
+        _, _, numbers, objects = zip(*parts)
+        return InfoTable(first.keys, first.type_ids, b"".join(numbers), [*chain(*objects)])
     return [info for part, count in zip(parts, counts) for info in unpack(part, count)]
 
 
@@ -81,11 +95,19 @@ def unpack(infos: PackedInfos, count: int) -> list[dict[Any, Any]]:
     """The `count` dicts that were packed, with each value in its original type."""
     if not isinstance(infos, InfoTable):
         return infos or [{} for _ in range(count)]
-    return [dict(zip(infos.keys, row)) for row in zip(*map(column_values, infos.type_ids, infos.columns))]
+    columns = [values.tolist() if cls in (bool, int, float) else values for _, cls, values in infos.columns()]
+    return [dict(zip(infos.keys, row)) for row in zip(*columns)]
 
 
-def column_values(type_id: int | None, column: Any) -> Any:
-    if type_id is None:
-        return column
-    array: np.ndarray = np.frombuffer(column, SCALAR_TYPES[type_id])
-    return array.tolist() if type_id < len(_PYTHON_SCALARS) else array
+@functools.lru_cache(64)
+def _type_ids_and_codes(types: tuple[type, ...]) -> tuple[tuple[int | None, ...], str]:
+    type_ids = tuple(map(_TYPE_IDS.get, types))
+    return type_ids, "".join(_STRUCT_CODES[each] for each in type_ids if each is not None)
+
+
+@functools.lru_cache(64)
+def _layout(type_ids: tuple[int | None, ...]) -> tuple[np.dtype, list[type | None], list[Any]]:
+    """The dtype of one info's numbers, each key's type, and its field in that dtype or its index among the objects."""
+    types = [None if each is None else _SCALAR_TYPES[each] for each in type_ids]
+    lookups = [f"f{at}" if cls else types[:at].count(None) for at, cls in enumerate(types)]
+    return np.dtype([(lookup, cls) for lookup, cls in zip(lookups, types) if cls]), types, lookups

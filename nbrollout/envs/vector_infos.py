@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.envs.infos import SCALAR_TYPES, InfoTable, PackedInfos, column_values
+from nbrollout.envs.infos import InfoTable, PackedInfos
 
 
 def batch(infos: PackedInfos, count: int) -> dict[Any, Any]:
@@ -13,12 +13,10 @@ def batch(infos: PackedInfos, count: int) -> dict[Any, Any]:
     if not isinstance(infos, InfoTable):
         return _batch(dict(enumerate(infos)), count) if infos else {}
     batched, everyone = {}, np.ones(count, bool)
-    for key, type_id, column in zip(*infos):
+    for key, cls, values in infos.columns():
         # Gymnasium keeps NumPy's bools as objects, and we do the same.
-        if type_id is None or SCALAR_TYPES[type_id] is np.bool_ or key == "final_obs":
-            batched[key] = _column(key, dict(enumerate(column_values(type_id, column))), count)
-        else:
-            batched[key] = np.frombuffer(bytearray(column), SCALAR_TYPES[type_id])
+        is_ready = cls is not None and cls is not np.bool_
+        batched[key] = values.copy() if is_ready else _column(key, dict(enumerate(values)), count)
         batched[f"_{key}"] = everyone.copy()
     return batched
 

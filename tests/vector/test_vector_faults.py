@@ -381,3 +381,18 @@ def test_a_script_needs_no_guard_and_its_workers_die_with_it(tmp_path):
             script.kill()
     assert (first, second, len(pids)) == (4, 4, 2)
     wait_until(lambda: all(map(is_gone, pids)))
+
+
+@pytest.mark.slow
+def test_each_worker_seeds_tensorflow_for_itself():
+    tf = pytest.importorskip("tensorflow")
+
+    class Noisy(Counter):
+        def draw(self):
+            from tensorflow.python.framework import random_seed
+
+            return random_seed.get_seed(None)[0], float(tf.random.uniform(()))
+
+    with nbr.ParallelVectorEnv([Noisy] * 2, num_workers=2) as envs:
+        seeds, numbers = zip(*envs.call("draw"))
+    assert None not in seeds and len(set(seeds)) == len(set(numbers)) == 2

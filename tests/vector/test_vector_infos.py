@@ -49,3 +49,14 @@ def test_a_table_gives_back_values_and_types(kind):
 
 def test_empty_infos_pack_to_nothing():
     assert through_workers([{}, {}, {}], 1) is None
+
+
+def test_a_table_keeps_numbers_apart_from_other_values():
+    rows = [
+        {"text": str(n), "a": np.float16(n), "mixed": n or 0.5, "flag": np.bool_(n), "array": np.full(2, n), "b": n}
+        for n in (0, 1, 0, 3)
+    ]
+    table = through_workers(rows, 2)
+    assert len(table.objects) == 3 * len(rows)
+    assert_same(infos.unpack(table, 4), rows)
+    assert_same(vector_infos.batch(table, 4), vector_infos.batch(rows, 4))
