@@ -1,10 +1,12 @@
-"""The forms that `env` takes: checked and packed in the notebook, built in a worker."""
+"""The forms that the `env` argument takes. They are checked and pickled in the notebook, and built in a worker."""
 
 import difflib
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -18,11 +20,19 @@ _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that
 
 
 class Batched:
-    """Gives each worker one natively batched simulator.
+    """Tells a pool to give each worker one natively batched simulator, such as a vector env or EnvPool.
 
-    `make(n)` returns a Gymnasium vector env of `n` envs. If it takes `seed`, it is given one.
+    >>> import gymnasium as gym
+    >>> with nbr.RolloutPool(nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n)), num_envs=4) as pool:
+    ...     pool.collect(10).rewards.shape
+    (10, 4)
 
-        nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n))
+    Args:
+        make: A function that takes `n` and returns a Gymnasium vector env of `n` envs. If it also takes `seed`, it is
+            given one, which is the only way to seed EnvPool.
+
+    Raises:
+        TypeError: `make` is not callable.
     """
 
     def __init__(self, make: Callable[..., Any]) -> None:
@@ -34,25 +44,61 @@ class Batched:
         return f"Batched({getattr(self.make, '__name__', self.make)})"
 
 
-def env_factories(env: Any, count: int) -> list[serialization.Payload]:
-    """One parcel per env. Envs that are made alike share one."""
-    if not isinstance(env, list | tuple):
-        return [_packed(env if isinstance(env, Batched) else _checked(env, "env"), "env")] * count
-    if len(env) != count:
-        raise ValueError(f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out.")
-    packed: dict[int, serialization.Payload] = {}
-    for index, each in enumerate(env):
-        if id(each) not in packed:
-            packed[id(each)] = _packed(_checked(each, f"env[{index}]"), f"env[{index}]")
-    return [packed[id(each)] for each in env]
+def split_evenly(count: int, parts: int) -> list[range]:
+    """Cuts `range(count)` into consecutive ranges whose lengths differ by at most one."""
+    each, extra = divmod(count, parts)
+    starts = [index * each + min(index, extra) for index in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def _packed(env: Any, name: str) -> serialization.Payload:
-    with InstanceAdvice([env]).advising(is_sending_envs=True):
-        return serialization.pack(env, name)
+@dataclass(frozen=True)
+class EnvSetup:
+    """All that one worker needs to build its envs."""
+
+    seed: int
+    indices: range
+    """The envs that this worker steps."""
+    factory_ids: Sequence[int]
+    """For every env, those of other workers included, the id of the factory that makes it."""
+    env_factories: Mapping[int, serialization.Payload]
+    """The factories of this worker's own envs, by id."""
+    is_batched: bool
+    imports: Mapping[str, frozenset[str]]
+    """Modules to get ready at the start. A pool's worker imports them; a vector env's passes them to `defer`."""
+
+
+class PackedEnvs:
+    """The `env` argument after it was checked and pickled. Envs that are made alike share one pickled factory."""
+
+    def __init__(self, env: Any, count: int) -> None:
+        is_list = isinstance(env, list | tuple)
+        if is_list and len(env) != count:
+            raise ValueError(
+                f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out."
+            )
+        sources, ids = env if is_list else [env] * count, dict[int, int]()
+        self.is_batched = isinstance(env, Batched)
+        self.factories: list[serialization.Payload] = []
+        for index, source in enumerate(sources):
+            if id(source) not in ids:
+                ids[id(source)], name = len(ids), f"env[{index}]" if is_list else "env"
+                with InstanceAdvice([source]).added_to_errors(is_sending_envs=True):
+                    self.factories.append(serialization.pack(env if self.is_batched else _checked(source, name), name))
+        self.factory_ids = tuple(ids[id(source)] for source in sources)
+        self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
+        self.count, self.title, self.advice = count, title(env), InstanceAdvice(sources)
+
+    def shares(self, workers: int) -> list[range]:
+        """The indices of each worker's envs."""
+        return split_evenly(self.count, workers)
+
+    def setup(self, indices: range, seed: int, imports: Mapping[str, frozenset[str]]) -> EnvSetup:
+        own = {self.factory_ids[index]: self.factories[self.factory_ids[index]] for index in indices}
+        return EnvSetup(seed, indices, self.factory_ids, own, self.is_batched, imports)
 
 
 def title(env: Any) -> str:
+    """A short name for the envs, for the dashboard."""
     if isinstance(env, list | tuple):
         titles = list(dict.fromkeys(map(title, env)))
         return ", ".join(titles[:2]) + (", …" if len(titles) > 2 else "")
@@ -65,6 +111,7 @@ def title(env: Any) -> str:
 
 
 def _checked(env: Any, name: str) -> Any:
+    """Refuses what can't be made into an env, and replaces an id by its spec, since a worker's registry may lack it."""
     if isinstance(env, str):
         return find_spec(env)
     if isinstance(env, gym.vector.VectorEnv | Batched):
@@ -77,7 +124,7 @@ def _checked(env: Any, name: str) -> Any:
 
 
 def find_spec(name: str) -> EnvSpec:
-    """The spec that `gym.make(name)` would use. Atari's ids need no import first."""
+    """The spec that `gym.make(name)` would use. For Atari's ids, it imports `ale_py` itself."""
     module, _, env_id = name.rpartition(":")
     if module:
         try:
@@ -101,11 +148,13 @@ def find_spec(name: str) -> EnvSpec:
 
 
 def _registered(env_id: str) -> EnvSpec | None:
+    """The spec with this id, or the latest version if the id names none."""
     versions = [spec for each, spec in gym.registry.items() if each.rpartition("-v")[0] == env_id]
     return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
 def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
+    """Whether `function` accepts this keyword argument. With `by_name`, `**kwargs` doesn't count."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -114,7 +163,7 @@ def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
 
 
 def build(source: Any, *, render: bool = False) -> Any:
-    """The env that an opened recipe stands for."""
+    """Makes an env from an unpickled spec, instance, class or function."""
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
     if isinstance(source, EnvSpec):
         return gym.make(source, **options)

@@ -1,23 +1,53 @@
-"""Steps' info dicts: copied as they come, sent as columns, and made into dicts again only if someone looks."""
+"""Packs envs' info dicts in a worker, and unpacks them in the notebook.
+
+Most simulators return the same few numbers in every info. Pickling NumPy scalars one by one would cost more than a
+MuJoCo step, so infos that have the same keys travel as a table, in which all the numbers are one string of bytes.
+"""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import functools
+import struct
+from collections.abc import Mapping, Sequence
+from itertools import chain, compress, cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_NUMPY_NUMBERS = frozenset(kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_))
-_UNCHANGING = _NUMPY_NUMBERS | {bool, int, float, str, bytes, type(None)}
+_SCALAR_TYPES: tuple[type, ...] = (
+    *(bool, int, float, np.bool_, np.float16, np.float32, np.float64),
+    *(np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
+)
+_STRUCT_CODES = "?qd?efdbhiqBHIQ"
+_TYPE_IDS = {cls: number for number, cls in enumerate(_SCALAR_TYPES)}
+_IMMUTABLE = frozenset([*_SCALAR_TYPES, str, bytes, type(None)])
 
 
-class Infos(Protocol):
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]: ...
+class InfoTable(NamedTuple):
+    """Infos that all have the same keys. Their values are stored info by info, in `numbers` or in `objects`."""
+
+    keys: tuple[Any, ...]
+    type_ids: tuple[int | None, ...]
+    """For a key whose values are all numbers of one type, that type's index in `_SCALAR_TYPES`. Otherwise None."""
+    numbers: bytes
+    objects: list[Any]
+
+    def columns(self) -> list[tuple[Any, type | None, Any]]:
+        """Each key with its type of number and an array of its values, or with None and a list of them."""
+        record, types, lookups = _layout(self.type_ids)
+        table, width = np.frombuffer(self.numbers, record) if self.numbers else None, self.type_ids.count(None)
+        return [
+            (key, cls, table[lookup] if cls else self.objects[lookup::width])  # type: ignore[index]
+            for key, cls, lookup in zip(self.keys, types, lookups)
+        ]
+
+
+PackedInfos = InfoTable | list[dict[Any, Any]] | None
+"""A list of infos, in the form in which it travels. None means that all of them are empty."""
 
 
 def copied(info: Mapping[str, Any]) -> dict[str, Any]:
-    """An env may go on changing the dict that it returned, and what is in it."""
-    if _UNCHANGING.issuperset(map(type, info.values())):
+    """Copies an info, because an env may go on changing the dict that it returned, and what is in it."""
+    if _IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
     return {
         key: value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
@@ -25,65 +55,59 @@ def copied(info: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class InfoColumns:
-    """Pickling NumPy's scalars one by one would cost more than a MuJoCo step."""
-
-    tables: Sequence[tuple[tuple[str, ...], Sequence[int], list[Any]]]
-    """For each set of keys: the keys, the positions (step × envs + env) that have it, and a column per key."""
-
-    @classmethod
-    def of(cls, positions: Sequence[int], infos: Sequence[dict[str, Any]]) -> "InfoColumns":
-        groups: dict[tuple[str, ...], list[int]] = {}
-        for number, keys in enumerate(map(tuple, infos)):
-            groups.setdefault(keys, []).append(number)
-        tables = []
-        for keys, numbers in groups.items():
-            columns = zip(*[infos[number].values() for number in numbers])
-            tables.append((keys, [positions[number] for number in numbers], [_compact(each) for each in columns]))
-        return cls(tables)
-
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        flat: list[dict[str, Any]] = [{} for _ in range(steps * envs)]
-        for keys, positions, columns in self.tables:
-            for position, values in zip(positions, zip(*columns)):
-                flat[position].update(zip(keys, values))
-        return [flat[start : start + envs] for start in range(0, len(flat), envs)]
+def pack(infos: list[dict[Any, Any]]) -> PackedInfos:
+    if not any(infos):
+        return None
+    has_same_keys = [*chain(*infos)] == [*infos[0]] * len(infos)
+    return tabulate(infos) if has_same_keys and "final_obs" not in infos[0] else infos
 
 
-def _compact(column: tuple[Any, ...]) -> Any:
-    kinds = set(map(type, column))
-    return np.array(column) if len(kinds) == 1 and kinds <= _NUMPY_NUMBERS else column
+def tabulate(infos: Sequence[dict[Any, Any]]) -> InfoTable:
+    """Packs infos that are known to have the same keys, in the same order."""
+    keys, values = tuple(infos[0]), [*chain(*map(dict.values, infos))]
+    all_types, width = tuple(map(type, values)), len(keys)
+    types = all_types[:width]
+    if types * len(infos) != all_types:
+        types = tuple(cls if len(set(all_types[at::width])) == 1 else object for at, cls in enumerate(types))
+    type_ids, codes = _type_ids_and_codes(types)
+    numbers, objects = values, []
+    if len(codes) < width:
+        numbers = [*compress(values, cycle([each is not None for each in type_ids]))]
+        objects = [*compress(values, cycle([each is None for each in type_ids]))]
+    try:
+        return InfoTable(keys, type_ids, struct.pack("=" + codes * len(infos), *numbers), objects)
+    except struct.error:  # A Python int may need more than 64 bits.
+        return InfoTable(keys, (None,) * width, b"", values)
 
 
-@dataclass(frozen=True)
-class VectorInfos:
-    """A vector env's infos, one for each of its own steps."""
-
-    infos: Mapping[int, dict[str, Any]]
-    chosen: np.ndarray
-    """Which of its steps each delivered row is."""
-
-    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        return [
-            [of_one_env(self.infos.get(step, {}), env, envs) for env, step in enumerate(row)]
-            for row in self.chosen.tolist()
-        ]
+def join(parts: Sequence[PackedInfos], counts: Sequence[int]) -> PackedInfos:
+    """Concatenates the packed infos of several workers, which have `counts` envs."""
+    first = parts[0]
+    if len(parts) == 1 or not any(parts):
+        return first
+    if isinstance(first, InfoTable) and all(isinstance(part, InfoTable) and part[:2] == first[:2] for part in parts):
+        _, _, numbers, objects = zip(*parts)
+        return InfoTable(first.keys, first.type_ids, b"".join(numbers), [*chain(*objects)])
+    return [info for part, count in zip(parts, counts) for info in unpack(part, count)]
 
 
-def of_one_env(info: Mapping[str, Any], env: int, envs: int) -> dict[str, Any]:
-    own = dict(_entries(info, env, envs))
-    if "final_obs" in own:  # The rest is from the reset that came in the same step.
-        return dict(own.get("final_info", {}))
-    return own
+def unpack(infos: PackedInfos, count: int) -> list[dict[Any, Any]]:
+    """The `count` dicts that were packed, with each value in its original type."""
+    if not isinstance(infos, InfoTable):
+        return infos or [{} for _ in range(count)]
+    columns = [values.tolist() if cls in (bool, int, float) else values for _, cls, values in infos.columns()]
+    return [dict(zip(infos.keys, row)) for row in zip(*columns)]
 
 
-def _entries(info: Mapping[str, Any], env: int, envs: int) -> Iterator[tuple[str, Any]]:
-    for key, value in info.items():
-        mask = info.get(f"_{key}")
-        if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[env]):
-            continue
-        if isinstance(value, Mapping):
-            yield key, dict(_entries(value, env, envs))
-        else:
-            yield key, value[env] if isinstance(value, np.ndarray) and value.shape[:1] == (envs,) else value
+@functools.lru_cache(64)
+def _type_ids_and_codes(types: tuple[type, ...]) -> tuple[tuple[int | None, ...], str]:
+    type_ids = tuple(map(_TYPE_IDS.get, types))
+    return type_ids, "".join(_STRUCT_CODES[each] for each in type_ids if each is not None)
+
+
+@functools.lru_cache(64)
+def _layout(type_ids: tuple[int | None, ...]) -> tuple[np.dtype, list[type | None], list[Any]]:
+    """The dtype of one info's numbers, each key's type, and its field in that dtype or its index among the objects."""
+    types = [None if each is None else _SCALAR_TYPES[each] for each in type_ids]
+    lookups = [f"f{at}" if cls else types[:at].count(None) for at, cls in enumerate(types)]
+    return np.dtype([(lookup, cls) for lookup, cls in zip(lookups, types) if cls]), types, lookups

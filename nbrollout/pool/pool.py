@@ -1,8 +1,8 @@
-"""`RolloutPool`: envs and a policy, run by workers."""
+"""`RolloutPool`: the public interface, in the notebook, to workers that run a policy on envs."""
 
 import secrets
-from collections.abc import Callable, Generator
-from typing import Any, Self, TypeVar
+from collections.abc import Generator
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,31 +10,19 @@ import numpy as np
 from nbrollout import serialization, validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.episodes import Episodes
-from nbrollout.envs import factories, group, seeding
-from nbrollout.envs.instances import InstanceAdvice
-from nbrollout.errors import WorkerError, warn
+from nbrollout.envs.tasks import AttrOperation, one_per_env
 from nbrollout.owner import WorkerOwner
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-from nbrollout.policy.heads import Head
-from nbrollout.policy.sender import PolicySender, PolicyVersion, as_policy
 from nbrollout.pool.collect import CollectScheduler
-from nbrollout.pool.env_changes import EnvChanger
-from nbrollout.pool.evaluate import EpisodeScheduler, checked_candidates
-from nbrollout.pool.notices import PoolWarnings
-from nbrollout.pool.sync import PoolSync
-from nbrollout.rollout import tasks
-from nbrollout.rollout.episode_runner import EpisodeOptions
-from nbrollout.runtime import backends, resources
-from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT, Supervisor
-from nbrollout.spaces import FlatSpace
+from nbrollout.pool.core import PoolCore
+from nbrollout.pool.evaluate import EpisodeScheduler
+from nbrollout.runtime import backends
+from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
 
-T = TypeVar("T")
-
-_MOST_ENVS, _MOST_EPISODES = 65_536, 10_000_000
+_MAX_ENVS = 65_536
 
 
 class _DefaultCount(int):
-    """A default that can be told from the same number passed on purpose."""
+    """The type of a default value, so that it can be told from the same number passed on purpose."""
 
 
 _EIGHT = _DefaultCount(8)
@@ -54,22 +42,35 @@ def _check_method_name(name: Any) -> None:
 class RolloutPool(WorkerOwner):
     """Runs a policy on envs in worker processes. Each call uses the policy as it is in the notebook at that moment.
 
-        pool = nbr.RolloutPool("CartPole-v1", nbr.Categorical(actor), num_envs=16, seed=0)
-        batch = pool.collect(128)
+    >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 16, 2], seed=0))
+    >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=4, seed=0) as pool:
+    ...     batch = pool.collect(32)
+    >>> batch.observations.shape
+    (32, 4, 4)
 
     Args:
-        env: an id, an `EnvSpec`, an env class, a factory, an instance, a list of these with one per env, or `Batched`.
-        policy: None for random actions, a head, a bare network, a function of a batch of observations, or `Unbatched`.
-        num_workers: by default the CPUs that you really have, and at most `num_envs` and 8.
-        backend: "auto", "spawn", "forkserver", "thread", "inline" or "ray".
-        engine: what runs a Keras network: "auto", "litert" or "tensorflow".
-        timeout: seconds that one call of an env or the policy may take before it counts as hung. None for no limit.
-        memory_limit: bytes, or text such as "500MB". A worker that grows past it is replaced between calls.
-        gpu: whether workers may see the GPU.
-        progress: whether a long call shows a progress bar when no dashboard is on show.
-    """
+        env: An id such as "CartPole-v1", an `EnvSpec`, an env class, a function that returns an env, or an instance,
+            which is copied. It may also be a list of these with one per env, or `Batched`.
+        policy: None for random actions, a head such as `Categorical(net)`, a bare network, a function of a batch of
+            observations, or `Unbatched`.
+        num_envs: How many envs `collect` steps, at most 65,536. With a list of envs, the default is its length.
+        num_workers: How many workers share the envs. The default is the number of CPUs that you were granted, up
+            to 8. There are never more workers than envs.
+        seed: A whole number from 0, from which the envs and the sampled actions are seeded. With None, one is drawn,
+            and `pool.seed` tells which.
+        backend: Where workers run: "auto", "spawn", "forkserver", "thread", "inline" or "ray". "auto" starts local
+            processes, and "inline" runs in the notebook's own thread, where `%debug` works.
+        engine: What runs a Keras network: "litert", "tensorflow", or "auto" for LiteRT wherever it can.
+        timeout: Seconds that one call of an env or the policy may take before it counts as hung. None means no limit.
+        memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
+        gpu: Whether workers may see the GPU, which is otherwise hidden from them.
+        progress: Whether a long call shows a progress bar when no dashboard is on show.
 
-    _version: PolicyVersion
+    Raises:
+        TypeError, ValueError: An argument is wrong, the envs' spaces differ, or the policy doesn't fit them.
+        TransferError: The env or the policy can't be sent to a worker.
+        WorkerError: Your code raised in a worker, for example as an env was made.
+    """
 
     def __init__(
         self,
@@ -87,99 +88,99 @@ class RolloutPool(WorkerOwner):
         progress: bool = True,
     ) -> None:
         num_envs = len(env) if num_envs is _EIGHT and isinstance(env, list | tuple) else num_envs
-        self._num_envs = validation.count("num_envs", num_envs, most=_MOST_ENVS)
-        self._seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
-        backends.resolve(backend, needs_tensorflow=False)
-        self._policy, self._assignment, self._sender = as_policy(policy), object(), PolicySender(engine)
-        self._partial: Callable[[], Any] = lambda: None
-        self._unseeded_calls = 0
-        env_factories = factories.env_factories(env, self._num_envs)
-        self._instances = InstanceAdvice(env if isinstance(env, list | tuple) else [env] * self._num_envs)
-        self._envs_need_tensorflow = any(env_factory.needs_tensorflow for env_factory in env_factories)
-        is_keras = isinstance(self._policy, Head) and not isinstance(self._policy.net, NumpyMLP)
-        imports = ("ai_edge_litert.interpreter",) if is_keras and engine != "tensorflow" else ()
-
-        def start(needs_tensorflow: bool) -> None:
-            chosen = backends.resolve(backend, needs_tensorflow=needs_tensorflow)
-            count = backends.count_workers(
-                num_workers, backend=chosen, most=self._num_envs, needs_tensorflow=needs_tensorflow
-            )
-            shares = group.shares(self._num_envs, count)
-            self._sync = PoolSync(
-                env_factories, shares, self._seed, is_batched=isinstance(env, factories.Batched), imports=imports
-            )
-            supervisor = Supervisor(
-                [len(share) for share in shares],
-                self._sync,
-                backend=chosen,
-                title=factories.title(env),
-                timeout=timeout,
-                memory_limit=memory_limit,
-                gpu=gpu,
-            )
-            try:
-                self._start(supervisor, progress=False)
-                supervisor.call("start", self._open)
-            except BaseException:
-                supervisor.close(grace=0.2)
-                raise
-
-        start(self._sender.will_need_tensorflow(self._policy) or self._envs_need_tensorflow)
-        if self._version.needs_tensorflow and self.backend != backends.resolve(backend, needs_tensorflow=True):
-            self._supervisor.close()  # Only now has it shown that LiteRT can't run the network.
-            start(True)
-        self._watch.progress = progress
-        self._collecting = CollectScheduler(
-            self._supervisor, self._flat_spaces, self._num_envs, self._seed, self._notices, self._sender
-        )
-        self._playing = EpisodeScheduler(self._supervisor, self._num_envs, self._notices)
-        self._changing = EnvChanger(self._supervisor, self._sync)
-
-    def _open(self) -> None:
-        supervisor = self._supervisor
-        requests = [supervisor.submit(index, tasks.DescribePoolEnvs()) for index in range(supervisor.size)]
-        self._sender.begin_converting(self._policy)
-        with self._instances.advising(is_sending_envs=True):
-            answers = supervisor.gather(requests)
-        observations, actions = group.common_spaces([pair for pairs, _, _ in answers for pair in pairs])
-        self._notices = PoolWarnings({keeper for _, keepers, _ in answers for keeper in keepers})
-        if not all(is_seeded for _, _, is_seeded in answers):
-            warn(
-                "EnvPool can only be seeded as it is made, so all workers will start from the same states. Let make "
-                "take a seed: nbr.Batched(lambda n, seed: envpool.make_gymnasium(..., num_envs=n, seed=seed))."
-            )
-        self._flat_spaces = FlatSpace(observations), FlatSpace(actions)
-        self._snapshot()
+        num_envs = validation.count("num_envs", num_envs, most=_MAX_ENVS)
+        seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
+        tensorflow_backend = backends.resolve(backend, needs_tensorflow=True)
+        self._core = core = PoolCore(env, num_envs, policy, engine, seed)
+        settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
+        # Whether LiteRT can run the network is known only once the spaces are. If it can't, the workers start again.
+        for needs_tensorflow in (core.sender.will_need_tensorflow(core.policy), True):
+            with self._starting(core.make_supervisor(needs_tensorflow=needs_tensorflow, gpu=gpu, **settings)):
+                self._supervisor.call("start", core.open)
+            if not core.version.needs_tensorflow or self.backend == tensorflow_backend:
+                break
+            self._supervisor.close()
+        self._observer.progress = progress
+        self._collect_scheduler, self._episode_scheduler = CollectScheduler(core), EpisodeScheduler(core)
 
     def collect(self, steps: int) -> Batch:
-        """`steps` transitions from every env. The envs carry on from where the last `collect` left them."""
-        steps = self._collecting.checked_steps(steps, self._version)
-        collecting = self._collecting
+        """Takes `steps` steps in every env. The envs carry on from where the last `collect` left them.
+
+        An env whose episode ends is reset at once, so every row is a real transition. After an error or an interrupt,
+        the next call starts new episodes.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2, seed=0) as pool:
+        ...     pool.collect(10).rewards.shape
+        (10, 2)
+
+        Args:
+            steps: How many transitions to take from each env.
+
+        Returns:
+            A `Batch`, whose arrays have the shape `[steps, num_envs, ...]`.
+
+        Raises:
+            TypeError, ValueError: `steps` is not a positive whole number, or the batch would not fit in memory.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+            RuntimeError: The pool is closed, or a stream is open on it.
+        """
+        scheduler = self._collect_scheduler
+        steps = scheduler.checked_steps(steps)
         try:
-            return self._call("collect", lambda: collecting.collect(steps, self._snapshot()), steps * self._num_envs)
+            return self._core.call("collect", lambda: scheduler.collect(steps), steps * self.num_envs)
         except BaseException:
-            collecting.has_lost_batch |= collecting.stream is None
+            # An interrupt may have come after the batch was complete, so the envs may be ahead of the caller.
+            scheduler.has_lost_batch |= self._core.open_stream is None
             raise
 
     def stream(self, steps: int) -> Generator[Batch, None, None]:
-        """Batches without end. The next is collected while you train on this one, so it is one version behind.
+        """Collects batches without end. The next is collected while you train on this one, so it is a version behind.
 
-        Other calls raise from the first batch until you leave the loop, or close the iterator.
+        From the first batch until you leave the loop or close the iterator, the pool's other calls raise.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2, seed=0) as pool:
+        ...     for update, batch in zip(range(2), pool.stream(10)):
+        ...         print(update, batch.steps)
+        0 10
+        1 10
+
+        Args:
+            steps: How many transitions each batch has from each env.
+
+        Returns:
+            An endless iterator of `Batch`.
+
+        Raises:
+            TypeError, ValueError: `steps` is not a positive whole number, or a batch would not fit in memory.
+            WorkerError: While iterating, an env or the policy raised, hung or kept killing its worker.
+            RuntimeError: The pool is closed, or another stream is open on it.
         """
-        self._call("stream", lambda: None)
-        steps = self._collecting.checked_steps(steps, self._version)
-        return self._collecting.batches(steps, self._snapshot, self._instances)
+        self._core.call("stream", lambda: None)  # A closed or busy pool must raise now, and not at the first batch.
+        return self._collect_scheduler.stream(self._collect_scheduler.checked_steps(steps), self)
 
     def reset(self, seed: int | None = None) -> None:
-        """Starts new episodes in `collect`'s envs. With a seed, the pool goes on as a new one with that seed would."""
+        """Starts new episodes in `collect`'s envs.
+
+        With a seed, the envs' resets and the sampled actions start over as they would in a new pool with that seed.
+        The envs are not made again, though. What their constructors drew, such as a random maze, stays as it was
+        drawn under the pool's first seed, and so does any state that an env keeps across resets. The functions of
+        `tf.random` are not restarted either.
+
+        Args:
+            seed: The pool's new seed. With None, all random generators carry on.
+
+        Raises:
+            TypeError, ValueError: `seed` is not a whole number from 0.
+            WorkerError: An env's `reset` raised.
+        """
         seed = None if seed is None else validation.count("seed", seed, least=0)
 
         def reset() -> None:
             if seed is not None:
-                self._seed, self._unseeded_calls = seed, 0
-            self._collecting.reset(seed)
+                self._core.seed, self._episode_scheduler.unseeded_calls = seed, 0
+            self._collect_scheduler.reset(seed)
 
-        self._call("reset", reset)
+        self._core.call("reset", reset)
 
     def episodes(
         self,
@@ -190,15 +191,31 @@ class RolloutPool(WorkerOwner):
         deterministic: bool = False,
         render: bool = False,
     ) -> Episodes:
-        """Exactly `n` whole episodes, on copies of the envs. Episode `i` depends only on the seed and `i`."""
-        n = validation.count("n", n, most=_MOST_EPISODES)
+        """Runs exactly `n` whole episodes. They run on copies of the envs, so `collect` is not disturbed.
 
-        def gathered(results: dict[int, Any]) -> Episodes:
-            return Episodes(results[job] for job in sorted(results))
+        Episode `i` depends only on the seed and on `i`, unless the env keeps state across resets.
 
-        return self._call_keeping_partial(
-            "episodes", lambda: self._play(n, None, seed, max_steps, deterministic, render, gathered), n
-        )
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
+        ...     pool.episodes(3, seed=0, max_steps=5).lengths
+        array([5, 5, 5])
+
+        Args:
+            n: How many episodes to run.
+            seed: Decides the episodes. With None, each call gets new ones, which derive from the pool's seed.
+            max_steps: Truncates an episode after this many steps. An env that has no time limit needs it.
+            deterministic: Takes a head's likeliest action and doesn't sample. With any other policy, it only warns.
+            render: Keeps a frame for each observation, so that an episode shows itself as an animation.
+
+        Returns:
+            `Episodes`, in order from episode 0, whichever finished first.
+
+        Raises:
+            TypeError, ValueError: An argument is wrong, an episode doesn't end, or the episodes don't fit in memory.
+                Those that were finished are in `pool.partial`, as they are after an interrupt.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+        """
+        scheduler = self._episode_scheduler
+        return scheduler.episodes(n, seed=seed, max_steps=max_steps, deterministic=deterministic, render=render)
 
     def evaluate(
         self,
@@ -209,223 +226,196 @@ class RolloutPool(WorkerOwner):
         max_steps: int | None = None,
         deterministic: bool = False,
     ) -> np.ndarray:
-        """The mean return of each row of weights, laid out like `policy.get_flat()`. All meet the same episodes."""
-        if not isinstance(self._policy, Head):
-            raise TypeError(
-                f"evaluate tries other weights in the policy's network, and the policy is {self._policy!r:.80}. "
-                "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
-            )
-        rows = checked_candidates(candidates, len(self._policy.get_flat()))
-        episodes = validation.count("episodes", episodes, most=max(1, _MOST_EPISODES // len(rows)))
-        shape = len(rows), episodes
+        """Scores other weights for the policy's network. All candidates meet the same episodes.
 
-        def means(results: dict[int, Any]) -> np.ndarray:
-            returns = np.full(shape, np.nan)
-            returns.flat[list(results)] = list(results.values())
-            return returns.mean(1)
+        The policy itself is left as it is. After an interrupt, `pool.partial` has the scores so far.
 
-        def play() -> np.ndarray:
-            return self._play(episodes, rows, seed, max_steps, deterministic, False, means)
+        >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
+        >>> with nbr.RolloutPool("CartPole-v1", policy, num_envs=2) as pool:
+        ...     pool.evaluate([policy.get_flat(), -policy.get_flat()], episodes=3, seed=0).shape
+        (2,)
 
-        return self._call_keeping_partial("evaluate", play, len(rows) * episodes)
+        Args:
+            candidates: An array with a row of weights for each candidate, laid out like `policy.get_flat()`.
+            episodes: How many episodes each candidate runs.
+            seed: Decides the episodes, as in `episodes`. With None, each call gets new ones.
+            max_steps: Truncates an episode after this many steps.
+            deterministic: Takes the likeliest action and doesn't sample.
+
+        Returns:
+            An array with each candidate's mean return.
+
+        Raises:
+            TypeError: The policy is not a head, and so has no weights to replace.
+            ValueError: The candidates have the wrong shape or are not finite, or an episode doesn't end.
+            WorkerError: An env or the policy raised, hung or kept killing its worker.
+        """
+        scheduler = self._episode_scheduler
+        return scheduler.evaluate(candidates, episodes, seed=seed, max_steps=max_steps, deterministic=deterministic)
 
     @property
     def partial(self) -> Any:
-        """What an interrupted `episodes` had finished, or an interrupted `evaluate`'s returns with NaN for the rest."""
-        return self._partial()
+        """What the last `episodes` or `evaluate` had finished when it failed or was interrupted, and otherwise None.
+
+        For `episodes` it is an `Episodes`. For `evaluate` it is the mean returns, with NaN for unfinished candidates.
+        """
+        return self._episode_scheduler.partial()
 
     @property
     def policy(self) -> Any:
-        """The policy in use. Assign another at any time; one that doesn't fit is refused, and the old one stays."""
-        return self._policy
+        """The policy in use. You can assign another at any time; if it doesn't fit, that raises and the old one stays.
+
+        A bare network reads back as its `Deterministic` head.
+        """
+        return self._core.policy
 
     @policy.setter
     def policy(self, policy: Any) -> None:
-        def assign() -> Exception | None:
-            try:
-                version = self._sender.snapshot(checked, *self._flat_spaces)
-            except Exception as error:  # Raised in here, it would call off an open stream's work.
-                return error
-            self._version, self._policy, self._assignment = version, checked, object()
-            return None
-
-        checked = as_policy(policy)
-        if refusal := self._supervisor.call("policy", assign):
-            raise refusal
+        self._core.assign_policy(policy)
 
     @property
     def engine(self) -> str:
         """What runs the policy: "litert", "tensorflow" or "python"."""
-        return self._version.engine
+        return self._core.version.engine
 
     @property
     def observation_space(self) -> gym.Space:
-        return self._flat_spaces[0].space
+        """The observation space of one env."""
+        return self._core.flat_spaces[0].space
 
     @property
     def action_space(self) -> gym.Space:
-        return self._flat_spaces[1].space
+        """The action space of one env."""
+        return self._core.flat_spaces[1].space
 
     @property
     def num_envs(self) -> int:
-        return self._num_envs
+        """How many envs `collect` steps."""
+        return self._core.envs.count
 
     @property
     def num_workers(self) -> int:
+        """How many workers the envs are spread over."""
         return self._supervisor.size
 
     @property
     def seed(self) -> int:
-        """The seed in use, also when none was given."""
-        return self._seed
+        """The seed in use. If you gave none, this is the one that was drawn, with which you can repeat the run."""
+        return self._core.seed
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of each of `collect`'s envs, through its wrappers, and gives the results.
+        """Calls a method of each of `collect`'s envs.
 
-        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. `call_everywhere` does.
+        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. For that, use `call_everywhere`.
+
+        Args:
+            name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
+            *args, **kwargs: Its arguments. Each env gets a copy of its own.
+
+        Returns:
+            A tuple with each env's result.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            ValueError: The method is `reset`, `step` or `close`.
+            TransferError: An argument or a result can't be sent.
+            WorkerError: The method raised. Other envs keep whatever the call did to them.
         """
         _check_method_name(name)
-        results = self._call(
-            "call", lambda: self._reach(tasks.GetOrCall(name, serialization.pack((args, kwargs), "arguments")))
-        )
+        results = self._core.call("call", lambda: self._core.access(AttrOperation.CALL_OR_GET, name, args, kwargs))
         if args or kwargs:
-            self._notices.plain_calls.add(name)
+            self._core.warnings.plain_calls.add(name)
         return results
 
     def call_everywhere(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, those of `episodes`, of `evaluate` and of replacement workers included.
 
-            pool.call_everywhere("set_level", 5)
+        >>> import gymnasium as gym
+        >>> class Windy(gym.Wrapper):
+        ...     def set_level(self, level):
+        ...         self.unwrapped.force_mag = 10.0 - level
+        >>> with nbr.RolloutPool(lambda: Windy(gym.make("CartPole-v1")), num_envs=2) as pool:
+        ...     pool.call_everywhere("set_level", 5)
+        ...     pool.get_attr("force_mag")
+        (None, None)
+        (5.0, 5.0)
 
         `collect`'s envs run every call, at once. Any other copy runs only the latest call of each name, before its
         first reset and in the order in which those calls and `set_attr` were given. So the method should set a state,
         as `set_level(5)` does, and not add to one, as `next_level()` would.
 
         Args:
-            name: the method, which is looked for through the env's wrappers.
-            *args, **kwargs: its arguments, as they are now. Each env gets a copy of its own.
+            name: The method, which is looked for through the env's wrappers.
+            *args, **kwargs: Its arguments, as they are now. Each env gets a copy of its own.
 
         Returns:
             A tuple with the result from each of `collect`'s envs.
 
         Raises:
-            AttributeError, TypeError: an env has no such attribute, or it is not a method.
-            ValueError: the method is `reset`, `step` or `close`.
-            TransferError: an argument or a result can't be sent.
-            WorkerError: the method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
+            AttributeError, TypeError: An env has no such attribute, or it is not a method.
+            ValueError: The method is `reset`, `step` or `close`.
+            TransferError: An argument or a result can't be sent.
+            WorkerError: The method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
                 made again, with the earlier calls and values, and begin new episodes.
         """
         _check_method_name(name)
 
         def call() -> tuple[Any, ...]:
             arguments = serialization.pack((args, kwargs), "arguments")
-            return self._changing.make(name, [arguments] * self._num_envs, is_call=True)
+            return self._core.changer.apply(name, [arguments] * self.num_envs, is_call=True)
 
-        results = self._call("call_everywhere", call)
-        self._notices.plain_calls.discard(name)
+        results = self._core.call("call_everywhere", call)
+        self._core.warnings.plain_calls.discard(name)
         return results
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """A copy of an attribute of each of `collect`'s envs."""
-        _check_name(name)
-        return self._call("get_attr", lambda: self._reach(tasks.GetOrCall(name)))
+        """Reads an attribute of each of `collect`'s envs.
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """Sets an existing attribute on every env, those of `episodes` and of replacement workers included.
+        Args:
+            name: The attribute, which is looked for through the env's wrappers.
 
-        As in Gymnasium, a list or tuple holds one value per env; anything else goes to all. If one env's setter
-        raises, so does this, with a `WorkerError`, and every env has its old value.
+        Returns:
+            A tuple with a copy of each env's value.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            TransferError: A value can't be sent.
         """
         _check_name(name)
-        if not isinstance(values, list | tuple):
-            values = [values] * self._num_envs
-        if len(values) != self._num_envs:
-            raise ValueError(
-                f"A list or tuple gives one value per env, and this one has {len(values)} for {self._num_envs} envs. "
-                "To give it to every env, pass [value] * pool.num_envs."
-            )
+        return self._core.call("get_attr", lambda: self._core.access(AttrOperation.GET, name, (), {}))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of every env, those of `episodes`, of `evaluate` and of replacement workers included.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
+        ...     pool.set_attr("force_mag", [5.0, 20.0])
+        ...     pool.get_attr("force_mag")
+        (5.0, 20.0)
+
+        Args:
+            name: An attribute that the env or one of its wrappers already has.
+            values: As in Gymnasium, a list or tuple holds one value per env, and anything else goes to all.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            ValueError: A list or tuple doesn't have `num_envs` values.
+            TransferError: A value can't be sent.
+            WorkerError: An env's setter raised. Every env then has its old value.
+        """
+        _check_name(name)
+        values = one_per_env(values, self.num_envs)
 
         def set_all() -> None:
-            payloads = {
-                address: serialization.pack(value, name) for address, value in {id(v): v for v in values}.items()
-            }
-            self._changing.make(name, [payloads[id(value)] for value in values], is_call=False)
+            distinct = {id(value): value for value in values}
+            payloads = {address: serialization.pack(value, name) for address, value in distinct.items()}
+            self._core.changer.apply(name, [payloads[id(value)] for value in values], is_call=False)
 
-        self._call("set_attr", set_all)
+        self._core.call("set_attr", set_all)
 
     def close(self) -> None:
-        """Ends the workers. It also happens when the pool is dropped, at the end of `with`, and at exit."""
+        """Closes the envs and ends the workers. So do the end of `with`, garbage collection and exit."""
         self._supervisor.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "closed" if self._supervisor.closed else f"{self.backend}, {self.engine}"
-        return f"<RolloutPool of {self._num_envs} envs on {self.num_workers} workers: {state}>"
-
-    def _call(self, name: str, body: Callable[[], T], total: int | None = None, unit: str = "steps") -> T:
-        def guarded() -> T:
-            self._collecting.refuse_if_streaming()
-            self._sync.set_policy(None, None)
-            self._changing.finish_interrupted()
-            return body()
-
-        # Also outside, because a call that fails calls off whatever the workers are doing.
-        if not self._supervisor.closed:
-            self._collecting.refuse_if_streaming()
-        try:
-            return self._supervisor.call(name, guarded, total=total, unit=unit)
-        except WorkerError as error:
-            self._instances.advise(error)
-            raise
-
-    def _call_keeping_partial(self, name: str, body: Callable[[], T], total: int) -> T:
-        self._partial = lambda: None
-        result = self._call(name, body, total, "episodes")
-        self._partial = lambda: None  # Last of all, so that no interrupt can lose both.
-        return result
-
-    def _snapshot(self) -> PolicyVersion:
-        self._version = self._sender.snapshot(self._policy, *self._flat_spaces)
-        self._sync.set_policy(self._version, self._assignment)
-        self._supervisor.monitor.engine = self._version.engine
-        return self._version
-
-    def _reach(self, task: tasks.GetOrCall) -> tuple[Any, ...]:
-        answers = self._supervisor.run(dict.fromkeys(range(self.num_workers), task))
-        return tuple(value for answer in answers for value in answer)
-
-    def _play(
-        self,
-        episodes: int,
-        rows: np.ndarray | None,
-        seed: int | None,
-        max_steps: int | None,
-        deterministic: bool,
-        render: bool,
-        assemble: Callable[[dict[int, Any]], T],
-    ) -> T:
-        max_steps = None if max_steps is None else validation.count("max_steps", max_steps)
-        if seed is None:
-            first_seed = seeding.first_seed(self._seed, seeding.SeedUse.UNSEEDED_CALL, self._unseeded_calls)
-            self._unseeded_calls += 1
-        else:
-            first_seed = seeding.first_seed(validation.count("seed", seed, least=0), seeding.SeedUse.EPISODES)
-        self._notices.before_episodes(ignores_deterministic=bool(deterministic) and not isinstance(self._policy, Head))
-        results: dict[int, Any] = {}
-        self._partial = lambda: assemble(results)
-        is_batch_invariant = self._snapshot().is_batch_invariant and not self._envs_need_tensorflow
-        most_bytes = resources.memory().free // (4 * self.num_workers)
-        rules = EpisodeOptions(
-            first_seed, episodes, max_steps, bool(deterministic), bool(render), is_batch_invariant, most_bytes
-        )
-        self._sync.episodes_ahead = episodes
-        try:
-            self._playing.play(rules, episodes * (1 if rows is None else len(rows)), rows, results)
-        finally:
-            self._sync.episodes_ahead = 0
-        return assemble(results)
+        return f"<RolloutPool of {self.num_envs} envs on {self.num_workers} workers: {state}>"

@@ -1,11 +1,11 @@
-"""Gives each worker one task, and sees it through to its answer.
+"""Sends a vector env's tasks from the notebook to its workers, and waits for the replies.
 
-                    ┌─ order token ──▶ Session ── answer token ─┐        the fast route
-    Crew ── send ───┤                     ▲                     ├──▶ receive
-                    └─ Supervisor.submit ─┴──── Ticket ─────────┘        the ordinary route, errors and deaths
+                          ┌─ request pipe ──▶ StepSession ── reply pipe ─┐               the shared memory channel
+    StepClient ── send ───┤                       ▲                      ├──▶ receive
+                          └─ Supervisor.submit ───┴─── PendingRequest ───┘               all else, errors and deaths
 
-A session ends by itself when no order comes, so an order can cross with that end. It is then given again to a new
-session. An interrupt can land anywhere: whatever was not seen through is waited out before anything else is sent.
+A session ends by itself when no request comes, so a request may be written just as it ends. That request is then sent
+again to a new session. An interrupt can land anywhere, so abandoned work is waited for before anything else is sent.
 """
 
 import itertools
@@ -18,90 +18,76 @@ from typing import Any
 from nbrollout.runtime.supervisor import TRIES, Supervisor
 from nbrollout.runtime.worker_handle import PendingRequest
 from nbrollout.task import Task
-from nbrollout.vector.channel import ANSWER, END, ORDER, ShmChannel
+from nbrollout.vector.channel import END, REPLY, REQUEST, ShmChannel
 from nbrollout.vector.spin_waiter import SpinWaiter
 from nbrollout.vector.step_session import IDLE_MILLISECONDS, SharedStep, StepSession
 
-# The supervisor recycles a worker that has grown only between two requests.
+# Sessions must end now and then, because the supervisor enforces `memory_limit` only between two of its requests.
 _SESSION_SECONDS = 2.0
 _GRACE_SECONDS = 3.0
 _POLL_MILLISECONDS = 100
-_WAIT_WORTH_TELLING = 0.005
-# After a death come the step that reports it and the reset. They don't show that the envs can take a step.
-_ANSWERS_TO_RECOVER = 2
+_LEAST_WAIT_REPORTED = 0.005
+# A replacement's first two replies report the loss and reset the envs, so they don't show that a step can succeed.
+_REPLIES_TO_RECOVER = 2
+_numbers = itertools.count(1)
 
 
 class ReplyTimeout(Exception):
-    """The answers didn't come in the time that the caller gave. The work goes on."""
-
-
-@dataclass(eq=False)
-class _WorkerConnection:
-    index: int
-    line: ShmChannel | None = None
-    wait: Any = None
-    request: PendingRequest | None = None
-    session: int = 0
-    """The first order of the session that `request` stands for; 0 if it stands for the task itself."""
-    expires: float = 0.0
-    task: Any = None
-    number: int = 0
-    deaths: int = 0
-    answers: int = 0
-    """Since the last death."""
+    """The replies didn't come in the time that the caller allowed. The workers go on with their tasks."""
 
 
 class StepClient:
-    """Use it inside `Supervisor.call`."""
+    """Sends a task to each of some workers, and then waits for all their replies. Use it inside `Supervisor.call`."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._hands = [_WorkerConnection(index) for index in range(supervisor.size)]
-        self._asked: list[_WorkerConnection] = []
-        self._numbers = itertools.count(1)
-        self._may_watch = False
+        self._connections = [_WorkerConnection(supervisor, index) for index in range(supervisor.size)]
+        self._pending: list[_WorkerConnection] = []
         self._received_at = self._waited = 0.0
 
-    def connect(self, lines: Sequence[ShmChannel], *, cpus: int) -> None:
-        """Nobody stays awake for a token unless each worker has one of `cpus`; the caller, unless it has one too."""
-        self._may_watch = max(2, len(lines)) <= cpus
-        for hand, line in zip(self._hands, lines):
-            hand.line = line
-            hand.wait = SpinWaiter(line.is_ready, True).wait if len(lines) < cpus else line.is_ready
+    def connect(self, channels: Sequence[ShmChannel], *, cpus: int) -> None:
+        """Workers may spin while they wait only if each has one of `cpus`, and the caller only if one is left over."""
+        for connection, channel in zip(self._connections, channels):
+            connection.channel, connection.may_spin = channel, max(2, len(channels)) <= cpus
+            connection.wait = SpinWaiter(channel.is_ready, True).wait if len(channels) < cpus else channel.is_ready
 
-    def settle(self) -> None:
-        """Waits out the tasks that were given up on. After this no worker touches shared memory unasked."""
-        if self._asked:
-            if busy := self.rest(_GRACE_SECONDS):
+    def drain(self) -> None:
+        """Waits for the tasks that the caller abandoned. After this, no worker writes to shared memory unasked."""
+        if self._pending:
+            if busy := self.end_sessions(_GRACE_SECONDS):
                 self._supervisor.cancel()
                 for request in busy:
                     self._supervisor.wait([request])
-            for hand in self._hands:
-                hand.request = hand.task = None
-            self._asked = []
+            for connection in self._connections:
+                connection.request = connection.task = None
+            self._pending = []
 
-    def rest(self, seconds: float | None) -> list[PendingRequest]:
-        """Ends the sessions, and gives the tickets that were not done in time."""
+    def end_sessions(self, seconds: float | None) -> list[PendingRequest]:
+        """Ends the sessions, and returns the requests that were not done within `seconds`."""
         deadline = math.inf if seconds is None else monotonic() + seconds
-        requests = [hand.request for hand in self._hands if hand.request is not None]
-        for hand in self._hands:
-            self._end_session(hand)
-        return [request for request in requests if not self._is_done(request, deadline)]
+        requests = [connection.request for connection in self._connections if connection.request is not None]
+        for connection in self._connections:
+            connection.end_session()
+        return [request for request in requests if not _is_done(self._supervisor, request, deadline)]
 
-    def rest_if_free(self) -> None:
-        if not self._asked:
-            self.rest(1.0)
+    def end_sessions_if_idle(self) -> None:
+        if not self._pending:
+            self.end_sessions(1.0)
+
+    def run(self, tasks: Mapping[int, Task]) -> list[Any]:
+        self.send(tasks)
+        return self.receive()
 
     def send(self, tasks: Mapping[int, Task]) -> None:
-        self.settle()
-        self._asked = [self._hands[index] for index in tasks]
-        now = monotonic()
-        for hand in self._asked:
-            hand.task = tasks[hand.index]
-            self._give(hand, now)
-        if self._hands[0].session:  # After a session has ended, the supervisor does the counting.
+        """Sends each task to the worker whose index is its key."""
+        self.drain()
+        self._pending, now = [self._connections[index] for index in tasks], monotonic()
+        for connection in self._pending:
+            connection.send(tasks[connection.index], now)
+        # The dashboard shows how long workers wait for the caller. The supervisor sees that only between sessions.
+        if self._connections[0].session:
             self._waited += min(now - self._received_at, IDLE_MILLISECONDS / 1000)
-            if self._waited > _WAIT_WORTH_TELLING:
+            if self._waited > _LEAST_WAIT_REPORTED:
                 self._supervisor.count_waiting(self._waited)
                 self._waited = 0.0
 
@@ -109,88 +95,109 @@ class StepClient:
         """The results in the order of the tasks. If any task failed, raises the first failure once all have ended."""
         deadline = math.inf if seconds is None else monotonic() + seconds
         results, failure = [], None
-        for hand in self._asked:
+        for connection in self._pending:
             try:
-                results.append(self._answer(hand, deadline))
-                hand.answers += 1
+                results.append(connection.receive(deadline))
+                connection.replies_since_death += 1
             except ReplyTimeout:
                 raise
             except Exception as error:
                 failure = failure or error
-            hand.task = None
+            connection.task = None
         if failure is not None:
             try:
                 raise failure
             finally:
-                failure = None  # Its traceback holds this frame, and the caller's with the vector env.
-        self._asked, self._received_at = [], monotonic()
+                failure = None  # Its traceback holds this frame, and that cycle would keep the vector env alive.
+        self._pending, self._received_at = [], monotonic()
         return results
 
-    def _give(self, hand: _WorkerConnection, now: float) -> None:
-        task, line, request = hand.task, hand.line, hand.request
-        size = None if line is None else 0 if type(task) is SharedStep else line.put(task, "the request")
-        if line is None or size is None:
-            self._begin(hand, task, 0)
-            return
-        is_over = request is None or not hand.session or now > hand.expires or request.cancelled or request.done
-        if is_over or (request is not None and self._supervisor.has_old_environ(request)):
-            self._begin(hand, None, now + _SESSION_SECONDS)
-        hand.number = number = next(self._numbers)
-        line.outgoing.write(ORDER.pack(number, size, 0, 0, 0, 0) if size else ORDER.pack(number, 0, *task))
 
-    def _begin(self, hand: _WorkerConnection, task: Task | None, expires: float) -> None:
-        """Makes a request of `task`, or of a new session."""
-        self._end_session(hand)
-        session = next(self._numbers) if task is None else 0
-        hand.request, hand.session, hand.expires = None, session, expires
-        hand.request = self._supervisor.submit(hand.index, task or StepSession(session, self._may_watch))
+@dataclass(eq=False)
+class _WorkerConnection:
+    """Gets one task at a time to one worker, through the channel if it can and through the supervisor otherwise."""
 
-    def _end_session(self, hand: _WorkerConnection) -> None:
-        if hand.line is not None and hand.session and hand.request is not None and not hand.request.done:
-            hand.expires = 0.0
-            hand.line.outgoing.write(ORDER.pack(next(self._numbers), END, 0, 0, 0, 0))
+    supervisor: Supervisor
+    index: int
+    channel: ShmChannel | None = None
+    wait: Any = None
+    may_spin: bool = False
+    task: Any = None
+    request: PendingRequest | None = None
+    """The supervisor's request, which is either for a session or for the task itself."""
+    session: int = 0
+    """The number with which the session began, or 0 if `request` is for the task itself."""
+    expires: float = 0.0
+    number: int = 0
+    """The number of the latest request in the channel."""
+    deaths: int = 0
+    replies_since_death: int = 0
 
-    def _answer(self, hand: _WorkerConnection, deadline: float) -> Any:
-        supervisor = self._supervisor
+    def send(self, task: Any, now: float) -> None:
+        self.task, channel, request = task, self.channel, self.request
+        size = None if channel is None else 0 if type(task) is SharedStep else channel.put(task, "the request")
+        if channel is None or size is None:
+            return self._submit(task, 0)
+        is_over = request is None or not self.session or now > self.expires or request.cancelled or request.done
+        if is_over or (request is not None and self.supervisor.has_old_environ(request)):
+            self._submit(None, now + _SESSION_SECONDS)
+        self.number = number = next(_numbers)
+        channel.outgoing.write(REQUEST.pack(number, size, 0, 0, 0, 0) if size else REQUEST.pack(number, 0, *task))
+
+    def end_session(self) -> None:
+        if self.channel is not None and self.session and self.request is not None and not self.request.done:
+            self.expires = 0.0
+            self.channel.outgoing.write(REQUEST.pack(next(_numbers), END, 0, 0, 0, 0))
+
+    def receive(self, deadline: float) -> Any:
+        """Waits for the task's result. If the session or the worker ends without one, it sends the task again."""
         while True:
-            request, line = hand.request, hand.line
+            request, channel = self.request, self.channel
             assert request is not None
-            if line is not None and hand.session and (size := self._listen(hand, line, request, deadline)) != END:
-                return line.take(size) if size else None
-            if not self._is_done(request, deadline):
+            if channel is not None and self.session and (size := self._read_reply(channel, request, deadline)) != END:
+                return channel.take(size) if size else None
+            if not _is_done(self.supervisor, request, deadline):
                 raise ReplyTimeout
-            hand.request = None
+            self.request = None
             if request.reply is not None:
-                result = supervisor.result(request)
-                if not hand.session:
+                result = self.supervisor.result(request)
+                if not self.session:
                     return result
-                if result is not None:
+                if result is not None:  # A session returns None or an `OversizedReply`.
                     return result.result
             else:
-                hand.deaths = 1 if hand.answers > _ANSWERS_TO_RECOVER else hand.deaths + 1
-                hand.answers = 0
-                if request.worker.fatal_error is not None or hand.deaths >= TRIES:
-                    tries, hand.deaths = hand.deaths, 0
-                    supervisor.result(request, tries=tries)
-            self._give(hand, monotonic())
+                self.deaths = 1 if self.replies_since_death > _REPLIES_TO_RECOVER else self.deaths + 1
+                self.replies_since_death = 0
+                if request.worker.fatal_error is not None or self.deaths >= TRIES:
+                    tries, self.deaths = self.deaths, 0
+                    self.supervisor.result(request, tries=tries)  # This raises the error for the worker's death.
+            self.send(self.task, monotonic())
 
-    def _is_done(self, request: PendingRequest, deadline: float) -> bool:
-        return bool(self._supervisor.wait([request], None if deadline == math.inf else deadline - monotonic()))
+    def _submit(self, task: Task | None, expires: float) -> None:
+        """Submits `task` to the supervisor, or a new session if it is None."""
+        self.end_session()
+        session = next(_numbers) if task is None else 0
+        self.request, self.session, self.expires = None, session, expires
+        self.request = self.supervisor.submit(self.index, task or StepSession(session, self.may_spin))
 
-    def _listen(self, hand: _WorkerConnection, line: ShmChannel, request: PendingRequest, deadline: float) -> int:
-        """The size of the answer, or `END` if the session will give none."""
+    def _read_reply(self, channel: ShmChannel, request: PendingRequest, deadline: float) -> int:
+        """The size of the reply, or `END` if the session will send none. Replies to abandoned tasks are skipped."""
         while True:
-            was_done = request.done  # Read first: all that the worker wrote before then is in the pipe.
+            was_done = request.done  # This is read first, so that all that the worker wrote before is in the pipe.
             wait = 0.0 if was_done else _POLL_MILLISECONDS
             if deadline != math.inf:
                 wait = min(wait, max(0.0, 1000 * (deadline - monotonic())))
-            if hand.wait(wait):
-                number, size = ANSWER.unpack(line.incoming.read(ANSWER.size))
-                if number == (hand.session if size == END else hand.number):
+            if self.wait(wait):
+                number, size = REPLY.unpack(channel.incoming.read(REPLY.size))
+                if number == (self.session if size == END else self.number):
                     return int(size)
             elif was_done:
                 return END
             elif monotonic() >= deadline:
                 raise ReplyTimeout
             else:
-                self._supervisor.tick()
+                self.supervisor.tick()
+
+
+def _is_done(supervisor: Supervisor, request: PendingRequest, deadline: float) -> bool:
+    return bool(supervisor.wait([request], None if deadline == math.inf else deadline - monotonic()))

@@ -1,4 +1,4 @@
-"""Makes an env's exception catchable by its own type, as it is from Gymnasium's vector envs, and as a `WorkerError`."""
+"""Lets the notebook catch an env's exception by its own type, as with Gymnasium, and also as a `WorkerError`."""
 
 import functools
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from nbrollout.errors import WorkerError
 
 
-def as_both(error: WorkerError) -> WorkerError:
+def with_original_type(error: WorkerError) -> WorkerError:
+    """A copy of `error` that is also an instance of its cause's class, where that is possible."""
     cause = error.__cause__
     if type(error) is not WorkerError or not isinstance(cause, Exception):
         return error
@@ -15,8 +16,8 @@ def as_both(error: WorkerError) -> WorkerError:
 
 def _rebuild(text: str, cause: Exception) -> WorkerError:
     try:
-        kind = _mixed(type(cause))  # type: ignore[arg-type]
-        both = kind.__new__(kind)
+        cls = _combined_type(type(cause))  # type: ignore[arg-type]
+        both = cls.__new__(cls)
         Exception.__init__(both, text)
         vars(both).update(vars(cause))
     except Exception:  # Not every class can be derived from, or made without its arguments.
@@ -26,7 +27,7 @@ def _rebuild(text: str, cause: Exception) -> WorkerError:
 
 
 @functools.lru_cache(64)
-def _mixed(original: type) -> Any:
+def _combined_type(original: type) -> Any:
     if issubclass(WorkerError, original):
         return WorkerError
     entries = {
