@@ -1,10 +1,16 @@
-"""Sends what a notebook defines to another process.
+"""Sends what a notebook defines to a worker, and the worker's results back. Runs on both sides.
 
-    object ── rules ──┬── pickler ──▶ Parcel ── open ──▶ an independent copy
-                      └── fingerprint ──▶ has anything but a variable's value changed?
+    object ── reducers ──┬── Pickler ──▶ Payload ── open ──▶ an independent copy
+                         └── Hasher ───▶ fingerprint: has anything but a TensorFlow variable's value changed?
 
-The pickler and the fingerprint take objects apart by the same rules, so they can't disagree on what an object holds.
-`updates` uses both to keep a copy current, and `wire` uses the pickler only for what plain pickle would get wrong.
+The pickler and the hasher take objects apart with the same reducers, so they can't disagree on what an object holds.
+There are three ways in:
+
+- `pack` copies an object once.
+- `Sender` and `Receiver` keep a copy up to date, and use the fingerprint to avoid packing it again.
+- `encode` and `decode` handle requests and replies, with plain pickle wherever that is correct.
+
+A "user module" is one that the user may be editing: any but the standard library, site-packages and nbrollout.
 """
 
 from nbrollout.serialization.cell_source import source_label

@@ -1,15 +1,14 @@
-"""What a piece of code refers to."""
+"""Reads from bytecode which names some code uses, writes to and calls. Runs in the notebook and in workers."""
 
 import dis
 import itertools
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from types import CodeType
 
 from nbrollout.serialization.identity import IdentityMap
 
 _GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
 _MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "remove"}
@@ -17,86 +16,98 @@ _MUTATORS = frozenset(
 )
 
 
-@dataclass(frozen=True)
 class References:
-    globals: tuple[str, ...]
-    names: frozenset[str]  # Attributes too.
-    imports: frozenset[str]
-    strings: frozenset[str]
-    evaluates: bool  # It can reach globals by names that are only known when it runs.
-    assigns_globals: bool
-    rebinds: frozenset[str]  # As in `global count` and `Env.count = 1`, but not `self.count = 1`.
-    mutates: frozenset[str]  # As in `cache[key] = 1`, `state.is_loaded = True` and `log.append(1)`.
+    """The names that some code uses, and those that it writes to."""
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()  # The modules that it may import.
+        self.names: set[str] = set()  # Every global and attribute that it names.
+        self.strings: set[str] = set()
+        self.rebinds: set[str] = set()  # Assigned, as in `global count` and `Env.count = 1`, but not `self.count = 1`.
+        self.mutates: set[str] = set()  # Changed in place, as in `cache[key] = 1`, `state.on = True`, `log.append(1)`.
+
+    def include(self, other: "References") -> None:
+        self.modules |= other.modules
+        self.names |= other.names
+        self.strings |= other.strings
+        self.rebinds |= other.rebinds
+        self.mutates |= other.mutates
 
 
-_known: IdentityMap[References] = IdentityMap()
+class CodeReferences(References):
+    """The references of one code object, and of the functions, classes and comprehensions inside it."""
+
+    def __init__(self, code: CodeType) -> None:
+        super().__init__()
+        instructions = list(dis.get_instructions(code))
+        # A dict keeps the order of first use, which decides the order in which random generators are seeded.
+        self.globals = dict.fromkeys(each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS)
+        self.assigns_globals = any(each.opname == "STORE_GLOBAL" for each in instructions)
+        self.modules.update(each.argval for each in instructions if each.opname == "IMPORT_NAME")
+        self.names.update(code.co_names)
+        self._find_writes(instructions)
+        constants = list(code.co_consts)
+        while constants:
+            constant = constants.pop()
+            if isinstance(constant, str):
+                self.strings.add(constant)
+            elif isinstance(constant, tuple | frozenset):
+                constants.extend(constant)
+            elif isinstance(constant, CodeType):
+                self.include(inner := references(constant))
+                self.globals |= inner.globals
+                self.assigns_globals |= inner.assigns_globals
+        # With one of these, the code can reach globals by names that are only known when it runs.
+        self.evaluates = not {"eval", "exec", "globals"}.isdisjoint(self.globals)
+
+    def _find_writes(self, instructions: list[dis.Instruction]) -> None:
+        chains: dict[object, list[str]] = {}  # The names in each expression such as `a.b.c`, by where it begins.
+        for before, each in itertools.pairwise(instructions):
+            chain = chains.setdefault(_start_of(each), [])
+            operation, name = each.opname, each.argval
+            if operation in _STORES or (operation in _ATTRIBUTE_LOADS and name in _MUTATORS):
+                self.mutates.update(chain)
+            # From Python 3.13, one instruction can load two locals, and its position is that of the first.
+            follows_self = before.opname.startswith("LOAD_FAST") and before.argrepr.endswith("self")
+            is_on_instance = (chain[:1] == ["self"] or follows_self) and "__class__" not in chain
+            if operation == "STORE_GLOBAL" or (operation == "STORE_ATTR" and not is_on_instance):
+                self.rebinds.add(name)
+            if operation in (*_ATTRIBUTE_LOADS, "LOAD_GLOBAL") or (operation.startswith("LOAD_") and name == "self"):
+                chain.append(name)
 
 
-def references(code: CodeType) -> References:
-    """What `code` and the functions, classes and comprehensions inside it name."""
-    return _known.get(code) or _known.put(code, _read(code))
+_cache: IdentityMap[CodeReferences] = IdentityMap()
 
 
-def identifiers(strings: Iterable[str]) -> list[str]:
-    return sorted({word for text in strings for word in re.findall(r"[^\W\d]\w*", text)})
+def references(code: CodeType) -> CodeReferences:
+    """The references of `code`. The result is cached, so don't change it."""
+    return _cache.get(code) or _cache.put(code, CodeReferences(code))
 
 
-def _read(code: CodeType) -> References:
-    instructions = list(dis.get_instructions(code))
-    global_names = [each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS]
-    imports = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
-    assigns = any(each.opname == "STORE_GLOBAL" for each in instructions)
-    names, strings = set(code.co_names), set()
-    rebinds, mutates = _writes(instructions)
-    constants = list(code.co_consts)
-    while constants:
-        constant = constants.pop()
-        if isinstance(constant, str):
-            strings.add(constant)
-        elif isinstance(constant, tuple | frozenset):
-            constants.extend(constant)
-        elif isinstance(constant, CodeType):
-            inner = references(constant)
-            global_names += inner.globals
-            names |= inner.names
-            imports |= inner.imports
-            strings |= inner.strings
-            assigns |= inner.assigns_globals
-            rebinds |= inner.rebinds
-            mutates |= inner.mutates
-    evaluates = not {"eval", "exec", "globals"}.isdisjoint(global_names)
-    return References(
-        tuple(dict.fromkeys(global_names)),
-        frozenset(names),
-        frozenset(imports),
-        frozenset(strings),
-        evaluates,
-        assigns,
-        frozenset(rebinds),
-        frozenset(mutates),
-    )
+def calls_in(method: CodeType) -> Iterator[tuple[tuple[str, ...], list[str], str]]:
+    """For each call in a method: the function's dotted name, the attributes of `self` passed, and the one assigned.
+
+    `self.a = lib.f(self.b)` gives `("lib", "f"), ["b"], "a"`. The last is "" if no attribute takes the result.
+    """
+    instructions = list(dis.get_instructions(method))
+    chains: dict[object, list[str]] = {}  # By where the expression begins, in the order of evaluation.
+    for index, each in enumerate(instructions):
+        start = _start_of(each)
+        if each.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+            chains.pop(start, None)
+            chains[start] = [each.argval if type(each.argval) is str else each.argval[-1]]
+        elif each.opname in _ATTRIBUTE_LOADS and start in chains:
+            chains[start].append(each.argval)
+        elif each.opname in ("CALL", "CALL_KW") and start in chains:
+            arguments = list(chains.values())[list(chains).index(start) + 1 :]
+            passed = [chain[1] for chain in arguments if len(chain) == 2 and chain[0] == method.co_varnames[0]]
+            is_kept = (
+                instructions[index + 1].opname.startswith("LOAD_") and instructions[index + 2].opname == "STORE_ATTR"
+            )
+            yield tuple(chains[start]), passed, instructions[index + 2].argval if is_kept else ""
 
 
-def start_of(instruction: dis.Instruction) -> tuple[int | None, int | None]:
-    """Where its expression begins in the source. The parts of `a.b[c].d` all begin at `a`."""
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    """Where the instruction's expression begins in the source. The parts of `a.b[c].d` all begin at `a`."""
     positions = instruction.positions
     return (positions.lineno, positions.col_offset) if positions else (None, None)
-
-
-def _writes(instructions: list[dis.Instruction]) -> tuple[set[str], set[str]]:
-    rebinds, mutates = set(), set()
-    loaded: dict[object, list[str]] = {}  # By where the expression begins.
-    for before, each in itertools.pairwise(instructions):
-        chain = loaded.setdefault(start_of(each), [])
-        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if each.opname in _STORES or (is_attribute and each.argval in _MUTATORS):
-            mutates.update(chain)
-        # From Python 3.13, one instruction can load two locals.
-        is_on_self = chain[:1] == ["self"] or (
-            before.opname.startswith("LOAD_FAST") and before.argrepr.endswith("self")
-        )
-        if each.opname == "STORE_GLOBAL" or (each.opname == "STORE_ATTR" and (not is_on_self or "__class__" in chain)):
-            rebinds.add(each.argval)
-        if is_attribute or each.opname == "LOAD_GLOBAL" or (each.opname.startswith("LOAD_") and each.argval == "self"):
-            chain.append(each.argval)
-    return rebinds, mutates

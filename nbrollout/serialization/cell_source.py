@@ -1,4 +1,4 @@
-"""The text and the names of notebook cells."""
+"""Reads the source lines and labels of cells in the notebook, and makes those lines available in a worker."""
 
 import linecache
 import os
@@ -21,7 +21,8 @@ def source_label(filename: str) -> str | None:
 
 
 def lines_of(filename: str) -> list[str]:
-    # Unrelated pieces of code share these two names.
+    """The source lines of a cell or a file, or an empty list if they aren't known."""
+    # Unrelated pieces of code share these two file names, so any lines cached under them could be the wrong ones.
     return [] if filename in ("<string>", "<stdin>") else linecache.getlines(filename)
 
 

@@ -1,18 +1,27 @@
-"""What the rules share while an object is taken apart (`DumpContext`) and while it is put together again (`LoadContext`)."""
+"""The state that reducers share during one dump, and during one load. Runs in the notebook and in workers.
+
+A reducer takes a `DumpContext` and an object, and returns what `__reduce__` would. The helpers here build such values.
+"""
 
 from __future__ import annotations
 
+import pkgutil
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from nbrollout.serialization.bytecode import References
+from nbrollout.serialization.identity import is_notebook
+from nbrollout.serialization.introspection import module_name, qualified_name
+from nbrollout.serialization.modules import is_user_module
 
 Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave the object to pickle.
 
 
 class NotSerializable(Exception):
-    """Raised by a rule for what must not travel. The pickler adds the way to it."""
+    """Raised by a reducer for an object that must not be sent. The pickler adds the path that leads to the object."""
 
     def __init__(self, what: str, advice: str) -> None:
         super().__init__(what, advice)
@@ -20,7 +29,7 @@ class NotSerializable(Exception):
 
 
 class Call:
-    """Loads as `function(*args)`. Used twice in a message, it is called once and its result is shared."""
+    """An object that unpickles as `function(*args)`. If one pickle holds it twice, the function is called once."""
 
     __slots__ = ("args", "function")
 
@@ -31,130 +40,142 @@ class Call:
         return self.function, self.args
 
 
-def nothing(*args: Any) -> None:
-    """Loads as None; in a fingerprint, which is never loaded, it holds whatever should count."""
+def noop(*args: Any) -> None:
+    """Do nothing. A fingerprint is never loaded, so reducers return `noop, args` to have just `args` hashed."""
 
 
-def last(*args: Any) -> Any:
-    return args[-1]
+def build_then(function: Callable[..., Any], args: tuple[Any, ...], *steps: Call) -> Reduction:
+    """Reduce to `function(*args)`, followed by `steps` in order. The steps may refer to the object; `args` may not."""
+    return function, args, steps, None, None, noop
 
 
-def staged(function: Callable[..., Any], args: tuple[Any, ...], *steps: Call) -> Reduction:
-    """Build an object, then take `steps` in order. They may refer to the object, which `args` may not."""
-    return function, args, steps, None, None, nothing
+def call_by_name(name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    """Import and call "module:function". This lets a reducer name a library that nbrollout must not import itself."""
+    return pkgutil.resolve_name(name)(*args, **kwargs or {})
 
 
-class DumpContext:
-    """One pass over an object, to pack it or to take its fingerprint."""
+class Pickled(NamedTuple):
+    """A separate pickle of one object, with what its dump collected. The fields are those of `DumpContext`."""
 
-    def __init__(self, *, hashing: bool = False, watching: bool = False) -> None:
-        self.hashing = hashing
-        self.watching = watching  # For a `Sender`: variables' values travel apart, and training state stays behind.
-        self.shared: dict[int, tuple[object, Call]] = {}
-        self.methods: set[int] = set()  # Functions whose class sends their globals.
-        self.modules: set[str] = set()
+    data: bytes
+    blobs: dict[bytes, bytes]
+    sources: dict[str, list[str]]
+    strings: set[str]
+
+
+class DumpContext(References):
+    """What one pass over an object has found so far, whether the pass makes a pickle or a fingerprint.
+
+    The inherited sets describe all the code that the pass has reached.
+    """
+
+    # The pickler supplies these two, because reducers can't import it without a cycle. A hashing pass has neither.
+    try_pickle: Callable[[object, DumpContext], Pickled | Exception]
+    reusable_fingerprint: Callable[[object], bytes | None]
+
+    def __init__(self, *, hashing: bool = False, incremental: bool = False, keep_views: bool = False) -> None:
+        super().__init__()
+        self.hashing = hashing  # The pass makes a fingerprint, which is never loaded.
+        # The pass is for a `Sender`, which sends the values of TensorFlow variables apart and omits training state.
+        self.incremental = incremental
+        self.keep_views = keep_views  # A NumPy view should arrive as a view of its base.
+        self.imports_user_modules = False  # A closure from a user module takes its globals from the worker's import.
+
+        self.blobs: dict[bytes, bytes] = {}  # The contents of large arrays, which are kept outside the pickle.
+        self.sources: dict[str, list[str]] = {}  # The lines of cells, by file name.
+        self.replacements: dict[int, tuple[object, Call]] = {}
+        self.omitted: set[int] = set()  # The ids of objects that load as None.
+
+        self.codes: set[int] = set()  # The ids of the code objects that the inherited sets cover.
+        self.methods: set[int] = set()  # The ids of functions whose globals are sent by their class.
         self.module_objects: list[object] = []
-        self.names: set[str] = set()  # Every global and attribute that the code met so far names.
-        self.strings: set[str] = set()
-        self.codes: set[int] = set()  # The ids of that code.
-        self.followed: dict[int, object] = {}  # The values in the user's modules whose code has been recorded.
-        self.rebinds: set[str] = set()  # The globals, and attributes of modules and classes, that it assigns.
-        self.mutates: set[str] = set()  # Those that it changes in place.
-        self.shares_modules = False  # Functions from the user's modules use the worker's import for their globals.
+        self.followed: dict[int, object] = {}  # The values in user modules whose code has been recorded, by id.
+        self.module_variables: set[tuple[str, str]] = set()  # The variables of user modules that have been handled.
+        self.env_ids: set[str] = set()  # The Gymnasium ids that have been handled.
+        self.makes_envs = False  # Some code names `gym.make` or the like, so a string may be part of an env id.
+
         self.has_tf_function = False
-        self.has_moving_parts = False  # Variables, or code that assigns globals.
-        self.makes_envs = False
-        self.sources: dict[str, list[str]] = {}
-        self.variables: list[Any] = []
-        self.owners: dict[int, Any] = {}  # The Keras variable around a TensorFlow one.
-        self.unwatched: set[int] = set()
-        self.left_out: set[int] = set()
+        self.has_mutable_state = False  # There is a TensorFlow variable, a Keras metric, or code that assigns a global.
+        self.variables: list[Any] = []  # The TensorFlow variables whose values are sent apart.
+        self.keras_variables: dict[int, Any] = {}  # By the id of the TensorFlow variable that each one wraps.
+        self.inline_variables: set[int] = set()  # The ids of variables whose values always go inside the pickle.
 
-    def stand_in(self, obj: object, function: Callable[..., Any], *args: Any) -> Call:
-        """The one new object that takes the place of `obj` everywhere in this message."""
-        if id(obj) not in self.shared:
-            self.shared[id(obj)] = obj, Call(function, *args)
-        return self.shared[id(obj)][1]
+    def replacement_for(self, obj: object, function: Callable[..., Any], *args: Any) -> Call:
+        """The one `Call` that takes the place of `obj` throughout this pickle, so that what was shared stays shared."""
+        if id(obj) not in self.replacements:
+            self.replacements[id(obj)] = obj, Call(function, *args)
+        return self.replacements[id(obj)][1]
 
-    def include(self, other: DumpContext) -> None:
-        """Counts the code that another walk has met as met here."""
-        self.modules |= other.modules
-        self.names |= other.names
-        self.strings |= other.strings
-        self.codes |= other.codes
-        self.rebinds |= other.rebinds
-        self.mutates |= other.mutates
-        self.makes_envs |= other.makes_envs
+    def record_name(self, obj: object) -> bool:
+        """Record that this class or function is pickled by name. Return whether it is in a user module."""
+        self.modules.add(module := module_name(obj))
+        if is_users := is_user_module(module):
+            self.names.update(qualified_name(obj).split("."))
+        return is_users
 
-    def packed_apart(self, obj: object) -> Any:
-        """`obj` as a pickle of its own for `attach`, which a worker need not load; or what packing it raised."""
-        raise NotImplementedError
-
-    def digest_when_packed(self, obj: object) -> bytes | Exception | None:
-        """A digest that counts variables' values, or None if those travel apart; or what packing `obj` raised."""
-        raise NotImplementedError
-
-    def attach(self, packed: Any) -> bytes:
-        """Adds to this message what such a pickle needs, and gives the pickle."""
-        raise NotImplementedError
-
-    def trouble_with(self, obj: object, owner: object) -> Exception | None:
-        """What packing `obj` would raise, leaving aside its references to `owner`."""
-        return None
-
-    def lasting_fingerprint(self, obj: object) -> bytes | None:
-        """The fingerprint of `obj`, if an earlier copy with the same one could stand in for a new copy."""
-        return None
+    def pickling_error(self, obj: object, owner: object = None) -> Exception | None:
+        """What pickling `obj` would raise if its references to `owner` were omitted. Always None while hashing."""
+        if self.hashing:
+            return None
+        trial = DumpContext()
+        trial.omitted = self.omitted | {id(owner)}
+        result = self.try_pickle(obj, trial)
+        return result if isinstance(result, Exception) else None
 
 
 @dataclass
 class LoadContext:
-    """One load of a parcel."""
+    """The options and the state of one load of a payload. Loading functions get it from `load_context`."""
 
-    at_home: bool
-    rngs: Any  # A `RngRegistry`, if carried generators are to be replaced.
-    refill: bool
-    watched: bool  # By a `Receiver`, which keeps this object for as long as it keeps the copy.
+    same_process: bool  # The payload was packed in this process, as it is under the thread and inline backends.
+    rngs: Any  # A `RngRegistry`, or None if random generators keep the state that they were sent with.
+    refill: bool  # See `Payload.open`.
+    incremental: bool  # The load is for a `Receiver`, which keeps this context for as long as it keeps the copy.
     blobs: Mapping[bytes, bytes]
-    values: Sequence[Any]
-    caches: Any = None
-    fills: list[tuple[LastWriter, Callable[[], None]]] = field(default_factory=list)
-    last_steps: list[Callable[[], None]] = field(default_factory=list)  # Run once every cycle is complete.
+    values: Sequence[Any]  # The first value of each TensorFlow variable whose value was sent apart.
+    caches: Any = None  # A `FunctionCaches`, if cached functions may keep their results from earlier loads.
+    writes: list[tuple[LastWriter, Callable[[], None]]] = field(default_factory=list)
+    after_load: list[Callable[[], None]] = field(default_factory=list)  # Run at the end, when no object is half built.
 
-    def fill(self, filling: LastWriter, action: Callable[[], None]) -> None:
-        if filling.claim(self):
-            action()
-            self.fills.append((filling, action))
-
-    def take_back(self) -> None:
-        """Fill again whatever another receiver has filled since."""
+    def redo_overwritten(self) -> None:
+        """Repeat this load's writes to process-wide state, wherever another load has written there since."""
         previous = load_context.set(self)
         try:
-            for filling, action in self.fills:
-                if not filling.is_from(self) and filling.claim(self):
+            for last_writer, action in self.writes:
+                if last_writer.context() is not self and last_writer.claim(self):
                     action()
         finally:
             load_context.reset(previous)
 
 
 class LastWriter:
-    """Who last set something that exists once in a process: a class from a cell, or a module's variable."""
+    """Which load last wrote to something that exists once per process: a class from a cell, or a module's variable."""
 
     def __init__(self) -> None:
-        self._by: weakref.ref[LoadContext] | None = None
+        self.context: Callable[[], LoadContext | None] = noop  # A weak reference, from the first write on.
 
-    def is_from(self, this: LoadContext) -> bool:
-        return self._by is not None and self._by() is this
+    def write(self, action: Callable[[], None]) -> None:
+        """Do `action` for the current load, unless that load must leave the present value alone."""
+        if self.claim(context := load_context.get()):
+            action()
+            context.writes.append((self, action))
 
-    def claim(self, this: LoadContext) -> bool:
-        # What a receiver has filled leads to its variables and streams. Other copies of those would go stale.
-        holder = self._by() if self._by else None
-        if holder and holder.watched and (not this.watched or (holder.rngs and not this.rngs)):
+    def claim(self, context: LoadContext) -> bool:
+        """Make `context` the last writer if it is allowed to write, and return whether it is."""
+        # What a receiver wrote refers to the variables that it updates and to the generators that the pool seeds.
+        # A load without such variables or generators would replace them with copies that nothing keeps up to date.
+        last = self.context()
+        if last and last.incremental and (not context.incremental or (last.rngs and not context.rngs)):
             return False
-        if self._by and not this.refill:
+        if self.context is not noop and not context.refill:
             return False
-        self._by = weakref.ref(this)
+        self.context = weakref.ref(context)
         return True
 
 
-load_context: ContextVar[LoadContext] = ContextVar("opening")
+load_context: ContextVar[LoadContext] = ContextVar("load_context")
+
+
+def is_loading_in_worker() -> bool:
+    """Whether the current load may change modules, which it must never do in the notebook's process."""
+    return not (load_context.get().same_process or is_notebook(sending=False))

@@ -1,45 +1,47 @@
-"""A quick answer to "would packing this again send anything new?"."""
+"""Tells quickly whether packing an object again would send anything new. Runs in the notebook and in workers."""
 
 import os
 
 from nbrollout.serialization import modules
 from nbrollout.serialization.hasher import Hasher
-from nbrollout.serialization.recursion import with_room
-from nbrollout.serialization.reducers import gymnasium_objects
+from nbrollout.serialization.recursion import retry_on_large_stack
+from nbrollout.serialization.reducers.gymnasium_objects import registration_steps
 from nbrollout.serialization.user_modules import variables
 
 
 def fingerprint(obj: object) -> bytes:
-    """A digest of all that `pack` would send, but for variables' values, generators' states and training records.
+    """Hash what `pack` would send, except TensorFlow variables' values, generators' states and training state.
 
     Digests can be compared only within one process.
     """
 
-    return _examine(obj)[0]
+    return _hash(obj)[0]
 
 
-def lasting_fingerprint(obj: object) -> bytes | None:
-    """The fingerprint, unless `obj` leads to variables or assigns globals, which tie a copy to its own message."""
-    digest, has_moving_parts = _examine(obj)
-    return None if has_moving_parts else digest
+def reusable_fingerprint(obj: object) -> bytes | None:
+    """The fingerprint, if an earlier copy of `obj` with the same one could be used in place of a new copy.
+
+    It is None if `obj` holds TensorFlow variables or assigns globals, because a copy must share those with the other
+    objects of its own payload.
+    """
+    digest, has_mutable_state = _hash(obj)
+    return None if has_mutable_state else digest
 
 
-def _examine(obj: object) -> tuple[bytes, bool]:
+def _hash(obj: object) -> tuple[bytes, bool]:
+    """The fingerprint, and `DumpContext.has_mutable_state`."""
+
     def attempt() -> tuple[bytes, bool]:
         hasher = Hasher()
         hasher.dump(obj)
-        walk = hasher.walk
-        registered: set[str] = set()
-        applied: set[tuple[str, str]] = set()
-        while steps := variables.steps(walk, applied) or (
-            walk.makes_envs and gymnasium_objects.registrations(walk, registered)
-        ):
+        context = hasher.context
+        while steps := variables.variable_steps(context) or (context.makes_envs and registration_steps(context)):
             hasher.dump(steps)
-        if any(map(modules.is_local, walk.modules)):
+        if any(map(modules.is_user_module, context.modules)):
             hasher.hash.update(repr(modules.reloads()).encode())
-        return hasher.hash.digest(), walk.has_moving_parts
+        return hasher.hash.digest(), context.has_mutable_state
 
     try:
-        return with_room(attempt)
-    except Exception:  # It can't be read to the end, so it may have changed.
+        return retry_on_large_stack(attempt)
+    except Exception:  # The object couldn't be read to the end, so it must count as changed.
         return os.urandom(32), True

@@ -1,4 +1,8 @@
-"""Requests and replies: plain pickle, with large arrays as frames of their own, wherever that is right."""
+"""Encodes the requests and replies between the notebook and a worker. Runs on both sides.
+
+Most messages are plain pickles, with each large array in a frame of its own so that it isn't copied. A message that
+plain pickle would get wrong is packed as a `Payload` instead.
+"""
 
 import io
 import pickle
@@ -12,25 +16,28 @@ import numpy as np
 from nbrollout.serialization import modules
 from nbrollout.serialization.context import Call, Reduction
 from nbrollout.serialization.fingerprints import fingerprint
-from nbrollout.serialization.identity import is_origin
+from nbrollout.serialization.identity import is_notebook
 from nbrollout.serialization.payload import Payload, pack_with_variables, unpack
-from nbrollout.serialization.reducers import rng, stdlib
-from nbrollout.serialization.reducers.cached_functions import Caches
-from nbrollout.serialization.reducers.registry import rule_for
+from nbrollout.serialization.reducers import arrays, rng, stdlib
+from nbrollout.serialization.reducers.cached_functions import FunctionCaches
+from nbrollout.serialization.reducers.registry import reducer_for
 
 _FRAME_BYTES = 2**14
 
-# By id, for speed. Only what installed modules define is listed, and it is kept alive so that the id stays its own.
+# The types, and the classes and functions, that have passed the checks below. They are keyed by id for speed, and kept
+# alive so that no id is reused. Nothing from a user module is listed, because it may be reloaded.
 _plain_types: dict[int, type] = {id(BuiltinFunctionType): BuiltinFunctionType}
 _plain_names: dict[int, object] = {}
 _thread = threading.local()
 
 
 class _NotPlain(Exception):
-    pass
+    """Raised for an object that plain pickle would get wrong."""
 
 
 class _PlainPickler(pickle.Pickler):
+    """The C pickler, which raises `_NotPlain` at the first object that needs one of our reducers."""
+
     def reducer_override(self, obj: Any) -> Reduction:
         kind = type(obj)
         if id(kind) in _plain_types or id(obj) in _plain_names:
@@ -41,29 +48,32 @@ class _PlainPickler(pickle.Pickler):
             return NotImplemented if flags.writeable and flags.forc else obj.copy().__reduce_ex__(5)
         if kind is FunctionType or issubclass(kind, type) or kind.__name__ == "cython_function_or_method":
             _check_name(obj)
-        elif rule_for(kind) is not rng.reduce_bit_generator or obj is rng.global_bits():
+        elif reducer_for(kind) is not rng.reduce_bit_generator or obj is rng.global_bit_generator():
             _check_type(kind)
         return NotImplemented
 
 
 def _check_name(obj: Any) -> None:
-    if not modules.goes_by_name(obj) or obj.__module__ == "gymnasium.envs.registration":
+    """Raise `_NotPlain` unless plain pickle can send this class or function."""
+    if not modules.is_found_by_name(obj) or obj.__module__ == "gymnasium.envs.registration":
         raise _NotPlain
-    if not modules.is_local(obj.__module__):
+    if not modules.is_user_module(obj.__module__):
         _plain_names[id(obj)] = obj
-    elif type(obj) is FunctionType or modules.reloads():  # It may need registered ids, or a reload, on arrival.
+    # The receiver may need an env id or a reload first, and only a payload carries those.
+    elif type(obj) is FunctionType or modules.reloads():
         raise _NotPlain
 
 
 def _check_type(cls: type) -> None:
+    """Raise `_NotPlain` unless plain pickle can send instances of `cls`."""
     _check_name(cls)
-    rule = rule_for(cls)
-    if rule is stdlib.reduce_exception:
+    reducer = reducer_for(cls)
+    if reducer is stdlib.reduce_exception:
         plain = not stdlib.has_own_constructor(cls)
-    else:  # A message is opened without streams, so generators keep their state, as they do under plain pickle.
-        usual = (stdlib.reduce_instance, rng.reduce_generator, rng.reduce_space)
-        installed = id(cls) in _plain_names and rule in (stdlib.reduce_dict, stdlib.reduce_array_subclass)
-        plain = (installed or rule in usual) and not stdlib.forwards_attributes(cls)
+    else:  # Messages are loaded without a `RngRegistry`, so our reducers do the same to generators as pickle does.
+        same_as_pickle = (stdlib.reduce_instance, rng.reduce_generator, rng.reduce_space)
+        installed = id(cls) in _plain_names and reducer in (stdlib.reduce_dict, arrays.reduce_array_subclass)
+        plain = (installed or reducer in same_as_pickle) and not stdlib.forwards_attributes(cls)
     if not plain:
         raise _NotPlain
     if id(cls) in _plain_names:
@@ -71,11 +81,14 @@ def _check_type(cls: type) -> None:
 
 
 def encode(obj: object, name: str) -> list[bytes | memoryview]:
-    """Frames for `decode`. Those after the first are views of `obj`'s arrays: send them before changing it."""
-    is_origin(sending=True)
+    """Encode `obj` as frames for `decode`. An error message calls the object `name`.
+
+    The frames after the first are views of `obj`'s arrays, so send them before changing those.
+    """
+    is_notebook(sending=True)
     frames: list[bytes | memoryview] = [b""]
 
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if view.nbytes < _FRAME_BYTES:
             return True
@@ -84,8 +97,8 @@ def encode(obj: object, name: str) -> list[bytes | memoryview]:
 
     file = io.BytesIO()
     try:
-        _PlainPickler(file, 5, buffer_callback=in_band).dump(obj)
-    except Exception:  # Our pickler either manages, or says where the trouble is.
+        _PlainPickler(file, 5, buffer_callback=keep_in_band).dump(obj)
+    except Exception:  # Our own pickler either succeeds or raises an error that says which object is at fault.
         payload, _ = pack_with_variables(obj, name, large_data_expected=True)
         return [pickle.dumps(Call(_open, payload), 5)]
     frames[0] = file.getvalue()
@@ -93,13 +106,13 @@ def encode(obj: object, name: str) -> list[bytes | memoryview]:
 
 
 def _open(payload: Payload) -> Any:
-    caches = vars(_thread).setdefault("caches", Caches(fingerprint))
+    caches = vars(_thread).setdefault("caches", FunctionCaches(fingerprint))
     return unpack(payload, None, refill=True, caches=caches)[0]
 
 
 def decode(frames: Sequence[Any]) -> Any:
     """The object that `encode` was given. Its arrays are writable: views of writable frames, copies of others."""
-    is_origin(sending=False)
+    is_notebook(sending=False)
     if len(frames) == 1:
         return pickle.loads(frames[0])
     buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]

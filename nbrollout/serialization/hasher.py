@@ -1,4 +1,4 @@
-"""Feeds an object to a hash, taking it apart by the same rules as the pickler."""
+"""Hashes an object, taking it apart with the same reducers as the pickler. Runs in the notebook and in workers."""
 
 import hashlib
 import pickle
@@ -8,45 +8,46 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import Call, DumpContext, Reduction, nothing
+from nbrollout.serialization.context import Call, DumpContext, Reduction, noop
 from nbrollout.serialization.identity import token
-from nbrollout.serialization.reducers.registry import rule_for
-from nbrollout.serialization.reducers.stdlib import is_plain_array
+from nbrollout.serialization.reducers.arrays import is_plain_array
+from nbrollout.serialization.reducers.registry import reducer_for
 
 
 class Hasher(pickle.Pickler):
-    """The C pickler, writing into a hash. What it writes is never loaded."""
+    """A C pickler that writes into a hash instead of a file. Its output is never loaded."""
 
     def __init__(self, write: Callable[[Any], None] | None = None) -> None:
         self.hash = hashlib.sha256()
-        self.walk = DumpContext(hashing=True)
+        self.context = DumpContext(hashing=True)
         super().__init__(SimpleNamespace(write=write or self.hash.update), protocol=4)
 
     def reducer_override(self, obj: Any) -> Reduction:
         kind = type(obj)
-        if obj is nothing:
+        if obj is noop:
             return NotImplemented
         if kind is Call:
-            return nothing, (obj.function.__name__, obj.args)
+            return noop, (obj.function.__name__, obj.args)
+        # Our own loading functions never change, so their names are enough.
         if kind is FunctionType and str(obj.__globals__.get("__package__")).startswith(__package__):
-            return nothing, (obj.__name__,)
+            return noop, (obj.__name__,)
         if is_plain_array(obj):
             self.add_array(obj)
-            return nothing, (obj.shape, str(obj.dtype) if obj.dtype.kind == "V" else obj.dtype.str)
+            return noop, (obj.shape, str(obj.dtype) if obj.dtype.kind == "V" else obj.dtype.str)
         try:
-            reduction = rule_for(kind)(self.walk, obj)
+            reduction = reducer_for(kind)(self.context, obj)
         except RecursionError:
             raise
         except Exception:
             reduction = NotImplemented
-        return self.by_identity(obj) if reduction is NotImplemented else reduction
+        return self.reduce_by_identity(obj) if reduction is NotImplemented else reduction
 
     def add_array(self, array: np.ndarray) -> None:
         self.hash.update(bytes_of(array).data)
 
-    def by_identity(self, obj: object) -> Reduction:
-        """For what goes by name, and what can't go at all."""
-        return nothing, (token(obj),)
+    def reduce_by_identity(self, obj: object) -> Reduction:
+        """Hash which object this is, not what it holds. This is for what is pickled by name or can't be pickled."""
+        return noop, (token(obj),)
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:

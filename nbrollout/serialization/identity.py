@@ -1,4 +1,4 @@
-"""Names for objects and for this process that, unlike `id()` and the pid, are never used twice."""
+"""Identifiers for objects and processes that are never reused, as `id()` and pids are. For notebook and workers."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class IdentityMap(Generic[T]):
-    """Values kept for as long as their keys live. Keys need not be hashable, as TensorFlow's variables aren't."""
+    """A mapping with weak keys that compares them by identity, so it also takes unhashable ones like `tf.Variable`."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
@@ -29,24 +29,24 @@ class IdentityMap(Generic[T]):
 
 _tokens: IdentityMap[int] = IdentityMap()
 _counter = itertools.count(1)
-_process = os.urandom(12).hex()
+_process_id = os.urandom(12).hex()
 _sent_first: dict[str, bool] = {}
 _tokens_are_off = ContextVar("tokens_are_off", default=False)
 
 
 def token(obj: object) -> int:
-    """A number that stands for `obj` in this process."""
+    """A number that identifies `obj` in this process."""
     if _tokens_are_off.get():
         return 0
     try:
         return _tokens.get(obj) or _tokens.put(obj, next(_counter))
-    except TypeError:  # It can't be weakly referenced.
+    except TypeError:  # The object can't be weakly referenced, so its id is the best that there is.
         return -id(obj)
 
 
 @contextlib.contextmanager
 def without_tokens() -> Iterator[None]:
-    """Makes every token 0, for a digest that another process will compare with its own."""
+    """Make every token 0 within the block, for a digest that another process will compare with its own."""
     previous = _tokens_are_off.set(True)
     try:
         yield
@@ -55,18 +55,23 @@ def without_tokens() -> Iterator[None]:
 
 
 def this_process() -> str:
-    return _process
+    """A random string that identifies this process. A forked child gets a new one."""
+    return _process_id
 
 
-def is_origin(*, sending: bool) -> bool:
-    """Whether this process is a notebook rather than a worker: a notebook sends before it receives."""
-    return _sent_first.setdefault(_process, sending)
+def is_notebook(*, sending: bool) -> bool:
+    """Whether this process is the notebook and not a worker.
+
+    The first call decides: the notebook sends before it receives, and a worker receives first. Every function that
+    sends or receives therefore calls this, even if it ignores the answer.
+    """
+    return _sent_first.setdefault(_process_id, sending)
 
 
-def _rename_process() -> None:
-    global _process
-    _process = os.urandom(12).hex()
+def _new_process_id() -> None:
+    global _process_id
+    _process_id = os.urandom(12).hex()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_rename_process)
+    os.register_at_fork(after_in_child=_new_process_id)

@@ -1,4 +1,4 @@
-"""Import hooks that were added to `sys.meta_path` after Python started. A worker gets a copy of those it needs."""
+"""Gives a worker the import hooks that the notebook added to `sys.meta_path`. Runs on both sides."""
 
 import contextlib
 import os
@@ -11,39 +11,40 @@ from nbrollout.errors import TransferError
 from nbrollout.serialization.introspection import attribute, module_name
 from nbrollout.serialization.modules import find_spec, local_modules, package_of
 
-_WAY_OUT = (
+_ADVICE = (
     "Put the module's folder on sys.path before making the pool or executor, install it with pip, "
     "or move what you need from it into a cell."
 )
 
-_needed: tuple[object, dict[str, Any]] = None, {}
+_cache: tuple[object, dict[str, Any]] = None, {}
 
 
-def needed(imports: Iterable[str]) -> dict[str, Any]:
-    """The added finder behind each package that is imported here, or is in `imports`, and has no other source."""
-    global _needed
+def finders_needed(imports: Iterable[str]) -> dict[str, Any]:
+    """The added finder for each user package, and each package in `imports`, that the default finders wouldn't find."""
+    global _cache
     finders = list(sys.meta_path)
     missing = {package_of(name) for name in imports if name and package_of(name) not in sys.modules}
     packages = missing | set(map(package_of, local_modules()))
-    if (state := (list(map(id, finders)), packages)) != _needed[0]:
-        # A module moves to the end of sys.modules when its import ends, and `site` is what runs the .pth files.
+    if (state := (list(map(id, finders)), packages)) != _cache[0]:
+        # A worker has the finders that were installed while Python started. Their modules come before `site` in
+        # sys.modules, because `site` runs the .pth files and a module moves to the end when its import finishes.
         order = list(sys.modules)
-        early = set(order[: order.index("site")] if "site" in order else ["_frozen_importlib_external"])
-        usual = [each for each in finders if module_name(each) in early - {"__main__"}]
+        startup_modules = set(order[: order.index("site")] if "site" in order else ["_frozen_importlib_external"])
+        default_finders = [each for each in finders if module_name(each) in startup_modules - {"__main__"}]
         found = {}
-        for package in packages if len(usual) < len(finders) else ():
+        for package in packages if len(default_finders) < len(finders) else ():
             finder, spec = find_spec(finders, package)
-            usual_spec = find_spec(usual, package)[1]
+            default_spec = find_spec(default_finders, package)[1]
             if spec is not None and (
-                usual_spec is None or attribute(usual_spec, "origin") != attribute(spec, "origin")
+                default_spec is None or attribute(default_spec, "origin") != attribute(spec, "origin")
             ):
                 found[package] = finder
-        _needed = state, found
-    return _needed[1]
+        _cache = state, found
+    return _cache[1]
 
 
-class _Received:
-    """Passes the imports of some packages to copies of the notebook's finders."""
+class _NotebookFinder:
+    """A worker's finder, which passes the imports of some packages on to copies of the notebook's finders."""
 
     def __init__(self) -> None:
         self.openers: dict[str, Callable[[], Any] | None] = {}
@@ -51,7 +52,8 @@ class _Received:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if (package := package_of(name)) not in self.openers:
             return None
-        opener, spec = self.openers.pop(package), None  # The finder may itself ask the other finders for this name.
+        # The entry is removed for the duration, because the finder may itself ask sys.meta_path for this name.
+        opener, spec = self.openers.pop(package), None
         try:
             with contextlib.suppress(Exception):
                 spec = opener().find_spec(name, path, target) if opener else None
@@ -63,25 +65,26 @@ class _Received:
         return spec
 
 
-_received = _Received()
+_notebook_finder = _NotebookFinder()
 
 
 def install(openers: dict[str, Callable[[], Any] | None]) -> None:
-    """Each opener gives the finder for its package. None stands for a finder that couldn't be sent."""
+    """Use the notebook's finders here. An opener loads the finder of a package, or is None if that couldn't be sent."""
     if openers:
-        _received.openers |= openers
-        if not any(each is _received for each in sys.meta_path):
-            sys.meta_path.insert(0, _received)
+        _notebook_finder.openers |= openers
+        if not any(each is _notebook_finder for each in sys.meta_path):
+            sys.meta_path.insert(0, _notebook_finder)
 
 
 def is_from_hook(error: BaseException) -> bool:
     """Whether this is the failed import of a module that the notebook has through an import hook."""
-    return issubclass(type(error), ModuleNotFoundError) and attribute(error, "name") in _received.openers
+    return issubclass(type(error), ModuleNotFoundError) and attribute(error, "name") in _notebook_finder.openers
 
 
 def not_found(error: Any, what: str) -> TransferError:
+    """The error to raise when `what` needs a module that the worker can't import."""
     if is_from_hook(error):
         cause = "The notebook found it through an import hook on sys.meta_path, which doesn't work in the worker."
     else:
         cause = "A worker has the sys.path that the notebook had when the workers were made."
-    return TransferError(f"Can't send {what}: the module {error.name!r} can't be imported there. {cause} {_WAY_OUT}")
+    return TransferError(f"Can't send {what}: the module {error.name!r} can't be imported there. {cause} {_ADVICE}")

@@ -1,4 +1,4 @@
-"""Looks into other people's objects without raising.
+"""Reads attributes of arbitrary objects without ever raising. Runs in the notebook and in workers.
 
 A SWIG type may have no `__module__`, and a proxy, a lazy module or a metaclass may run any code for an attribute.
 """
@@ -17,7 +17,7 @@ def attribute(obj: object, name: str) -> Any:
 
 
 def _of_class(cls: object, name: str) -> Any:
-    """What Python itself keeps for a class, whatever its metaclass would answer."""
+    """The attribute as `type` itself stores it, bypassing whatever the class's metaclass would answer."""
     try:
         return vars(type)[name].__get__(cls)
     except AttributeError:
@@ -64,5 +64,5 @@ def instance_variables(obj: object) -> dict[str, Any]:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """A module's variables, read without waking a lazy module."""
+    """A module's variables, read without making a lazy module import itself. Empty for any other object."""
     return instance_variables(module) if issubclass(type(module), ModuleType) else {}

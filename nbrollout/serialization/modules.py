@@ -1,4 +1,4 @@
-"""Which modules a worker can import, which are the user's own, and which of those were reloaded."""
+"""Tells which modules can be imported, which are the user's, and which were reloaded. For notebook and workers."""
 
 import contextlib
 import functools
@@ -18,11 +18,10 @@ from nbrollout.serialization.introspection import attribute, module_name, namesp
 TENSORFLOW = frozenset({"tensorflow", "keras", "tf_keras", "tensorflow_probability"})
 
 _lock = threading.RLock()
-_listing: tuple[object, list[str]] = None, []
-_versions: dict[str, tuple[object, float | None]] = {}
-_reloads: dict[str, int] = {}  # Made here by the user, numbered in order.
-_followed: dict[tuple[str, str], int] = {}  # Made elsewhere and repeated here, by sender and module.
-_findable: dict[tuple[str, str], bool] = {}
+_user_module_names: tuple[object, list[str]] = None, []
+_versions: dict[str, tuple[object, float | None]] = {}  # Each user module's last seen spec and %autoreload time.
+_reloads: dict[str, int] = {}  # The reloads that the user made in this process, numbered in order.
+_repeated: dict[tuple[str, str], int] = {}  # The number of the last reload repeated here, by sender and module.
 
 
 def package_of(name: str) -> str:
@@ -40,28 +39,29 @@ def _location(name: str) -> str | None:
 
 
 @functools.cache
-def _is_users(location: str) -> bool:
+def _is_user_location(location: str) -> bool:
     parts = set(os.path.normcase(location).split(os.sep))
     standard = os.path.dirname(os.__file__) + os.sep
     return not (parts & {"site-packages", "dist-packages"} or location.startswith(standard))
 
 
-def is_local(name: str) -> bool:
+def is_user_module(name: str) -> bool:
+    """Whether the module is the user's own: not the standard library, site-packages, nbrollout or the notebook."""
     package = package_of(name)
     if package in ("__main__", "__mp_main__", "nbrollout") or package in sys.stdlib_module_names:
         return False
     location = _location(package)
-    return location is not None and _is_users(location)
+    return location is not None and _is_user_location(location)
 
 
-def is_installed(name: str) -> bool:
-    """Whether pip put this local module where it is, as `pip install --target` does."""
+def is_pip_installed(name: str) -> bool:
+    """Whether pip put this user module where it is, as `pip install --target` does."""
     package = package_of(name)
-    return _is_recorded(package, _location(package) or "")
+    return _is_in_pip_record(package, _location(package) or "")
 
 
 @functools.cache
-def _is_recorded(package: str, location: str) -> bool:
+def _is_in_pip_record(package: str, location: str) -> bool:
     with contextlib.suppress(OSError, ValueError, IndexError):
         path = Path(location)
         folder = path.parents[path.stem == "__init__"]
@@ -73,18 +73,18 @@ def _is_recorded(package: str, location: str) -> bool:
 
 
 def local_modules() -> dict[str, ModuleType]:
-    """The imported modules that are the user's own: not the standard library, an installed package or nbrollout."""
-    global _listing
+    """The user modules that are imported in this process, by name."""
+    global _user_module_names
     modules = sys.modules
     try:
         state: object = len(modules), next(reversed(modules))
     except RuntimeError:  # Another thread is importing.
         state = object()
-    if state != _listing[0]:
+    if state != _user_module_names[0]:
         names = [name for name in list(modules) if type(name) is str]
-        packages = set(filter(is_local, set(map(package_of, names))))
-        _listing = state, [name for name in names if package_of(name) in packages]
-    return {name: module for name in _listing[1] if namespace_of(module := modules.get(name))}  # type: ignore[misc]
+        packages = set(filter(is_user_module, set(map(package_of, names))))
+        _user_module_names = state, [name for name in names if package_of(name) in packages]
+    return {name: module for name in _user_module_names[1] if namespace_of(module := modules.get(name))}  # type: ignore[misc]
 
 
 def find_spec(finders: Iterable[Any], name: str, path: Any = None) -> tuple[Any, Any]:
@@ -106,14 +106,16 @@ def is_importable(name: object) -> bool:
     location = _location(package)
     if location is None:
         return attribute(sys.modules.get(package), "__spec__") is not None
-    if not _is_users(location):
-        return True
-    if (package, location) not in _findable:  # It may have been loaded straight from a file.
-        _findable[package, location] = find_spec(list(sys.meta_path), package)[1] is not None
-    return _findable[package, location]
+    return not _is_user_location(location) or _has_finder(package, location)
 
 
-def goes_by_name(obj: Any) -> bool:
+@functools.cache
+def _has_finder(package: str, location: str) -> bool:
+    """False for a module that was loaded straight from a path. `location` only serves as a part of the cache's key."""
+    return find_spec(list(sys.meta_path), package)[1] is not None
+
+
+def is_found_by_name(obj: Any) -> bool:
     """Whether a worker can look this class or function up by its module and name."""
     module = module_name(obj)
     if not is_importable(module):
@@ -135,8 +137,8 @@ def _modules_held_by(name: str) -> Iterator[str]:
             yield held
 
 
-def lead_to_tensorflow(names: Iterable[str]) -> bool:
-    """Whether importing these modules would import TensorFlow. Only the user's own are followed to any depth."""
+def would_import_tensorflow(names: Iterable[str]) -> bool:
+    """Whether importing these modules would import TensorFlow. Only the imports of user modules are followed."""
     pending = set(names)
     seen = set()
     while pending:
@@ -148,7 +150,7 @@ def lead_to_tensorflow(names: Iterable[str]) -> bool:
         if package in ("__main__", "nbrollout") or package in sys.stdlib_module_names:
             continue
         held = {*_modules_held_by(name), name.rpartition(".")[0] or name}
-        pending |= {other for other in held - seen if is_local(other) or package_of(other) in TENSORFLOW}
+        pending |= {other for other in held - seen if is_user_module(other) or package_of(other) in TENSORFLOW}
     return False
 
 
@@ -171,7 +173,7 @@ def reloads() -> tuple[tuple[str, int], ...]:
             if spec is not old_spec or (old_time is not None and time != old_time):
                 changed.add(name)
             _versions[name] = spec, time
-        # A reload moves a module to the end of sys.modules, which so keeps their order.
+        # A reload moves a module to the end of sys.modules, so that gives the order of the reloads.
         for name in filter(changed.__contains__, list(sys.modules) if changed else ()):
             number = max(_reloads.values(), default=0) + 1
             _reloads.pop(name, None)
@@ -180,20 +182,20 @@ def reloads() -> tuple[tuple[str, int], ...]:
 
 
 def version_of(name: str) -> object:
-    """Something that is different after the module was loaded again."""
+    """A value that changes whenever the module is reloaded."""
     spec = namespace_of(sys.modules.get(name)).get("__spec__")
     return token(spec), _autoreload_times().get(name)
 
 
-def follow_reloads(sender: str, made: Iterable[tuple[str, int]]) -> None:
+def repeat_reloads(sender: str, reloaded: Iterable[tuple[str, int]]) -> None:
     """Repeat the sender's reloads for the modules that are imported here. Imports nothing new."""
     with _lock:
-        due = [(name, number) for name, number in made if _followed.get((sender, name), 0) < number]
+        due = [(name, number) for name, number in reloaded if _repeated.get((sender, name), 0) < number]
         stale = {name for name, _ in due if name in sys.modules}
         if stale:
             importlib.invalidate_caches()
         for name, number in due:
             if name in stale:
                 importlib.reload(sys.modules[name])
-                _versions.pop(name, None)  # Or a reply would ask the sender to reload in turn.
-            _followed[sender, name] = number
+                _versions.pop(name, None)  # Otherwise the next reply would ask the sender to reload the module in turn.
+            _repeated[sender, name] = number

@@ -1,4 +1,4 @@
-"""An object packed for another process."""
+"""Packs an object into a `Payload`, and makes copies from one. Runs in the notebook and in workers."""
 
 import contextlib
 import pickle
@@ -9,10 +9,10 @@ from typing import Any
 
 from nbrollout.errors import TransferError, warn
 from nbrollout.serialization import cell_source, import_hooks, modules
-from nbrollout.serialization.context import LoadContext, load_context
-from nbrollout.serialization.identity import is_origin, this_process
-from nbrollout.serialization.recursion import with_room
-from nbrollout.serialization.reducers.cached_functions import Caches
+from nbrollout.serialization.context import DumpContext, LoadContext, load_context
+from nbrollout.serialization.identity import is_notebook, this_process
+from nbrollout.serialization.recursion import retry_on_large_stack
+from nbrollout.serialization.reducers.cached_functions import FunctionCaches
 from nbrollout.serialization.reducers.rng import RngRegistry
 
 _warned: set[str] = set()
@@ -20,15 +20,15 @@ _warned: set[str] = set()
 
 @dataclass(frozen=True, eq=False)
 class Payload:
-    """An object as it was when it was packed. Plain pickle can carry this."""
+    """An object as it was when it was packed, with all that loading it needs. Plain pickle can send a payload."""
 
     name: str
     needs_tensorflow: bool
-    sender: str = field(repr=False)
+    sender: str = field(repr=False)  # The `this_process()` of the process that packed it.
     data: bytes = field(repr=False)
-    blobs: Mapping[bytes, bytes] = field(repr=False)  # The contents of large arrays.
-    sources: Mapping[str, list[str]] = field(repr=False)
-    reloads: tuple[tuple[str, int], ...] = field(repr=False)
+    blobs: Mapping[bytes, bytes] = field(repr=False)  # The contents of large arrays, which are kept outside the pickle.
+    sources: Mapping[str, list[str]] = field(repr=False)  # The lines of cells, for tracebacks and AutoGraph.
+    reloads: tuple[tuple[str, int], ...] = field(repr=False)  # The user modules that the sender has reloaded.
     finders: Mapping[str, "Payload | None"] = field(default_factory=dict, repr=False)  # Import hooks, by package.
 
     @property
@@ -36,10 +36,11 @@ class Payload:
         return len(self.data) + sum(map(len, self.blobs.values()))
 
     def open(self, rngs: RngRegistry | None = None, *, refill: bool = True) -> Any:
-        """Make a new, independent copy.
+        """Make a new, independent copy of the object.
 
-        Carried generators come from `rngs`, or keep their state without it. A class from a cell exists once per
-        process: `refill=False` leaves one that is already here as it is, along with the globals its methods read.
+        The random generators that it holds are replaced by those of `rngs`, or keep their state if that is None.
+        A class from a cell exists once per process. With `refill=False`, one that is already here keeps its attributes
+        and the globals that its methods read.
         """
         return unpack(self, rngs, refill=refill)[0]
 
@@ -50,78 +51,82 @@ def unpack(
     *,
     refill: bool,
     values: Sequence[Any] | None = None,
-    caches: Caches | None = None,
+    caches: FunctionCaches | None = None,
 ) -> tuple[Any, tuple[Any, ...], LoadContext]:
-    """The copy; its watched variables, which start from `values`; and what a receiver must keep."""
-    is_origin(sending=False)
-    at_home = payload.sender == this_process()
-    if not at_home:
+    """Load `payload`. Return the copy, its variables whose first values are `values`, and the context of the load."""
+    is_notebook(sending=False)
+    same_process = payload.sender == this_process()
+    if not same_process:
         import_hooks.install({package: each.open if each else None for package, each in payload.finders.items()})
-        modules.follow_reloads(payload.sender, payload.reloads)
+        modules.repeat_reloads(payload.sender, payload.reloads)
         cell_source.install(payload.sources)
-    this = LoadContext(at_home, rngs, refill, values is not None, payload.blobs, values or (), caches)
-    previous = load_context.set(this)
+    context = LoadContext(same_process, rngs, refill, values is not None, payload.blobs, values or (), caches)
+    previous = load_context.set(context)
     try:
         with caches.loading() if caches else contextlib.nullcontext():
             copy, variables = pickle.loads(payload.data)
-            for step in this.last_steps:
+            for step in context.after_load:
                 step()
     except ModuleNotFoundError as error:
         raise import_hooks.not_found(error, payload.name) from error
     finally:
         load_context.reset(previous)
-    this.values, this.last_steps = (), []
-    return copy, variables, this
+    context.values, context.after_load = (), []
+    return copy, variables, context
 
 
 def pack(obj: object, name: str) -> Payload:
-    """Pack `obj` with everything it needs from the notebook. `name` starts the way that an error shows."""
+    """Pack `obj` with everything that it needs from the notebook. An error message calls the object `name`."""
     return pack_with_variables(obj, name)[0]
 
 
 def pack_with_variables(
-    obj: object, name: str, *, watching: bool = False, large_data_expected: bool = False, with_finders: bool = True
+    obj: object, name: str, *, incremental: bool = False, large_data_expected: bool = False, with_finders: bool = True
 ) -> tuple[Payload, tuple[Any, ...]]:
-    from nbrollout.serialization.pickler import Pickler, way_through
+    """Like `pack`, but also return the TensorFlow variables whose values were left out because of `incremental`.
 
-    is_origin(sending=True)
+    With `large_data_expected`, NumPy views are sent as copies, and only large objects that code names cause a warning.
+    """
+    from nbrollout.serialization.pickler import Pickler, format_path
+
+    is_notebook(sending=True)
 
     def attempt() -> tuple[Pickler, bytes]:
-        pickler = Pickler(watching=watching, keep_views=not large_data_expected)
+        pickler = Pickler(DumpContext(incremental=incremental, keep_views=not large_data_expected))
         return pickler, pickler.pack(obj, name)
 
     try:
-        pickler, data = with_room(attempt)
+        pickler, data = retry_on_large_stack(attempt)
     except RecursionError:
         raise TransferError(
             f"Can't send {name}: it is nested too deeply. Keep long chains of objects in a list."
         ) from None
-    for trail, size in pickler.large:
-        is_named_by_code = any(type(each) is types.FunctionType or issubclass(type(each), type) for each in trail)
+    for ancestors, size in pickler.large:
+        is_named_by_code = any(type(each) is types.FunctionType or issubclass(type(each), type) for each in ancestors)
         if is_named_by_code or not large_data_expected:
-            _warn_of_size(way_through(name, trail), size)
-    walk = pickler.walk
-    needs_tensorflow = modules.lead_to_tensorflow(walk.modules)
-    hooks = import_hooks.needed(walk.modules) if with_finders else {}
-    packed = {address: _packed_finder(each) for address, each in {id(each): each for each in hooks.values()}.items()}
+            _warn_of_size(format_path(name, ancestors), size)
+    context = pickler.context
+    needs_tensorflow = modules.would_import_tensorflow(context.modules)
+    hooks = import_hooks.finders_needed(context.modules) if with_finders else {}
+    packed = {key: _pack_finder(finder) for key, finder in {id(each): each for each in hooks.values()}.items()}
     hooks = {package: packed[id(finder)] for package, finder in hooks.items()}
     payload = Payload(
-        name, needs_tensorflow, this_process(), data, pickler.blobs, walk.sources, modules.reloads(), hooks
+        name, needs_tensorflow, this_process(), data, context.blobs, context.sources, modules.reloads(), hooks
     )
     return payload, pickler.variables()
 
 
-def _packed_finder(finder: object) -> Payload | None:
+def _pack_finder(finder: object) -> Payload | None:
     try:
         return pack_with_variables(finder, "an import hook", with_finders=False)[0]
-    except TransferError:  # The worker may never import what it finds.
+    except TransferError:  # This becomes an error only if the worker needs a module from this finder.
         return None
 
 
-def _warn_of_size(way: str, size: int) -> None:
-    if way not in _warned:
-        _warned.add(way)
+def _warn_of_size(path: str, size: int) -> None:
+    if path not in _warned:
+        _warned.add(path)
         warn(
-            f"{way} takes {size / 1e6:,.0f} MB, and every worker gets a copy. If the code needs only a part of it, "
+            f"{path} takes {size / 1e6:,.0f} MB, and every worker gets a copy. If the code needs only a part of it, "
             "put that part in a variable of its own; or load it in the worker with np.load(path, mmap_mode='r')."
         )

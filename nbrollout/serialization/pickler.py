@@ -1,9 +1,13 @@
-"""Our dill pickler: it applies the rules, and knows at every moment the way from the root to where it is."""
+"""The pickler behind `pack`. It runs in the notebook, and in a worker whose reply plain pickle can't handle.
+
+Only this module imports dill, and it is itself imported on first use, so a worker that only loads never pays for that.
+"""
 
 import collections
 import hashlib
 import io
 import itertools
+import operator
 import pickle
 import reprlib
 import sys
@@ -14,204 +18,164 @@ from typing import Any
 import dill
 
 from nbrollout.errors import TransferError, WorkerWarning
-from nbrollout.serialization import fingerprints
-from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Reduction, last, nothing
+from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Pickled, Reduction, noop
+from nbrollout.serialization.fingerprints import reusable_fingerprint
 from nbrollout.serialization.introspection import class_attribute, module_name, short_name
 from nbrollout.serialization.modules import TENSORFLOW, package_of
-from nbrollout.serialization.reducers import functions, gymnasium_objects, native_handles, stdlib
-from nbrollout.serialization.reducers.registry import rule_for
+from nbrollout.serialization.reducers import arrays, functions, gymnasium_objects, native_handles
+from nbrollout.serialization.reducers.registry import reducer_for
 from nbrollout.serialization.user_modules import variables
 
 LARGE_BYTES = 100 * 10**6
 _BLOB_BYTES = 2**16
-_SMALL_BASE_BYTES = 2**18  # A view brings along a base up to this size, in case the base is met later.
-_LONGEST_ID = 200
+# A view is sent together with a base of up to this size, because other objects in the pickle may hold the base too.
+_SMALL_BASE_BYTES = 2**18
+_LONGEST_ENV_ID = 200
 
-_Stock: Any = pickle._Pickler
-_ATOMS = frozenset({type(None), bool, int, float})
-
-# Importing dill rewrites the stock table too, so pickle's own savers are named one by one.
-_PLAIN = {
-    type(None): _Stock.save_none,
-    bool: _Stock.save_bool,
-    int: _Stock.save_long,
-    float: _Stock.save_float,
-    bytes: _Stock.save_bytes,
-    str: _Stock.save_str,
-    tuple: _Stock.save_tuple,
-    list: _Stock.save_list,
-    dict: _Stock.save_dict,
-    set: _Stock.save_set,
-    frozenset: _Stock.save_frozenset,
-}
-_LEFT_TO_DILL = {
-    kind: dill.Pickler.dispatch[kind]
-    for kind in (super, types.CellType, weakref.ProxyType, weakref.CallableProxyType, types.ClassMethodDescriptorType)
-    if kind in dill.Pickler.dispatch
-}
+_PythonPickler: Any = pickle._Pickler
+_SCALARS = frozenset({type(None), bool, int, float})
+# The types that skip our reducers. For the scalars and containers, dill's table holds pickle's own functions.
+_LEFT_TO_DILL = _SCALARS.union(
+    (bytes, str, tuple, list, set, frozenset),
+    (super, types.CellType, weakref.ProxyType, weakref.CallableProxyType, types.ClassMethodDescriptorType),
+)
 
 
-class _Packing(DumpContext):
-    def __init__(self, *, watching: bool, blobs: dict[bytes, bytes]) -> None:
-        super().__init__(watching=watching)
-        self._blobs = blobs
-
-    def packed_apart(self, obj: object) -> Any:
-        apart = Pickler(watching=True, keep_views=True)  # Watching names blobs by content, so that none collide.
-        apart.walk.shares_modules = True
-        try:
-            apart.dump(obj)
-        except Exception as error:
-            return error.with_traceback(None)
-        return apart.file.getvalue(), apart.blobs, apart.walk.sources, apart.walk.strings
-
-    def digest_when_packed(self, obj: object) -> bytes | Exception | None:
-        trial = Pickler(watching=self.watching)
-        try:
-            trial.dump(obj)
-        except Exception as error:
-            return error
-        return (
-            None if self.watching else hashlib.sha256(b"".join([trial.file.getvalue(), *trial.blobs.values()])).digest()
-        )
-
-    def attach(self, packed: Any) -> bytes:
-        data, blobs, sources, strings = packed
-        self._blobs |= blobs
-        self.sources |= sources
-        self.strings |= strings
-        return data
-
-    def trouble_with(self, obj: object, owner: object) -> Exception | None:
-        trial = Pickler(watching=False)
-        trial.walk.left_out = self.left_out | {id(owner)}
-        try:
-            trial.dump(obj)
-        except Exception as error:
-            return error
-        return None
-
-    def lasting_fingerprint(self, obj: object) -> bytes | None:
-        return fingerprints.lasting_fingerprint(obj)
-
-
-class _Rest:
-    """What is only known once the object itself has been walked."""
+class _Trailer:
+    """Marks the end of a pickle, where the pickler writes what it only knows once it has been through the object."""
 
 
 class Pickler(dill.Pickler):
-    dispatch = _PLAIN | _LEFT_TO_DILL | {types.FunctionType: lambda self, obj: self.save_global(obj)}
+    """A dill pickler that applies our reducers, and tracks the path to the current object for its error messages."""
 
-    def __init__(self, *, watching: bool, keep_views: bool = False) -> None:
+    dispatch = {kind: dill.Pickler.dispatch[kind] for kind in _LEFT_TO_DILL if kind in dill.Pickler.dispatch}  # noqa: RUF012
+    dispatch[dict] = _PythonPickler.save_dict  # dill would send a module's namespace as a reference to that module.
+    dispatch[types.FunctionType] = lambda self, obj: self.save_global(obj)  # Reached only by those sent by name.
+
+    def __init__(self, context: DumpContext) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
-        self.blobs: dict[bytes, bytes] = {}
-        self.walk = _Packing(watching=watching, blobs=self.blobs)
-        self.large: list[tuple[list[object], int]] = []
-        self.trail: list[object] = []  # Left as it stands when something fails.
-        self._keep_views = keep_views
+        self.context = context
+        context.try_pickle, context.reusable_fingerprint = _try_pickle, reusable_fingerprint
+        self.large: list[tuple[list[object], int]] = []  # The ancestors and size of each object over `LARGE_BYTES`.
+        self.ancestors: list[object] = []  # From the root to the current object. After an error it ends at the culprit.
         self._blob_bytes = 0
-        self._registered: set[str] = set()
-        self._applied: set[tuple[str, str]] = set()
         self._main = getattr(sys.modules.get("__main__"), "__dict__", object())
 
     def pack(self, obj: object, name: str) -> bytes:
-        """Bytes that load as `(obj, variables)`."""
+        """A pickle of `(obj, self.variables())`. A failure is a `TransferError` whose path starts at `name`."""
         try:
-            self.dump((obj, _Rest()))
+            self.dump((obj, _Trailer()))
         except (RecursionError, MemoryError, WorkerWarning):
             raise
-        except NotSerializable as refusal:
-            way = way_through(name, self.trail)
-            advice = (
-                refusal.advice if refusal.advice == native_handles.FACTORY else refusal.advice + self._for_instance()
-            )
-            raise TransferError(f"Can't send {way}: it is {refusal.what}. {advice}") from None
-        except Exception as error:
-            kind = short_name(type(self.trail[-1])) if self.trail else "object"
+        except NotSerializable as error:
+            advice = error.advice + ("" if error.advice == native_handles.FACTORY_ADVICE else self._env_advice())
             raise TransferError(
-                f"Can't send {way_through(name, self.trail)}: this {kind} can't be copied to another process "
+                f"Can't send {format_path(name, self.ancestors)}: it is {error.what}. {advice}"
+            ) from None
+        except Exception as error:
+            kind = short_name(type(self.ancestors[-1])) if self.ancestors else "object"
+            raise TransferError(
+                f"Can't send {format_path(name, self.ancestors)}: this {kind} can't be copied to another process "
                 f"({error}). Create it inside the code that runs in the worker, in a @functools.cache function if once "
-                "is enough, or leave it out with __getstate__." + self._for_instance()
+                "is enough, or leave it out with __getstate__." + self._env_advice()
             ) from error
         return self.file.getvalue()
 
-    def _for_instance(self) -> str:
-        """More advice, where the way to the trouble leads through an env that was made in the notebook."""
-        kinds = map(type, self.trail)
+    def _env_advice(self) -> str:
+        """One more sentence of advice if the object that failed is held by an env instance."""
+        kinds = map(type, self.ancestors)
         is_in_env = any(class_attribute(kind, "step") and class_attribute(kind, "reset") for kind in kinds)
         return " Or pass a factory in place of the env instance, as in `lambda: MyEnv()`." if is_in_env else ""
 
     def variables(self) -> tuple[Any, ...]:
-        return tuple(self.walk.owners.get(id(variable), variable) for variable in self.walk.variables)
+        """The variables whose values are sent apart. A Keras variable takes the place of the one that it wraps."""
+        return tuple(self.context.keras_variables.get(id(each), each) for each in self.context.variables)
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        # Not dill's `save`: it registers, for the whole process, reducers that lose parts of NumPy's dtypes and arrays.
+        # This bypasses dill's `save`, which registers reducers for the whole process that lose parts of NumPy's dtypes.
         kind = type(obj)
-        if kind in _ATOMS or (kind is str and len(obj) < _LONGEST_ID):
+        if kind in _SCALARS or (kind is str and len(obj) < _LONGEST_ENV_ID):
             if kind is str:
-                self.walk.strings.add(obj)
-            _Stock.save(self, obj)
+                self.context.strings.add(obj)
+            _PythonPickler.save(self, obj)
             return
-        before, found = self.file.tell() + self._blob_bytes, len(self.large)
-        self.trail.append(obj)
+        size_before, large_before = self.file.tell() + self._blob_bytes, len(self.large)
+        self.ancestors.append(obj)
         if obj is self._main:
             raise NotSerializable("the notebook's whole namespace", "Name the variables that you need instead.")
         if kind is not list and issubclass(kind, list | collections.deque) and id(kind) not in self.memo:
-            # If the class led back to this object while it was being built, its items would be appended twice.
+            # The class is saved first. If its methods named this object, saving the class as a part of the object would
+            # reach the object a second time, and its items would be appended twice.
             self.save(kind)
             self.write(pickle.POP)
-        _Stock.save(self, obj)
-        size = self.file.tell() + self._blob_bytes - before
-        if size > LARGE_BYTES and len(self.large) == found:
-            self.large.append((list(self.trail), size))
-        self.trail.pop()
+        _PythonPickler.save(self, obj)
+        size = self.file.tell() + self._blob_bytes - size_before
+        if size > LARGE_BYTES and len(self.large) == large_before:
+            self.large.append((list(self.ancestors), size))
+        self.ancestors.pop()
 
     def reducer_override(self, obj: Any) -> Reduction:
         kind = type(obj)
-        if kind in _PLAIN or kind in _LEFT_TO_DILL:
+        if kind is dict or kind in _LEFT_TO_DILL:
             return NotImplemented
-        if id(obj) in self.walk.left_out:
-            return nothing, ()
-        if kind is _Rest:
-            return self._rest()
-        if stdlib.is_plain_array(obj):
-            base = stdlib.owner_of(obj) if self._keep_views else None
+        if id(obj) in self.context.omitted:
+            return noop, ()
+        if kind is _Trailer:
+            return self._reduce_trailer()
+        if arrays.is_plain_array(obj):
+            base = arrays.writable_base(obj) if self.context.keep_views else None
             if base is not None and (base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo):
-                return stdlib.reduce_view(obj, base)
-            return stdlib.reduce_array(obj, self._stored(obj.tobytes("A")))
-        if package_of(module_name(kind)) in TENSORFLOW:  # A rule may rebuild it without naming its class.
-            self.walk.modules.add(module_name(kind))
-        return rule_for(kind)(self.walk, obj)
+                return arrays.reduce_view(obj, base)
+            return arrays.reduce_array(obj, self._inline_or_blob(obj.tobytes("A")))
+        # A reducer may rebuild the object without naming its class, so the class's module is recorded here.
+        if package_of(module_name(kind)) in TENSORFLOW:
+            self.context.modules.add(module_name(kind))
+        return reducer_for(kind)(self.context, obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
         module = pickle.whichmodule(obj, name or obj.__qualname__)  # type: ignore[attr-defined]
         if module == "__main__":
             raise pickle.PicklingError("it can only be found by its name in the notebook")
-        self.walk.modules.add(module)
-        _Stock.save_global(self, obj, name)
+        self.context.modules.add(module)
+        _PythonPickler.save_global(self, obj, name)
 
-    def _stored(self, data: bytes) -> bytes | Call:
+    def _inline_or_blob(self, data: bytes) -> bytes | Call:
         if len(data) < _BLOB_BYTES:
             return data
-        # Named by content where a later parcel may leave out what the receiver has.
-        key = hashlib.sha256(data).digest() if self.walk.watching else b"%d" % len(self.blobs)
-        self.blobs[key] = data
+        # An update leaves out the blobs that the receiver already has, so there the key must depend on the contents.
+        key = hashlib.sha256(data).digest() if self.context.incremental else b"%d" % len(self.context.blobs)
+        self.context.blobs[key] = data
         self._blob_bytes += len(data)
-        return Call(stdlib.blob, key)
+        return Call(arrays.blob, key)
 
-    def _rest(self) -> Reduction:
-        # A registered env's own code may name further ids, and further variables.
-        walk = self.walk
-        if steps := variables.steps(walk, self._applied) or gymnasium_objects.registrations(walk, self._registered):
-            return last, (*steps, _Rest())
-        return last, (*functions.import_submodules(walk.module_objects, walk.names), self.variables())
+    def _reduce_trailer(self) -> Reduction:
+        # These steps can bring in more code, which can name more variables and env ids, so another trailer follows.
+        context = self.context
+        if steps := variables.variable_steps(context) or gymnasium_objects.registration_steps(context):
+            return operator.getitem, ((*steps, _Trailer()), -1)
+        steps = functions.import_submodules(context.module_objects, context.names)
+        return operator.getitem, ((*steps, self.variables()), -1)
 
 
-def way_through(name: str, trail: list[object]) -> str:
-    """`policy → act → logger`. Rules keep their own plumbing in tuples, so only dicts, lists and classes show."""
+def _try_pickle(obj: object, context: DumpContext) -> Pickled | Exception:
+    """Pickle `obj` by itself. An error is returned without its traceback, so that keeping it keeps no objects alive."""
+    pickler = Pickler(context)
+    try:
+        pickler.dump(obj)
+    except Exception as error:
+        return error.with_traceback(None)
+    return Pickled(pickler.file.getvalue(), context.blobs, context.sources, context.strings)
+
+
+def format_path(name: str, ancestors: list[object]) -> str:
+    """The path to the last of `ancestors` in the user's own names, such as `policy → act → logger`.
+
+    Only dict keys, list indices and the names of classes and of a first function show. Reducers therefore put what the
+    user wouldn't recognise in tuples.
+    """
     steps = [name]
-    for parent, child in itertools.pairwise(trail):
+    for parent, child in itertools.pairwise(ancestors):
         if type(parent) is dict:
             key = next((key for key, value in parent.items() if value is child), None)
             if key is not None:

@@ -1,4 +1,4 @@
-"""Room for objects nested more deeply than the recursion limit allows."""
+"""Handles objects that are nested more deeply than the recursion limit allows. For notebook and workers."""
 
 import sys
 import threading
@@ -12,8 +12,8 @@ _STACK_BYTES = 255 * 2**20  # Windows allows just under 256 MB.
 _lock = threading.RLock()
 
 
-def with_room(work: Callable[[], T]) -> T:
-    """Call `work`; if it runs out of depth, call it again on a larger stack."""
+def retry_on_large_stack(work: Callable[[], T]) -> T:
+    """Call `work`. If that raises `RecursionError`, call it again in a thread with a larger stack and limit."""
     try:
         return work()
     except RecursionError:

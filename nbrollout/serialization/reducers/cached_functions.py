@@ -1,4 +1,7 @@
-"""Functions under `functools.cache`. A factory that has run in a worker shouldn't run again for every message."""
+"""The reducer for functions under `functools.cache`. Runs in the notebook and in workers.
+
+A worker keeps such a function's results from one payload to the next, so that a cached factory runs there only once.
+"""
 
 import contextlib
 import functools
@@ -7,57 +10,65 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbrollout.serialization.context import DumpContext, Reduction, load_context
-from nbrollout.serialization.identity import is_origin, this_process
-from nbrollout.serialization.modules import goes_by_name, is_local
+from nbrollout.serialization.context import DumpContext, Reduction, is_loading_in_worker, load_context
+from nbrollout.serialization.identity import this_process
+from nbrollout.serialization.modules import is_found_by_name
 
-_clears_followed: dict[tuple[str, str, str], int] = {}
+_clears_repeated: dict[tuple[str, str, str], int] = {}  # By sender, module and function.
 
 
 @dataclass
-class _Entry:
+class _CacheEntry:
+    """A cached function that this process has received."""
+
     function: Any
-    sent: bytes  # The sender's fingerprint of it.
-    opened: bytes | None = None  # Ours, before it was used.
+    sent_fingerprint: bytes  # The function's fingerprint in the process that sent it.
+    loaded_fingerprint: bytes | None = None  # Its fingerprint in this process, before it was first called.
 
 
-class Caches:
-    """The cached functions that earlier messages brought, with what they have computed since."""
+class FunctionCaches:
+    """The cached functions that earlier payloads brought, with the results that they have cached since."""
 
     def __init__(self, fingerprint: Callable[[object], bytes]) -> None:
         self._fingerprint = fingerprint
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _CacheEntry] = {}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        # One that has written into a global must run again, because the next message brings new globals.
+        """The block in which a payload is loaded."""
+        # A function that has changed one of its globals must run again, because this load brings new globals.
         entries = self._entries.items()
-        self._entries = {name: each for name, each in entries if self._fingerprint(each.function) == each.opened}
+        self._entries = {
+            name: each for name, each in entries if self._fingerprint(each.function) == each.loaded_fingerprint
+        }
         yield
         for entry in self._entries.values():
-            entry.opened = self._fingerprint(entry.function)
+            entry.loaded_fingerprint = self._fingerprint(entry.function)
 
-    def keep(self, name: str, sent: bytes, function: Any) -> Any:
-        if name not in self._entries or self._entries[name].sent != sent:
-            self._entries[name] = _Entry(function, sent)
+    def get_or_add(self, name: str, sent_fingerprint: bytes, function: Any) -> Any:
+        """The function received earlier under `name` if it had the same fingerprint, and otherwise `function`."""
+        if name not in self._entries or self._entries[name].sent_fingerprint != sent_fingerprint:
+            self._entries[name] = _CacheEntry(function, sent_fingerprint)
         return self._entries[name].function
 
 
-def reduce_cached_function(walk: DumpContext, function: Any) -> Reduction:
-    if goes_by_name(function):
-        walk.modules.add(module := function.__module__)
-        if not is_local(module):
+def reduce_cached_function(context: DumpContext, function: Any) -> Reduction:
+    if is_found_by_name(function):
+        if not context.record_name(function):
             return NotImplemented
-        walk.names.update(function.__qualname__.split("."))
-        return _imported, (module, function.__qualname__, this_process(), _times_cleared(function))
+        return _import_cached, (function.__module__, function.__qualname__, this_process(), _times_cleared(function))
     options, wrapped = function.cache_parameters(), function.__wrapped__
     name = getattr(wrapped, "__qualname__", "")
-    cleared, sent = _times_cleared(function), walk.lasting_fingerprint(function)
-    return _cached, (wrapped, options["maxsize"], options["typed"], name, sent, cleared)
+    cleared = _times_cleared(function)
+    sent_fingerprint = None if context.hashing else context.reusable_fingerprint(function)
+    return _new_cached, (wrapped, options["maxsize"], options["typed"], name, sent_fingerprint, cleared)
 
 
 class _CountingClear:
-    """Replaces a function's `cache_clear`. Clearing a cache that only workers filled leaves no other trace."""
+    """A replacement for a function's `cache_clear` that counts its calls.
+
+    The notebook's own cache may be empty before and after, so nothing else shows that workers should clear theirs.
+    """
 
     def __init__(self, function: Any) -> None:
         self._function, self.count = function, 0
@@ -69,22 +80,27 @@ class _CountingClear:
 
 def _times_cleared(function: Any) -> int:
     clear = vars(function).get("cache_clear")
-    if type(clear) is not _CountingClear or clear._function is not function:  # `functools.wraps` copies attributes.
+    # `functools.wraps` copies attributes, so the counter may belong to another function.
+    if type(clear) is not _CountingClear or clear._function is not function:
         clear = function.cache_clear = _CountingClear(function)
     return clear.count
 
 
-def _imported(module: str, name: str, sender: str, cleared: int) -> Any:
+def _import_cached(module: str, name: str, sender: str, cleared: int) -> Any:
+    """Import a cached function of a user module, and clear its cache if the sender has done so since the last time."""
     function: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    is_worker = not (load_context.get().at_home or is_origin(sending=False))
-    if is_worker and cleared > _clears_followed.get((sender, module, name), 0):
-        _clears_followed[sender, module, name] = cleared
+    if is_loading_in_worker() and cleared > _clears_repeated.get((sender, module, name), 0):
+        _clears_repeated[sender, module, name] = cleared
         if hasattr(type(function), "cache_clear"):
             type(function).cache_clear(function)
     return function
 
 
-def _cached(wrapped: Any, maxsize: int | None, typed: bool, name: str, sent: bytes | None, cleared: int) -> Any:
-    """`cleared` is only there to count in the fingerprint."""
+def _new_cached(
+    wrapped: Any, maxsize: int | None, typed: bool, name: str, sent_fingerprint: bytes | None, cleared: int
+) -> Any:
+    """Rebuild a cached function. `cleared` is an argument only so that `cache_clear()` changes the fingerprint."""
     function, caches = functools.lru_cache(maxsize, typed)(wrapped), load_context.get().caches
-    return function if caches is None or sent is None else caches.keep(name, sent, function)
+    return (
+        function if caches is None or sent_fingerprint is None else caches.get_or_add(name, sent_fingerprint, function)
+    )

@@ -1,4 +1,4 @@
-"""Errors for globals that stayed in the notebook because only `eval` or `globals()` could have found them."""
+"""Explains, in a worker, that a global is missing because only `eval` or `globals()` could have found it."""
 
 import builtins
 from types import FunctionType
@@ -7,8 +7,8 @@ from typing import Any
 from nbrollout.errors import TransferError
 
 
-class _Guarded(dict[str, Any]):
-    """A view of a namespace that can tell a name which was left behind from one that never existed."""
+class _GuardedNamespace(dict[str, Any]):
+    """A copy of a namespace that raises `TransferError` for a name which the notebook has but didn't send."""
 
     def __init__(self, namespace: dict[str, Any], notebook_names: frozenset[str]) -> None:
         super().__init__(namespace)
@@ -36,7 +36,8 @@ class _Guarded(dict[str, Any]):
 
 
 def guard_globals(function: FunctionType, notebook_names: str) -> None:
+    """Make `eval` and `globals()` in `function` raise that error. `notebook_names` is separated by spaces."""
     names, namespace = frozenset(notebook_names.split()), function.__globals__
     # The builtins are the last place where `eval` looks for a name.
-    namespace["__builtins__"] = _Guarded(dict(vars(builtins)), names)
-    namespace.setdefault("globals", lambda: _Guarded(namespace, names))
+    namespace["__builtins__"] = _GuardedNamespace(dict(vars(builtins)), names)
+    namespace.setdefault("globals", lambda: _GuardedNamespace(namespace, names))

@@ -1,4 +1,4 @@
-"""Gymnasium's registry, its specs, and envs that pickle as their constructor's arguments."""
+"""Reducers for Gymnasium's registry and specs, and for envs that hold a simulator. For notebook and workers."""
 
 import importlib
 import re
@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from nbrollout.errors import TransferError
-from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Reduction, load_context, staged
+from nbrollout.serialization.context import (
+    Call,
+    DumpContext,
+    NotSerializable,
+    Reduction,
+    build_then,
+    call_by_name,
+    load_context,
+)
 from nbrollout.serialization.introspection import attribute
 from nbrollout.serialization.modules import is_importable, package_of
 from nbrollout.serialization.reducers.native_handles import handles_of
@@ -21,89 +29,101 @@ _received_ids: set[str] = set()
 _received_wrappers: set[str] = set()
 
 
-def registrations(walk: DumpContext, done: set[str]) -> tuple[Call, ...]:
-    """The steps that register every env which the strings met so far could name, other than those `done`."""
-    registry = getattr(sys.modules.get("gymnasium.envs.registration"), "registry", None)
-    if not registry:
+def _registry() -> dict[str, Any] | None:
+    """Gymnasium's registry of envs, or None if Gymnasium isn't imported."""
+    return getattr(sys.modules.get("gymnasium.envs.registration"), "registry", None)
+
+
+def is_env_registry(value: object) -> bool:
+    return value is not None and value is _registry()
+
+
+def registration_steps(context: DumpContext) -> tuple[Call, ...]:
+    """The loading steps that register each env which the strings met so far could name. Each id is handled once."""
+    if not (registry := _registry()):
         return ()
-    ids = walk.strings & registry.keys()
-    if walk.makes_envs:  # The id may lack its version, or be put together as in f"ALE/{game}-v5".
-        pieces = {piece for text in walk.strings if len(text) < 100 for piece in re.split(r"\{.*?\}|%[sd]|:", text)}
-        pieces = {piece for piece in pieces if len(_VERSION.sub("", piece)) >= _SHORTEST_FRAGMENT}
-        starts, ends = tuple(pieces), tuple(filter(_VERSION.search, pieces))
+    ids = context.strings & registry.keys()
+    if context.makes_envs:  # The id may lack its version, or be put together as in f"ALE/{game}-v5".
+        fragments = {
+            fragment for text in context.strings if len(text) < 100 for fragment in re.split(r"\{.*?\}|%[sd]|:", text)
+        }
+        fragments = {fragment for fragment in fragments if len(_VERSION.sub("", fragment)) >= _SHORTEST_FRAGMENT}
+        starts, ends = tuple(fragments), tuple(filter(_VERSION.search, fragments))
         ids |= {env_id for env_id in registry if env_id.startswith(starts) or env_id.endswith(ends)}
-    ids -= done | _received_ids
-    done |= ids
-    # A guess must not stop the whole object from travelling.
-    ids = {each for each in ids if each in walk.strings or _can_travel(walk, registry[each])}
-    return tuple(Call(_register, {each: registry[each]}, _registrar(registry[each])) for each in sorted(ids))
+    ids -= context.env_ids | _received_ids
+    context.env_ids |= ids
+    # An id that was only guessed is dropped if its spec can't be sent, so that a wrong guess causes no error.
+    ids = {each for each in ids if each in context.strings or _can_be_sent(context, registry[each])}
+    return tuple(Call(_register, {each: registry[each]}, _registering_package(registry[each])) for each in sorted(ids))
 
 
-def _can_travel(walk: DumpContext, spec: Any) -> bool:
-    return _registrar(spec) is not None or walk.trouble_with(spec, None) is None
+def _can_be_sent(context: DumpContext, spec: Any) -> bool:
+    return _registering_package(spec) is not None or context.pickling_error(spec) is None
 
 
-def _registrar(spec: Any) -> str | None:
+def _registering_package(spec: Any) -> str | None:
     """The package that may register `spec` itself when imported, and would warn if it found the id taken."""
     package = package_of(spec.entry_point.partition(":")[0]) if isinstance(spec.entry_point, str) else None
     return package if is_importable(package) else None
 
 
-def _register(specs: dict[str, Any], registrar: str | None) -> None:
+def _register(specs: dict[str, Any], package: str | None) -> None:
     from gymnasium import registry
 
-    this = load_context.get()
-    if this.at_home:
+    context = load_context.get()
+    if context.same_process:
         return
-    if registrar:
-        importlib.import_module(registrar)
+    if package:
+        importlib.import_module(package)
     for env_id, spec in specs.items():
-        if this.refill or env_id not in _received_ids:
+        if context.refill or env_id not in _received_ids:
             registry[env_id] = spec
         _received_ids.add(env_id)
 
 
-def _resolved(walk: DumpContext, entry_point: Any) -> Any:
-    """The object that "module:name" stands for, if a worker couldn't look it up."""
+def _resolved(context: DumpContext, entry_point: Any) -> Any:
+    """The object that a "module:name" entry point names, if a worker couldn't import it. Otherwise, the entry point."""
     if not isinstance(entry_point, str):
         return entry_point
     module, _, name = entry_point.partition(":")
     if module in sys.modules and not is_importable(module):
         found = attribute(sys.modules[module], name)
         return entry_point if found is None else found
-    walk.modules.add(module)
+    context.modules.add(module)
     return entry_point
 
 
-def reduce_spec(walk: DumpContext, spec: Any) -> Reduction:
+def reduce_spec(context: DumpContext, spec: Any) -> Reduction:
     state = dict(vars(spec))
     for name in ("entry_point", "vector_entry_point"):
-        state[name] = _resolved(walk, state.get(name))
+        state[name] = _resolved(context, state.get(name))
     return object.__new__, (type(spec),), state
 
 
-def reduce_wrapper_spec(walk: DumpContext, spec: Any) -> Reduction:
-    wrapper = _resolved(walk, spec.entry_point)
+def reduce_wrapper_spec(context: DumpContext, spec: Any) -> Reduction:
+    wrapper = _resolved(context, spec.entry_point)
     if isinstance(wrapper, str) or not spec.entry_point.startswith("__main__:"):
-        return reduce_instance(walk, spec)
-    # Gymnasium takes a wrapper's entry point only as a string.
-    return staged(type(spec), (spec.name, spec.entry_point, spec.kwargs), Call(_publish, spec.entry_point, wrapper))
+        return reduce_instance(context, spec)
+    # Gymnasium takes a wrapper's entry point only as a string, so the class must be put where the string points.
+    return build_then(
+        type(spec), (spec.name, spec.entry_point, spec.kwargs), Call(_add_to_main, spec.entry_point, wrapper)
+    )
 
 
-def _publish(entry_point: str, wrapper: type) -> None:
+def _add_to_main(entry_point: str, wrapper: type) -> None:
     main, name = sys.modules["__main__"], entry_point.partition(":")[2]
-    if not load_context.get().at_home and (name in _received_wrappers or not hasattr(main, name)):
+    if not load_context.get().same_process and (name in _received_wrappers or not hasattr(main, name)):
         setattr(main, name, wrapper)
         _received_wrappers.add(name)
 
 
-def reduce_renderer(walk: DumpContext, renderer: Any) -> Reduction:
-    """MuJoCo's renderer opens its windows and contexts again when it needs them."""
+def reduce_renderer(context: DumpContext, renderer: Any) -> Reduction:
+    """Leave out the windows and OpenGL contexts of MuJoCo's renderer, which opens them again when it needs them."""
     return object.__new__, (type(renderer),), vars(renderer) | {"viewer": None, "_viewers": {}}
 
 
-def reduce_surface(walk: DumpContext, surface: Any) -> Reduction:
-    """An env that has been drawn once keeps its pygame canvas."""
+def reduce_surface(context: DumpContext, surface: Any) -> Reduction:
+    """Copy a pygame surface, which an env keeps once it has been rendered."""
     pygame = sys.modules["pygame"]
     if surface is pygame.display.get_surface():
         raise NotSerializable("a pygame window", 'Make the env with render_mode="rgb_array", or with none.')
@@ -122,36 +142,33 @@ def _new_surface(pixels: bytes, size: tuple[int, int], layout: Any, key: Any, wi
     return surface
 
 
-def reduce_clock(walk: DumpContext, clock: object) -> Reduction:
-    return _new_clock, ()
+def reduce_clock(context: DumpContext, clock: object) -> Reduction:
+    return call_by_name, ("pygame.time:Clock",)
 
 
-def _new_clock() -> Any:
-    import pygame
+def reduce_ezpickle(context: DumpContext, env: Any) -> Reduction:
+    """Run an `EzPickle` env's constructor again to get a simulator, then copy every attribute that can be sent.
 
-    return pygame.time.Clock()
-
-
-def reduce_ezpickle(walk: DumpContext, env: Any) -> Reduction:
-    """Run the constructor, for the simulator that it makes; then copy every attribute that can travel."""
+    `EzPickle` itself only runs the constructor, which would lose every change made to the env since.
+    """
     cls = type(env)
     if cls.__getstate__.__qualname__ != "EzPickle.__getstate__" or "_ezpickle_args" not in vars(env):
-        return reduce_instance(walk, env)
+        return reduce_instance(context, env)
     attributes, refused = {}, {}
-    handles = handles_of(env)  # The constructor opens the copy's own.
+    handles = handles_of(env)  # These aren't copied, because the constructor opens new ones.
     for name, value in vars(env).items():
         if name in handles and handles[name][1]:
             continue
-        trouble = walk.trouble_with(value, env)
-        if trouble is None:
+        error = context.pickling_error(value, env)
+        if error is None:
             attributes[name] = value
-        elif isinstance(trouble, NotSerializable):
-            refused[name] = f"it is or holds {trouble.what}. {trouble.advice}"
-    return staged(
+        elif isinstance(error, NotSerializable):
+            refused[name] = f"it is or holds {error.what}. {error.advice}"
+    return build_then(
         object.__new__,
         (cls,),
         Call(_construct, env, env._ezpickle_args, env._ezpickle_kwargs),
-        Call(_overlay, env, attributes, refused),
+        Call(_copy_attributes, env, attributes, refused),
     )
 
 
@@ -168,16 +185,17 @@ def _construct(env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise errors[0]
 
 
-def _overlay(env: Any, attributes: dict[str, Any], refused: dict[str, str]) -> None:
-    own = vars(env)
+def _copy_attributes(env: Any, attributes: dict[str, Any], refused: dict[str, str]) -> None:
+    """Put the sent attributes on a new env. One that was refused is an error, unless the constructor has made it."""
+    constructed = vars(env)
     for name, reason in refused.items():
-        if own.get(name) is None:
+        if constructed.get(name) is None:
             raise TransferError(f"Can't send {type(env).__name__} → {name}: {reason}")
-    kept_simulator = any(name not in attributes for name in own)
+    kept_simulator = any(name not in attributes for name in constructed)
     for name, value in attributes.items():
-        old = own.get(name)
+        old = constructed.get(name)
         is_view = kept_simulator and isinstance(old, np.ndarray) and old.base is not None and old.flags.writeable
         if is_view and isinstance(value, np.ndarray) and (old.shape, old.dtype) == (value.shape, value.dtype):  # type: ignore[union-attr]
             old[...] = value  # type: ignore[index]  # It may be the simulator's own memory.
         else:
-            own[name] = value
+            constructed[name] = value

@@ -1,23 +1,31 @@
-"""Keras objects, copied attribute by attribute.
+"""Reducers that copy Keras objects attribute by attribute. For notebook and workers.
 
-A `.keras` archive needs `get_config`, loses attributes that changed after construction, and unshares shared layers.
-The price of doing without it is private names: all that belong to Keras are in this file.
+Keras pickles a model as a `.keras` archive, which needs `get_config`, loses attributes that changed after construction,
+and unshares shared layers. Doing without it means relying on the private attributes that this file names.
 """
 
 from collections import OrderedDict
 from typing import Any
 
-from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Reduction, load_context, nothing, staged
+from nbrollout.serialization.context import (
+    Call,
+    DumpContext,
+    NotSerializable,
+    Reduction,
+    build_then,
+    load_context,
+    noop,
+)
 from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import module_name
-from nbrollout.serialization.modules import goes_by_name
+from nbrollout.serialization.modules import is_found_by_name
 from nbrollout.serialization.reducers.stdlib import reduce_instance
 from nbrollout.serialization.reducers.tf_objects import (
-    TRACKING,
-    blank,
-    by_attributes,
-    fill,
+    CHECKPOINT_ATTRIBUTES,
+    fill_trackable,
     has_own_pickling,
+    new_empty,
+    reduce_to_attributes,
     reduce_trackable,
 )
 
@@ -25,14 +33,15 @@ _SAVEABLE = "keras.src.saving.keras_saveable"
 _TRACED = ("train_function", "test_function", "predict_function")
 _COMPILED_METRICS = ("_compile_metrics", "_loss_tracker")
 _SET_BY_COMPILE = ("loss", "optimizer", "_compile_loss", "_compile_config", *_COMPILED_METRICS)
-_NEVER_SENT = TRACKING | {"_eval_epoch_iterator", "_compiled_trainable_state"}
+_NEVER_SENT = CHECKPOINT_ATTRIBUTES | {"_eval_epoch_iterator", "_compiled_trainable_state"}
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# What calling, tracing, saving or reusing a layer changes, and what is fixed when it is made.
+# These attributes don't count in a fingerprint. They are either fixed when the layer is made, or changed by merely
+# calling, tracing, saving or reusing it.
 _LAYER_BOOKKEEPING = _NEVER_SENT | _names(
     """
     _tracker _tracked _self_setattr_tracking _lock _auto_config build quantize built _called _path _parent_path
@@ -54,46 +63,49 @@ _MODEL_BOOKKEEPING = _LAYER_BOOKKEEPING.union(
 _COMPILED_BOOKKEEPING = _MODEL_BOOKKEEPING.union(_SET_BY_COMPILE)
 
 
-def reduce_operation(walk: DumpContext, operation: Any) -> Reduction:
-    """A layer, a model, or a step of a functional model's graph."""
+def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
+    """Reduce a layer, a model, or a step of a functional model's graph."""
     if has_own_pickling(type(operation)) and module_name(type(operation).__reduce__) != _SAVEABLE:
-        return reduce_instance(walk, operation)
-    if walk.hashing:
-        return nothing, (token(operation),), (type(operation), _what_matters(vars(operation)))
+        return reduce_instance(context, operation)
+    if context.hashing:
+        return noop, (token(operation),), (type(operation), _hashed_attributes(vars(operation)))
 
-    own = vars(operation)
-    # A graph's operations come in running order. Sent first, each finds its inputs done, and recursion stays shallow.
-    state = {"_operations": own["_operations"]} if "_operations" in own else {}
-    state |= {name: value for name, value in own.items() if name not in _NEVER_SENT}
-    # Outbound nodes lead to every other model that was built on this layer.
-    state |= {name: [] for name in ("_outbound_nodes", "_losses", "_losses_override") if name in own}
-    if "_loss_ids" in own:
+    attributes = vars(operation)
+    # A graph lists its operations in running order. If that list is sent first, the inputs of each operation are
+    # already in the pickle, and the recursion stays shallow.
+    state = {"_operations": attributes["_operations"]} if "_operations" in attributes else {}
+    state |= {name: value for name, value in attributes.items() if name not in _NEVER_SENT}
+    # Outbound nodes lead to every other model that was built on this layer, and losses belong to the last call.
+    state |= {name: [] for name in ("_outbound_nodes", "_losses", "_losses_override") if name in attributes}
+    if "_loss_ids" in attributes:
         state["_loss_ids"] = set()
-    if "predict_function" in own:
-        _clear_training(walk, state)
-    if "_nodes_by_depth" not in own:
-        return by_attributes(operation, state)
-    addresses = tuple(str(id(each)) for each in own["_operations"])
-    return staged(blank, (type(operation),), Call(fill, operation, state), Call(_rekey_nodes, operation, addresses))
+    if "predict_function" in attributes:
+        _clear_training(context, state)
+    if "_nodes_by_depth" not in attributes:
+        return reduce_to_attributes(operation, state)
+    old_ids = tuple(str(id(each)) for each in attributes["_operations"])
+    return build_then(
+        new_empty, (type(operation),), Call(fill_trackable, operation, state), Call(_rekey_nodes, operation, old_ids)
+    )
 
 
-def reduce_legacy_model(walk: DumpContext, model: Any) -> Reduction:
-    """A `tf_keras` model pickles as an archive, which finds its classes by name."""
+def reduce_legacy_model(context: DumpContext, model: Any) -> Reduction:
+    """Let a `tf_keras` model pickle itself as an archive, unless it uses a class that can't be found by name."""
     for layer in model._flatten_layers():
-        if not goes_by_name(type(layer)):
+        if not is_found_by_name(type(layer)):
             raise NotSerializable(
                 f"a tf_keras model that uses a class from a cell ({type(layer).__name__})",
                 "Build it with `keras` (version 3), or as a tf.Module.",
             )
-    return reduce_instance(walk, model)
+    return reduce_instance(context, model)
 
 
-def _what_matters(own: dict[str, Any]) -> dict[str, Any]:
-    if "predict_function" not in own:
+def _hashed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    if "predict_function" not in attributes:
         skipped = _LAYER_BOOKKEEPING
     else:
-        skipped = _COMPILED_BOOKKEEPING if own.get("compiled") else _MODEL_BOOKKEEPING
-    state = {name: value for name, value in own.items() if value is not None and name not in skipped}
+        skipped = _COMPILED_BOOKKEEPING if attributes.get("compiled") else _MODEL_BOOKKEEPING
+    state = {name: value for name, value in attributes.items() if value is not None and name not in skipped}
     if _is_history(state.get("history")):
         del state["history"]
     return state
@@ -103,54 +115,64 @@ def _is_history(value: object) -> bool:
     return module_name(type(value)) == "keras.src.callbacks.history"
 
 
-def _clear_training(walk: DumpContext, state: dict[str, Any]) -> None:
+def _clear_training(context: DumpContext, state: dict[str, Any]) -> None:
+    """Drop a model's traced functions from `state`. For a `Sender`, drop what `compile` and `fit` added too."""
     state |= dict.fromkeys(_TRACED)
-    if not walk.watching:
+    if not context.incremental:
         return
     if _is_history(state.get("history")):
         del state["history"]
     if state.get("compiled"):
-        walk.left_out.update(id(state[name]) for name in _COMPILED_METRICS if state.get(name) is not None)
+        context.omitted.update(id(state[name]) for name in _COMPILED_METRICS if state.get(name) is not None)
         state |= dict.fromkeys(_SET_BY_COMPILE) | {"compiled": False}
         del state["optimizer"], state["_compile_config"]
 
 
-def _rekey_nodes(function: Any, addresses: tuple[str, ...]) -> None:
+def _rekey_nodes(function: Any, old_ids: tuple[str, ...]) -> None:
+    """Keras names the nodes of a graph after the `id()` of their operations, so rename them for the copies."""
+
     def rekey() -> None:
-        new = dict(zip(addresses, map(id, function._operations)))
+        new = dict(zip(old_ids, map(id, function._operations)))
         keys = (key.partition("_") for key in function._nodes)
-        vars(function)["_nodes"] = {f"{new.get(address, address)}_{rest}" for address, _, rest in keys}
+        vars(function)["_nodes"] = {f"{new.get(old_id, old_id)}_{rest}" for old_id, _, rest in keys}
 
-    load_context.get().last_steps.append(rekey)
+    load_context.get().after_load.append(rekey)
 
 
-def reduce_keras_variable(walk: DumpContext, variable: Any) -> Reduction:
+def reduce_keras_variable(context: DumpContext, variable: Any) -> Reduction:
     value = variable._value
-    if walk.hashing:
-        walk.has_moving_parts = True
-        return nothing, (token(variable if value is None else value), variable._trainable)
-    walk.owners[id(value)] = variable
-    return reduce_trackable(walk, variable)
+    if context.hashing:
+        context.has_mutable_state = True
+        return noop, (token(variable if value is None else value), variable._trainable)
+    context.keras_variables[id(value)] = variable
+    return reduce_trackable(context, variable)
 
 
-def reduce_metric(walk: DumpContext, metric: Any) -> Reduction:
-    walk.has_moving_parts = True
-    return (nothing, (token(metric),)) if walk.hashing else reduce_trackable(walk, metric)
+def reduce_metric(context: DumpContext, metric: Any) -> Reduction:
+    context.has_mutable_state = True
+    return (noop, (token(metric),)) if context.hashing else reduce_trackable(context, metric)
 
 
-def reduce_optimizer(walk: DumpContext, optimizer: Any) -> Reduction:
-    own = vars(optimizer)
-    if walk.hashing:
-        return nothing, (token(optimizer),), (own.get("_iterations"), own.get("_learning_rate"))
-    # Moments are as large as the model and change at each step. A schedule may read the step count, though.
-    counters = {id(own.get("_iterations")), id(own.get("_learning_rate"))}
-    walk.unwatched.update(id(variable._value) for variable in optimizer._variables if id(variable) not in counters)
+def reduce_optimizer(context: DumpContext, optimizer: Any) -> Reduction:
+    attributes = vars(optimizer)
+    if context.hashing:
+        return noop, (token(optimizer),), (attributes.get("_iterations"), attributes.get("_learning_rate"))
+    # The moments are as large as the model and change at each step, so updates don't follow them. The two counters are
+    # followed, because a schedule may read them.
+    counters = {id(attributes.get("_iterations")), id(attributes.get("_learning_rate"))}
+    context.inline_variables.update(
+        id(variable._value) for variable in optimizer._variables if id(variable) not in counters
+    )
     keys = tuple(map(optimizer._var_key, optimizer._trainable_variables))
-    state = {name: value for name, value in own.items() if name not in TRACKING}
-    return staged(blank, (type(optimizer),), Call(fill, optimizer, state), Call(_rekey_variables, optimizer, keys))
+    state = {name: value for name, value in attributes.items() if name not in CHECKPOINT_ATTRIBUTES}
+    return build_then(
+        new_empty, (type(optimizer),), Call(fill_trackable, optimizer, state), Call(_rekey_variables, optimizer, keys)
+    )
 
 
 def _rekey_variables(optimizer: Any, keys: tuple[Any, ...]) -> None:
+    """An optimizer keys its tables by the identity of each variable, so key them again for the copies."""
+
     def rekey() -> None:
         new = dict(zip(keys, map(optimizer._var_key, optimizer._trainable_variables)))
         for name, table in list(vars(optimizer).items()):
@@ -160,35 +182,33 @@ def _rekey_variables(optimizer: Any, keys: tuple[Any, ...]) -> None:
                 else:
                     vars(optimizer)[name] = {new.get(key, key): value for key, value in table.items()}
 
-    load_context.get().last_steps.append(rekey)
+    load_context.get().after_load.append(rekey)
 
 
-def reduce_tracker(walk: DumpContext, tracker: Any) -> Reduction:
-    return blank, (type(tracker),), vars(tracker) | {"stored_ids": {}}, None, None, _fill_tracker
+def reduce_tracker(context: DumpContext, tracker: Any) -> Reduction:
+    """Reduce a layer's tracker. Its sets of ids are made again once the objects that it tracks have loaded."""
+    return new_empty, (type(tracker),), vars(tracker) | {"stored_ids": {}}, None, None, _fill_tracker
 
 
 def _fill_tracker(tracker: Any, state: dict[str, Any]) -> None:
     def index() -> None:
         for name, (_, store) in tracker.config.items():
-            if name == "metrics" and any(each is None for each in store):  # Compiled ones that were left out.
+            # Compiled metrics were omitted, and have loaded as None.
+            if name == "metrics" and any(each is None for each in store):
                 store[:] = [each for each in store if each is not None]
             tracker.stored_ids[name] = set(map(id, store))
 
     vars(tracker).update(state)
-    load_context.get().last_steps.append(index)
+    load_context.get().after_load.append(index)
 
 
-def reduce_tracked(walk: DumpContext, container: Any) -> Reduction:
-    """Pickle would fill these through `append` and the like, which call a tracker that isn't there yet."""
+def reduce_tracked(context: DumpContext, container: Any) -> Reduction:
+    """Reduce a tracked container. Pickle would fill it with `append` or the like, before its tracker is set."""
     base: Any = next(base for base in (OrderedDict, dict, list, set) if isinstance(container, base))
     items = dict(container) if isinstance(container, dict) else base(container)
-    if walk.hashing:
-        return nothing, (), (items,)
-    return _new_tracked, (type(container), base), (base, items, container.tracker), None, None, _fill_tracked
-
-
-def _new_tracked(cls: type, base: Any) -> Any:
-    return base.__new__(cls)
+    if context.hashing:
+        return noop, (), (items,)
+    return base.__new__, (type(container),), (base, items, container.tracker), None, None, _fill_tracked
 
 
 def _fill_tracked(container: Any, state: tuple[Any, Any, Any]) -> None:

@@ -1,18 +1,21 @@
-"""TensorFlow's variables, tensors, functions and modules. Nothing here imports TensorFlow until it loads one."""
+"""Reducers for TensorFlow's variables, tensors, functions and modules. For notebook and workers.
+
+TensorFlow is imported only when one of its objects is loaded.
+"""
 
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, load_context, nothing
+from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, call_by_name, load_context, noop
 from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import module_name
 from nbrollout.serialization.modules import package_of
 from nbrollout.serialization.reducers.stdlib import reduce_instance
 
-# Checkpoint bookkeeping. It holds on to whatever was ever assigned, traced functions included.
-TRACKING = frozenset(
+# TensorFlow's checkpoint bookkeeping isn't sent, because it keeps whatever was ever assigned, even traced functions.
+CHECKPOINT_ATTRIBUTES = frozenset(
     {
         "_self_unconditional_checkpoint_dependencies",
         "_self_unconditional_dependency_names",
@@ -23,7 +26,7 @@ TRACKING = frozenset(
     }
 )
 
-FACTORY = """Build it in the worker instead, with a factory that runs once there:
+_FACTORY_ADVICE = """Build it in the worker instead, with a factory that runs once there:
 
     @functools.cache
     def build():
@@ -33,7 +36,7 @@ FACTORY = """Build it in the worker instead, with a factory that runs once there
         {use}"""
 
 
-def refuse_graph_object(walk: DumpContext, obj: object) -> Reduction:
+def refuse_graph_object(context: DumpContext, obj: object) -> Reduction:
     body = (
         "with tf.Graph().as_default():",
         "    inputs, actions = ...  # define the graph",
@@ -44,55 +47,53 @@ def refuse_graph_object(walk: DumpContext, obj: object) -> Reduction:
     name = type(obj).__name__
     raise NotSerializable(
         "a TensorFlow 1 Session" if "Session" in name else f"part of a TensorFlow 1 graph or Session ({name})",
-        FACTORY.format(body="\n        ".join(body), use="\n        ".join(use)),
+        _FACTORY_ADVICE.format(body="\n        ".join(body), use="\n        ".join(use)),
     )
 
 
-def refuse_traced(walk: DumpContext, obj: object) -> Reduction:
+def refuse_traced(context: DumpContext, obj: object) -> Reduction:
     raise NotSerializable(
         f"a traced TensorFlow graph ({type(obj).__name__})",
         "Send the tf.function or the Keras model that it was traced from. Or, as for a SavedModel: "
-        + FACTORY.format(body="return tf.saved_model.load(path)", use="return build()(observations)"),
+        + _FACTORY_ADVICE.format(body="return tf.saved_model.load(path)", use="return build()(observations)"),
     )
 
 
-def reduce_tensor(walk: DumpContext, tensor: Any) -> Reduction:
+def reduce_tensor(context: DumpContext, tensor: Any) -> Reduction:
     if type(tensor).__name__ == "EagerTensor":
         if tensor.dtype.name in ("resource", "variant"):
             raise NotSerializable(
                 "a TensorFlow resource, such as a dataset, an iterator, a summary writer or a lookup table",
-                FACTORY.format(body="return ...  # make the object that holds it", use="return build()(observations)"),
+                _FACTORY_ADVICE.format(
+                    body="return ...  # make the object that holds it", use="return build()(observations)"
+                ),
             )
-        return _new_tensor, (tensor.numpy(), tensor.dtype.name)
-    if tensor.graph.building_function:  # Left over from a trace, and of no use outside it.
-        return nothing, ()
-    return refuse_graph_object(walk, tensor)
+        return call_by_name, ("tensorflow:constant", (tensor.numpy(), tensor.dtype.name))
+    # The tensor is left over from a trace and is of no use outside it, so it loads as None.
+    if tensor.graph.building_function:
+        return noop, ()
+    return refuse_graph_object(context, tensor)
 
 
-def _new_tensor(value: Any, dtype: str) -> Any:
-    import tensorflow as tf
-
-    return tf.constant(value, dtype)
-
-
-def read(variable: Any) -> np.ndarray:
+def read_variable(variable: Any) -> np.ndarray:
     """A copy of the value of a TensorFlow or Keras variable."""
     value = variable.numpy()
     return np.asarray(value, dtype=object if isinstance(value, bytes) else None)
 
 
-def reduce_variable(walk: DumpContext, variable: Any) -> Reduction:
-    if walk.hashing:
-        walk.has_moving_parts = True
-        return nothing, (token(variable),)
+def reduce_variable(context: DumpContext, variable: Any) -> Reduction:
+    """Reduce a variable. An incremental dump writes only its index, because a `Sender` sends the value apart."""
+    if context.hashing:
+        context.has_mutable_state = True
+        return noop, (token(variable),)
     if getattr(variable, "_in_graph_mode", True):
-        return refuse_graph_object(walk, variable)
+        return refuse_graph_object(context, variable)
     value: np.ndarray | int
-    if walk.watching and id(variable) not in walk.unwatched:
-        value = len(walk.variables)
-        walk.variables.append(variable)
+    if context.incremental and id(variable) not in context.inline_variables:
+        value = len(context.variables)
+        context.variables.append(variable)
     else:
-        value = read(variable)
+        value = read_variable(variable)
     options = {
         "name": variable.name.rpartition(":")[0],
         "dtype": variable.dtype,
@@ -110,10 +111,11 @@ def _new_variable(value: np.ndarray | int, options: dict[str, Any]) -> Any:
     return tf.Variable(load_context.get().values[value] if isinstance(value, int) else value, **options)
 
 
-def reduce_tf_function(walk: DumpContext, function: Any) -> Reduction:
+def reduce_tf_function(context: DumpContext, function: Any) -> Reduction:
+    """Send the Python function and the options of a `tf.function`, without its traces."""
     if type(function).__name__ == "RestoredFunction":
-        return refuse_traced(walk, function)
-    walk.has_tf_function = True
+        return refuse_traced(context, function)
+    context.has_tf_function = True
     python_function = function.python_function
     target = getattr(getattr(python_function, "__original_wrapped__", None), "__self__", None)
     if type(target).__name__ == "TfMethodTarget":
@@ -132,28 +134,16 @@ def reduce_tf_function(walk: DumpContext, function: Any) -> Reduction:
         "experimental_autograph_options": function._experimental_autograph_options,
         "experimental_attributes": function._attributes or None,
     }
-    return _new_tf_function, (python_function, options)
+    return call_by_name, ("tensorflow:function", (python_function,), options)
 
 
-def _new_tf_function(python_function: Any, options: dict[str, Any]) -> Any:
-    import tensorflow as tf
-
-    return tf.function(python_function, **options)
-
-
-def reduce_proxy(walk: DumpContext, proxy: Any) -> Reduction:
-    """A module's tuple or dict. TensorFlow's own reduction fails for named tuples and default dicts."""
+def reduce_wrapped_container(context: DumpContext, proxy: Any) -> Reduction:
+    """Reduce a tuple or dict that a `tf.Module` wrapped. TensorFlow's way fails for named tuples and defaultdicts."""
     return type(proxy), (proxy.__wrapped__,)
 
 
-def reduce_default_strategy(walk: DumpContext, strategy: object) -> Reduction:
-    return _default_strategy, ()
-
-
-def _default_strategy() -> Any:
-    import tensorflow as tf
-
-    return tf.distribute.get_strategy()
+def reduce_default_strategy(context: DumpContext, strategy: object) -> Reduction:
+    return call_by_name, ("tensorflow:distribute.get_strategy",)
 
 
 def has_own_pickling(cls: type) -> bool:
@@ -166,28 +156,31 @@ def has_own_pickling(cls: type) -> bool:
     )
 
 
-def reduce_trackable(walk: DumpContext, obj: Any) -> Reduction:
+def reduce_trackable(context: DumpContext, obj: Any) -> Reduction:
     if has_own_pickling(type(obj)):
-        return reduce_instance(walk, obj)
-    return by_attributes(obj, {name: value for name, value in vars(obj).items() if name not in TRACKING})
+        return reduce_instance(context, obj)
+    return reduce_to_attributes(
+        obj, {name: value for name, value in vars(obj).items() if name not in CHECKPOINT_ATTRIBUTES}
+    )
 
 
-def by_attributes(obj: object, attributes: dict[str, Any]) -> Reduction:
+def reduce_to_attributes(obj: object, attributes: dict[str, Any]) -> Reduction:
     """Copy `obj` without running its `__new__` or `__setattr__`, which would track everything a second time."""
-    return blank, (type(obj),), attributes, None, None, fill
+    return new_empty, (type(obj),), attributes, None, None, fill_trackable
 
 
-def blank(cls: type) -> Any:
+def new_empty(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def fill(obj: Any, attributes: dict[str, Any]) -> None:
+def fill_trackable(obj: Any, attributes: dict[str, Any]) -> None:
     vars(obj).update(attributes)
     if hasattr(type(obj), "_track_trackable"):
-        load_context.get().last_steps.append(lambda: _track_again(obj, attributes))
+        load_context.get().after_load.append(lambda: _track_again(obj, attributes))
 
 
 def _track_again(obj: Any, attributes: dict[str, Any]) -> None:
+    """Rebuild the checkpoint bookkeeping that wasn't sent, so that the copy can be saved and traced."""
     import tensorflow as tf
 
     if isinstance(obj, tf.__internal__.tracking.AutoTrackable):

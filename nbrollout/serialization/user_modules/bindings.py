@@ -1,4 +1,4 @@
-"""Reads from a module's source how it gives each of its variables a first value."""
+"""Reads, in the notebook, how a module's source gives each of its variables a first value."""
 
 import ast
 import collections
@@ -14,7 +14,7 @@ _ARITHMETIC = frozenset(
     {"math", "np", "numpy", "abs", "bool", "float", "int", "len", "max", "min", "round", "str", "sum"}
 )
 # A value that is computed with one of these describes the process that computed it, or something that it has opened.
-_ABOUT_THE_PROCESS = frozenset(
+_PER_PROCESS_NAMES = frozenset(
     {"getpid", "getppid", "current_process", "get_ident", "gethostname", "uuid1", "uuid4", "mkdtemp", "mkstemp"}
     | {"TemporaryDirectory", "connect", "cuda", "mps", "list_physical_devices", "list_logical_devices", "devices"}
 )
@@ -22,21 +22,24 @@ _ABOUT_THE_PROCESS = frozenset(
 
 @dataclass
 class Bindings:
-    """Variables by their path in the module, such as "GAIN" or "Agent.epsilon"."""
+    """The variables of a module, grouped by how they are first assigned. Each is a path like "GAIN" or "Agent.eps"."""
 
-    settings: set[str] = field(default_factory=set)
-    """Public, bound once to a literal that isn't an empty container, and never assigned by the module's functions."""
+    # Public, bound once to a literal that isn't an empty container, and never assigned by the module's functions.
+    literals: set[str] = field(default_factory=set)
+    # Bound once, to a literal or to arithmetic on other constants, so every import gives the same value.
     constants: set[str] = field(default_factory=set)
-    """Bound once, to a literal or to arithmetic on other constants. Every import gives the same value."""
+    # Computed from one of `_PER_PROCESS_NAMES`, directly or by way of other variables and functions.
     per_process: set[str] = field(default_factory=set)
+    # Every variable that the source binds. If "*" is among them, there may be others.
     bound: set[str] = field(default_factory=set)
-    """All that the source binds. With "*" among them, there may be others."""
 
     def may_compute(self, path: str) -> bool:
+        """Whether importing the module may give this variable another value each time."""
         return path not in self.constants and not {path, "*"}.isdisjoint(self.bound)
 
 
 def bindings_in(file: object) -> Bindings:
+    """The bindings of a source file. If it can't be read, every variable counts as computed."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         if type(file) is str and file.endswith(".py"):
             return _read(file, os.stat(file).st_mtime_ns)
@@ -44,7 +47,8 @@ def bindings_in(file: object) -> Bindings:
 
 
 @functools.lru_cache(1024)
-def _read(file: str, version: int) -> Bindings:
+def _read(file: str, modified: int) -> Bindings:
+    """Parse the file. `modified` only serves as a part of the cache's key."""
     with tokenize.open(file) as text:
         tree = ast.parse(text.read())
     rebound = set()
@@ -54,30 +58,31 @@ def _read(file: str, version: int) -> Bindings:
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self":
             rebound.add(node.attr)
     found = Bindings()
-    _read_scope(tree.body, "", rebound, set(_ABOUT_THE_PROCESS), found)
+    _read_scope(tree.body, "", rebound, set(_PER_PROCESS_NAMES), found)
     return found
 
 
-def _read_scope(body: list[ast.stmt], prefix: str, rebound: set[str], process_words: set[str], found: Bindings) -> None:
+def _read_scope(body: list[ast.stmt], prefix: str, rebound: set[str], per_process: set[str], found: Bindings) -> None:
+    """Add to `found` the variables of a module's or a class's body. `rebound` holds the names that functions assign."""
     times_bound = collections.Counter(
-        name for each in body if not isinstance(each, _DEFINITIONS) for name in _bound(each)
+        name for each in body if not isinstance(each, _DEFINITIONS) for name in _names_bound(each)
     )
     for statement in body:
-        is_about_the_process = not process_words.isdisjoint(_words(statement))
+        is_per_process = not per_process.isdisjoint(_names_in(statement))
         if isinstance(statement, _DEFINITIONS):
             if isinstance(statement, ast.ClassDef):
-                _read_scope(statement.body, f"{prefix}{statement.name}.", rebound, set(process_words), found)
-            process_words.update([statement.name] if is_about_the_process else [])
+                _read_scope(statement.body, f"{prefix}{statement.name}.", rebound, set(per_process), found)
+            per_process.update([statement.name] if is_per_process else [])
             continue
-        if is_about_the_process:
-            process_words.update(_bound(statement))
-            found.per_process.update(prefix + name for name in _bound(statement))
-        found.bound.update(prefix + name for name in _bound(statement))
+        if is_per_process:
+            per_process.update(_names_bound(statement))
+            found.per_process.update(prefix + name for name in _names_bound(statement))
+        found.bound.update(prefix + name for name in _names_bound(statement))
         for name, value in _assignments(statement):
             if times_bound[name] == 1 and _is_constant(value, prefix, found):
                 found.constants.add(prefix + name)
-                if _is_filled_literal(value) and name[0] != "_" and name not in rebound:
-                    found.settings.add(prefix + name)
+                if _is_nonempty_literal(value) and name[0] != "_" and name not in rebound:
+                    found.literals.add(prefix + name)
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
@@ -88,7 +93,7 @@ def _assignments(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
             yield from ((each.id, value) for each, value in zip(targets, values) if isinstance(each, ast.Name))
 
 
-def _bound(node: ast.AST) -> Iterator[str]:
+def _names_bound(node: ast.AST) -> Iterator[str]:
     for each in ast.walk(node):
         if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
             yield each.id
@@ -96,16 +101,16 @@ def _bound(node: ast.AST) -> Iterator[str]:
             yield each.asname or each.name
 
 
-def _words(node: ast.AST) -> set[str]:
+def _names_in(node: ast.AST) -> set[str]:
     return {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)}
 
 
 def _is_constant(value: ast.expr, prefix: str, found: Bindings) -> bool:
     names = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)} - _ARITHMETIC
-    return "random" not in _words(value) and all({name, prefix + name} & found.constants for name in names)
+    return "random" not in _names_in(value) and all({name, prefix + name} & found.constants for name in names)
 
 
-def _is_filled_literal(value: ast.expr) -> bool:
+def _is_nonempty_literal(value: ast.expr) -> bool:
     try:
         return ast.literal_eval(value) not in ([], {}, set())
     except (ValueError, TypeError):

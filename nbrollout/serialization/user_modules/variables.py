@@ -1,11 +1,12 @@
-"""Decides which variables of the user's modules travel. A worker imports those, and would miss `helper.W[0] = 5`.
+"""Decides, in the notebook, which variables of user modules are sent to the workers.
 
-A variable that the sent code can read is offered to the worker, which takes it if its own import gave something else.
-One that belongs to a process, as a cache or a flag that says "loaded" does, stays behind, and a difference is reported.
+A variable that the sent code can read is offered to the worker, which takes it if its own import gave another value.
+One that belongs to a process, as a cache or a "loaded" flag does, isn't sent, and a difference causes a warning.
 """
 
 import enum
 import functools
+import hashlib
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout.serialization.bytecode import references
-from nbrollout.serialization.context import Call, DumpContext, NotSerializable, nothing
+from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Pickled, noop
 from nbrollout.serialization.introspection import (
     class_attribute,
     class_variables,
@@ -25,59 +26,65 @@ from nbrollout.serialization.introspection import (
     namespace_of,
     qualified_name,
 )
-from nbrollout.serialization.modules import is_importable, is_installed, version_of
+from nbrollout.serialization.modules import is_importable, is_pip_installed, version_of
+from nbrollout.serialization.reducers.gymnasium_objects import is_env_registry
 from nbrollout.serialization.user_modules import offers
 from nbrollout.serialization.user_modules.bindings import Bindings, bindings_in
-from nbrollout.serialization.user_modules.contents import MOST_BYTES, Contents, examine, portable_digest
-from nbrollout.serialization.user_modules.reachable_code import follow, functions_in, without_static
+from nbrollout.serialization.user_modules.digests import MAX_BYTES, portable_digest, summarize
+from nbrollout.serialization.user_modules.reachable_code import functions_in, record_reachable_code, unwrap_method
 
-_MOST_BYTES_PER_TASK = 4 * 10**6
-"""A policy is sent once for each change, but an Executor's task brings its variables every time."""
-_CACHED_FUNCTION = type(functools.cache(nothing))
-
-_WRITTEN = "the code that runs in the workers also writes to it, so each worker keeps its own"
-_COMPUTED = "the module computes it as it is imported, so each worker keeps its own"
+# A policy is sent once for each change, but an Executor's task carries its variables every time.
+_MAX_BYTES_PER_TASK = 4 * 10**6
+_CACHED_FUNCTION = type(functools.cache(noop))
 
 
 @dataclass
 class _VariableHistory:
     """What this process has seen of one variable since its module was last loaded."""
 
-    version: object
-    first: bytes
+    module_version: object
+    first_digest: bytes | None = None
     has_changed: bool = False
-    too_large: int | None = None  # The id of a value that isn't worth reading again.
-    prepared: tuple[bytes, bytes] = b"", b""  # A digest in this process, and the portable one for it.
-    packed: tuple[bytes, Any] = b"", None
+    too_large: int | None = None  # The id of a value that couldn't be read to the end, and so isn't read again.
+    # Two results that are costly to make. Each is paired with the digest of the value that it was made from.
+    portable: tuple[bytes, bytes] = b"", b""
+    pickled: tuple[bytes, Any] = b"", None
 
 
 _histories: dict[tuple[str, str], _VariableHistory] = {}
 
 
-def steps(walk: DumpContext, done: set[tuple[str, str]]) -> tuple[Call, ...]:
-    """The steps for each variable which the code met so far could read, other than those `done`."""
-    found: dict[tuple[str, str], tuple[Any, Bindings, Contents | None]] = {}
+def variable_steps(context: DumpContext) -> tuple[Call, ...]:
+    """The loading steps for the variables that the code met so far can read. Each variable is handled only once."""
+    steps: dict[tuple[str, str], Call | None] = {}
+    compared = []
     size = None
-    while size != (len(walk.modules), len(walk.names)):  # A value can lead to more code.
-        own = follow(walk)
-        size = len(walk.modules), len(walk.names)
-        for module in sorted(filter(is_importable, own)):
+    while size != (len(context.modules), len(context.names)):  # A value can hold code that names more variables.
+        modules = record_reachable_code(context)
+        size = len(context.modules), len(context.names)
+        for module in sorted(filter(is_importable, modules)):
             namespace = namespace_of(sys.modules[module])
-            new = [each for each in _variables(module, namespace, walk.names) if (module, each[0]) not in done]
+            named = _variables(module, namespace, context.names)
+            new = [(path, value) for path, value in named if (module, path) not in context.module_variables]
             bindings = bindings_in(namespace.get("__file__")) if new else Bindings()
             for path, value in new:
-                done.add((module, path))
-                found[module, path] = value, bindings, _examined(walk, module, path, value, bindings)
-    made = [step for (module, path), each in sorted(found.items()) if (step := _step(walk, module, path, *each))]
-    together = tuple(step for step in made if step.function is offers.Linked)
-    apart = tuple(step for step in made if step.function is not offers.Linked)
-    return (*apart, Call(offers.apply_together, together)) if together else apart
+                context.module_variables.add((module, path))
+                if path in bindings.literals and context.pickling_error(value) is None:
+                    steps[module, path] = Call(offers.take_literal, module, {path: value})
+                elif not is_pip_installed(module) and not is_env_registry(value):  # Env ids are sent one by one.
+                    compared.append(_ModuleVariable(context, module, path, value, bindings))
+    # What is done with a variable depends on which code writes to it, so that is decided once all code is known.
+    steps |= {(each.module, each.path): each.step() for each in compared}
+    ordered = [step for _, step in sorted(steps.items()) if step]
+    linked = tuple(step for step in ordered if step.function is offers.LinkedValue)
+    others = tuple(step for step in ordered if step.function is not offers.LinkedValue)
+    return (*others, Call(offers.take_linked, linked)) if linked else others
 
 
 def _variables(
     module: str, variables: Mapping[str, Any], names: set[str], prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """Each of `names` in the module, and in the classes and functions that it defines, with its path."""
+    """The dotted path and value of each of `names`, in the module and in the classes and functions that it defines."""
     for name, value in list(variables.items()):
         if type(name) is not str or name.startswith("__"):
             continue
@@ -95,108 +102,112 @@ def _variables(
                 if not _is_simple(tuple((value.__kwdefaults__ or {}).values())):
                     yield f"{path}.__kwdefaults__", value.__kwdefaults__
         elif name in names and not issubclass(kind, ModuleType):
-            if type(without_static(value)) is _CACHED_FUNCTION and kind is not classmethod:
-                yield path, without_static(value)
+            if type(unwrap_method(value)) is _CACHED_FUNCTION and kind is not classmethod:
+                yield path, unwrap_method(value)
             elif not prefix or is_definition or class_attribute(kind, "__get__") is None:
                 yield path, value
 
 
-def _examined(walk: DumpContext, module: str, path: str, value: Any, bindings: Bindings) -> Contents | None:
-    """None for a value that needs no comparison with the worker's."""
-    if value is not None and value is namespace_of(sys.modules.get("gymnasium.envs.registration")).get("registry"):
-        return None  # Env ids travel by a rule of their own.
-    if is_installed(module) or (path in bindings.settings and walk.trouble_with(value, None) is None):
-        return None
-    history, version = _histories.get((module, path)), version_of(module)
-    is_current = history is not None and history.version == version
-    contents = examine(value, skip=history is not None and is_current and history.too_large == id(value))
-    if history is None or not is_current:
-        history = _histories[module, path] = _VariableHistory(version, contents.digest)
-    history.has_changed |= contents.digest != history.first
-    history.too_large = None if contents.is_complete else id(value)
-    walk.include(contents.walk)
-    return contents
+class _ModuleVariable:
+    """A variable whose value the worker must compare with its own. Making one records the code that the value holds."""
 
+    def __init__(self, context: DumpContext, module: str, path: str, value: Any, bindings: Bindings) -> None:
+        self.context, self.module, self.path, self.value, self.bindings = context, module, path, value, bindings
+        self.name = path.rpartition(".")[2]
+        history, version = _histories.get((module, path)), version_of(module)
+        if history is None or history.module_version != version:
+            history = _histories[module, path] = _VariableHistory(version)
+        self.history, self.summary = history, summarize(value, skip=history.too_large == id(value))
+        history.first_digest = history.first_digest or self.summary.digest
+        history.has_changed |= self.summary.digest != history.first_digest
+        history.too_large = None if self.summary.is_complete else id(value)
+        context.include(inner := self.summary.context)
+        context.codes |= inner.codes
+        context.makes_envs |= inner.makes_envs
 
-def _step(
-    walk: DumpContext, module: str, path: str, value: Any, bindings: Bindings, contents: Contents | None
-) -> Call | None:
-    if contents is None:
-        is_setting = path in bindings.settings and walk.trouble_with(value, None) is None
-        return Call(offers.apply_setting, module, {path: value}) if is_setting else None
-    if type(value) is _CACHED_FUNCTION and (module_name(value), qualified_name(value)) == (module, path):
-        return Call(nothing, value)  # Its own rule repeats `cache_clear()` in the worker.
+    def step(self) -> Call | None:
+        """What the worker does about this variable. The table in docs/transfer.md lists the cases."""
+        context, module, path, value = self.context, self.module, self.path, self.value
+        if type(value) is _CACHED_FUNCTION and (module_name(value), qualified_name(value)) == (module, path):
+            return Call(noop, value)  # Pickling it is enough: its reducer repeats `cache_clear()` in the worker.
 
-    history, name = _histories[module, path], path.rpartition(".")[2]
-    is_private = name.startswith("_") and not name.startswith("__")
-    is_written = (
-        name in walk.rebinds
-        or (name in walk.mutates and (is_private or type(value) is not np.ndarray))
-        or class_attribute(type(value), "__next__") is not None
-    )
-    is_computed = path in bindings.per_process or (_is_simple(value) and bindings.may_compute(path))
-    most_bytes = MOST_BYTES if walk.watching or history.has_changed else _MOST_BYTES_PER_TASK
-    if walk.hashing:
-        walk.has_moving_parts |= contents.walk.has_moving_parts and not is_written
-        return Call(nothing, module, path, history.has_changed if is_written else contents.digest)
+        is_private = self.name.startswith("_") and not self.name.startswith("__")
+        is_written = (
+            self.name in context.rebinds
+            or (self.name in context.mutates and (is_private or type(value) is not np.ndarray))
+            or class_attribute(type(value), "__next__") is not None  # Reading an iterator changes it.
+        )
+        if context.hashing:
+            context.has_mutable_state |= self.summary.context.has_mutable_state and not is_written
+            return Call(noop, module, path, self.history.has_changed if is_written else self.summary.digest)
+        if is_written:
+            reason = "the code that runs in the workers also writes to it, so each worker keeps its own"
+            warning = None if is_private and not self._unsent_writers() else self._warn(reason)
+            return Call(noop, Call(offers.keep_own_value, module, path), warning)
+        if self.history.has_changed:
+            return self._send(MAX_BYTES)
+        # A worker's own imports would find their entries already in a registry that was sent, and might refuse that.
+        if issubclass(type(value), dict | list | set) and any("regist" in name for name in self._unsent_writers()):
+            return self._warn("it is a registry, which each worker's own imports fill")
+        if path in self.bindings.per_process and _is_simple(value):
+            return None  # Something like a process id is meant to differ, so it needs no warning.
+        if path in self.bindings.per_process or (_is_simple(value) and self.bindings.may_compute(path)):
+            return self._warn("the module computes it as it is imported, so each worker keeps its own")
+        return self._send(MAX_BYTES if context.incremental else _MAX_BYTES_PER_TASK)
 
-    def offer(packed: Any, reason: str) -> Call:
-        return Call(offers.consider, module, path, _digest(history, module, value, contents), packed, reason)
+    def _send(self, max_bytes: int) -> Call:
+        """The step that brings the value, or one that warns if the value can't be sent."""
+        context, summary, history = self.context, self.summary, self.history
+        if not summary.is_complete or summary.nbytes > max_bytes:
+            return self._warn("it is too large, or too deeply nested, to send with the code")
+        if is_linked := summary.context.has_mutable_state or summary.context.has_tf_function:
+            pickled = context.try_pickle(self.value, DumpContext(incremental=context.incremental))
+        else:
+            pickled = self._separate_pickle()
+        if isinstance(pickled, NotSerializable):
+            return self._warn(f"it can't be sent: it is or holds {pickled.what}")
+        if isinstance(pickled, Exception):
+            return self._warn("it can't be pickled")
+        if is_linked:
+            # The value goes in the main pickle, because other objects there may hold the same TensorFlow variables.
+            parts = [pickled.data, *pickled.blobs.values()]
+            digest = None if context.incremental else hashlib.sha256(b"".join(parts)).digest()
+            return Call(offers.LinkedValue, self.module, {self.path: self.value}, digest, history.has_changed)
+        context.blobs |= pickled.blobs
+        context.sources |= pickled.sources
+        context.strings |= pickled.strings
+        return Call(offers.take_if_different, self.module, self.path, self._digest(), pickled.data, history.has_changed)
 
-    if is_written:
-        is_internal = is_private and not _other_writers(walk, module, name)
-        return Call(nothing, Call(offers.leave, module, path), None if is_internal else offer(None, _WRITTEN))
-    if not history.has_changed and _is_registry(walk, module, name, value):
-        return offer(None, "it is a registry, which each worker's own imports fill")
-    if is_computed and not history.has_changed:
-        return None if path in bindings.per_process and _is_simple(value) else offer(None, _COMPUTED)
-    if not contents.is_complete or contents.nbytes > most_bytes:
-        return offer(None, "it is too large, or too deeply nested, to send with the code")
-    if contents.walk.has_moving_parts or contents.walk.has_tf_function:
-        # Its variables must be the very ones that other objects hold and updates assign, so it isn't packed apart.
-        if isinstance(digest := walk.digest_when_packed(value), Exception):
-            return offer(None, _cannot_travel(digest))
-        return Call(offers.Linked, module, {path: value}, digest, history.has_changed)
-    if history.packed[0] != contents.digest:
-        history.packed = contents.digest, walk.packed_apart(value)
-    if isinstance(packed := history.packed[1], Exception):
-        return offer(None, _cannot_travel(packed))
-    return offer((walk.attach(packed), history.has_changed), "it failed to load in a worker")
+    def _separate_pickle(self) -> Pickled | Exception:
+        """The value as a pickle of its own, which a worker that already has an equal value need not load."""
+        if self.history.pickled[0] != self.summary.digest:
+            # An incremental dump keys its blobs by content, so they can't collide with those of the main pickle.
+            context = DumpContext(incremental=True, keep_views=True)
+            context.imports_user_modules = True
+            self.history.pickled = self.summary.digest, self.context.try_pickle(self.value, context)
+        return self.history.pickled[1]
 
+    def _warn(self, reason: str) -> Call:
+        return Call(offers.warn_if_different, self.module, self.path, self._digest(), reason)
 
-def _cannot_travel(trouble: Exception) -> str:
-    return (
-        f"it can't be sent: it is or holds {trouble.what}"
-        if isinstance(trouble, NotSerializable)
-        else "it can't be pickled"
-    )
+    def _digest(self) -> bytes:
+        """What a worker compares with its own value's digest. Once the value has changed, no import can match it."""
+        if self.history.has_changed or not self.summary.is_complete:
+            return self.summary.digest
+        if self.history.portable[0] != self.summary.digest:
+            self.history.portable = self.summary.digest, portable_digest(self.value, self.module)
+        return self.history.portable[1]
 
-
-def _digest(history: _VariableHistory, module: str, value: Any, contents: Contents) -> bytes:
-    """What a worker compares with its own value. Once the notebook has changed it, no import matches."""
-    if history.has_changed or not contents.is_complete:
-        return contents.digest
-    if history.prepared[0] != contents.digest:
-        history.prepared = contents.digest, portable_digest(value, module)
-    return history.prepared[1]
-
-
-def _other_writers(walk: DumpContext, module: str, name: str) -> list[str]:
-    """The module's functions that aren't sent, such as one that trains or loads, and that write to this variable."""
-    values = list(namespace_of(sys.modules.get(module)).values())
-    codes = (function.__code__ for value in values for function in functions_in(value, {}))
-    unsent = ((code.co_name, references(code)) for code in codes if id(code) not in walk.codes)
-    return [writer for writer, found in unsent if name in found.rebinds or name in found.mutates]
-
-
-def _is_registry(walk: DumpContext, module: str, name: str, value: Any) -> bool:
-    """Whether imports fill it. A worker's own imports would find their entries already there, and may refuse that."""
-    is_container = issubclass(type(value), dict | list | set)
-    return is_container and any("regist" in writer for writer in _other_writers(walk, module, name))
+    def _unsent_writers(self) -> list[str]:
+        """The names of the module's functions that write to this variable and aren't sent, such as one that trains."""
+        values = list(namespace_of(sys.modules.get(self.module)).values())
+        codes = (function.__code__ for value in values for function in functions_in(value, {}))
+        unsent = ((code.co_name, references(code)) for code in codes if id(code) not in self.context.codes)
+        return [writer for writer, found in unsent if self.name in found.rebinds or self.name in found.mutates]
 
 
 def _is_simple(value: Any) -> bool:
-    """Whether it is a number, a string, a path or the like, which only an assignment can change."""
+    """Whether the value is immutable, like a number, a string or a path, so that only an assignment can change it."""
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return all(map(_is_simple, value))

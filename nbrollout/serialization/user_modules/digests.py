@@ -1,4 +1,7 @@
-"""Digests of a module's variable: one shows a change in this process, and one can be compared with a worker's."""
+"""Digests of a user module's variable. Runs in the notebook and in workers.
+
+`summarize` detects a change within one process, and `portable_digest` compares the values of two processes.
+"""
 
 import os
 import sys
@@ -8,54 +11,61 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import DumpContext, Reduction, nothing
+from nbrollout.serialization.context import DumpContext, Reduction, noop
 from nbrollout.serialization.hasher import Hasher, bytes_of
 from nbrollout.serialization.identity import this_process, token, without_tokens
 from nbrollout.serialization.introspection import attribute, module_name, namespace_of, qualified_name, short_name
 from nbrollout.serialization.modules import package_of
 
-MOST_BYTES = 100 * 10**6
+MAX_BYTES = 100 * 10**6
 _CHECKSUM_BYTES = 2**22
 _ROW_WORDS = 509
 
 
 @dataclass(frozen=True)
-class Contents:
+class ValueSummary:
+    """The digest and size of a value."""
+
     digest: bytes
     nbytes: int
+    # False if the value couldn't be read to the end. The digest then changes only when another object replaces it.
     is_complete: bool
-    """False if it couldn't be read to the end. Its digest then shows only that another object has taken its place."""
-    walk: DumpContext
+    context: DumpContext  # Describes the code that the value holds.
 
 
-class _Measuring(Hasher):
+class _LimitedHasher(Hasher):
+    """A hasher that counts bytes, gives up after `MAX_BYTES` of pickle, and takes shortcuts for large arrays."""
+
     def __init__(self) -> None:
         super().__init__(self._write)
-        self.walk.shares_modules = True
+        self.context.imports_user_modules = True
         self.written = self.array_bytes = 0
 
     def _write(self, data: Any) -> None:
         self.written += len(data)
-        if self.written > MOST_BYTES:
+        if self.written > MAX_BYTES:
             raise OverflowError
         self.hash.update(data)
 
     def reducer_override(self, obj: Any) -> Reduction:
-        if type(obj) is np.memmap and obj.filename is not None:  # Workers read the same file.
-            self.array_bytes += MOST_BYTES + 1
-            return nothing, (os.path.basename(obj.filename), obj.offset, obj.shape)
+        # Workers map the same file, so it counts as too large to send.
+        if type(obj) is np.memmap and obj.filename is not None:
+            self.array_bytes += MAX_BYTES + 1
+            return noop, (os.path.basename(obj.filename), obj.offset, obj.shape)
         reduction = super().reducer_override(obj)
         is_proxy = reduction is not NotImplemented and attribute(obj, "__class__") is not type(obj)
-        # Pickle refuses to make an instance of a class other than the one that the object claims to have.
-        return self.by_identity(obj) if is_proxy and short_name(reduction[0]).startswith("__newobj") else reduction
+        # A proxy reports the class of its target, and pickle refuses to build an object of any other class.
+        return (
+            self.reduce_by_identity(obj) if is_proxy and short_name(reduction[0]).startswith("__newobj") else reduction
+        )
 
     def add_array(self, array: np.ndarray) -> None:
         self.array_bytes += array.nbytes
         if array.nbytes < _CHECKSUM_BYTES:
             super().add_array(array)
-        elif array.nbytes > MOST_BYTES and not array.flags.writeable:
+        elif array.nbytes > MAX_BYTES and not array.flags.writeable:
             self.hash.update(b"%d" % token(array))
-        else:  # Sums by row and by column are several times quicker than a hash, and still show a value that moved.
+        else:  # Row and column sums are several times quicker than a hash, and still change when a value moves.
             data = bytes_of(array)
             whole = len(data) - len(data) % (8 * _ROW_WORDS)
             rows = data[:whole].view(np.uint64).reshape(-1, _ROW_WORDS)
@@ -63,8 +73,8 @@ class _Measuring(Hasher):
                 self.hash.update(part.data)
 
 
-class _Portable(_Measuring):
-    """Leaves out what differs between two imports of one file: which strings are one object, order in sets, folders."""
+class _PortableHasher(_LimitedHasher):
+    """A hasher that ignores what differs between two imports of a file: string identity, set order and the folder."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -79,25 +89,26 @@ class _Portable(_Measuring):
             return [kind.__name__, *sorted(obj, key=repr)]
         return None
 
-    def by_identity(self, obj: object) -> Reduction:
-        return nothing, (short_name(type(obj)), module_name(obj), qualified_name(obj) or short_name(obj))
+    def reduce_by_identity(self, obj: object) -> Reduction:
+        return noop, (short_name(type(obj)), module_name(obj), qualified_name(obj) or short_name(obj))
 
 
-def examine(value: object, *, skip: bool = False) -> Contents:
+def summarize(value: object, *, skip: bool = False) -> ValueSummary:
+    """Hash and measure `value`. With `skip`, return an incomplete summary without reading it."""
     if not skip:
-        hasher = _Measuring()
+        hasher = _LimitedHasher()
         try:
             hasher.dump(value)
-            return Contents(hasher.hash.digest(), hasher.written + hasher.array_bytes, True, hasher.walk)
+            return ValueSummary(hasher.hash.digest(), hasher.written + hasher.array_bytes, True, hasher.context)
         except Exception:
             pass
-    return Contents(b"%d" % token(value), 0, False, DumpContext())
+    return ValueSummary(b"%d" % token(value), 0, False, DumpContext())
 
 
 def portable_digest(value: object, module: str) -> bytes:
-    """Equal in two processes that hold the same data. Generators' states and variables' values don't count."""
+    """A digest that two processes can compare. Generators' states and TensorFlow variables' values don't count."""
     file = str(namespace_of(sys.modules.get(package_of(module))).get("__file__"))
-    hasher = _Portable(os.path.dirname(file))
+    hasher = _PortableHasher(os.path.dirname(file))
     try:
         with without_tokens():
             hasher.dump(value)
