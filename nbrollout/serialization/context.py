@@ -1,4 +1,4 @@
-"""The state that reducers share during one dump, and during one load. Runs in the notebook and in workers.
+"""What reducers share while an object is pickled or hashed. Runs in the notebook and in workers.
 
 A reducer takes a `DumpContext` and an object, and returns what `__reduce__` would. The helpers here build such values.
 """
@@ -6,14 +6,11 @@ A reducer takes a `DumpContext` and an object, and returns what `__reduce__` wou
 from __future__ import annotations
 
 import pkgutil
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbrollout.serialization.bytecode import References
-from nbrollout.serialization.identity import is_notebook
+from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import module_name, qualified_name
 from nbrollout.serialization.modules import is_user_module
 
@@ -80,6 +77,7 @@ class DumpContext(References):
         self.incremental = incremental
         self.keep_views = keep_views  # A NumPy view should arrive as a view of its base.
         self.imports_user_modules = False  # A closure from a user module takes its globals from the worker's import.
+        self.token: Callable[[object], int] = token  # A digest for another process replaces this with a constant.
 
         self.blobs: dict[bytes, bytes] = {}  # The contents of large arrays, which are kept outside the pickle.
         self.sources: dict[str, list[str]] = {}  # The lines of cells, by file name.
@@ -121,61 +119,3 @@ class DumpContext(References):
         trial.omitted = self.omitted | {id(owner)}
         result = self.try_pickle(obj, trial)
         return result if isinstance(result, Exception) else None
-
-
-@dataclass
-class LoadContext:
-    """The options and the state of one load of a payload. Loading functions get it from `load_context`."""
-
-    same_process: bool  # The payload was packed in this process, as it is under the thread and inline backends.
-    rngs: Any  # A `RngRegistry`, or None if random generators keep the state that they were sent with.
-    refill: bool  # See `Payload.open`.
-    incremental: bool  # The load is for a `Receiver`, which keeps this context for as long as it keeps the copy.
-    blobs: Mapping[bytes, bytes]
-    values: Sequence[Any]  # The first value of each TensorFlow variable whose value was sent apart.
-    caches: Any = None  # A `FunctionCaches`, if cached functions may keep their results from earlier loads.
-    writes: list[tuple[LastWriter, Callable[[], None]]] = field(default_factory=list)
-    after_load: list[Callable[[], None]] = field(default_factory=list)  # Run at the end, when no object is half built.
-
-    def redo_overwritten(self) -> None:
-        """Repeat this load's writes to process-wide state, wherever another load has written there since."""
-        previous = load_context.set(self)
-        try:
-            for last_writer, action in self.writes:
-                if last_writer.context() is not self and last_writer.claim(self):
-                    action()
-        finally:
-            load_context.reset(previous)
-
-
-class LastWriter:
-    """Which load last wrote to something that exists once per process: a class from a cell, or a module's variable."""
-
-    def __init__(self) -> None:
-        self.context: Callable[[], LoadContext | None] = noop  # A weak reference, from the first write on.
-
-    def write(self, action: Callable[[], None]) -> None:
-        """Do `action` for the current load, unless that load must leave the present value alone."""
-        if self.claim(context := load_context.get()):
-            action()
-            context.writes.append((self, action))
-
-    def claim(self, context: LoadContext) -> bool:
-        """Make `context` the last writer if it is allowed to write, and return whether it is."""
-        # What a receiver wrote refers to the variables that it updates and to the generators that the pool seeds.
-        # A load without such variables or generators would replace them with copies that nothing keeps up to date.
-        last = self.context()
-        if last and last.incremental and (not context.incremental or (last.rngs and not context.rngs)):
-            return False
-        if self.context is not noop and not context.refill:
-            return False
-        self.context = weakref.ref(context)
-        return True
-
-
-load_context: ContextVar[LoadContext] = ContextVar("load_context")
-
-
-def is_loading_in_worker() -> bool:
-    """Whether the current load may change modules, which it must never do in the notebook's process."""
-    return not (load_context.get().same_process or is_notebook(sending=False))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import LoadContext
 from nbrollout.serialization.fingerprints import fingerprint
+from nbrollout.serialization.loading import LoadContext
 from nbrollout.serialization.payload import Payload, pack_with_variables, unpack
 from nbrollout.serialization.reducers.cached_functions import FunctionCaches
 from nbrollout.serialization.reducers.rng import RngRegistry

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from nbrollout.serialization.context import Call, DumpContext, Reduction, noop
-from nbrollout.serialization.identity import token
 from nbrollout.serialization.reducers.arrays import is_plain_array
 from nbrollout.serialization.reducers.registry import reducer_for
 
@@ -47,7 +46,7 @@ class Hasher(pickle.Pickler):
 
     def reduce_by_identity(self, obj: object) -> Reduction:
         """Hash which object this is, not what it holds. This is for what is pickled by name or can't be pickled."""
-        return noop, (token(obj),)
+        return noop, (self.context.token(obj),)
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:

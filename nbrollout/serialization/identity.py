@@ -1,11 +1,8 @@
 """Identifiers for objects and processes that are never reused, as `id()` and pids are. For notebook and workers."""
 
-import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -31,27 +28,14 @@ _tokens: IdentityMap[int] = IdentityMap()
 _counter = itertools.count(1)
 _process_id = os.urandom(12).hex()
 _sent_first: dict[str, bool] = {}
-_tokens_are_off = ContextVar("tokens_are_off", default=False)
 
 
 def token(obj: object) -> int:
     """A number that identifies `obj` in this process."""
-    if _tokens_are_off.get():
-        return 0
     try:
         return _tokens.get(obj) or _tokens.put(obj, next(_counter))
     except TypeError:  # The object can't be weakly referenced, so its id is the best that there is.
         return -id(obj)
-
-
-@contextlib.contextmanager
-def without_tokens() -> Iterator[None]:
-    """Make every token 0 within the block, for a digest that another process will compare with its own."""
-    previous = _tokens_are_off.set(True)
-    try:
-        yield
-    finally:
-        _tokens_are_off.reset(previous)
 
 
 def this_process() -> str:

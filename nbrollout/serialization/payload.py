@@ -9,8 +9,9 @@ from typing import Any
 
 from nbrollout.errors import TransferError, warn
 from nbrollout.serialization import cell_source, import_hooks, modules
-from nbrollout.serialization.context import DumpContext, LoadContext, load_context
+from nbrollout.serialization.context import DumpContext
 from nbrollout.serialization.identity import is_notebook, this_process
+from nbrollout.serialization.loading import LoadContext, load_context
 from nbrollout.serialization.recursion import retry_on_large_stack
 from nbrollout.serialization.reducers.cached_functions import FunctionCaches
 from nbrollout.serialization.reducers.rng import RngRegistry

@@ -38,6 +38,7 @@ _SCALARS = frozenset({type(None), bool, int, float})
 _LEFT_TO_DILL = _SCALARS.union(
     (bytes, str, tuple, list, set, frozenset),
     (super, types.CellType, weakref.ProxyType, weakref.CallableProxyType, types.ClassMethodDescriptorType),
+    (kind for kind in dill.Pickler.dispatch if module_name(kind) == "dataclasses"),  # Markers such as `MISSING`.
 )
 
 
@@ -93,7 +94,8 @@ class Pickler(dill.Pickler):
         return tuple(self.context.keras_variables.get(id(each), each) for each in self.context.variables)
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        # This bypasses dill's `save`, which registers reducers for the whole process that lose parts of NumPy's dtypes.
+        # This bypasses dill's `save`, which refuses generators before our reducer can explain what to do, and which
+        # adds reducers for NumPy's types to tables that the whole process shares.
         kind = type(obj)
         if kind in _SCALARS or (kind is str and len(obj) < _LONGEST_ENV_ID):
             if kind is str:

@@ -239,6 +239,11 @@ def test_a_class_behaves_in_the_worker_as_it_does_in_the_notebook(nb, case):
     assert nb.cell("probe()") == expected
 
 
+def test_dataclass_markers_arrive_as_the_workers_own(nb):
+    frames = nb.cell("import dataclasses as d\nencode([d.MISSING, d.KW_ONLY], 'the request')")
+    assert nb.worker(f"import dataclasses as d\ndecode({frames!r}) == [d.MISSING, d.KW_ONLY]")
+
+
 def test_type_parameters_travel_where_python_has_them(nb):
     cell = "type Pair[T] = tuple[T, T]\nclass Box[T]:\n def f[U](self, x: Pair[U]) -> T: return 1\nbox = Box[int]()"
     older = "class Box:\n def f(self, x): return 1\nbox = Box()"

@@ -121,5 +121,5 @@ def test_an_atari_env_travels(nb, fresh_worker, cell):
     pytest.importorskip("ale_py")
     nb.cell(f"import ale_py\nNAME = 'PongNoFrameskip-v4'\n{cell}")
     play = "env.reset(seed=0)\nint(env.step(0)[0].sum())"
-    parcel = nb.cell("pack(make, 'env')")
-    assert fresh_worker(f"env = parcel.open()()\n{play}", parcel=parcel) == nb.cell(f"env = make()\n{play}")
+    payload = nb.cell("pack(make, 'env')")
+    assert fresh_worker(f"env = payload.open()()\n{play}", payload=payload) == nb.cell(f"env = make()\n{play}")

@@ -247,10 +247,21 @@ def test_a_function_runs_in_the_worker_as_it_would_in_the_notebook(nb, case):
 
 
 def test_each_opening_is_independent_and_shows_the_moment_of_packing(nb):
-    nb.cell("seen = []\ndef add(): seen.append(1); return len(seen)\nparcel = pack(add, 'add')\nseen += [1] * 5")
-    code = "a, b = parcel.open(), parcel.open()\n[a(), a(), b()]"
-    assert nb.worker(code, parcel=nb.cell("parcel")) == nb.cell(code) == [1, 2, 1]
+    nb.cell("seen = []\ndef add(): seen.append(1); return len(seen)\npayload = pack(add, 'add')\nseen += [1] * 5")
+    code = "a, b = payload.open(), payload.open()\n[a(), a(), b()]"
+    assert nb.worker(code, payload=nb.cell("payload")) == nb.cell(code) == [1, 2, 1]
     assert nb.cell("len(seen)") == 5
+
+
+def test_an_evaluated_forward_reference_leaves_its_target_behind(nb):
+    nb.cell("""
+        import typing
+        def probe(a: typing.Optional["Unsendable"] = None): return 1
+        class Unsendable: running = (i for i in range(3))
+        hints = typing.get_type_hints(probe)
+    """)
+    nb.send("probe")
+    assert nb.worker("probe()") == 1
 
 
 def test_a_traceback_shows_the_lines_of_the_cell(nb):

@@ -73,9 +73,9 @@ def test_a_finder_that_python_starts_with_is_not_sent(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FINDERS + setup)
     code = """
 import editable, nbrollout as nbr
-from nbrollout import serialization as transfer
+from nbrollout import serialization
 with nbr.Executor(1) as executor:
-    print(executor.submit(editable.answer).result(), transfer.pack(editable.answer, "").finders)
+    print(executor.submit(editable.answer).result(), serialization.pack(editable.answer, "").finders)
 """
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     environ = os.environ | {"PYTHONPATH": path}

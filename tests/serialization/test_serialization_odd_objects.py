@@ -52,9 +52,9 @@ def test_a_module_full_of_odd_objects_is_used_as_any_other(module, monkeypatch):
         patch.setitem(sys.modules, "odd_lazy", odd.lazy)
         patch.setitem(sys.modules, "odd_proxy", odd.proxy)
         patch.setattr(sys, "meta_path", [odd.Finder(), *sys.meta_path])
-        parcel = serialization.pack(odd.count, "count")
+        payload = serialization.pack(odd.count, "count")
         assert serialization.fingerprint(odd.count) == serialization.fingerprint(odd.count)
-    assert parcel.open() is odd.count
+    assert payload.open() is odd.count
     with pool_for(odd.count) as pool:
         assert seen(pool) == 10
 

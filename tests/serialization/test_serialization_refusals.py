@@ -21,7 +21,7 @@ POLICY = "\ndef act(x): return thing\ndef policy(x): return act(x)"
         ("import gzip\nthing = gzip.open('refused.gz', 'wb')", "a file open for writing"),
     ],
 )
-def test_what_cannot_travel_is_refused_with_the_way_to_it(nb, cell, words):
+def test_what_cannot_travel_is_refused_with_the_path_to_it(nb, cell, words):
     nb.cell(cell + POLICY)
     text = nb.refusal("policy")
     assert text.startswith("Can't send policy → act → thing")
@@ -30,7 +30,7 @@ def test_what_cannot_travel_is_refused_with_the_way_to_it(nb, cell, words):
 
 
 @pytest.mark.parametrize(
-    ("cell", "way"),
+    ("cell", "path"),
     [
         ("class A:\n def act(self): return bad\npolicy = A()", "policy → A → act → bad"),
         ("class A: pass\npolicy = A(); policy.logs = [1, {'train': bad}]", "policy → logs[1] → train"),
@@ -41,9 +41,9 @@ def test_what_cannot_travel_is_refused_with_the_way_to_it(nb, cell, words):
         ("class A:\n def act(self): pass\na = A(); a.log = bad; policy = a.act", "policy → log"),
     ],
 )
-def test_the_way_is_made_of_the_users_own_names(nb, cell, way):
+def test_the_path_is_made_of_the_users_own_names(nb, cell, path):
     nb.cell(f"bad = (i for i in range(3))\n{cell}")
-    assert nb.refusal("policy").startswith(f"Can't send {way}: ")
+    assert nb.refusal("policy").startswith(f"Can't send {path}: ")
 
 
 def test_sending_changes_no_file_generator_or_object(nb):

@@ -114,10 +114,10 @@ def test_a_model_comes_back_from_the_worker(tf_nb):
 )
 def test_only_what_uses_tensorflow_needs_it(tf_nb, nb, cell, needed):
     tf_nb.cell(f"__import__('importlib').invalidate_caches()\n{cell}")
-    parcel = tf_nb.cell("pack(policy, 'policy')")
-    assert parcel.needs_tensorflow == needed
+    payload = tf_nb.cell("pack(policy, 'policy')")
+    assert payload.needs_tensorflow == needed
     if not needed and "no_tf" not in cell:
-        assert not nb.worker("parcel.open()\n'tensorflow' in sys.modules", parcel=parcel)
+        assert not nb.worker("payload.open()\n'tensorflow' in sys.modules", payload=payload)
 
 
 @pytest.mark.parametrize(

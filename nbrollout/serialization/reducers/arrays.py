@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import Call, DumpContext, Reduction, load_context, noop
-from nbrollout.serialization.identity import token
+from nbrollout.serialization.context import Call, DumpContext, Reduction, noop
 from nbrollout.serialization.introspection import module_name
+from nbrollout.serialization.loading import load_context
 from nbrollout.serialization.modules import is_found_by_name, is_user_module
 from nbrollout.serialization.reducers.stdlib import closed_file, reduce_instance, set_state
 
@@ -56,7 +56,7 @@ def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 def reduce_npz(context: DumpContext, archive: Any) -> Reduction:
     if context.hashing:
-        return noop, (token(archive),)
+        return noop, (context.token(archive),)
     return (closed_file, ()) if archive.zip is None else (_new_npz, (dict(archive),))
 
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbrollout.serialization.context import DumpContext, Reduction, is_loading_in_worker, load_context
+from nbrollout.serialization.context import DumpContext, Reduction
 from nbrollout.serialization.identity import this_process
+from nbrollout.serialization.loading import is_loading_in_worker, load_context
 from nbrollout.serialization.modules import is_found_by_name
 
 _clears_repeated: dict[tuple[str, str, str], int] = {}  # By sender, module and function.

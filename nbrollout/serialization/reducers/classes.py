@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbrollout.serialization.context import Call, DumpContext, LastWriter, Reduction, build_then
+from nbrollout.serialization.context import Call, DumpContext, Reduction, build_then
 from nbrollout.serialization.identity import IdentityMap
 from nbrollout.serialization.introspection import module_name, qualified_name
+from nbrollout.serialization.loading import LastWriter
 from nbrollout.serialization.modules import is_found_by_name, is_user_module
 from nbrollout.serialization.reducers.functions import global_steps
 

@@ -14,7 +14,6 @@ from typing import Any
 from nbrollout.serialization import cell_source
 from nbrollout.serialization.bytecode import references
 from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Reduction, build_then, noop
-from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import namespace_of, short_name
 from nbrollout.serialization.modules import is_found_by_name, is_importable, is_user_module
 from nbrollout.serialization.reducers.eval_globals import guard_globals
@@ -135,10 +134,12 @@ def import_submodules(values: Iterable[object], names: Iterable[str]) -> tuple[C
 
 
 def reduce_code(context: DumpContext, code: CodeType) -> Reduction:
-    return (noop, (token(code),)) if context.hashing else (marshal.loads, (marshal.dumps(code),))
+    """Use `marshal`, which keeps the file name that tracebacks and AutoGraph need to find a cell's lines."""
+    return (noop, (context.token(code),)) if context.hashing else (marshal.loads, (marshal.dumps(code),))
 
 
 def reduce_method(context: DumpContext, method: MethodType) -> Reduction:
+    """Send a bound method's function too, unless Cython made it. Pickle sends only a name, which may not find it."""
     if short_name(type(method.__func__)) == "cython_function_or_method":
         return getattr, (method.__self__, method.__name__)
     return MethodType, (method.__func__, method.__self__)

@@ -8,16 +8,9 @@ from typing import Any
 import numpy as np
 
 from nbrollout.errors import TransferError
-from nbrollout.serialization.context import (
-    Call,
-    DumpContext,
-    NotSerializable,
-    Reduction,
-    build_then,
-    call_by_name,
-    load_context,
-)
+from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Reduction, build_then, call_by_name
 from nbrollout.serialization.introspection import attribute
+from nbrollout.serialization.loading import load_context
 from nbrollout.serialization.modules import is_importable, package_of
 from nbrollout.serialization.reducers.native_handles import handles_of
 from nbrollout.serialization.reducers.stdlib import reduce_instance

@@ -7,27 +7,12 @@ and unshares shared layers. Doing without it means relying on the private attrib
 from collections import OrderedDict
 from typing import Any
 
-from nbrollout.serialization.context import (
-    Call,
-    DumpContext,
-    NotSerializable,
-    Reduction,
-    build_then,
-    load_context,
-    noop,
-)
-from nbrollout.serialization.identity import token
+from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, noop
 from nbrollout.serialization.introspection import module_name
 from nbrollout.serialization.modules import is_found_by_name
+from nbrollout.serialization.reducers import tf_objects
 from nbrollout.serialization.reducers.stdlib import reduce_instance
-from nbrollout.serialization.reducers.tf_objects import (
-    CHECKPOINT_ATTRIBUTES,
-    fill_trackable,
-    has_own_pickling,
-    new_empty,
-    reduce_to_attributes,
-    reduce_trackable,
-)
+from nbrollout.serialization.reducers.tf_objects import CHECKPOINT_ATTRIBUTES, reduce_to_attributes, reduce_trackable
 
 _SAVEABLE = "keras.src.saving.keras_saveable"
 _TRACED = ("train_function", "test_function", "predict_function")
@@ -65,10 +50,10 @@ _COMPILED_BOOKKEEPING = _MODEL_BOOKKEEPING.union(_SET_BY_COMPILE)
 
 def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
     """Reduce a layer, a model, or a step of a functional model's graph."""
-    if has_own_pickling(type(operation)) and module_name(type(operation).__reduce__) != _SAVEABLE:
+    if tf_objects.has_own_pickling(type(operation)) and module_name(type(operation).__reduce__) != _SAVEABLE:
         return reduce_instance(context, operation)
     if context.hashing:
-        return noop, (token(operation),), (type(operation), _hashed_attributes(vars(operation)))
+        return noop, (context.token(operation),), (type(operation), _hashed_attributes(vars(operation)))
 
     attributes = vars(operation)
     # A graph lists its operations in running order. If that list is sent first, the inputs of each operation are
@@ -84,9 +69,7 @@ def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
     if "_nodes_by_depth" not in attributes:
         return reduce_to_attributes(operation, state)
     old_ids = tuple(str(id(each)) for each in attributes["_operations"])
-    return build_then(
-        new_empty, (type(operation),), Call(fill_trackable, operation, state), Call(_rekey_nodes, operation, old_ids)
-    )
+    return reduce_to_attributes(operation, state, _rekey_nodes, old_ids)
 
 
 def reduce_legacy_model(context: DumpContext, model: Any) -> Reduction:
@@ -130,33 +113,29 @@ def _clear_training(context: DumpContext, state: dict[str, Any]) -> None:
 
 def _rekey_nodes(function: Any, old_ids: tuple[str, ...]) -> None:
     """Keras names the nodes of a graph after the `id()` of their operations, so rename them for the copies."""
-
-    def rekey() -> None:
-        new = dict(zip(old_ids, map(id, function._operations)))
-        keys = (key.partition("_") for key in function._nodes)
-        vars(function)["_nodes"] = {f"{new.get(old_id, old_id)}_{rest}" for old_id, _, rest in keys}
-
-    load_context.get().after_load.append(rekey)
+    new = dict(zip(old_ids, map(id, function._operations)))
+    keys = (key.partition("_") for key in function._nodes)
+    vars(function)["_nodes"] = {f"{new.get(old_id, old_id)}_{rest}" for old_id, _, rest in keys}
 
 
 def reduce_keras_variable(context: DumpContext, variable: Any) -> Reduction:
     value = variable._value
     if context.hashing:
         context.has_mutable_state = True
-        return noop, (token(variable if value is None else value), variable._trainable)
+        return noop, (context.token(variable if value is None else value), variable._trainable)
     context.keras_variables[id(value)] = variable
     return reduce_trackable(context, variable)
 
 
 def reduce_metric(context: DumpContext, metric: Any) -> Reduction:
     context.has_mutable_state = True
-    return (noop, (token(metric),)) if context.hashing else reduce_trackable(context, metric)
+    return (noop, (context.token(metric),)) if context.hashing else reduce_trackable(context, metric)
 
 
 def reduce_optimizer(context: DumpContext, optimizer: Any) -> Reduction:
     attributes = vars(optimizer)
     if context.hashing:
-        return noop, (token(optimizer),), (attributes.get("_iterations"), attributes.get("_learning_rate"))
+        return noop, (context.token(optimizer),), (attributes.get("_iterations"), attributes.get("_learning_rate"))
     # The moments are as large as the model and change at each step, so updates don't follow them. The two counters are
     # followed, because a schedule may read them.
     counters = {id(attributes.get("_iterations")), id(attributes.get("_learning_rate"))}
@@ -165,41 +144,29 @@ def reduce_optimizer(context: DumpContext, optimizer: Any) -> Reduction:
     )
     keys = tuple(map(optimizer._var_key, optimizer._trainable_variables))
     state = {name: value for name, value in attributes.items() if name not in CHECKPOINT_ATTRIBUTES}
-    return build_then(
-        new_empty, (type(optimizer),), Call(fill_trackable, optimizer, state), Call(_rekey_variables, optimizer, keys)
-    )
+    return reduce_to_attributes(optimizer, state, _rekey_variables, keys)
 
 
 def _rekey_variables(optimizer: Any, keys: tuple[Any, ...]) -> None:
     """An optimizer keys its tables by the identity of each variable, so key them again for the copies."""
-
-    def rekey() -> None:
-        new = dict(zip(keys, map(optimizer._var_key, optimizer._trainable_variables)))
-        for name, table in list(vars(optimizer).items()):
-            if isinstance(table, dict | set) and any(key in new for key in table):
-                if isinstance(table, set):
-                    vars(optimizer)[name] = {new.get(key, key) for key in table}
-                else:
-                    vars(optimizer)[name] = {new.get(key, key): value for key, value in table.items()}
-
-    load_context.get().after_load.append(rekey)
+    new = dict(zip(keys, map(optimizer._var_key, optimizer._trainable_variables)))
+    for name, table in list(vars(optimizer).items()):
+        if isinstance(table, set) and not table.isdisjoint(new):
+            vars(optimizer)[name] = {new.get(key, key) for key in table}
+        elif isinstance(table, dict) and not table.keys().isdisjoint(new):
+            vars(optimizer)[name] = {new.get(key, key): value for key, value in table.items()}
 
 
 def reduce_tracker(context: DumpContext, tracker: Any) -> Reduction:
-    """Reduce a layer's tracker. Its sets of ids are made again once the objects that it tracks have loaded."""
-    return new_empty, (type(tracker),), vars(tracker) | {"stored_ids": {}}, None, None, _fill_tracker
+    return reduce_to_attributes(tracker, vars(tracker) | {"stored_ids": {}}, _rekey_tracker)
 
 
-def _fill_tracker(tracker: Any, state: dict[str, Any]) -> None:
-    def index() -> None:
-        for name, (_, store) in tracker.config.items():
-            # Compiled metrics were omitted, and have loaded as None.
-            if name == "metrics" and any(each is None for each in store):
-                store[:] = [each for each in store if each is not None]
-            tracker.stored_ids[name] = set(map(id, store))
-
-    vars(tracker).update(state)
-    load_context.get().after_load.append(index)
+def _rekey_tracker(tracker: Any) -> None:
+    """A layer's tracker keeps the ids of what it tracks, so take those of the copies."""
+    for name, (_, store) in tracker.config.items():
+        if name == "metrics" and any(each is None for each in store):  # Compiled metrics that were omitted.
+            store[:] = [each for each in store if each is not None]
+        tracker.stored_ids[name] = set(map(id, store))
 
 
 def reduce_tracked(context: DumpContext, container: Any) -> Reduction:

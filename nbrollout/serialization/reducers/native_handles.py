@@ -42,7 +42,7 @@ FACTORY_ADVICE = (
 class _HandleCall(NamedTuple):
     """A call that seems to open or free a handle, such as `pybullet.disconnect(self.client)`."""
 
-    method: FunctionType  # The method that makes the call.
+    method: Any  # The method that makes the call, as a plain function.
     path: tuple[str, ...]  # The dotted name of the function that it calls.
     name: str  # The attribute that holds the handle, or "" for a connection whose number the instance doesn't keep.
 

@@ -78,9 +78,7 @@ _REDUCERS: dict[str, dict[str, Reducer]] = {
         "ReferenceType": stdlib.reduce_weak_reference,
         "WeakKeyDictionary WeakValueDictionary": stdlib.reduce_weak_mapping,
     },
-    "dataclasses": {
-        "_MISSING_TYPE _KW_ONLY_TYPE _HAS_DEFAULT_FACTORY_CLASS _FIELD_BASE": stdlib.reduce_dataclass_marker
-    },
+    "dataclasses": {"_MISSING_TYPE _KW_ONLY_TYPE _HAS_DEFAULT_FACTORY_CLASS _FIELD_BASE": stdlib.leave_to_dill},
     "typing": {
         "NewType": stdlib.reduce_new_type,
         "ForwardRef": stdlib.reduce_forward_reference,

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbrollout.serialization.context import Call, DumpContext, Reduction, call_by_name, load_context, noop
-from nbrollout.serialization.identity import this_process, token
+from nbrollout.serialization.context import Call, DumpContext, Reduction, call_by_name, noop
+from nbrollout.serialization.identity import this_process
+from nbrollout.serialization.loading import load_context
 from nbrollout.serialization.reducers.stdlib import reduce_instance, set_state
 
 _SPAWN_KEY = 0x6E6272  # Keeps these seeds apart from any that the caller spawns from the same seed.
@@ -121,7 +122,7 @@ class RngRegistry:
 
 def _reduce(context: DumpContext, generator: Any, kind: str, options: Any, identity: object = None) -> tuple[Any, ...]:
     """Reduce a generator of one of the kinds in `_ADAPTERS`. A fingerprint holds which one it is, but not its state."""
-    number = token(generator if identity is None else identity)
+    number = context.token(generator if identity is None else identity)
     if context.hashing:
         return noop, (number,)
     return _load_generator, ((this_process(), number), kind, options, _ADAPTERS[kind].save(generator))
@@ -156,7 +157,7 @@ def reduce_space(context: DumpContext, space: Any) -> Reduction:
     state = reduction[2] if len(reduction) > 2 else None
     if type(state) is not dict or state.get("_np_random", True) is not None:
         return reduction
-    generator = Call(_space_generator, (this_process(), token(space)))
+    generator = Call(_space_generator, (this_process(), context.token(space)))
     return *reduction[:2], state | {"_np_random": generator}, *reduction[3:]
 
 

@@ -1,7 +1,6 @@
 """The default reducer, and those for standard library objects that pickle gets wrong. For notebook and workers."""
 
 import copyreg
-import dataclasses
 import io
 import os
 import struct
@@ -11,12 +10,7 @@ import weakref
 from types import FunctionType
 from typing import Any
 
-from nbrollout.serialization.context import (
-    DumpContext,
-    NotSerializable,
-    Reduction,
-    call_by_name,
-)
+from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, call_by_name
 from nbrollout.serialization.introspection import class_attribute, module_name
 from nbrollout.serialization.modules import is_found_by_name
 
@@ -166,8 +160,9 @@ def reduce_weak_mapping(context: DumpContext, mapping: Any) -> Reduction:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-def reduce_dataclass_marker(context: DumpContext, marker: object) -> Reduction:
-    return getattr, (dataclasses, next(name for name, value in vars(dataclasses).items() if value is marker))
+def leave_to_dill(context: DumpContext, obj: object) -> Reduction:
+    """For types in the pickler's `_LEFT_TO_DILL` that plain pickle accepts, so that `encode` doesn't use it on them."""
+    return NotImplemented
 
 
 def reduce_new_type(context: DumpContext, alias: Any) -> Reduction:
@@ -186,4 +181,5 @@ def reduce_type_alias(context: DumpContext, alias: Any) -> Reduction:
 
 
 def reduce_forward_reference(context: DumpContext, reference: Any) -> Reduction:
+    """Send only the text. Once evaluated, a reference also holds its target, which need not be sendable."""
     return typing.ForwardRef, (reference.__forward_arg__,)

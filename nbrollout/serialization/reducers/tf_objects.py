@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, call_by_name, load_context, noop
-from nbrollout.serialization.identity import token
+from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, call_by_name, noop
 from nbrollout.serialization.introspection import module_name
+from nbrollout.serialization.loading import load_context
 from nbrollout.serialization.modules import package_of
 from nbrollout.serialization.reducers.stdlib import reduce_instance
 
@@ -85,7 +85,7 @@ def reduce_variable(context: DumpContext, variable: Any) -> Reduction:
     """Reduce a variable. An incremental dump writes only its index, because a `Sender` sends the value apart."""
     if context.hashing:
         context.has_mutable_state = True
-        return noop, (token(variable),)
+        return noop, (context.token(variable),)
     if getattr(variable, "_in_graph_mode", True):
         return refuse_graph_object(context, variable)
     value: np.ndarray | int
@@ -159,24 +159,29 @@ def has_own_pickling(cls: type) -> bool:
 def reduce_trackable(context: DumpContext, obj: Any) -> Reduction:
     if has_own_pickling(type(obj)):
         return reduce_instance(context, obj)
-    return reduce_to_attributes(
-        obj, {name: value for name, value in vars(obj).items() if name not in CHECKPOINT_ATTRIBUTES}
-    )
+    state = {name: value for name, value in vars(obj).items() if name not in CHECKPOINT_ATTRIBUTES}
+    return reduce_to_attributes(obj, state)
 
 
-def reduce_to_attributes(obj: object, attributes: dict[str, Any]) -> Reduction:
-    """Copy `obj` without running its `__new__` or `__setattr__`, which would track everything a second time."""
-    return new_empty, (type(obj),), attributes, None, None, fill_trackable
+def reduce_to_attributes(obj: object, attributes: dict[str, Any], *repair: Any) -> Reduction:
+    """Copy `obj` without running its `__new__` or `__setattr__`, which would track everything a second time.
+
+    `repair` is a function and its further arguments. It is called on the copy once the whole payload has loaded.
+    """
+    return _new_empty, (type(obj),), (attributes, *repair), None, None, _fill
 
 
-def new_empty(cls: type) -> Any:
+def _new_empty(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def fill_trackable(obj: Any, attributes: dict[str, Any]) -> None:
+def _fill(obj: Any, state: tuple[Any, ...]) -> None:
+    attributes, *repair = state
     vars(obj).update(attributes)
     if hasattr(type(obj), "_track_trackable"):
         load_context.get().after_load.append(lambda: _track_again(obj, attributes))
+    if repair:
+        load_context.get().after_load.append(lambda: repair[0](obj, *repair[1:]))
 
 
 def _track_again(obj: Any, attributes: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbrollout.serialization.context import DumpContext, Reduction, noop
 from nbrollout.serialization.hasher import Hasher, bytes_of
-from nbrollout.serialization.identity import this_process, token, without_tokens
+from nbrollout.serialization.identity import this_process, token
 from nbrollout.serialization.introspection import attribute, module_name, namespace_of, qualified_name, short_name
 from nbrollout.serialization.modules import package_of
 
@@ -64,7 +64,7 @@ class _LimitedHasher(Hasher):
         if array.nbytes < _CHECKSUM_BYTES:
             super().add_array(array)
         elif array.nbytes > MAX_BYTES and not array.flags.writeable:
-            self.hash.update(b"%d" % token(array))
+            self.hash.update(b"%d" % self.context.token(array))
         else:  # Row and column sums are several times quicker than a hash, and still change when a value moves.
             data = bytes_of(array)
             whole = len(data) - len(data) % (8 * _ROW_WORDS)
@@ -79,6 +79,7 @@ class _PortableHasher(_LimitedHasher):
     def __init__(self, folder: str) -> None:
         super().__init__()
         self._folder = folder
+        self.context.token = lambda obj: 0
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
@@ -110,8 +111,7 @@ def portable_digest(value: object, module: str) -> bytes:
     file = str(namespace_of(sys.modules.get(package_of(module))).get("__file__"))
     hasher = _PortableHasher(os.path.dirname(file))
     try:
-        with without_tokens():
-            hasher.dump(value)
+        hasher.dump(value)
     except Exception:
         return os.urandom(32)
     return hasher.hash.digest()

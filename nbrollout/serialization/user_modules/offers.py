@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbrollout.serialization.context import LastWriter, is_loading_in_worker
 from nbrollout.serialization.introspection import attribute, namespace_of
+from nbrollout.serialization.loading import LastWriter, is_loading_in_worker
 from nbrollout.serialization.user_modules.digests import portable_digest
 
 _MISSING = object()

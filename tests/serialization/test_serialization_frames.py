@@ -68,7 +68,7 @@ def test_a_large_array_is_a_frame_of_its_own_and_is_not_copied():
     assert np.shares_memory(np.frombuffer(frame), array)
 
 
-def test_a_reply_that_cannot_travel_is_refused_with_the_way():
+def test_a_reply_that_cannot_travel_is_refused_with_the_path():
     with pytest.raises(TransferError, match=r"Can't send the result → infos\[0\] → steps: it is a running generator"):
         encode({"infos": [{"steps": (i for i in range(3))}]}, "the result")
 
@@ -92,6 +92,6 @@ def test_plain_messages_import_nothing_heavy(fresh_worker):
     """) == {"gymnasium", "numpy.random"}
 
 
-def test_opening_a_parcel_needs_no_dill(nb, fresh_worker):
-    parcel = nb.cell("class A:\n    def f(self): return 1\npack(A(), 'policy')")
-    assert fresh_worker("import sys\nparcel.open().f(), 'dill' in sys.modules", parcel=parcel) == (1, False)
+def test_opening_a_payload_needs_no_dill(nb, fresh_worker):
+    payload = nb.cell("class A:\n    def f(self): return 1\npack(A(), 'policy')")
+    assert fresh_worker("import sys\npayload.open().f(), 'dill' in sys.modules", payload=payload) == (1, False)
