@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ class Hasher(pickle.Pickler):
         kind = type(obj)
         if obj is noop:
             return NotImplemented
+        if obj is FunctionType or obj is MethodType:  # Most policies meet these, and `reduce_class` is slower.
+            return noop, (obj.__name__,)
         if kind is Call:
             return noop, (obj.function.__name__, obj.args)
         # Our own loading functions never change, so their names are enough.

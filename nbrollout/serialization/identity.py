@@ -1,4 +1,6 @@
-"""Identifiers for objects and processes that are never reused, as `id()` and pids are. For notebook and workers."""
+"""Identifiers for objects and processes that are never reused, as `id()` and pids are.
+Runs in the notebook and in workers.
+"""
 
 import itertools
 import os

@@ -1,4 +1,6 @@
-"""Tells which modules can be imported, which are the user's, and which were reloaded. For notebook and workers."""
+"""Tells which modules can be imported, which are the user's, and which were reloaded.
+Runs in the notebook and in workers.
+"""
 
 import contextlib
 import functools

@@ -1,6 +1,6 @@
 """The pickler behind `pack`. It runs in the notebook, and in a worker whose reply plain pickle can't handle.
 
-Only this module imports dill, and it is itself imported on first use, so a worker that only loads never pays for that.
+This module is imported on first use, so that a worker which only loads payloads need not import dill.
 """
 
 import collections

@@ -1,4 +1,4 @@
-"""Handles objects that are nested more deeply than the recursion limit allows. For notebook and workers."""
+"""Handles objects that are nested more deeply than the recursion limit allows. Runs in the notebook and in workers."""
 
 import sys
 import threading

@@ -1,4 +1,4 @@
-"""Reducers for NumPy's arrays, views and .npz archives. For notebook and workers."""
+"""Reducers for NumPy's arrays, views and .npz archives. Runs in the notebook and in workers."""
 
 import io
 from typing import Any

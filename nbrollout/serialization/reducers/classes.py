@@ -1,4 +1,4 @@
-"""The reducer for classes that a worker can't import, such as those from cells. For notebook and workers.
+"""The reducer for classes that a worker can't import, such as those from cells. Runs in the notebook and in workers.
 
 Such a class is created empty and then filled, so that its attributes can refer to it. It has a random id, by which a
 process recognises it the next time: a worker then updates the class that it has, and the notebook keeps its own.
@@ -50,11 +50,7 @@ def reduce_class(context: DumpContext, cls: type) -> Reduction:
         context.record_name(cls)
         return NotImplemented
     if not cls.__flags__ & _HEAP_TYPE:
-        return (
-            (getattr, (types, _BUILTIN_TYPE_NAMES[cls]))
-            if cls in _BUILTIN_TYPE_NAMES and not context.hashing
-            else NotImplemented
-        )
+        return (getattr, (types, _BUILTIN_TYPE_NAMES[cls])) if cls in _BUILTIN_TYPE_NAMES else NotImplemented
 
     attributes = _attributes(cls)
     namespace = {name: vars(cls)[name] for name in _NEEDED_AT_CREATION if name in vars(cls)}

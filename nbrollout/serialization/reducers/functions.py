@@ -1,4 +1,4 @@
-"""Reducers for functions, with their globals and closures, and for modules. For notebook and workers."""
+"""Reducers for functions, with their globals and closures, and for modules. Runs in the notebook and in workers."""
 
 import builtins
 import contextlib

@@ -1,4 +1,6 @@
-"""Reducers for Gymnasium's registry and specs, and for envs that hold a simulator. For notebook and workers."""
+"""Reducers for Gymnasium's registry and specs, and for envs that hold a simulator.
+Runs in the notebook and in workers.
+"""
 
 import importlib
 import re

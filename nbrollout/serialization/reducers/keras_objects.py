@@ -1,4 +1,4 @@
-"""Reducers that copy Keras objects attribute by attribute. For notebook and workers.
+"""Reducers that copy Keras objects attribute by attribute. Runs in the notebook and in workers.
 
 Keras pickles a model as a `.keras` archive, which needs `get_config`, loses attributes that changed after construction,
 and unshares shared layers. Doing without it means relying on the private attributes that this file names.

@@ -1,4 +1,6 @@
-"""The default reducer, and those for standard library objects that pickle gets wrong. For notebook and workers."""
+"""The default reducer, and those for standard library objects that pickle gets wrong.
+Runs in the notebook and in workers.
+"""
 
 import copyreg
 import io
@@ -161,7 +163,7 @@ def reduce_weak_mapping(context: DumpContext, mapping: Any) -> Reduction:
 
 
 def leave_to_dill(context: DumpContext, obj: object) -> Reduction:
-    """For types in the pickler's `_LEFT_TO_DILL` that plain pickle accepts, so that `encode` doesn't use it on them."""
+    """Mark a type that dill handles and plain pickle silently gets wrong, so that `encode` uses our pickler for it."""
     return NotImplemented
 
 

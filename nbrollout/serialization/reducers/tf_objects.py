@@ -1,4 +1,4 @@
-"""Reducers for TensorFlow's variables, tensors, functions and modules. For notebook and workers.
+"""Reducers for TensorFlow's variables, tensors, functions and modules. Runs in the notebook and in workers.
 
 TensorFlow is imported only when one of its objects is loaded.
 """
