@@ -21,32 +21,32 @@ from nbrollout.runtime.resources import show_bytes
 from nbrollout.runtime.supervisor import Supervisor
 
 _HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
-_PILE = 8
+_MANY_POOLS = 8
 
 
 @dataclass
 class _TrackedOwner:
-    front: "weakref.ref[Any]"
+    owner: "weakref.ref[Any]"
     supervisor: "weakref.ref[Supervisor]"
     is_new: bool = True
 
     def running(self) -> Supervisor | None:
         supervisor = self.supervisor()
-        return supervisor if supervisor and supervisor.has_workers_running and self.front() is not None else None
+        return supervisor if supervisor and supervisor.has_workers_running and self.owner() is not None else None
 
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         supervisor = self.supervisor()
-        return supervisor is None or supervisor.closed or self.front() is None
+        return supervisor is None or supervisor.closed or self.owner() is None
 
 
-_followed: list[_TrackedOwner] = []
+_tracked: list[_TrackedOwner] = []
 
 
-def follow(front: object, supervisor: Supervisor) -> None:
+def follow(owner: object, supervisor: Supervisor) -> None:
     if (shell := _shell()) is not None:
-        _followed.append(_TrackedOwner(weakref.ref(front), weakref.ref(supervisor)))
-        if _sweep not in shell.events.callbacks["post_run_cell"]:
-            shell.events.register("post_run_cell", _sweep)
+        _tracked.append(_TrackedOwner(weakref.ref(owner), weakref.ref(supervisor)))
+        if _after_cell not in shell.events.callbacks["post_run_cell"]:
+            shell.events.register("post_run_cell", _after_cell)
 
 
 def _shell() -> Any:
@@ -54,48 +54,50 @@ def _shell() -> Any:
     return ipython.get_ipython() if ipython else None
 
 
-def _sweep(latest: Any = None) -> None:
-    for each in [each for each in _followed if each.is_over()]:
-        _followed.remove(each)
-    if not _followed:
+def _after_cell(cell_result: Any = None) -> None:
+    for each in [each for each in _tracked if each.is_finished()]:
+        _tracked.remove(each)
+    if not _tracked:
         return
-    shell, has_new = _shell(), any(each.is_new for each in _followed)
-    _park_forgotten(shell, latest)
-    if has_new and _nameless(shell):
+    shell, has_new = _shell(), any(each.is_new for each in _tracked)
+    _suspend_unreferenced(shell, cell_result)
+    if has_new and _has_unnamed_owner(shell):
         gc.collect()  # An earlier traceback, or a cycle of the user's, can hold a pool until the rare full collection.
-        _park_forgotten(shell, latest)
-    for each in _followed:
+        _suspend_unreferenced(shell, cell_result)
+    for each in _tracked:
         each.is_new = False
     if has_new:
-        _warn_of_a_pile()
+        _warn_of_many_pools()
 
 
 def _is_history_name(name: object) -> bool:
     return type(name) is str and _HISTORY_NAME.fullmatch(name) is not None
 
 
-def _nameless(shell: Any) -> bool:
+def _has_unnamed_owner(shell: Any) -> bool:
     named = {id(value) for name, value in list(shell.user_ns.items()) if not _is_history_name(name)}
-    return any(each.running() and id(each.front()) not in named for each in _followed)
+    return any(each.running() and id(each.owner()) not in named for each in _tracked)
 
 
-def _park_forgotten(shell: Any, latest: Any) -> None:
+def _suspend_unreferenced(shell: Any, cell_result: Any) -> None:
     by_ipython = Counter(map(id, _in_history(shell))) + Counter(map(id, _in_last_traceback()))
-    for each in list(_followed):
-        address = id(each.front())
+    for each in list(_tracked):
+        address = id(each.owner())
         # The newest output is spared, so that `pool = _` finds its workers running.
-        is_newest = address == id(getattr(latest, "result", None))
+        is_newest = address == id(getattr(cell_result, "result", None))
         # One more reference is the argument of `getrefcount` itself.
-        if not is_newest and sys.getrefcount(each.front()) - 1 <= by_ipython[address] and (running := each.running()):
+        if not is_newest and sys.getrefcount(each.owner()) - 1 <= by_ipython[address] and (running := each.running()):
             running.suspend("was stopped while only IPython's history held its pool")
 
 
-def _warn_of_a_pile() -> None:
-    pile = [running for each in _followed if (running := each.running()) and running.backend not in backends.IN_PROCESS]
-    if len(pile) >= _PILE:
-        workers = [worker for running in pile for worker in running.monitor.workers()]
+def _warn_of_many_pools() -> None:
+    open_pools = [
+        running for each in _tracked if (running := each.running()) and running.backend not in backends.IN_PROCESS
+    ]
+    if len(open_pools) >= _MANY_POOLS:
+        workers = [worker for running in open_pools for worker in running.monitor.workers()]
         warn(
-            f"{len(pile)} pools are open in this kernel, and their {len(workers)} workers take "
+            f"{len(open_pools)} pools are open in this kernel, and their {len(workers)} workers take "
             f"{show_bytes(sum(worker.memory_bytes for worker in workers))}. Call close() on those that you are done "
             "with, or delete the variables and lists that hold them."
         )

@@ -22,7 +22,7 @@ import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
 
 
-class Verdict(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     NOTE = "note"
     PROBLEM = "PROBLEM"
@@ -30,7 +30,7 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Verdict
+    severity: Severity
     text: str
     advice: str = ""
 
@@ -52,9 +52,9 @@ def run(options: argparse.Namespace) -> int:
     for title, check in sections.items():
         print(title, flush=True)
         for finding in _guarded(check):
-            problems += finding.verdict is Verdict.PROBLEM
+            problems += finding.severity is Severity.PROBLEM
             more = textwrap.indent("\n".join([*finding.text.splitlines()[1:], finding.advice]).strip(), " " * 11)
-            print(f"  {finding.verdict:<8} {finding.text.splitlines()[0]}\n{more}".rstrip(), flush=True)
+            print(f"  {finding.severity:<8} {finding.text.splitlines()[0]}\n{more}".rstrip(), flush=True)
     print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
     return int(problems > 0)
 
@@ -64,27 +64,29 @@ def _guarded(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
         yield from check()
     except Exception as error:
         yield Finding(
-            Verdict.PROBLEM, f"This could not be checked: {error!r}", "Mend the problems above, and try again."
+            Severity.PROBLEM, f"This could not be checked: {error!r}", "Mend the problems above, and try again."
         )
 
 
 def versions() -> Iterator[Finding]:
-    yield Finding(Verdict.OK, f"nbrollout {nbr.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    yield Finding(
+        Severity.OK, f"nbrollout {nbr.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
     for requirement in importlib.metadata.requires("nbrollout") or ():
         if needed := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement):
             name, least = needed.groups()
             found = _version(name) or (_version("tensorflow-cpu") if name == "tensorflow" else None)
             if found and _numbers(found) >= _numbers(least):
-                yield Finding(Verdict.OK, f"{name} {found}")
+                yield Finding(Severity.OK, f"{name} {found}")
             else:
                 text = f"{name} {found} is older than {least}" if found else f"{name} is not installed"
-                yield Finding(Verdict.PROBLEM, text, f'Run: pip install "{requirement}"')
+                yield Finding(Severity.PROBLEM, text, f'Run: pip install "{requirement}"')
     yield from keras_backend()
     if (spec := importlib.util.find_spec("tensorflow")) and spec.origin and spec.cached:
         folder = os.path.dirname(spec.origin)
         if not os.path.exists(spec.cached) and (sys.dont_write_bytecode or not os.access(folder, os.W_OK)):
             text = "TensorFlow has no bytecode and none can be written, so each import of it is several times slower"
-            yield Finding(Verdict.NOTE, text, f'Run: python -m compileall -q "{os.path.dirname(folder)}"')
+            yield Finding(Severity.NOTE, text, f'Run: python -m compileall -q "{os.path.dirname(folder)}"')
 
 
 def keras_backend() -> Iterator[Finding]:
@@ -103,7 +105,7 @@ def keras_backend() -> Iterator[Finding]:
         text, advice = f"Keras's backend is {backend!r} in {path}", 'Put "backend": "tensorflow" in that file, or set'
     if backend != "tensorflow":
         advice += " KERAS_BACKEND=tensorflow before the notebook imports Keras."
-        yield Finding(Verdict.PROBLEM, f"{text}, and heads run TensorFlow networks", advice)
+        yield Finding(Severity.PROBLEM, f"{text}, and heads run TensorFlow networks", advice)
 
 
 def machine() -> Iterator[Finding]:
@@ -112,64 +114,66 @@ def machine() -> Iterator[Finding]:
     cpus, memory, show = resources.cpus(), resources.memory(), resources.show_bytes
     text = f"{cpus} of the machine's {os.cpu_count()} CPUs can be used"
     advice = 'Workers will take turns. For more speed, ask for more CPUs, or use backend="ray" on a cluster.'
-    yield Finding(Verdict.OK, text) if cpus > 1 else Finding(Verdict.NOTE, text, advice)
+    yield Finding(Severity.OK, text) if cpus > 1 else Finding(Severity.NOTE, text, advice)
     try:
         if cap := resources.worker_cap():
-            yield Finding(Verdict.OK, f"NBROLLOUT_MAX_WORKERS allows {cap} per pool")
+            yield Finding(Severity.OK, f"NBROLLOUT_MAX_WORKERS allows {cap} per pool")
     except ValueError as error:
-        yield Finding(Verdict.PROBLEM, str(error))
+        yield Finding(Severity.PROBLEM, str(error))
     text = f"{show(memory.free)} of {show(memory.limit)} ({memory.source}) is free"
     if memory.free < 600 << 20:
         advice = "That is hardly enough to load TensorFlow. Shut down other kernels, or use nbr.NumpyMLP."
-        yield Finding(Verdict.PROBLEM, text, advice)
+        yield Finding(Severity.PROBLEM, text, advice)
     elif memory.free < 2 << 30:
         advice = "Prefer heads such as nbr.Categorical(net), whose workers need no TensorFlow, and close unused pools."
-        yield Finding(Verdict.NOTE, text, advice)
+        yield Finding(Severity.NOTE, text, advice)
     else:
-        yield Finding(Verdict.OK, text)
+        yield Finding(Severity.OK, text)
     if os.path.isdir("/dev/shm"):
-        yield Finding(Verdict.OK, f"/dev/shm holds {show(shutil.disk_usage('/dev/shm').total)}; only Ray needs it")
+        yield Finding(Severity.OK, f"/dev/shm holds {show(shutil.disk_usage('/dev/shm').total)}; only Ray needs it")
 
 
 def notebooks() -> Iterator[Finding]:
     install = 'Run: pip install "nbrollout[lab]"'
     if kernel := _version("ipykernel"):
-        yield Finding(Verdict.OK, f"ipykernel {kernel}")
+        yield Finding(Severity.OK, f"ipykernel {kernel}")
     else:
-        yield Finding(Verdict.NOTE, "ipykernel is not installed, so no notebook can use this Python", install)
+        yield Finding(Severity.NOTE, "ipykernel is not installed, so no notebook can use this Python", install)
     if not (widgets := _version("ipywidgets")):
-        yield Finding(Verdict.NOTE, "Without ipywidgets the dashboard is not live", "Run: pip install ipywidgets")
+        yield Finding(Severity.NOTE, "Without ipywidgets the dashboard is not live", "Run: pip install ipywidgets")
     elif not (lab := _version("jupyterlab")):
         advice = (
             "If Jupyter runs from another Python, install jupyterlab_widgets there. Colab and VS Code need nothing."
         )
-        yield Finding(Verdict.NOTE, "JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}")
+        yield Finding(
+            Severity.NOTE, "JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}"
+        )
     else:
         extension, major = _version("jupyterlab_widgets"), 3 if _numbers(widgets) >= (8,) else 1
         if extension and _numbers(extension) >= (major,):
-            yield Finding(Verdict.OK, f"JupyterLab {lab} can show the dashboard (jupyterlab_widgets {extension})")
+            yield Finding(Severity.OK, f"JupyterLab {lab} can show the dashboard (jupyterlab_widgets {extension})")
         else:
             advice = f'Run: pip install "jupyterlab_widgets>={major}", then reload the page.'
-            yield Finding(Verdict.PROBLEM, f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
+            yield Finding(Severity.PROBLEM, f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
 
 
 def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
     """Every backend must give the data that the first gave."""
-    failing = {
+    advice_by_backend = {
         "inline": "No worker is involved, so mend the versions above.",
         "thread": 'Use backend="spawn".',
         "spawn": 'Workers could not run. Until that is mended, use backend="thread".',
     }
     if sys.platform == "linux" and with_tensorflow:
-        failing["forkserver"] = 'Use backend="spawn".'
+        advice_by_backend["forkserver"] = 'Use backend="spawn".'
     if with_ray:
-        failing["ray"] = 'Check `ray status`, or run: pip install "nbrollout[ray]"'
+        advice_by_backend["ray"] = 'Check `ray status`, or run: pip install "nbrollout[ray]"'
     expected: list[Any] = []
-    for backend, advice in failing.items():
+    for backend, advice in advice_by_backend.items():
         yield _attempt(backend, advice, lambda: nbr.NumpyMLP([4, 8, 2], seed=0), expected, backend=backend)
     if not with_ray:
         advice = "Run: nbrollout doctor --ray" if _version("ray") else 'For clusters, run: pip install "nbrollout[ray]"'
-        yield Finding(Verdict.NOTE, "ray was not tried", advice)
+        yield Finding(Severity.NOTE, "ray was not tried", advice)
     if with_tensorflow:
         advice = 'Run: pip install --upgrade tensorflow keras ai-edge-litert\nUntil then, try engine="tensorflow".'
         yield _attempt("Keras on LiteRT", advice, partial(small_network, 4, 2, 8), [], engine="litert")
@@ -184,12 +188,12 @@ def _attempt(name: str, advice: str, network: Callable[[], Any], expected: list[
         ):
             batch = pool.collect(100)
     except Exception as error:
-        return Finding(Verdict.PROBLEM, f"{name}: {type(error).__name__}: {error}", advice)
+        return Finding(Severity.PROBLEM, f"{name}: {type(error).__name__}: {error}", advice)
     expected.append(batch.observations)
     if (batch.observations != expected[0]).any():
-        return Finding(Verdict.PROBLEM, f"{name}: the same seed gave other data than it did inline", advice)
+        return Finding(Severity.PROBLEM, f"{name}: the same seed gave other data than it did inline", advice)
     return Finding(
-        Verdict.OK, f"{name}: started and took {batch.rewards.size} steps in {time.perf_counter() - began:.1f} s"
+        Severity.OK, f"{name}: started and took {batch.rewards.size} steps in {time.perf_counter() - began:.1f} s"
     )
 
 

@@ -30,7 +30,7 @@ class LiveCurve:
     def __init__(self, title: str, *, x_label: str, y_label: str) -> None:
         self._title, self._x_label, self._y_label = title, x_label, y_label
         self._shell = kernel_shell()
-        self._shield = SuppressDrawErrors()
+        self._suppress_errors = SuppressDrawErrors()
         self._open = progress_wanted()
         self._began = time.monotonic()
         self._due = 0.0
@@ -51,7 +51,7 @@ class LiveCurve:
         """Takes all the points so far. Call it as often as you like: it draws at most twice a second."""
         if not self._open:
             return
-        with self._shield:
+        with self._suppress_errors:
             # Copies, because an interrupt may leave the caller's lists half extended before `close` draws them.
             self._data = np.array(x, float), {name: np.array(y, float) for name, y in series.items()}
             self._status = done, total, note
@@ -64,10 +64,10 @@ class LiveCurve:
         if not self._open:
             return
         self._open = False
-        with self._shield:
+        with self._suppress_errors:
             self._draw()
         if self._bar is not None:
-            with self._shield:
+            with self._suppress_errors:
                 self._bar.close()
 
     def __enter__(self) -> "LiveCurve":
@@ -89,7 +89,7 @@ class LiveCurve:
             phrases.append(f"about {duration(seconds * (total - done) / done)} to go")
         status = " · ".join([*phrases, note] if note else phrases)
         html = (
-            f'<div style="max-width:{_WIDTH}px">{_heading(self._title)}{_stats(done / total) if total else ""}'
+            f'<div style="max-width:{_WIDTH}px">{_heading(self._title)}{_progress_html(done / total) if total else ""}'
             f'<div style="font-size:12px;opacity:0.75;padding:4px 0 8px 0">{literal(status)}</div>'
             f"{_picture(self._title, *self._data, self._x_label, self._y_label)}</div>"
         )
@@ -113,7 +113,7 @@ def _heading(title: str) -> str:
     return f'<div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
 
 
-def _stats(share: float) -> str:
+def _progress_html(share: float) -> str:
     return (
         '<div style="height:4px;background-color:rgba(128,128,128,0.25)">'
         f'<div style="height:4px;width:{100 * min(max(share, 0), 1):.0f}%;background-color:{PALETTE[0]}"></div></div>'

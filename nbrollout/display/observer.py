@@ -19,43 +19,43 @@ class DisplayObserver:
         self.progress = progress
         self._report = report
         self._bar = ProgressBar(report)
-        self._painter: Renderer | None = None
-        self._shield = SuppressDrawErrors()
+        self._renderer: Renderer | None = None
+        self._suppress_errors = SuppressDrawErrors()
 
     @property
     def widget(self) -> Any:
         """The dashboard. Once it exists it is kept current, since it may be on show inside another widget."""
-        return self._get_painter().widget
+        return self._get_renderer().widget
 
     def display(self) -> None:
         """Show the dashboard in the running cell, or print its figures where it can't be drawn."""
         if kernel_shell() is not None:
-            with self._shield:
-                self._get_painter().show()
+            with self._suppress_errors:
+                self._get_renderer().show()
                 return
         print(report_text(self._report()))
 
     def tick(self) -> None:
-        with self._shield:
-            if self._painter is not None:
-                self._painter.tick()
+        with self._suppress_errors:
+            if self._renderer is not None:
+                self._renderer.tick()
             if self._wants_bar():
                 self._bar.tick()
 
-    def settle(self) -> None:
-        with self._shield:
+    def call_ended(self) -> None:
+        with self._suppress_errors:
             self._bar.close()
-        if self._painter is not None:
-            with self._shield:
-                self._painter.settle()
+        if self._renderer is not None:
+            with self._suppress_errors:
+                self._renderer.call_ended()
 
     def _wants_bar(self) -> bool:
-        on_show = self._painter is not None and self._painter.in_notebook
+        on_show = self._renderer is not None and self._renderer.in_notebook
         return self.progress and not on_show and progress_wanted()
 
-    def _get_painter(self) -> "Renderer":
-        if self._painter is None:
+    def _get_renderer(self) -> "Renderer":
+        if self._renderer is None:
             from nbrollout.display.dashboard.renderer import Renderer
 
-            self._painter = Renderer(self._report, kernel_shell(), self.display, self._shield)
-        return self._painter
+            self._renderer = Renderer(self._report, kernel_shell(), self.display, self._suppress_errors)
+        return self._renderer

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbrollout.runtime.status import CallStatus, StatusReport
 
-PATIENCE = 2.0
+DELAY_SECONDS = 2.0
 """Seconds that a call may last before it gets a bar."""
 
 
@@ -28,7 +28,7 @@ class ProgressBar:
         call = self._report().call
         if call is None or call.number != self._number:
             self.close()
-        if call is None or call.seconds < PATIENCE:
+        if call is None or call.seconds < DELAY_SECONDS:
             return
         bar = self._bar
         if bar is None:
@@ -52,11 +52,11 @@ def _open(call: CallStatus) -> Any:
         file=sys.stderr,
         leave=False,
         dynamic_ncols=True,
-        delay=PATIENCE,
+        delay=DELAY_SECONDS,
     )
     # The bar is late, and its clock and rate should be those of the whole call.
     if not bar.disable:
-        bar.start_t -= max(call.seconds, PATIENCE)
+        bar.start_t -= max(call.seconds, DELAY_SECONDS)
     return bar
 
 

@@ -14,28 +14,28 @@ def put_off() -> AbstractContextManager[None]:
 
     It costs system calls, so it has no place on the path of an ordinary call.
     """
-    return _noted(held_back=1)
+    return _intercepted(held_back=1)
 
 
 def put_off_all() -> AbstractContextManager[None]:
     """Like `put_off`, but a second interrupt waits too. Only for work that is sure to end."""
-    return _noted(held_back=math.inf)
+    return _intercepted(held_back=math.inf)
 
 
 def never_lost() -> AbstractContextManager[None]:
     """Lets an interrupt through at once, and raises it again at the end of the block if code inside swallowed it."""
-    return _noted(held_back=0)
+    return _intercepted(held_back=0)
 
 
 @contextmanager
-def _noted(held_back: float) -> Iterator[None]:
+def _intercepted(held_back: float) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     count, is_due = 0, False
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def intercept(number: int, frame: FrameType | None) -> None:
         nonlocal count, is_due
         count, is_due = count + 1, True
         if count > held_back:
@@ -43,7 +43,7 @@ def _noted(held_back: float) -> Iterator[None]:
             is_due = False  # The program has a handler of its own, which raises nothing.
 
     try:
-        signal.signal(signal.SIGINT, note)
+        signal.signal(signal.SIGINT, intercept)
         yield
     except KeyboardInterrupt:
         is_due = False

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
 """Whether an idle connection takes 16 KB in one system call. On macOS and Windows it holds only 8."""
 
-_not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_closed_in_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], lifeline: int, output: int) -> Any:
-    """Starts a process that inherits only `handles`, has `lifeline` as its input and never sees the kernel's Ctrl-C."""
-    common: dict[str, Any] = {"env": env, "stdin": lifeline, "stdout": output, "stderr": output}
+def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], sentinel: int, output: int) -> Any:
+    """Starts a process that inherits only `handles`, has `sentinel` as its input and never sees the kernel's Ctrl-C."""
+    common: dict[str, Any] = {"env": env, "stdin": sentinel, "stdout": output, "stderr": output}
     if sys.platform == "win32":
         for handle in handles:
             os.set_handle_inheritable(handle, True)
@@ -35,7 +35,7 @@ def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int
     return subprocess.Popen(command, pass_fds=handles, start_new_session=True, **common)
 
 
-def connection(handle: int) -> Any:
+def inherited_connection(handle: int) -> Any:
     """The worker's end of a `multiprocess.Pipe`, from the handle that it inherited."""
     # Only bytes pass, which the standard library frames alike; `multiprocess` would import dill into every worker.
     import multiprocessing.connection
@@ -47,33 +47,36 @@ def connection(handle: int) -> Any:
     return multiprocessing.connection.Connection(handle)
 
 
-def hang_up(link: Any) -> None:
+def shutdown_connection(connection: Any) -> None:
     """Ends a read or write that another thread waits in, whoever still holds the other end."""
     if sys.platform != "win32":  # There the other end is not inherited further, and closes with the job.
-        with contextlib.suppress(OSError), socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy,
+        ):
             copy.shutdown(socket.SHUT_RDWR)
 
 
-def read_into(link: Any, target: memoryview) -> None:
+def read_into(connection: Any, target: memoryview) -> None:
     """Fills `target` with what `write_from` sent."""
     while target:
         if sys.platform == "win32":
-            count = link.recv_bytes_into(target)
+            count = connection.recv_bytes_into(target)
         else:
             # `recv_bytes_into` copies everything twice more, which shows with images.
-            count = os.readv(link.fileno(), [target[: 1 << 30]])
+            count = os.readv(connection.fileno(), [target[: 1 << 30]])
         if not count:
             raise EOFError
         target = target[count:]
 
 
-def write_from(link: Any, source: memoryview) -> None:
+def write_from(connection: Any, source: memoryview) -> None:
     while source:
         if sys.platform == "win32":
             count = min(len(source), 1 << 20)
-            link.send_bytes(source[:count])
+            connection.send_bytes(source[:count])
         else:
-            count = os.write(link.fileno(), source[: 1 << 30])
+            count = os.write(connection.fileno(), source[: 1 << 30])
         source = source[count:]
 
 
@@ -83,20 +86,20 @@ def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:
     No Python runs for it, so it works while native code holds the GIL. `PR_SET_PDEATHSIG` would not do: it fires
     when the parent's *thread* ends, and it leaves grandchildren.
     """
-    lifeline = os.dup(0)
+    sentinel = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if sys.platform == "win32":
         return  # The job object made in `launch` does this.
     if sys.platform == "linux" and by_signal:
         with contextlib.suppress(OSError):
-            _kill_when_other_end_closes(lifeline, os.getpgrp())
+            _kill_when_other_end_closes(sentinel, os.getpgrp())
             with contextlib.suppress(BlockingIOError):
-                os.read(lifeline, 1)
+                os.read(sentinel, 1)
                 exit_with_children()  # It closed before the signal was set up.
             return
     guard = ["/bin/sh", "-c", "read line; kill -9 0"]
-    os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, lifeline, 0)])
+    os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, sentinel, 0)])
 
 
 def kill_on_close(group: int) -> list[Any]:
@@ -154,7 +157,7 @@ def group_exists(group: int) -> bool:
     return False
 
 
-def volunteer_for_oom() -> None:
+def prefer_for_oom_kill() -> None:
     """Asks Linux to end this process, and not the kernel, if memory runs out."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
@@ -180,12 +183,12 @@ def in_forked_children(action: Any) -> None:
 
 def closed_in_forks(file: Any) -> Any:
     """For what tells another process that this one is alive, which a child forked by the user must not keep up."""
-    _not_for_forks.add(file)
+    _closed_in_forks.add(file)
     return file
 
 
 def _close_after_fork() -> None:
-    for file in list(_not_for_forks):
+    for file in list(_closed_in_forks):
         with contextlib.suppress(OSError):
             file.close()
 

@@ -38,7 +38,7 @@ class Job:
     is_second_try: bool = False
 
 
-class _Bell:
+class _WakeupFlag:
     """Looks like a ticket, so that one wait covers replies and new jobs."""
 
     done = False
@@ -53,12 +53,12 @@ class Dispatcher:
         self._queue: deque[Job] = deque()
         self._running: dict[PendingRequest, Job] = {}
         self._free = set(range(size))
-        self._last_beats: dict[int, tuple[WorkerHandle, int]] = {}
+        self._last_heartbeats: dict[int, tuple[WorkerHandle, int]] = {}
         self._sync_tasks: Sequence[SyncTask] = ()
-        self._bell: Any = _Bell()
+        self._wakeup: Any = _WakeupFlag()
         self._added = self._settled = 0
         # Re-entrant, because garbage collection can finish an executor from inside any of these methods.
-        self._lock, self._ending = threading.RLock(), threading.RLock()
+        self._lock, self._closing_lock = threading.RLock(), threading.RLock()
         self._thread: threading.Thread | None = None
         self._is_finishing = False
         self._ended = threading.Event()
@@ -73,7 +73,7 @@ class Dispatcher:
                 self.refuse_if_finishing()
                 self._added += sum(job.calls for job in jobs)
                 self._queue.extend(jobs)
-            self._rouse()
+            self._start_dispatching()
         except BaseException:
             self.abandon([job.future for job in jobs])
             raise
@@ -82,16 +82,16 @@ class Dispatcher:
         """Cancels these, and ends the workers of any that are running."""
         for future in [future for future in futures if not future.cancel()]:
             future.settle(error=CancelledError("The task was stopped while it ran."))
-        self._ring()
+        self._wake()
 
     def finish(self, *, cancel_waiting: bool = False) -> None:
         """Takes no more jobs, and ends the workers after the last."""
         with self._lock:
             self._is_finishing = True
-            is_idle = not self._queue and not self._is_working()
+            is_idle = not self._queue and not self._is_dispatching()
         for job in self._queue.copy() if cancel_waiting else ():
             job.future.cancel()
-        self._end() if is_idle else self._rouse()
+        self._close_workers() if is_idle else self._start_dispatching()
 
     def wait_for_end(self, seconds: float) -> bool:
         if self._thread is threading.current_thread():
@@ -104,33 +104,33 @@ class Dispatcher:
         try:
             self.abandon([job.future for job in (*self._queue.copy(), *self._running.copy().values())])
         finally:
-            self._end()
+            self._close_workers()
 
-    def _end(self) -> None:
-        with self._ending:
+    def _close_workers(self) -> None:
+        with self._closing_lock:
             self.supervisor.close()
             self._ended.set()
 
-    def _ring(self) -> None:
-        self._bell.done = True
+    def _wake(self) -> None:
+        self._wakeup.done = True
         self.supervisor.wake()
 
-    def _is_working(self) -> bool:
+    def _is_dispatching(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _rouse(self) -> None:
+    def _start_dispatching(self) -> None:
         if self.supervisor.backend == "inline":
-            return self._work()
-        self._ring()
+            return self._dispatch()
+        self._wake()
         with self._lock:
-            if not self._is_working():
+            if not self._is_dispatching():
                 # Should an interrupt here leave two threads, the supervisor makes them take turns.
                 self._thread = threading.Thread(
-                    target=self._work, name="nbrollout_dispatch", daemon=not self._holds_exit
+                    target=self._dispatch, name="nbrollout_dispatch", daemon=not self._holds_exit
                 )
                 self._thread.start()
 
-    def _work(self) -> None:
+    def _dispatch(self) -> None:
         while True:
             try:
                 self.supervisor.call("tasks", self._drain, unit="tasks")
@@ -144,7 +144,7 @@ class Dispatcher:
                     was_last = self._is_finishing
                     break
         if was_last:
-            self._end()
+            self._close_workers()
 
     def _fail_all(self, cause: BaseException) -> None:
         jobs = [*self._running.values(), *(self._queue.popleft() for _ in range(len(self._queue)))]
@@ -163,23 +163,23 @@ class Dispatcher:
         progress, before = self.supervisor.monitor.progress, self._settled
         assert progress is not None
         while self._queue or self._running:
-            self._bell.done = False
+            self._wakeup.done = False
             while self._queue and self._free:
-                self._send_first()
+                self._send_next()
             for request, job in self._running.items():
                 if job.future.done() and not request.done and request.worker.stop_reason is None:
                     request.worker.kill(stop_reason="")
             progress.total, progress.done = self._added - before, self._settled - before
-            for request in self.supervisor.wait([*self._running, self._bell], 1.0) if self._running else ():
-                if request is not self._bell:
-                    self._take(request)
+            for request in self.supervisor.wait([*self._running, self._wakeup], 1.0) if self._running else ():
+                if request is not self._wakeup:
+                    self._finish_job(request)
             if _was_stopped_by_ctrl_c():
                 self.close()
 
     def _sync(self, index: int, synced: Mapping[Any, Any]) -> Sequence[SyncTask]:
         return [sync_task for sync_task in self._sync_tasks if synced.get(sync_task.key) != sync_task.value]
 
-    def _send_first(self) -> None:
+    def _send_next(self) -> None:
         # It stays in the queue until it is among the running, so that `close` can't miss it.
         job = self._queue[0]
         if not (job.future.running() if job.is_second_try else job.future.claim()):
@@ -198,12 +198,12 @@ class Dispatcher:
                 self._sync_tasks = ()
         self._queue.popleft()
 
-    def _take(self, request: PendingRequest) -> None:
+    def _finish_job(self, request: PendingRequest) -> None:
         job, worker = self._running[request], request.worker
-        if request.reply is None and not job.is_second_try and self._never_began(worker):
+        if request.reply is None and not job.is_second_try and self._died_before_task(worker):
             self._queue.appendleft(replace(job, is_second_try=True))
         else:
-            self._last_beats[worker.index] = worker, worker.counters.heartbeat
+            self._last_heartbeats[worker.index] = worker, worker.counters.heartbeat
             self._settled += job.calls
             result, error = self._outcome(request)
             if error is not None and not job.future.done():
@@ -215,11 +215,11 @@ class Dispatcher:
         del self._running[request]
         self._free.add(worker.index)
 
-    def _never_began(self, worker: WorkerHandle) -> bool:
+    def _died_before_task(self, worker: WorkerHandle) -> bool:
         """Whether the worker was dead before the task reached it. Each task reports as it begins."""
         if worker.fatal_error is not None or worker.stop_reason is not None or self.supervisor.backend == "ray":
             return False  # On Ray that report can be lost with the worker.
-        known, heartbeat = self._last_beats.get(worker.index, (None, 0))
+        known, heartbeat = self._last_heartbeats.get(worker.index, (None, 0))
         return worker.counters.heartbeat == (heartbeat if known is worker else 0)
 
     def _outcome(self, request: PendingRequest) -> tuple[Any, BaseException | None]:
@@ -232,10 +232,10 @@ class Dispatcher:
             return None, error
         if isinstance(worker.link, in_process.InlineLink) and worker.link.server.last_error is not None:
             return None, worker.link.server.last_error  # With its frames, for %debug.
-        own = worker_errors.original_error(failure)
+        original = worker_errors.original_error(failure)
         trace = worker_errors.with_cell_names(failure.traceback)
-        own.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
-        return None, own
+        original.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
+        return None, original
 
 
 def _was_stopped_by_ctrl_c() -> bool:

@@ -19,7 +19,7 @@ from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle, WorkerSlot
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
-_MOST_SAMPLES = 300
+_MAX_SAMPLES = 300
 _ACTIVE_SECONDS = 1.0
 
 
@@ -49,15 +49,15 @@ class Monitor:
         self._title, self._backend, self._unit = title, backend, unit
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
-        self._spacing = 0.25
+        self._sample_seconds = 0.25
         self._returns: deque[tuple[float, int]] = deque(maxlen=100_000)
-        self._trails: dict[int, deque[tuple[float, int, float]]] = {}
+        self._recent: dict[int, deque[tuple[float, int, float]]] = {}
         self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
         self._cpus, self._memory = resources.cpus(), resources.memory()
-        self._nudges: SimpleQueue[None] = SimpleQueue()
-        self._resting = False
-        self._thread = threading.Thread(target=self._watch, name="nbrollout_monitor", daemon=True)
-        resources.count_in(self.local_bytes)
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._is_idle = False
+        self._thread = threading.Thread(target=self._run, name="nbrollout_monitor", daemon=True)
+        resources.track_workers(self.local_bytes)
 
     def start(self) -> None:
         self._thread.start()
@@ -65,15 +65,15 @@ class Monitor:
     def wake(self) -> None:
         """Notes that there is work."""
         self.worked_at = monotonic()
-        if self._resting:
-            self._resting = False
-            self._nudges.put(None)
+        if self._is_idle:
+            self._is_idle = False
+            self._wakeups.put(None)
 
     def close(self) -> None:
         if self._active():
             self._sample()
         self.closed = True
-        self._nudges.put(None)
+        self._wakeups.put(None)
 
     def join(self) -> None:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
@@ -130,8 +130,8 @@ class Monitor:
             return False
         return any(slot.worker.busy for slot in self._slots) or monotonic() - self.worked_at < _ACTIVE_SECONDS
 
-    def _watch(self) -> None:
-        looked = monotonic()
+    def _run(self) -> None:
+        checked_at = monotonic()
         while not self.closed:
             workers = [slot.worker for slot in self._slots]
             if any(worker.busy for worker in workers):
@@ -142,35 +142,35 @@ class Monitor:
                 self._kernel_bytes = self._kernel.read().memory_bytes
                 self._memory = resources.memory(self._kernel_bytes)
             now = monotonic()
-            self._watchdog.inspect(workers, min(now - looked, 0.5), self._memory)
-            looked = now
-            self._follow(now)
+            self._watchdog.inspect(workers, min(now - checked_at, 0.5), self._memory)
+            checked_at = now
+            self._record_counts(now)
             active = self._active()
-            if active and now - self._sampled_at >= self._spacing:
+            if active and now - self._sampled_at >= self._sample_seconds:
                 self._sample()
-            self._resting = not active
+            self._is_idle = not active
             # With many workers, looking less often keeps this thread's share of a CPU small.
-            _rest(self._nudges.get, max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
+            _rest(self._wakeups.get, max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
             if not active:
-                looked = monotonic()
+                checked_at = monotonic()
 
     def local_bytes(self) -> int:
         local = [s.worker for s in self._slots if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
         return sum(worker.usage.memory_bytes for worker in local)
 
-    def _follow(self, now: float) -> None:
+    def _record_counts(self, now: float) -> None:
         for index, slot in enumerate(self._slots):
-            trail = self._trails.setdefault(index, deque(maxlen=10))
-            trail.append((now, _steps(slot), slot.worker.usage.cpu_seconds))
+            recent = self._recent.setdefault(index, deque(maxlen=10))
+            recent.append((now, _steps(slot), slot.worker.usage.cpu_seconds))
 
     def _sample(self) -> None:
         now = self._sampled_at = monotonic()
         ended = [self._returns.popleft() for _ in range(len(self._returns))]
         mean = sum(total for total, _ in ended) / sum(count for _, count in ended) if ended else None
         samples = [*self._samples, Sample(now - self._began, self.workers(), self._kernel_bytes, mean)]
-        if len(samples) > _MOST_SAMPLES:
+        if len(samples) > _MAX_SAMPLES:
             samples = [*map(_merged, samples[0:-1:2], samples[1::2]), samples[-1]]
-            self._spacing *= 2
+            self._sample_seconds *= 2
         self._samples = samples
 
     def _status(self, slot: WorkerSlot) -> WorkerStatus:
@@ -179,12 +179,12 @@ class Monitor:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
         rate = cpu = 0.0
-        if (trail := self._trails.get(worker.index)) and not gone:
-            points = trail.copy()
+        if (recent := self._recent.get(worker.index)) and not gone:
+            points = recent.copy()
             then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
             rate = max(0, _steps(slot) - steps) / max(now - then, HEARTBEAT_SECONDS)
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
-        env, policy, transfer = (a + b for a, b in zip(slot.earlier[3:6], worker.counters[3:6]))
+        env, policy, transfer = (a + b for a, b in zip(slot.earlier_counters[3:6], worker.counters[3:6]))
         return WorkerStatus(
             index=worker.index,
             pid=worker.pid,
@@ -205,7 +205,7 @@ class Monitor:
             return State.CLOSED
         if worker.how_ended is not None:
             return State.FAILED
-        if worker.pid is None or (worker.busy and worker.in_slow_section and not worker.answered):
+        if worker.pid is None or (worker.busy and worker.in_slow_section and not worker.reply_count):
             return State.RESTARTING if slot.restarts else State.STARTING
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
@@ -220,7 +220,7 @@ def _rest(wait: Callable[..., None], seconds: float) -> None:
 
 
 def _steps(slot: WorkerSlot) -> int:
-    return slot.earlier.steps + slot.worker.counters.steps
+    return slot.earlier_counters.steps + slot.worker.counters.steps
 
 
 def _merged(first: Sample, second: Sample) -> Sample:

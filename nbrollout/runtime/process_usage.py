@@ -15,8 +15,8 @@ class ProcessUsage:
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
-        self._discount = self._resident = 0
-        self._next_survey = 0.0
+        self._shared_bytes = self._resident = 0
+        self._next_full_read = 0.0
 
     def read(self) -> Usage:
         if self._process is None:
@@ -24,17 +24,17 @@ class ProcessUsage:
         try:
             resident, times = self._process.memory_info().rss, self._process.cpu_times()
             moved = abs(resident - self._resident) > self._resident // 4
-            if psutil.LINUX and (moved or monotonic() >= self._next_survey):
-                self._survey(self._process, resident)
+            if psutil.LINUX and (moved or monotonic() >= self._next_full_read):
+                self._read_pss(self._process, resident)
         except psutil.Error:
             return Usage()
-        return Usage(max(resident - self._discount, 0), times.user + times.system)
+        return Usage(max(resident - self._shared_bytes, 0), times.user + times.system)
 
-    def _survey(self, process: psutil.Process, resident: int) -> None:
+    def _read_pss(self, process: psutil.Process, resident: int) -> None:
         """PSS walks every page, so between surveys only the change in resident size is followed."""
         began = monotonic()
         with contextlib.suppress(psutil.AccessDenied):
             full = process.memory_full_info()
-            self._discount = full.rss - getattr(full, "pss", full.rss)
+            self._shared_bytes = full.rss - getattr(full, "pss", full.rss)
         self._resident = resident
-        self._next_survey = began + min(max(2.0, 1000 * (monotonic() - began)), 30.0)
+        self._next_full_read = began + min(max(2.0, 1000 * (monotonic() - began)), 30.0)

@@ -15,7 +15,7 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
-_workers: "set[weakref.WeakMethod[Callable[[], int]]]" = set()
+_worker_memory_readers: "set[weakref.WeakMethod[Callable[[], int]]]" = set()
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Memory:
 def cpus() -> int:
     """The least of affinity, the cgroup's quota and JupyterHub's `CPU_LIMIT`, in whole CPUs."""
     counts: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for group in _groups("cpu", _CGROUP_ROOT, _MEMBERSHIP):
+    for group in _cgroups("cpu", _CGROUP_ROOT, _MEMBERSHIP):
         quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):
             counts.append(int(quota[0]) / int(quota[1]))
@@ -47,9 +47,9 @@ def worker_cap() -> int | None:
     return int(text)
 
 
-def count_in(workers_bytes: Callable[[], int]) -> None:
+def track_workers(workers_bytes: Callable[[], int]) -> None:
     """Counts what this method gives against `MEM_LIMIT`, of which the system knows nothing, while its object lives."""
-    _workers.add(weakref.WeakMethod(workers_bytes, _workers.discard))
+    _worker_memory_readers.add(weakref.WeakMethod(workers_bytes, _worker_memory_readers.discard))
 
 
 def memory(kernel_bytes: int | None = None) -> Memory:
@@ -66,7 +66,7 @@ def memory(kernel_bytes: int | None = None) -> Memory:
     with contextlib.suppress(ValueError):
         limit = parse_bytes(os.environ.get("MEM_LIMIT", ""), "MEM_LIMIT")
         ours = psutil.Process().memory_info().rss if kernel_bytes is None else kernel_bytes
-        ours += sum(count() for each in _workers.copy() if (count := each()))
+        ours += sum(count() for each in _worker_memory_readers.copy() if (count := each()))
         found.append(Memory(limit, "MEM_LIMIT", limit - ours))
     tightest = min(found, key=lambda each: each.limit)
     return Memory(tightest.limit, tightest.source, max(0, min(each.free for each in found)))
@@ -90,12 +90,12 @@ def show_bytes(count: float) -> str:
 
 @functools.cache
 def _memory_limits(root: Path, membership: Path) -> list[tuple[Path, int]]:
-    groups = _groups("memory", root, membership)
+    groups = _cgroups("memory", root, membership)
     texts = [(group, _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")) for group in groups]
     return [(group, int(text)) for group, text in texts if text.isdecimal()]
 
 
-def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
     """This process's cgroup and all above it, in version 1 or 2: a limit on any of them applies."""
     for line in _read(membership).splitlines():
         _, controllers, where = line.split(":", 2)

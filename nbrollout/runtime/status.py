@@ -101,5 +101,5 @@ class Observer(Protocol):
     def tick(self) -> None:
         """Calls are being made. Comes at most ten times a second, during a long call or between short ones."""
 
-    def settle(self) -> None:
+    def call_ended(self) -> None:
         """A call that had a tick has ended, well or badly, or the workers were closed."""

@@ -9,9 +9,9 @@ from nbrollout.errors import warn
 from nbrollout.runtime.worker_handle import WorkerHandle
 
 _BUSY_SECONDS = 0.3
-_ANSWER_SECONDS = 5.0
+_IDLE_SECONDS = 5.0
 """An idle worker that has not begun to close by then is frozen."""
-_SLICE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) -> None:
@@ -30,7 +30,7 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) 
         began, cut_short = monotonic(), []
         while left:
             waited = monotonic() - began
-            for worker in [worker for worker in left if waited >= _allowed(worker, grace)]:
+            for worker in [worker for worker in left if waited >= _seconds_allowed(worker, grace)]:
                 if worker.link is not None and not worker.link.join(0):
                     cut_short += [worker] if worker.is_closing and worker.how_ended is None else []
                     cut_short += [worker] if _is_frozen(worker, waited) else []
@@ -44,33 +44,35 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) 
             if worker.link is not None:
                 worker.link.kill()
         with contextlib.suppress(Warning):  # Where warnings are errors, this one must not replace the interrupt.
-            _report(cut_short, "at an interrupt", "")
+            _warn_of_unclosed(cut_short, "at an interrupt", "")
         raise
     for worker in workers:
         if worker.link is not None:
             worker.link.join(2.0)
     if grace is None or grace > _BUSY_SECONDS:  # Less than that is a request to kill them.
-        _report(cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=.")
+        _warn_of_unclosed(
+            cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=."
+        )
 
 
-def _allowed(worker: WorkerHandle, grace: float | None) -> float:
-    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _ANSWER_SECONDS
+def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
+    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _IDLE_SECONDS
     return most if grace is None else min(most, grace)
 
 
 def _is_frozen(worker: WorkerHandle, waited: float) -> bool:
-    return waited >= _ANSWER_SECONDS and not worker.is_closing and worker.how_ended is None
+    return waited >= _IDLE_SECONDS and not worker.is_closing and worker.how_ended is None
 
 
 def _has_ended(worker: WorkerHandle) -> bool:
-    if worker.link is None or worker.link.join(_SLICE_SECONDS):
+    if worker.link is None or worker.link.join(_POLL_SECONDS):
         return True
     with contextlib.suppress(OSError):
         worker.link.poll()  # This notices a death while the worker's children hold its connection open.
     return False
 
 
-def _report(workers: Sequence[WorkerHandle], when: str, advice: str) -> None:
+def _warn_of_unclosed(workers: Sequence[WorkerHandle], when: str, advice: str) -> None:
     if workers:
         who = " and ".join(f"worker {worker.index}" for worker in workers)
         warn(

@@ -23,7 +23,7 @@ from nbrollout.errors import WarnOnce, WorkerError, warn
 from nbrollout.platform import interrupts
 from nbrollout.runtime import backends, resources, worker_errors
 from nbrollout.runtime.backends import in_process
-from nbrollout.runtime.environ import EnvironWatcher
+from nbrollout.runtime.environ import EnvironTracker
 from nbrollout.runtime.monitor import CallProgress, Monitor
 from nbrollout.runtime.status import Observer
 from nbrollout.runtime.stopping import stop_all
@@ -39,14 +39,14 @@ StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
 
 DEFAULT_TIMEOUT = 300.0
 TRIES = 3
-_LONGEST_WAIT_COUNTED = 10.0
-_LEAST_GRACE = 2.0
+_MAX_WAIT_COUNTED = 10.0
+_MIN_GRACE = 2.0
 
 
 class Supervisor:
     def __init__(
         self,
-        envs_per_worker: Sequence[int],
+        items_per_worker: Sequence[int],
         sync: StateSync,
         *,
         backend: str,
@@ -62,29 +62,31 @@ class Supervisor:
         if memory_limit is not None and backend in backends.IN_PROCESS:
             raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
         most_bytes = None if memory_limit is None else resources.parse_bytes(memory_limit, "memory_limit")
-        self.backend, self.size = backend, len(envs_per_worker)
+        self.backend, self.size = backend, len(items_per_worker)
         self.observer: Observer | None = None
-        self._sync, self._opener = sync, backends.opener(backend, gpu=gpu)
+        self._sync, self._link_factory = sync, backends.link_factory(backend, gpu=gpu)
         # Threads share the notebook's variables, and a cluster must not get the secrets among them.
         follows = backend not in (*backends.IN_PROCESS, "ray")
-        self.environ = EnvironWatcher(backends.worker_settings(gpu=gpu), follows=follows)
+        self.environ = EnvironTracker(backends.worker_settings(gpu=gpu), follows=follows)
         environ = dict(self.environ.first.variables)
-        self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.folder(), environ)
+        self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.working_directory(), environ)
         self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
         self._watchdog.long_tasks = long_tasks
-        self._grace = None if timeout is None else max(timeout, _LEAST_GRACE)
+        self._grace = None if timeout is None else max(timeout, _MIN_GRACE)
         self.bounded_grace = self._grace or DEFAULT_TIMEOUT
         """How long envs may take to close where the user made no call, and so must never wait without end."""
-        self._events: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
-        self._turn = threading.RLock()
+        self._call_lock = threading.RLock()
         self._ticked_at, self._ticked = 0.0, False
         self._warn_once = WarnOnce()
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._slots: list[WorkerSlot] = []
         self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=unit)
-        self._slots.extend(WorkerSlot(self._new_worker(index, 0), envs) for index, envs in enumerate(envs_per_worker))
+        self._slots.extend(
+            WorkerSlot(self._new_worker(index, 0), items) for index, items in enumerate(items_per_worker)
+        )
 
     @property
     def closed(self) -> bool:
@@ -98,21 +100,21 @@ class Supervisor:
         with interrupts.put_off():  # Or a process could start whose link nobody holds.
             self.monitor.start()
             for slot in self._slots:
-                slot.worker.open(self._opener)
+                slot.worker.start(self._link_factory)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's. Threads take turns; whatever ends it early calls off its work."""
-        if os.getpid() != self._owner:
+        if os.getpid() != self._owner_pid:
             raise RuntimeError("These workers belong to the process that this one was forked from. Make new ones here.")
-        with self._turn:
-            self._refuse_if_closed()
+        with self._call_lock:
+            self._check_open()
             monitor = self.monitor
             try:
                 monitor.progress = CallProgress(next(self._numbers), name, total, unit, monotonic())
                 return body()
             except BaseException as error:
                 for slot in self._slots:
-                    slot.worker.withdraw()
+                    slot.worker.cancel_and_ensure_reply()
                 if isinstance(error, WorkerError):
                     monitor.last_error = f"{type(error).__name__}: {error}"
                 raise
@@ -124,26 +126,26 @@ class Supervisor:
                     self.tick()
                 if self._ticked and self.observer:
                     self._ticked = False
-                    self.observer.settle()
+                    self.observer.call_ended()
 
     def run(self, tasks: Mapping[int, Task]) -> list[Any]:
         """Runs each task on the worker that is its key, and gives the results in that order."""
         return self.gather([self.submit(index, task) for index, task in tasks.items()])
 
     def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
-        results = dict(self._see_through(dict(zip(requests, itertools.count())), iter(())))
+        results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
         return [results[position] for position in range(len(requests))]
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
         """Gives each task to the next free worker, and yields its label and result as soon as it has them."""
         waiting = iter(tasks)
         first = {self.submit(index, task): label for index, (label, task) in zip(range(self.size), waiting)}
-        return self._see_through(first, waiting)
+        return self._as_completed(first, waiting)
 
     def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> PendingRequest:
         """Sends a task, after whatever that worker needs to be up to date. `environ` is by default as it is now."""
         slot = self._slots[index]
-        worker = self._fit_worker(slot)
+        worker = self._ready_worker(slot)
         sync_tasks = self._sync(index, worker.synced)
         if worker.synced.get("environ") is not (environ := environ or self.environ.current()):
             sync_tasks = [SyncTask("environ", environ, environ), *sync_tasks]
@@ -151,10 +153,10 @@ class Supervisor:
         number = next(self._numbers)
         packet = Packet(PacketKind.REQUEST, number, parts)
         request = PendingRequest(worker, task, number, sync_tasks, packet, environ)
-        if worker.answered_at is not None and (waited := monotonic() - worker.answered_at) < _LONGEST_WAIT_COUNTED:
+        if worker.replied_at is not None and (waited := monotonic() - worker.replied_at) < _MAX_WAIT_COUNTED:
             slot.waited += waited
         worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
-        worker.still_for = worker.cancelled_for = 0.0
+        worker.seconds_without_progress = worker.seconds_since_cancel = 0.0
         self.monitor.wake()
         assert worker.link is not None
         worker.request = request
@@ -170,14 +172,14 @@ class Supervisor:
         """The tickets that are done, as soon as any is; or none after `seconds`."""
         deadline = None if seconds is None else monotonic() + seconds
         while True:
-            self._refuse_if_closed()
+            self._check_open()
             if done := [request for request in requests if request.done]:
                 return done
             left = HEARTBEAT_SECONDS if deadline is None else min(HEARTBEAT_SECONDS, deadline - monotonic())
             if left <= 0:
                 return []
             try:
-                self._events.get(timeout=left)
+                self._wakeups.get(timeout=left)
             except Empty:
                 self.tick()
             else:
@@ -201,7 +203,7 @@ class Supervisor:
     def cancel(self) -> None:
         """Calls off all requests. Their replies will be dropped."""
         # A stream that is still open at exit comes here when this module's globals are already gone.
-        if not self.monitor.closed and os.getpid() == self._owner:
+        if not self.monitor.closed and os.getpid() == self._owner_pid:
             for slot in self._slots:
                 slot.worker.cancel()
 
@@ -220,37 +222,37 @@ class Supervisor:
 
     def wake(self) -> None:
         """Makes `wait` look at its tickets again. Safe from any thread."""
-        self._events.put(None)
+        self._wakeups.put(None)
 
     def switch_backend(self, backend: str) -> None:
         """Starts workers on another backend from now on, and exchanges those that have had no work yet."""
         if backend != self.backend:
             self.backend = self.monitor._backend = backend
-            self._opener = backends.opener(backend)
-            unused = [slot for slot in self._slots if not (slot.worker.answered or slot.worker.request)]
-            stop_all([slot.worker for slot in unused], "", _LEAST_GRACE)
+            self._link_factory = backends.link_factory(backend)
+            unused = [slot for slot in self._slots if not (slot.worker.reply_count or slot.worker.request)]
+            stop_all([slot.worker for slot in unused], "", _MIN_GRACE)
             for slot in unused:
                 slot.worker = self._new_worker(slot.worker.index, slot.restarts)
-                slot.worker.open(self._opener)
+                slot.worker.start(self._link_factory)
                 if self.closed:  # By another thread, which may have missed this worker.
                     slot.worker.kill()
 
     def suspend(self, reason: str) -> None:
         """Stops the workers, unless they are in use. The next call starts new ones."""
-        if self._turn.acquire(blocking=False):
+        if self._call_lock.acquire(blocking=False):
             try:
                 if not any(slot.worker.busy for slot in self._slots):
                     stop_all([slot.worker for slot in self._slots], reason, self.bounded_grace)
             finally:
-                self._turn.release()
+                self._call_lock.release()
 
     def close(self, *, grace: float | None = None) -> None:
         """Gives the envs `grace` seconds to close, by default `timeout`. Safe from any thread, and from a finaliser."""
-        if self.closed or os.getpid() != self._owner:
+        if self.closed or os.getpid() != self._owner_pid:
             return
         try:
             self.monitor.close()
-            self._events.put(None)
+            self._wakeups.put(None)
             stop_all([slot.worker for slot in self._slots], "", self._grace if grace is None else grace)
         except BaseException:
             self.monitor.close()
@@ -263,9 +265,9 @@ class Supervisor:
         for slot in self._slots:
             slot.worker.synced, slot.worker.request = {}, None
         if self.observer:
-            self.observer.settle()
+            self.observer.call_ended()
 
-    def _see_through(
+    def _as_completed(
         self, labels: dict[PendingRequest, T], waiting: Iterator[tuple[T, Task]]
     ) -> Iterator[tuple[T, Any]]:
         tries: dict[PendingRequest, int] = {}
@@ -293,14 +295,14 @@ class Supervisor:
         error, worker.fatal_error = worker.fatal_error or worker_errors.died(worker, tries), None
         return error
 
-    def _fit_worker(self, slot: WorkerSlot) -> WorkerHandle:
+    def _ready_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """The seat's worker once it is idle, or a new one if it is gone or must go."""
         worker = slot.worker
         if (request := worker.request) is not None and worker.how_ended is None:
-            worker.withdraw()
+            worker.cancel_and_ensure_reply()
             self.wait([request])
-        while not self._events.empty():
-            self._events.get_nowait()
+        while not self._wakeups.empty():
+            self._wakeups.get_nowait()
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
@@ -316,14 +318,14 @@ class Supervisor:
             return self._replace(slot)
 
     def _replace(self, slot: WorkerSlot) -> WorkerHandle:
-        self._refuse_if_closed()
+        self._check_open()
         old = slot.worker
         if old.how_ended is None:
             old.kill(fatal_error=old.fatal_error, stop_reason=old.stop_reason)
-        earlier = Counters(*(a + b for a, b in zip(slot.earlier, old.counters)))  # type: ignore[arg-type]
+        earlier = Counters(*(a + b for a, b in zip(slot.earlier_counters, old.counters)))  # type: ignore[arg-type]
         worker = self._new_worker(old.index, slot.restarts + 1)
-        slot.worker, slot.earlier, slot.restarts = worker, earlier, slot.restarts + 1
-        worker.open(self._opener)
+        slot.worker, slot.earlier_counters, slot.restarts = worker, earlier, slot.restarts + 1
+        worker.start(self._link_factory)
         if self.closed:  # By another thread, which may have missed this worker.
             worker.kill()
         if not old.reported and old.stop_reason != "":
@@ -337,7 +339,7 @@ class Supervisor:
 
     def _new_worker(self, index: int, restarts: int) -> WorkerHandle:
         config = dataclasses.replace(self._config, index=index, restarts=restarts)
-        worker = WorkerHandle(config, self.monitor.output_log, self._events.put, self.tick)
+        worker = WorkerHandle(config, self.monitor.output_log, self._wakeups.put, self.tick)
         worker.synced["environ"] = self.environ.first
         return worker
 
@@ -350,6 +352,6 @@ class Supervisor:
             del self._encoded[next(iter(self._encoded))]
         return entry[1]
 
-    def _refuse_if_closed(self) -> None:
+    def _check_open(self) -> None:
         if self.monitor.closed:
             raise RuntimeError("The workers are closed. Make a new pool to go on.")

@@ -11,28 +11,28 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 
 class TaskFuture(concurrent.futures.Future[Any]):
-    """Calls `check_in` while it is waited for, since some front ends draw only what the cell's own thread sends."""
+    """Calls `on_wait` while it is waited for, since some front ends draw only what the cell's own thread sends."""
 
     _nbrollout_stays = True
 
-    def __init__(self, check_in: Callable[[], None]) -> None:
+    def __init__(self, on_wait: Callable[[], None]) -> None:
         super().__init__()
-        self._check_in: Callable[[], None] | None = check_in
-        self._unclaimed = threading.Lock()
+        self._on_wait: Callable[[], None] | None = on_wait
+        self._claim_lock = threading.Lock()
 
     def claim(self) -> bool:
         """Whether its task should now run. Only the first to ask can get a yes."""
-        return self._unclaimed.acquire(blocking=False) and self.set_running_or_notify_cancel()
+        return self._claim_lock.acquire(blocking=False) and self.set_running_or_notify_cancel()
 
     def settle(self, result: Any = None, error: BaseException | None = None) -> None:
         """The first outcome stands."""
-        self._check_in = None
+        self._on_wait = None
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.set_result(result) if error is None else self.set_exception(error)
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():
-            self._check_in = None
+            self._on_wait = None
             self.claim()  # Until then `wait` and `as_completed` don't count it as done.
         return cancelled
 
@@ -48,12 +48,12 @@ class TaskFuture(concurrent.futures.Future[Any]):
     def _wait(self, timeout: float | None) -> float | None:
         """Waits out most of `timeout`, and gives what is left of it."""
         deadline = None if timeout is None else monotonic() + timeout
-        while (check_in := self._check_in) is not None and (
+        while (on_wait := self._on_wait) is not None and (
             deadline is None or deadline - monotonic() > HEARTBEAT_SECONDS
         ):
             try:
                 super().exception(HEARTBEAT_SECONDS)
                 break
             except TimeoutError:
-                check_in()
+                on_wait()
         return None if deadline is None else max(0.0, deadline - monotonic())

@@ -11,9 +11,9 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 START_SECONDS = 120.0
 """The least time allowed for imports, constructors and traces, however short `timeout` is."""
 CANCEL_SECONDS = 2.0
-_PATIENT_CANCEL_SECONDS = 60.0
+_SLOW_SECTION_CANCEL_SECONDS = 60.0
 """Set-up that was called off is worth waiting for, since a new worker would have to do it again; but not for ever."""
-_GROWTH = 50 << 20
+_MIN_GROWTH = 50 << 20
 
 
 class Watchdog:
@@ -27,7 +27,7 @@ class Watchdog:
     def is_stalled(self, worker: WorkerHandle) -> bool:
         if self.long_tasks:
             return False
-        return not worker.in_slow_section and worker.still_for > min(5.0, (self.timeout or 10.0) / 2)
+        return not worker.in_slow_section and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
 
     def inspect(self, workers: Sequence[WorkerHandle], elapsed: float, memory: resources.Memory) -> None:
         """Runs in the monitor's thread, so that faults are caught while the caller trains."""
@@ -35,40 +35,40 @@ class Watchdog:
         if not self._can_kill:
             return
         for worker in living:
-            if worker.first_memory is None and worker.answered > 1 and worker.usage.memory_bytes:
-                worker.first_memory = worker.usage.memory_bytes
+            if worker.baseline_memory is None and worker.reply_count > 1 and worker.usage.memory_bytes:
+                worker.baseline_memory = worker.usage.memory_bytes
             if (request := worker.request) is None:
                 continue
             # Counted in the monitor's own short steps, so that a laptop's sleep is not taken for a hang.
-            worker.still_for += elapsed
-            worker.cancelled_for += elapsed if request.cancelled and not worker.in_slow_section else 0.0
-            is_stuck_in_set_up = request.cancelled and worker.still_for > _PATIENT_CANCEL_SECONDS
+            worker.seconds_without_progress += elapsed
+            worker.seconds_since_cancel += elapsed if request.cancelled and not worker.in_slow_section else 0.0
+            is_stuck_in_set_up = request.cancelled and worker.seconds_without_progress > _SLOW_SECTION_CANCEL_SECONDS
             allowed = self.timeout and (max(self.timeout, START_SECONDS) if worker.in_slow_section else self.timeout)
-            if worker.cancelled_for > CANCEL_SECONDS or is_stuck_in_set_up:
+            if worker.seconds_since_cancel > CANCEL_SECONDS or is_stuck_in_set_up:
                 worker.kill(stop_reason="did not stop the work that was called off")
-            elif allowed and worker.still_for > allowed + 3 * HEARTBEAT_SECONDS:
+            elif allowed and worker.seconds_without_progress > allowed + 3 * HEARTBEAT_SECONDS:
                 worker.timed_out_after = allowed
                 worker.kill(fatal_error=worker_errors.timed_out(worker, allowed))
             elif self.memory_limit and worker.usage.memory_bytes > 2 * self.memory_limit:
                 worker.kill(fatal_error=_too_big(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}"))
         if self._is_local:
-            self._keep_room(living, memory)
+            self._protect_kernel_memory(living, memory)
 
     def reason_to_recycle(self, worker: WorkerHandle) -> str | None:
         """Asked between calls, when replacing a worker loses the least."""
         used = worker.usage.memory_bytes
-        if self.memory_limit and used > self.memory_limit and worker.answered > 1:
+        if self.memory_limit and used > self.memory_limit and worker.reply_count > 1:
             return f"used {show_bytes(used)} of memory, over the memory_limit of {show_bytes(self.memory_limit)}"
-        if self._short_of_memory and worker.first_memory and used > 2 * worker.first_memory + _GROWTH:
-            return f"grew from {show_bytes(worker.first_memory)} to {show_bytes(used)} while memory ran short"
+        if self._short_of_memory and worker.baseline_memory and used > 2 * worker.baseline_memory + _MIN_GROWTH:
+            return f"grew from {show_bytes(worker.baseline_memory)} to {show_bytes(used)} while memory ran short"
         return None
 
-    def _keep_room(self, workers: Sequence[WorkerHandle], memory: resources.Memory) -> None:
+    def _protect_kernel_memory(self, workers: Sequence[WorkerHandle], memory: resources.Memory) -> None:
         reserve = min(max(memory.limit // 16, 64 << 20), 512 << 20)
         self._short_of_memory = memory.free < 2.5 * reserve
         if memory.free < reserve and workers:
             largest = max(workers, key=lambda worker: worker.usage.memory_bytes)
-            if largest.usage.memory_bytes - (largest.first_memory or 0) > max(reserve, _GROWTH):
+            if largest.usage.memory_bytes - (largest.baseline_memory or 0) > max(reserve, _MIN_GROWTH):
                 left = f"{show_bytes(memory.free)} of {show_bytes(memory.limit)} ({memory.source})"
                 largest.kill(fatal_error=_too_big(largest, f"which left only {left}"))
 

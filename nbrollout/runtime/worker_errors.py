@@ -7,7 +7,7 @@ from typing import Any
 from nbrollout import serialization
 from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
 from nbrollout.runtime.worker_handle import WorkerHandle
-from nbrollout.worker.failure import is_plumbing
+from nbrollout.worker.failure import is_internal_file
 from nbrollout.worker.protocol import Failure
 
 
@@ -30,7 +30,7 @@ def original_error(failure: Failure) -> BaseException:
 def raised(failure: Failure, worker: int, live: BaseException | None) -> BaseException:
     """`live` is the exception itself, with its frames, where the worker ran inline."""
     original = live or original_error(failure)
-    if failure.is_refusal or isinstance(original, TransferError):
+    if failure.is_caller_error or isinstance(original, TransferError):
         return original
     who = f"{failure.who} (worker {worker})" if failure.who else f"worker {worker}"
     hint = "run %debug" if live else 'make the pool with backend="inline" and run %debug'
@@ -64,7 +64,9 @@ def _from_dump(dump: list[str]) -> str:
     """The serving thread's frames out of faulthandler's dump, oldest first and with their source."""
     threads = "\n".join(list(dump)).split("Thread 0x")
     serving = next((thread for thread in threads if " in answer" in thread), "")
-    frames = [frame for frame in re.findall(r'File "(.*)", line (\d+) in (.*)', serving) if not is_plumbing(frame[0])]
+    frames = [
+        frame for frame in re.findall(r'File "(.*)", line (\d+) in (.*)', serving) if not is_internal_file(frame[0])
+    ]
     return "\n".join(
         f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, int(line)).strip()}'.rstrip()
         for file, line, name in reversed(frames[:12])

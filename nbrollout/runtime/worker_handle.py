@@ -12,7 +12,7 @@ from nbrollout.runtime.backends.base import Link, LinkFactory, Usage
 from nbrollout.runtime.backends.in_process import InlineLink
 from nbrollout.runtime.output_log import OutputLog, is_startup_noise
 from nbrollout.task import Task
-from nbrollout.worker.failure import is_plumbing
+from nbrollout.worker.failure import is_internal_file
 from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
 
 _DUMP_LINE = re.compile(r'Timeout \(|Thread 0x|  File ".*", line \S+ in |  <no Python frame>|  \.\.\.|$')
@@ -51,20 +51,20 @@ class WorkerHandle:
     """One process or thread in a seat. Its link calls the `Listener` methods, from any thread."""
 
     def __init__(
-        self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[Any], None], check_in: Callable[[], None]
+        self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[Any], None], tick: Callable[[], None]
     ) -> None:
         self.index = config.index
         self.pid: int | None = None
         self.link: Link | None = None
         self.request: PendingRequest | None = None
         self.synced: dict[Any, Any] = {}
-        self.answered = 0
-        self.answered_at: float | None = None
+        self.reply_count = 0
+        self.replied_at: float | None = None
         self.counters = Counters()
         self.usage = Usage()
-        self.first_memory: int | None = None
+        self.baseline_memory: int | None = None
         self.in_slow_section = True
-        self.still_for = self.cancelled_for = 0.0
+        self.seconds_without_progress = self.seconds_since_cancel = 0.0
         self.timed_out_after: float | None = None
         self.stack = ""
         self.dump: list[str] = []
@@ -76,12 +76,12 @@ class WorkerHandle:
         self.stop_reason: str | None = None
         """Why it was ended on purpose; empty if that needs no mention."""
         self.reported = self.is_closing = False
-        self.check_in = check_in
+        self.tick = tick
         self._config, self._output_log, self._wake = config, output_log, wake
         self._dumping = False
 
-    def open(self, opener: LinkFactory) -> None:
-        self.link = opener(self._config, self)
+    def start(self, link_factory: LinkFactory) -> None:
+        self.link = link_factory(self._config, self)
 
     @property
     def busy(self) -> bool:
@@ -92,7 +92,7 @@ class WorkerHandle:
             self.link.cancel(request.number)
             request.cancelled = True
 
-    def withdraw(self) -> None:
+    def cancel_and_ensure_reply(self) -> None:
         """Calls off the request and sees to it that it will be answered, even if an interrupt came as it was sent."""
         self.cancel()
         if (request := self.request) is None or request.packet is None or self.link is None or not self.busy:
@@ -114,11 +114,15 @@ class WorkerHandle:
         elif kind == PacketKind.CLOSING:
             self.is_closing = True
         elif kind == PacketKind.READY:
-            self.pid, self.still_for = packet.number, 0.0
+            self.pid, self.seconds_without_progress = packet.number, 0.0
         elif (request := self.request) is not None and request.number == packet.number:
             counters = Counters(*packet.counters)
             if counters.heartbeat > self.counters.heartbeat or kind != PacketKind.HEARTBEAT:
-                self.counters, self.in_slow_section, self.still_for = counters, counters.in_slow_section, 0.0
+                self.counters, self.in_slow_section, self.seconds_without_progress = (
+                    counters,
+                    counters.in_slow_section,
+                    0.0,
+                )
                 self.stack, self.dump = "", []
             if kind == PacketKind.HEARTBEAT:
                 self.stack = for_terminal(packet.text) or self.stack
@@ -130,9 +134,9 @@ class WorkerHandle:
             self.synced[sync_task.key] = sync_task.value
         for sync_task in request.sync_tasks[reply.finished : reply.finished + 1]:
             self.synced.pop(sync_task.key, None)  # It may have been applied in part.
-        self.answered += 1
-        self.answered_at = monotonic()
-        self.request, self.cancelled_for = None, 0.0
+        self.reply_count += 1
+        self.replied_at = monotonic()
+        self.request, self.seconds_since_cancel = None, 0.0
         request.reply = reply
         self._wake(None)
 
@@ -163,7 +167,7 @@ class WorkerHandle:
 def _buries_the_crash(line: str) -> bool:
     """Whether this is one of the lines of faulthandler's report that would crowd out the user's own."""
     frame = _DUMPED_FRAME.match(line)
-    return is_plumbing(frame[1]) if frame else line.startswith("Extension modules: ")
+    return is_internal_file(frame[1]) if frame else line.startswith("Extension modules: ")
 
 
 @dataclass
@@ -171,8 +175,8 @@ class WorkerSlot:
     """A position in the pool. Its totals carry on when its worker is replaced."""
 
     worker: WorkerHandle
-    envs: int = 0
+    items: int = 0
     restarts: int = 0
-    earlier: Counters = field(default_factory=Counters)
+    earlier_counters: Counters = field(default_factory=Counters)
     waited: float = 0.0
     """Seconds between one request and the next, not counting pauses long enough to be the user's own."""

@@ -9,7 +9,7 @@ from nbrollout.platform import system
 def _main(arguments: list[str]) -> None:
     match arguments:
         case ["serve", work, control]:
-            connections = system.connection(int(work)), system.connection(int(control))
+            connections = system.inherited_connection(int(work)), system.inherited_connection(int(control))
             system.die_with_parent()
             gc.disable()  # Imports make many objects and little garbage.
             from nbrollout.worker import process

@@ -10,11 +10,11 @@ from nbrollout.task import WorkerContext
 _last_given: dict[str, str] = {}
 
 
-def adopt(variables: Mapping[str, str]) -> None:
+def replace_all(variables: Mapping[str, str]) -> None:
     """Replaces all of this process's variables."""
     os.environ.clear()
     _last_given.clear()
-    _follow(variables)
+    _apply_changes(variables)
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class SetEnviron:
     variables: Mapping[str, str]
 
     def run(self, context: WorkerContext) -> None:
-        _follow(self.variables)
+        _apply_changes(self.variables)
 
 
-def _follow(variables: Mapping[str, str]) -> None:
+def _apply_changes(variables: Mapping[str, str]) -> None:
     """Applies only what the notebook has changed, so that what an env or an initializer has set here stays."""
     for name in _last_given.keys() - variables.keys():
         os.environ.pop(name, None)

@@ -1,6 +1,6 @@
 """The tasks that an `Executor` sends: calls of the user's functions, and the globals that its initializer sets up.
 
-Each parcel opens with a namespace of its own, so a function would never see what the initializer left in another.
+Each parcel opens with a namespace of its overrides, so a function would never see what the initializer left in another.
 An anchor, an empty function over the notebook's namespace, travels in every parcel and shows where that copy is.
 """
 
@@ -34,22 +34,22 @@ def anchor_for(initializer: Any) -> FunctionType:
 class ExecutorState:
     """What one worker keeps between tasks."""
 
-    own: Namespace = field(default_factory=dict)
+    overrides: Namespace = field(default_factory=dict)
     """The globals that the initializer assigned or changed. They stand in for the notebook's."""
-    home: Namespace = field(default_factory=dict)
+    initializer_globals: Namespace = field(default_factory=dict)
     mapped: tuple[Namespace, Callable[..., Any]] | None = None
 
     @contextmanager
-    def lent_to(self, *namespaces: Namespace) -> Iterator[None]:
-        for namespace in (self.home, *namespaces):
-            namespace.update(self.own)
+    def applied_to(self, *namespaces: Namespace) -> Iterator[None]:
+        for namespace in (self.initializer_globals, *namespaces):
+            namespace.update(self.overrides)
         try:
             yield
         finally:
-            self.own |= {
+            self.overrides |= {
                 name: namespace[name]
-                for namespace in (self.home, *namespaces)
-                for name, value in self.own.items()
+                for namespace in (self.initializer_globals, *namespaces)
+                for name, value in self.overrides.items()
                 if namespace.get(name, value) is not value
             }
 
@@ -62,19 +62,19 @@ class Initialize:
     def run(self, context: WorkerContext) -> None:
         try:
             with context.stats.slow_section():
-                namespace, initializer, arguments = _open(self.payload)
-                before = {name: (value, _contents(value)) for name, value in namespace.items()}
+                namespace, initializer, arguments = _load(self.payload)
+                before = {name: (value, _digest(value)) for name, value in namespace.items()}
                 initializer(*arguments["initargs"])
-                own = {
+                overrides = {
                     name: value
                     for name, value in namespace.items()
-                    if name not in before or value is not before[name][0] or _contents(value) != before[name][1]
+                    if name not in before or value is not before[name][0] or _digest(value) != before[name][1]
                 }
         except Cancelled:
             raise
         except BaseException as error:
             raise UserCodeError(INITIALIZER) from error
-        context.state = ExecutorState(own, namespace)
+        context.state = ExecutorState(overrides, namespace)
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ class Invoke:
 
     def run(self, context: WorkerContext) -> Any:
         with context.stats.slow_section():
-            namespace, function, arguments = _open(self.payload)
-        with _desk(context).lent_to(namespace):
-            return _counted(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
+            namespace, function, arguments = _load(self.payload)
+        with _state(context).applied_to(namespace):
+            return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ class Adopt:
     """The anchor and the function that the following chunks are for."""
 
     def run(self, context: WorkerContext) -> None:
-        desk = _desk(context)
-        desk.mapped = None
+        state = _state(context)
+        state.mapped = None
         with context.stats.slow_section():
-            desk.mapped = _open(self.payload)
+            state.mapped = _load(self.payload)
 
 
 @dataclass(frozen=True)
@@ -107,31 +107,31 @@ class Chunk:
     """The anchor and the arguments of several calls."""
 
     def run(self, context: WorkerContext) -> Sequence[Any]:
-        desk = _desk(context)
-        assert desk.mapped is not None
-        home, function = desk.mapped
+        state = _state(context)
+        assert state.mapped is not None
+        function_globals, function = state.mapped
         with context.stats.slow_section():
-            namespace, arguments = _open(self.payload)
+            namespace, arguments = _load(self.payload)
         results = []
         for item in arguments["items"]:
-            with desk.lent_to(home, namespace):
-                results.append(_counted(context, functools.partial(function, *item)))
+            with state.applied_to(function_globals, namespace):
+                results.append(_timed_call(context, functools.partial(function, *item)))
         return results
 
 
-def _desk(context: WorkerContext) -> ExecutorState:
-    context.state = desk = context.state or ExecutorState()
-    return desk
+def _state(context: WorkerContext) -> ExecutorState:
+    context.state = state = context.state or ExecutorState()
+    return state
 
 
-def _open(payload: serialization.Payload) -> Any:
+def _load(payload: serialization.Payload) -> Any:
     anchor, *rest = payload.open()
     namespace = anchor.__globals__ if anchor else {}
     is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
     return {} if is_shared_already else namespace, *rest
 
 
-def _counted(context: WorkerContext, call: Callable[[], Any]) -> Any:
+def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
     stats = context.stats
     if stats.check_in_requested:
         stats.check_in()
@@ -145,7 +145,7 @@ def _counted(context: WorkerContext, call: Callable[[], Any]) -> Any:
         stats.done += 1
 
 
-def _contents(value: object) -> bytes | None:
+def _digest(value: object) -> bytes | None:
     """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
     if issubclass(type(value), FunctionType | ModuleType | type):
         return None

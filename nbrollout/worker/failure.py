@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_TEXT = 20_000
 
 
-def is_plumbing(filename: str) -> bool:
+def is_internal_file(filename: str) -> bool:
     return filename.startswith((_PACKAGE, "<frozen ")) or filename == threading.__file__
 
 
@@ -47,11 +47,11 @@ def _texts(error: BaseException) -> tuple[str, str]:
     """The traceback, and its last line."""
     try:
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)]
+        report.stack[:] = [frame for frame in report.stack if not is_internal_file(frame.filename)]
         text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
         return text, "".join(report.format_exception_only()).strip()
     except Exception:  # Python can't format an exception whose class has no `__module__`.
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_plumbing(frame.filename)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_internal_file(frame.filename)]
         summary = f"{short_name(type(error))}: {', '.join(map(reprlib.repr, error.args))}"
         return "".join(traceback.format_list(frames)) + summary, summary
 
@@ -59,4 +59,6 @@ def _texts(error: BaseException) -> tuple[str, str]:
 def stack_of(thread: int) -> str:
     frame = sys._current_frames().get(thread)
     frames = traceback.extract_stack(frame) if frame else []
-    return "".join(traceback.format_list([each for each in frames if not is_plumbing(each.filename)][-12:])).rstrip()
+    return "".join(
+        traceback.format_list([each for each in frames if not is_internal_file(each.filename)][-12:])
+    ).rstrip()

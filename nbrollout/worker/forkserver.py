@@ -39,21 +39,21 @@ def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
             if not message:
                 break
             *inherited, status = fds
-            clean = _is_clean()
-            pid = os.fork() if clean else 0
-            if clean and pid == 0:
+            is_safe = _can_fork_safely()
+            pid = os.fork() if is_safe else 0
+            if is_safe and pid == 0:
                 for fd in (requests.detach(), woken, wake, status, *statuses.values()):
                     os.close(fd)
                 _become_worker(*inherited)
-            _tell(status, pid)
-            if clean:
+            _write_status(status, pid)
+            if is_safe:
                 statuses[pid] = status
-            for fd in inherited if clean else fds:
+            for fd in inherited if is_safe else fds:
                 os.close(fd)
     os._exit(0)
 
 
-def _is_clean() -> bool:
+def _can_fork_safely() -> bool:
     """A fork copies locks but not the threads that hold them, so it is safe only with one thread and no runtime."""
     from tensorflow.python.eager import context
 
@@ -65,23 +65,23 @@ def _reap(statuses: dict[int, int]) -> None:
     for pid in list(statuses):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            _tell(statuses[pid], os.waitstatus_to_exitcode(status))
+            _write_status(statuses[pid], os.waitstatus_to_exitcode(status))
             os.close(statuses.pop(pid))
 
 
-def _tell(status: int, number: int) -> None:
+def _write_status(status: int, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(status, b"%d\n" % number)
 
 
-def _become_worker(work: int, control: int, lifeline: int, output: int) -> NoReturn:
+def _become_worker(work: int, control: int, sentinel: int, output: int) -> NoReturn:
     os.setsid()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for source, target in ((lifeline, 0), (output, 1), (output, 2)):
+    for source, target in ((sentinel, 0), (output, 1), (output, 2)):
         os.dup2(source, target)
-    os.close(lifeline)
+    os.close(sentinel)
     os.close(output)
     system.die_with_parent()
     sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork; NumPy doesn't.
-    process.run(system.connection(work), system.connection(control))
+    process.run(system.inherited_connection(work), system.inherited_connection(control))

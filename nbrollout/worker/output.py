@@ -14,20 +14,20 @@ from nbrollout.worker.protocol import Packet, PacketKind
 _BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
 
 
-class Outlet:
+class PacketSender:
     """The worker's one way out. Printed lines go ahead of the next packet, to show in the cell that caused them."""
 
     def __init__(self, write: Callable[[Packet], None]) -> None:
         self._write = write
         self._lock = threading.Lock()
         self._lines: deque[str] = deque(maxlen=10)
-        self._held = 0
+        self._printed = 0
         self._allowance, self._allowance_at = float(_BURST), monotonic()
 
     def capture(self) -> None:
         """Takes over `sys.stdout` and `sys.stderr`."""
         sys.stdout, sys.stderr = (
-            io.TextIOWrapper(_Lines(self, fd), "utf-8", "backslashreplace", write_through=True) for fd in (1, 2)
+            io.TextIOWrapper(_LineWriter(self, fd), "utf-8", "backslashreplace", write_through=True) for fd in (1, 2)
         )
 
     def send(self, packet: Packet) -> None:
@@ -46,7 +46,7 @@ class Outlet:
 
     def print(self, line: str) -> None:
         self._lines.append(line[:_LONGEST_LINE])
-        self._held += 1
+        self._printed += 1
         now = monotonic()
         self._allowance = min(_BURST, self._allowance + (now - self._allowance_at) * _LINES_PER_SECOND)
         self._allowance_at = now
@@ -56,13 +56,13 @@ class Outlet:
 
     def _flush(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        skipped, self._held = max(0, self._held - len(lines)), 0
+        skipped, self._printed = max(0, self._printed - len(lines)), 0
         self._write(Packet(PacketKind.OUTPUT, skipped, text="\n".join(lines)))
 
 
-class _Lines(io.RawIOBase):
-    def __init__(self, outlet: Outlet, fd: int) -> None:
-        self._outlet, self._fd, self._pid = outlet, fd, os.getpid()
+class _LineWriter(io.RawIOBase):
+    def __init__(self, sender: PacketSender, fd: int) -> None:
+        self._sender, self._fd, self._pid = sender, fd, os.getpid()
         self._unfinished = b""
         self.name = "<stdout>" if fd == 1 else "<stderr>"
 
@@ -78,7 +78,7 @@ class _Lines(io.RawIOBase):
         *lines, rest = (self._unfinished + bytes(data)).split(b"\n")
         self._unfinished = rest[-_LONGEST_LINE:]
         for line in lines:
-            self._outlet.print(last_redraw(line))
+            self._sender.print(last_redraw(line))
         return len(data)
 
     def flush(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from nbrollout.platform import system
 from nbrollout.task import Isolation
 from nbrollout.worker import environ, protocol
-from nbrollout.worker.output import Outlet
+from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.server import WorkerServer
 
@@ -23,10 +23,10 @@ def run(work: Any, control: Any) -> NoReturn:
     """Serves on two inherited connections: one for requests and replies, one for cancelling."""
     for connection in (work, control):
         system.closed_in_forks(connection)
-    system.volunteer_for_oom()
+    system.prefer_for_oom_kill()
     try:
         config = pickle.loads(protocol.read(work).parts[0][0])
-        _adopt(config)
+        _apply_config(config)
         serve(
             config,
             partial(protocol.read, work),
@@ -48,18 +48,18 @@ def serve(
     next_cancel: Callable[[float], int | None],
 ) -> None:
     """Takes over this process's output and answers requests until told to stop."""
-    outlet = Outlet(write)
-    server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, outlet.send)
+    sender = PacketSender(write)
+    server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, sender.send)
     faulthandler.enable(2, all_threads=False)
-    outlet.capture()
-    threading.Thread(target=_report, args=(server, outlet, next_cancel, config.timeout), daemon=True).start()
-    outlet.send(Packet(PacketKind.READY, os.getpid()))
+    sender.capture()
+    threading.Thread(target=_control_loop, args=(server, sender, next_cancel, config.timeout), daemon=True).start()
+    sender.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
-    outlet.flush()
+    sender.flush()
 
 
-def _adopt(config: WorkerConfig) -> None:
-    environ.adopt(config.environ)
+def _apply_config(config: WorkerConfig) -> None:
+    environ.replace_all(config.environ)
     sys.path[:] = config.path
     if os.path.isdir(config.cwd):
         os.chdir(config.cwd)
@@ -70,19 +70,21 @@ def _adopt(config: WorkerConfig) -> None:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
 
 
-def _report(server: WorkerServer, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
-    fuse = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
-    lit = -1e9
+def _control_loop(
+    server: WorkerServer, sender: PacketSender, next_cancel: Callable[[float], Any], timeout: float | None
+) -> None:
+    dump_after = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
+    armed_at = -1e9
     try:
         while True:
-            # While native code holds the GIL this thread can't run to relight the fuse, and faulthandler, which
+            # While native code holds the GIL this thread can't run to relight the dump_after, and faulthandler, which
             # needs no GIL, prints where the worker stands shortly before the supervisor gives up on it.
-            if fuse is not None and monotonic() - lit > fuse / 4:
-                faulthandler.dump_traceback_later(fuse, file=2)
-                lit = monotonic()
+            if dump_after is not None and monotonic() - armed_at > dump_after / 4:
+                faulthandler.dump_traceback_later(dump_after, file=2)
+                armed_at = monotonic()
             if (number := next_cancel(HEARTBEAT_SECONDS)) is not None:
                 server.cancel(number)
-            outlet.flush()
+            sender.flush()
             server.send_heartbeat()
     except (EOFError, OSError):
         system.exit_with_children()

@@ -16,7 +16,7 @@ _INLINE_BYTES = 1 << 13
 
 
 class PacketKind(IntEnum):
-    GREETING = 0
+    CONFIG = 0
     REQUEST = 1
     """Its parts are tasks: any number that bring the worker up to date, then the one that is answered."""
     STOP = 2
@@ -83,10 +83,10 @@ class Failure:
     error: Frames | None
     """The exception itself, if it could be encoded."""
     summary: str
-    is_refusal: bool
+    is_caller_error: bool
 
 
-def write(link: Any, packet: Packet) -> None:
+def write(connection: Any, packet: Packet) -> None:
     """Sends a packet over a `multiprocess` connection. A small one takes a single system call."""
     bulk = []
     parts = []
@@ -100,26 +100,26 @@ def write(link: Any, packet: Packet) -> None:
                 frames.append(len(view))
                 bulk.append(view)
         parts.append(frames)
-    link.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
+    connection.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
     for view in bulk:
-        system.write_from(link, view)
+        system.write_from(connection, view)
 
 
-def read(link: Any) -> Packet:
-    kind, number, parts, *rest = marshal.loads(link.recv_bytes())
+def read(connection: Any) -> Packet:
+    kind, number, parts, *rest = marshal.loads(connection.recv_bytes())
     for part in parts:
         for at, frame in enumerate(part):
             if isinstance(frame, int):
-                part[at] = _read_bulk(link, frame)
+                part[at] = _read_bulk(connection, frame)
             elif at:
                 part[at] = bytearray(frame)  # An array's memory, which must be writable.
     return Packet(kind, number, parts, *rest)
 
 
-def _read_bulk(link: Any, size: int) -> memoryview:
+def _read_bulk(connection: Any, size: int) -> memoryview:
     import numpy as np
 
     # Unlike a bytearray this isn't zeroed first, and NumPy asks for huge pages.
     frame = np.empty(size, np.uint8).data
-    system.read_into(link, frame)
+    system.read_into(connection, frame)
     return frame

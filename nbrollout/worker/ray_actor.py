@@ -23,7 +23,7 @@ import ray
 import nbrollout
 from nbrollout.worker import process
 from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
-from nbrollout.worker.ray_log import Entries, OutputFile
+from nbrollout.worker.ray_log import OutputFile, OutputLines
 
 # Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
 _LIBRARIES = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
@@ -31,8 +31,8 @@ _IDLE_SECONDS = 2.0
 MODULES = "modules"
 
 
-class News(NamedTuple):
-    printed: Entries
+class ActorUpdate(NamedTuple):
+    printed: OutputLines
     packets: list[Packet]
     usage: Any
     has_stopped: bool
@@ -51,68 +51,72 @@ def as_arrays(frames: Frames) -> list[np.ndarray]:
     return [np.frombuffer(frame, np.uint8) for frame in frames]
 
 
-class Host:
+class WorkerActor:
     """Only what the driver calls, since Ray wraps every method, and its wrappers would show in the user's stacks."""
 
     def describe(self) -> dict[str, Any]:
         """Answers in plain types, since it is asked before the two sides are known to be of one version."""
         return {"host": socket.gethostname(), "node": ray.get_runtime_context().get_node_id(), "versions": versions()}
 
-    def start(self, config: WorkerConfig, gauge: Callable[[int], Any]) -> str:
+    def start(self, config: WorkerConfig, usage_class: Callable[[int], Any]) -> str:
         """Gives the folder that holds the worker's output and its copy of the user's modules."""
-        self._station = _Station(config, gauge)
-        return self._station.folder
+        self._state = _ActorState(config, usage_class)
+        return self._state.folder
 
-    def give(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
+    def send(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
         """Ray has fetched `files` and any of the parts that were put in its object store."""
         if files is not None:
-            self._station.unpack(files)
-        self._station.inbox.put(Packet(kind, number, parts))
+            self._state.unpack(files)
+        self._state.inbox.put(Packet(kind, number, parts))
 
     def cancel(self, number: int) -> None:
-        self._station.cancels.put(number)
+        self._state.cancels.put(number)
 
-    def take(self, pause: float) -> News:
+    def receive(self, pause: float) -> ActorUpdate:
         """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
-        return self._station.take(pause)
+        return self._state.receive(pause)
 
 
-class _Station:
-    def __init__(self, config: WorkerConfig, gauge: Callable[[int], Any]) -> None:
+class _ActorState:
+    def __init__(self, config: WorkerConfig, usage_class: Callable[[int], Any]) -> None:
         os.environ.update(config.environ)  # Ray has by now set some of them its own way.
         self.folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
         self._modules = os.path.join(self.folder, MODULES)
         os.mkdir(self._modules)
         sys.path.insert(0, self._modules)
-        self._journal, self._gauge = OutputFile(self.folder), gauge(os.getpid())
+        self._output, self._usage = OutputFile(self.folder), usage_class(os.getpid())
         self.inbox: SimpleQueue[Packet] = SimpleQueue()
         self.cancels: SimpleQueue[int] = SimpleQueue()
         self._outbox: list[Packet] = []
-        self._urgent, self._stirred = threading.Event(), threading.Event()
+        self._has_urgent, self._has_activity = threading.Event(), threading.Event()
         self._lock, self._delivered = threading.Lock(), threading.Event()
-        self._has_stopped, self._seems_patient = False, True
+        self._has_stopped, self._reported_slow_section = False, True
         faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
         threading.Thread(target=self._serve, args=(config,), name="nbrollout_worker", daemon=True).start()
 
-    def take(self, pause: float) -> News:
+    def receive(self, pause: float) -> ActorUpdate:
         with self._lock:
-            if not self._seems_patient:
+            if not self._reported_slow_section:
                 self._delivered.set()  # The driver asks again only once it has had the last answer.
-        if not self._urgent.wait(pause) and not self._stirred.is_set() and self._stirred.wait(_IDLE_SECONDS):
-            self._urgent.wait(pause)  # Work has only just begun, and its reply may save a round trip.
-        self._urgent.clear()
-        self._stirred.clear()
+        if (
+            not self._has_urgent.wait(pause)
+            and not self._has_activity.is_set()
+            and self._has_activity.wait(_IDLE_SECONDS)
+        ):
+            self._has_urgent.wait(pause)  # Work has only just begun, and its reply may save a round trip.
+        self._has_urgent.clear()
+        self._has_activity.clear()
         has_stopped = self._has_stopped
         with self._lock:
             packets, self._outbox = self._outbox, []
             if packets and packets[-1].counters:
-                self._seems_patient = Counters(*packets[-1].counters).in_slow_section
+                self._reported_slow_section = Counters(*packets[-1].counters).in_slow_section
         # A pulse says nothing that a later packet doesn't.
         packets = [packet for packet in packets if packet.kind != PacketKind.HEARTBEAT or packet is packets[-1]]
-        news = News(self._journal.news(), packets, self._gauge.read(), has_stopped)
+        update = ActorUpdate(self._output.read_new(), packets, self._usage.read(), has_stopped)
         if has_stopped:
             shutil.rmtree(self.folder, ignore_errors=True)
-        return news
+        return update
 
     def _serve(self, config: WorkerConfig) -> None:
         try:
@@ -123,24 +127,28 @@ class _Station:
             with contextlib.suppress(psutil.Error):
                 child.kill()
         self._has_stopped = True
-        self._urgent.set()
-        self._stirred.set()
+        self._has_urgent.set()
+        self._has_activity.set()
 
     def _write(self, packet: Packet) -> None:
         if packet.kind == PacketKind.OUTPUT:
-            self._journal.write(packet)
-            return self._stirred.set()
+            self._output.write(packet)
+            return self._has_activity.set()
         packet = packet._replace(parts=[as_arrays(part) for part in packet.parts])
-        is_pulse = packet.kind == PacketKind.HEARTBEAT
+        is_heartbeat = packet.kind == PacketKind.HEARTBEAT
         with self._lock:
             self._outbox.append(packet)
             # The code that runs next may seize the GIL, and the driver must know by then that `timeout` applies again.
-            if ends_patience := is_pulse and self._seems_patient and not Counters(*packet.counters).in_slow_section:
+            if (
+                ends_slow_section := is_heartbeat
+                and self._reported_slow_section
+                and not Counters(*packet.counters).in_slow_section
+            ):
                 self._delivered.clear()
-        if ends_patience or not is_pulse:
-            self._urgent.set()
-        self._stirred.set()
-        if ends_patience:
+        if ends_slow_section or not is_heartbeat:
+            self._has_urgent.set()
+        self._has_activity.set()
+        if ends_slow_section:
             self._delivered.wait(_IDLE_SECONDS)
 
     def _next_cancel(self, seconds: float) -> int | None:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind
 
-_MOST_BYTES = 1 << 17
+_MAX_BYTES = 1 << 17
 _MARK = b"\0nbrollout"
 
 
-class Entries(NamedTuple):
+class OutputLines(NamedTuple):
     lines: list[Packet | str]
     """What went through `sys.stdout` is a packet, and what went past it is text."""
     end: int
@@ -31,25 +31,25 @@ class OutputFile:
         with contextlib.suppress(OSError):  # A full disk must not fail the user's `print`.
             os.write(self._fd, _MARK + json.dumps([packet.number, packet.text]).encode() + b"\n")
 
-    def news(self) -> Entries:
+    def read_new(self) -> OutputLines:
         if os.fstat(self._fd).st_size == self._end:
-            return Entries([], self._end)
+            return OutputLines([], self._end)
         lines, self._end = read(self._folder, self._end)
-        if self._end > 8 * _MOST_BYTES:
+        if self._end > 8 * _MAX_BYTES:
             os.ftruncate(self._fd, 0)
             self._end = 0
-        return Entries(lines, self._end)
+        return OutputLines(lines, self._end)
 
 
-def read(folder: str, start: int, *, is_last: bool = False) -> Entries:
+def read(folder: str, start: int, *, is_last: bool = False) -> OutputLines:
     """The whole lines after `start`, or the latest of them if there is a flood."""
     try:
         with open(_path(folder), "rb") as file:
             size = file.seek(0, os.SEEK_END)
-            first = file.seek(max(start if start <= size else 0, size - _MOST_BYTES))
+            first = file.seek(max(start if start <= size else 0, size - _MAX_BYTES))
             data = file.read(size - first)
     except OSError:
-        return Entries([], start)
+        return OutputLines([], start)
     *whole, unfinished = (data + b"\n" if is_last else data).split(b"\n")
     lines: list[Packet | str] = []
     for line in whole[1:] if first > start else whole:
@@ -59,10 +59,10 @@ def read(folder: str, start: int, *, is_last: bool = False) -> Entries:
         with contextlib.suppress(ValueError):
             skipped, text = json.loads(marked)
             lines.append(Packet(PacketKind.OUTPUT, skipped, text=text))
-    return Entries(lines, size - len(unfinished))
+    return OutputLines(lines, size - len(unfinished))
 
 
-def last_words(folder: str, start: int) -> Entries:
+def final_output(folder: str, start: int) -> OutputLines:
     """Runs as a Ray task on the node of a worker that has died, and clears up after it."""
     entries = read(folder, start, is_last=True)
     shutil.rmtree(folder, ignore_errors=True)

@@ -198,8 +198,8 @@ def test_crash_is_not_taken_for_a_hang_while_its_cause_is_fetched(ray):
 
     with nbr.Executor(1, "ray", timeout=3) as executor:
         executor.submit(abs, 1).result()
-        fetch = RayLink._fetch_last_words
-        with mock.patch.object(RayLink, "_fetch_last_words", lambda link: (time.sleep(4), fetch(link))):
+        fetch = RayLink._fetch_final_output
+        with mock.patch.object(RayLink, "_fetch_final_output", lambda link: (time.sleep(4), fetch(link))):
             assert type(executor.submit(os.abort).exception()) is nbr.WorkerDied
 
 
@@ -326,9 +326,9 @@ SHUTTING_DOWN = """
 import os, random, sys, threading
 import pytest, ray
 import nbrollout as nbr
-from nbrollout.runtime import ray_cluster
+from nbrollout.runtime.backends.ray.cluster import shutdown_lock
 
-assert ray_cluster.steady is ray._private.worker._connect_or_shutdown_lock
+assert shutdown_lock is ray._private.worker._connect_or_shutdown_lock
 sys.setswitchinterval(1e-5)
 random.seed(0)
 with nbr.RolloutPool("CartPole-v1", num_envs=1, backend="ray") as pool:

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from fake_reports import HOSTILE
 from PIL import Image, ImageSequence
-from view_reports import HOSTILE
 
 from nbrollout.display import gif
 from nbrollout.display.gif import animation_html, to_gif

@@ -5,8 +5,8 @@ import re
 
 import psutil
 import pytest
+from fake_reports import HOSTILE
 from lab_browser import running_lab
-from view_reports import HOSTILE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

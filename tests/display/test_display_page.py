@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from fake_reports import HOSTILE, MIB, report, with_worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from view_reports import HOSTILE, MIB, report, with_worker
 
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.page import Page
@@ -60,13 +60,13 @@ class Parsed(HTMLParser):
         return [element.get("d") for element in self.images[chart].iterfind(".//{*}path")]
 
 
-def still(shown):
-    return Parsed(Page(shown).still())
+def snapshot(shown):
+    return Parsed(Page(shown).snapshot())
 
 
 def test_each_worker_has_a_row_of_its_figures():
     shown = with_worker(report(3), 1, state=State.STALLED, steps=1234567, steps_per_second=48210, cpu_percent=51.2)
-    page = still(with_worker(shown, 1, memory_bytes=1536 * MIB, restarts=2))
+    page = snapshot(with_worker(shown, 1, memory_bytes=1536 * MIB, restarts=2))
     assert len(page.rows) == 4
     expected = {"worker": "1", "state": "stalled", "pid": "4101", "envs": "4", "steps": "1,234,567"}
     expected |= {"steps/s": "48.2k", "CPU": "51%", "memory": "1.5 GiB", "restarts": "2"}
@@ -78,34 +78,34 @@ def test_each_worker_has_a_row_of_its_figures():
 
 @pytest.mark.parametrize("state", State)
 def test_every_state_is_named(state):
-    assert still(with_worker(report(samples=2), 0, state=state)).row(0)["state"] == state.value
+    assert snapshot(with_worker(report(samples=2), 0, state=state)).row(0)["state"] == state.value
 
 
 def test_worker_between_two_short_calls_is_running_in_the_widget():
     shown = with_worker(with_worker(report(), 0, state=State.IDLE), 1, state=State.IDLE, steps_per_second=0)
-    table = Parsed(Page(shown).parts(still=False)["workers"])
+    table = Parsed(Page(shown).parts(snapshot=False)["workers"])
     assert [table.row(0)["state"], table.row(1)["state"]] == ["running", "idle"]
-    assert still(shown).row(0)["state"] == "idle"
+    assert snapshot(shown).row(0)["state"] == "idle"
 
 
 def test_charts_have_units_and_stack_the_workers():
-    page = still(report(2))
+    page = snapshot(report(2))
     assert {"steps/s", "time (s)", "20k"} <= set(page.words("Throughput"))
     assert "MiB" in page.words("Memory") and "return" in page.words("Episode return")
     assert len(page.paths("Throughput")) == 2 and len(page.paths("Memory")) == 3
-    assert "time (min)" in still(report(spacing=20)).words("Throughput")
+    assert "time (min)" in snapshot(report(spacing=20)).words("Throughput")
 
 
 def test_memory_includes_the_kernel_and_names_the_limit():
-    near = still(report(2, memory_limit=1024 * MIB, memory_limit_source="container"))
+    near = snapshot(report(2, memory_limit=1024 * MIB, memory_limit_source="container"))
     assert "520 MiB51% of the container's 1 GiB" in near.text
     assert "limit" in near.words("Memory")
-    assert "limit" not in still(report(2)).words("Memory")
+    assert "limit" not in snapshot(report(2)).words("Memory")
 
 
 def test_remote_workers_show_their_host_and_do_not_count_against_the_local_limit():
     shown = with_worker(report(backend="ray", memory_limit=800 * MIB, cpus=1), 1, host="node-b", memory_bytes=2**33)
-    page = still(shown)
+    page = snapshot(shown)
     assert page.row(1)["host"] == "node-b"
     assert "kernel: 50% of the machine's 800 MiB" in page.text
     assert advise(shown, SampleSeries(shown)) is None
@@ -114,7 +114,9 @@ def test_remote_workers_show_their_host_and_do_not_count_against_the_local_limit
 def test_executor_shows_tasks_and_cpu_and_no_envs():
     shown = report(1, unit="tasks", engine=None, title="Executor")
     samples = tuple(dataclasses.replace(sample, episode_return=None) for sample in shown.samples)
-    page = still(with_worker(dataclasses.replace(shown, samples=samples), 0, envs=0, time_spent=TimeSpent(3, 0, 0, 1)))
+    page = snapshot(
+        with_worker(dataclasses.replace(shown, samples=samples), 0, envs=0, time_spent=TimeSpent(3, 0, 0, 1))
+    )
     assert "tasks 75%" in page.text and "tasks/s" in page.words("Throughput")
     assert "CPU" in page.images and "Episode return" not in page.images
     assert not re.search("step|env|policy|learner", page.text)
@@ -122,14 +124,14 @@ def test_executor_shows_tasks_and_cpu_and_no_envs():
 
 def test_time_and_the_call_under_way_are_shown():
     shown = report(1, call=CallStatus(1, "collect", 65, 2500, 10_000, "steps"))
-    text = still(with_worker(shown, 0, time_spent=TimeSpent(5, 2, 1, 2))).text
+    text = snapshot(with_worker(shown, 0, time_spent=TimeSpent(5, 2, 1, 2))).text
     assert "env 50%policy 20%transfer 10%waiting for the learner 20%" in text
     assert "collect · 2,500 of 10,000 steps · 1 min 5 s" in text
 
 
 def test_closed_pool_shows_the_run_and_not_its_final_zeros():
     shown = with_worker(report(1, active=False, closed=True), 0, steps_per_second=0, memory_bytes=0, state=State.CLOSED)
-    page = still(shown)
+    page = snapshot(shown)
     assert page.row(0).items() >= {"mean steps/s": "10k", "peak memory": "60 MiB"}.items()
     assert "10k steps/s on average" in page.text and "460 MiB at the peak" in page.text
 
@@ -140,7 +142,7 @@ def test_a_pause_neither_squeezes_the_charts_nor_lowers_the_mean():
     shown = dataclasses.replace(shown, samples=(*shown.samples[:20], *later))
     history = SampleSeries(shown)
     assert history.seconds[-1] == pytest.approx(20) and history.mean_rate == pytest.approx([10_000])
-    assert "time (s), pauses left out" in still(shown).words("Throughput")
+    assert "time (s), pauses left out" in snapshot(shown).words("Throughput")
 
 
 def test_brief_run_is_timed_by_its_workers():
@@ -149,7 +151,7 @@ def test_brief_run_is_timed_by_its_workers():
 
 
 def test_many_workers_share_eight_bands():
-    page = still(report(64, 300))
+    page = snapshot(report(64, 300))
     assert len(page.rows) == 65 and len(page.paths("Throughput")) == 8
     assert "56–63" in page.text
     assert max(path.count(",") for path in page.paths("Throughput")) <= 200
@@ -160,14 +162,14 @@ def test_page_built_on_an_earlier_one_is_the_same_page():
     start = dataclasses.replace(whole, samples=whole.samples[:10])
     thinned = dataclasses.replace(whole, samples=whole.samples[::2])
     for earlier, later in [(start, whole), (whole, start), (start, thinned), (report(samples=0), whole)]:
-        assert Page(later, Page(earlier)).still() == Page(later).still()
+        assert Page(later, Page(earlier)).snapshot() == Page(later).snapshot()
 
 
 @pytest.mark.parametrize("is_still", [False, True])
 def test_hostile_text_stays_text(is_still):
     names = dict.fromkeys(["backend", "engine", "last_error", "memory_limit_source"], HOSTILE)
     shown = report(title=HOSTILE[:70], output=((0, HOSTILE),), call=CallStatus(1, HOSTILE, 5, 1, 2, HOSTILE), **names)
-    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(still=is_still).values()))
+    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(snapshot=is_still).values()))
     assert "script" not in page.tags and "onerror" not in page.attributes
     assert page.text.count(HOSTILE) == 8 and page.text.startswith(HOSTILE[:70])
     assert ("svg" in page.tags) != is_still
@@ -175,7 +177,7 @@ def test_hostile_text_stays_text(is_still):
 
 def test_floods_and_unprintable_output_are_tamed():
     output = tuple((0, f"\x1b[31mline {n}\x00\ud800" + "x" * 100_000) for n in range(200))
-    html = Page(report(output=output, last_error="start" + "y" * 10**6 + "end")).still()
+    html = Page(report(output=output, last_error="start" + "y" * 10**6 + "end")).snapshot()
     assert len(html.encode()) < 100_000
     assert "line 199\ufffd\ufffd" in html and "starty" in html and "yend" in html and "\x1b" not in html
 
@@ -189,7 +191,7 @@ def test_floods_and_unprintable_output_are_tamed():
 def test_any_returns_and_worker_count_can_be_drawn(workers, returns, active):
     shown = report(workers, len(returns), active=active)
     samples = tuple(dataclasses.replace(sample, episode_return=value) for sample, value in zip(shown.samples, returns))
-    page = still(dataclasses.replace(shown, samples=samples))
+    page = snapshot(dataclasses.replace(shown, samples=samples))
     assert len(page.rows) == workers + 1
     assert not re.search(r"\b(nan|inf)\b", page.text + str([page.paths(chart) for chart in page.images]))
 
@@ -219,7 +221,7 @@ def spending(*seconds, **changes):
     ],
 )
 def test_advice_names_what_stands_out(shown, said):
-    assert re.search(said, still(shown).text)
+    assert re.search(said, snapshot(shown).text)
 
 
 @pytest.mark.parametrize(

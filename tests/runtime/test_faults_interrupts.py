@@ -84,24 +84,24 @@ IN_TRANSIT = """
 def in_transit(function):
     "Whether some thread is in the middle of a large message."
     return any(frame.f_code.co_name == function for frame in sys._current_frames().values())
-pool, auditor, cargo = make(num_envs=1), Auditor(), np.arange(1 << 23)
+pool, auditor, big_array = make(num_envs=1), Auditor(), np.arange(1 << 23)
 worker = psutil.Process(pids(pool)[0])
 """
 
 
 def test_an_interrupt_leaves_no_message_half_sent(nb):
     nb.run(IN_TRANSIT + "worker.suspend()")
-    stop(nb, "pool.call('__setattr__', 'cargo', cargo)", "in_transit('write_from')")
-    nb.run("worker.resume(); pool.set_attr('cargo', cargo[::-1])")
-    assert nb.value("np.array_equal(pool.get_attr('cargo')[0], cargo[::-1])")
+    stop(nb, "pool.call('__setattr__', 'big_array', big_array)", "in_transit('write_from')")
+    nb.run("worker.resume(); pool.set_attr('big_array', big_array[::-1])")
+    assert nb.value("np.array_equal(pool.get_attr('big_array')[0], big_array[::-1])")
     assert is_whole(nb)
 
 
 def test_an_interrupt_leaves_no_message_half_read(nb):
-    nb.run(IN_TRANSIT + "pool.set_attr('cargo', cargo)")
-    stop(nb, "while True: pool.get_attr('cargo')", "in_transit('read_into') and not worker.suspend()")
+    nb.run(IN_TRANSIT + "pool.set_attr('big_array', big_array)")
+    stop(nb, "while True: pool.get_attr('big_array')", "in_transit('read_into') and not worker.suspend()")
     nb.run("worker.resume()")
-    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('cargo')[0], cargo)") == [[0.0], True]
+    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('big_array')[0], big_array)") == [[0.0], True]
     assert is_whole(nb)
 
 
@@ -126,14 +126,14 @@ def test_an_interrupted_start_leaves_no_worker(nb, when):
 def test_an_interrupt_does_not_wait_for_the_fork_server_to_start(notebook):
     notebook.run("""
 make(backend="forkserver").close()
-from nbrollout.runtime import forkserver
+from nbrollout.runtime.backends import forkserver
 server = psutil.Process(forkserver.server_pids()[-1])
 server.suspend()
-keepers = lambda: sum(thread.name == "nbrollout_keep" for thread in threading.enumerate())
+readers = lambda: sum(thread.name == "nbrollout_read" for thread in threading.enumerate())
 """)
     try:
-        stop(notebook, "make(backend='forkserver')", "keepers() == 2")
-        assert notebook.value("keepers()") == 0
+        stop(notebook, "make(backend='forkserver')", "readers() == 2")
+        assert notebook.value("readers()") == 0
     finally:
         notebook.run("server.resume()")
     notebook.run("make(backend='forkserver').close(); wait_for(lambda: not server.children())")

@@ -36,7 +36,9 @@ def _interruptible():
 @functools.cache
 def _holds_state(filename):
     """Leaves out the thousands of places at which a message is only being pickled."""
-    return re.search(r"nbrollout/(?!transfer|spaces)|multiprocess|threading|contextlib|weakref", filename) is not None
+    return (
+        re.search(r"nbrollout/(?!serialization|spaces)|multiprocess|threading|contextlib|weakref", filename) is not None
+    )
 
 
 def interrupted_at(point, call, results):
@@ -80,14 +82,14 @@ def two_batches(pool, keep):
 @pytest.mark.parametrize("backend", ["spawn", "thread", "inline"])
 @pytest.mark.parametrize("call", ["collect", "stream", "episodes", "set_attr"])
 def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call):
-    cargo = np.arange(4000)
+    big_array = np.arange(4000)
     with nbr.RolloutPool(ledger.Ledger, ledger.always(0), num_envs=2, num_workers=2, backend=backend, seed=0) as pool:
         auditor, batches, lengths = ledger.Auditor(), [], pool.episodes(2, seed=1).lengths
         calls = {
             "collect": lambda: batches.append(pool.collect(3)),
             "stream": lambda: two_batches(pool, batches),
             "episodes": lambda: pool.episodes(2, seed=1),
-            "set_attr": lambda: pool.set_attr("cargo", cargo + point),
+            "set_attr": lambda: pool.set_attr("big_array", big_array + point),
         }
         # Inline, the worker's own code adds thousands of points.
         for point in itertools.count(0, {"spawn": 1, "thread": 5, "inline": 11}[backend]):
@@ -103,7 +105,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
                 ledger.check_episodes(again := pool.episodes(2, seed=1), action, 0.0)
                 assert (again.lengths == lengths).all()
             if call == "set_attr":
-                assert np.array_equal(*pool.get_attr("cargo"))
+                assert np.array_equal(*pool.get_attr("big_array"))
         assert point > 100
         assert not any(worker.restarts for worker in pool.workers)
 

@@ -9,7 +9,7 @@ from nbrollout.display.dashboard.series import SampleSeries, is_remote, local_by
 from nbrollout.display.text import counted, limit_name, memory
 from nbrollout.runtime.status import State, StatusReport
 
-_EVIDENCE = 3.0
+_MIN_SECONDS_MEASURED = 3.0
 """Seconds of work, for each worker, before its timings are believed."""
 _LEAST_GROWTH = 48 * 2**20
 
@@ -20,16 +20,16 @@ class Advice:
     urgent: bool = False
 
 
-def advise(report: StatusReport, history: SampleSeries) -> Advice | None:
+def advise(report: StatusReport, series: SampleSeries) -> Advice | None:
     """The most pressing thing to say, if there is one."""
-    if sentence := _trouble(report) or _nearly_full(report) or _growing(report, history):
+    if sentence := _failed_or_stalled(report) or _nearly_full(report) or _growing(report, series):
         return Advice(sentence, urgent=True)
-    if sentence := _crowded(report) or _straggler(report) or _bottleneck(report):
+    if sentence := _too_many_workers(report) or _straggler(report) or _bottleneck(report):
         return Advice(sentence)
     return None
 
 
-def _trouble(report: StatusReport) -> str | None:
+def _failed_or_stalled(report: StatusReport) -> str | None:
     for worker in report.workers:
         if worker.state == State.FAILED:
             return f"Worker {worker.index} has died; a new one will take its place when there is work for it."
@@ -49,25 +49,25 @@ def _nearly_full(report: StatusReport) -> str | None:
     )
 
 
-def _growing(report: StatusReport, history: SampleSeries) -> str | None:
-    if len(history) < 20 or history.seconds[-1] < 15:
+def _growing(report: StatusReport, series: SampleSeries) -> str | None:
+    if len(series) < 20 or series.seconds[-1] < 15:
         return None
     # The first fifth is warm-up. A leak raises the floor of every later fifth, which one big allocation doesn't.
-    fifths = np.arange(1, 5) * len(history) // 5
-    floors = np.minimum.reduceat(np.column_stack([history.memory, history.kernel]), fifths)
+    fifths = np.arange(1, 5) * len(series) // 5
+    floors = np.minimum.reduceat(np.column_stack([series.memory, series.kernel]), fifths)
     growth = floors[-1] - floors[0]
     steady = (np.diff(floors, axis=0) > growth / 8).all(axis=0) & (growth > np.maximum(_LEAST_GROWTH, floors[0] / 10))
     if not steady.any():
         return None
     worst = int((growth * steady).argmax())
-    minutes = (history.seconds[fifths[-1]] - history.seconds[fifths[0]]) / 60
+    minutes = (series.seconds[fifths[-1]] - series.seconds[fifths[0]]) / 60
     pace = f"keeps growing, by {memory(growth[worst] / max(minutes, 1e-3))} a minute"
     if worst == len(report.workers):
         return f"The kernel's memory {pace}: unless a buffer is still filling, look for results that pile up in a list."
     return f"Worker {report.workers[worst].index}'s memory {pace}: look for a list or a cache that is never emptied."
 
 
-def _crowded(report: StatusReport) -> str | None:
+def _too_many_workers(report: StatusReport) -> str | None:
     if is_remote(report) or report.backend == "inline" or len(report.workers) <= report.cpus:
         return None
     return (
@@ -83,7 +83,7 @@ def _straggler(report: StatusReport) -> str | None:
     spent = slowest.time_spent.env
     pace = median(worker.time_spent.env / worker.steps for worker in others)
     # Longer in all, so it holds the others up; and longer for a step, so it wasn't merely given more to do.
-    if spent < max(_EVIDENCE, 1.5 * median(worker.time_spent.env for worker in others)) or not pace:
+    if spent < max(_MIN_SECONDS_MEASURED, 1.5 * median(worker.time_spent.env for worker in others)) or not pace:
         return None
     if (ratio := spent / slowest.steps / pace) < 1.5:
         return None
@@ -97,7 +97,7 @@ def _bottleneck(report: StatusReport) -> str | None:
     spent = time_spent(report)
     total = sum(parts(spent))
     working = total - spent.waiting
-    if report.unit != "steps" or not working or total < _EVIDENCE * len(report.workers):
+    if report.unit != "steps" or not working or total < _MIN_SECONDS_MEASURED * len(report.workers):
         return None
     if report.engine == "tensorflow" and spent.policy > max(working / 2, total / 4):
         return (
@@ -110,7 +110,7 @@ def _bottleneck(report: StatusReport) -> str | None:
             "ask for more steps in each call, or make the observations smaller."
         )
     # Between calls typed by hand the workers wait too, and that needs no advice.
-    if report.engine and spent.waiting > 2 * total / 3 and working > _EVIDENCE * len(report.workers):
+    if report.engine and spent.waiting > 2 * total / 3 and working > _MIN_SECONDS_MEASURED * len(report.workers):
         return (
             f"The workers wait for the notebook {spent.waiting / total:.0%} of the time, so more of them won't help: "
             "speed up the learner, or overlap the two with pool.stream()."

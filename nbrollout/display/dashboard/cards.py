@@ -30,25 +30,25 @@ class Bands:
 class Cards:
     """Throughput, memory, and episode return or else CPU."""
 
-    def __init__(self, report: StatusReport, history: SampleSeries, bands: Bands) -> None:
-        self._report, self._history, self._bands = report, history, bands
-        longest = history.seconds[-1] if len(history) else 0
+    def __init__(self, report: StatusReport, series: SampleSeries, bands: Bands) -> None:
+        self._report, self._series, self._bands = report, series, bands
+        longest = series.seconds[-1] if len(series) else 0
         scale, unit = (3600, "h") if longest > 3 * 3600 else (60, "min") if longest > 300 else (1, "s")
-        self._time = history.seconds / scale
+        self._time = series.seconds / scale
         # The bins are spread out to the ends of the run, so that the areas fill their charts.
         self._binned_time = binned(self._time, _POINTS)
-        if len(history):
+        if len(series):
             self._binned_time[[0, -1]] = self._time[[0, -1]]
-        self._time_label = f"time ({unit}){', pauses left out' if history.has_pauses else ''}"
-        third = self._returns() if np.isfinite(history.returns).any() else self._cpu()
+        self._time_label = f"time ({unit}){', pauses left out' if series.has_pauses else ''}"
+        third = self._returns() if np.isfinite(series.returns).any() else self._cpu()
         self._cards = [self._throughput(), self._memory(), third]
 
-    def html(self, *, still: bool) -> str:
+    def html(self, *, snapshot: bool) -> str:
         size = f"display:block;margin:0;width:100%;height:{_HEIGHT}px"
         cards = "".join(
             f'<div style="flex-grow:1;flex-basis:250px;min-width:0;padding:10px 12px 6px 12px;border-radius:8px;'
             f'background-color:{style.TINT}"><div style="font-weight:600">{title}</div>{figure}'
-            f'<div style="height:{_HEIGHT}px">{image_html(chart, title, style=size) if still else chart}</div></div>'
+            f'<div style="height:{_HEIGHT}px">{image_html(chart, title, style=size) if snapshot else chart}</div></div>'
             for title, figure, chart in self._cards
         )
         names = [f"{style.swatch(color)}{label}" for color, label in zip(self._bands.colors, self._bands.labels)]
@@ -59,16 +59,16 @@ class Cards:
         )
 
     def _throughput(self) -> tuple[str, str, str]:
-        report, history = self._report, self._history
-        rate = sum(worker.steps_per_second for worker in report.workers) if report.active else history.mean_rate.sum()
+        report, series = self._report, self._series
+        rate = sum(worker.steps_per_second for worker in report.workers) if report.active else series.mean_rate.sum()
         unit = f"{report.unit}/s"
         total = f"{sum(worker.steps for worker in report.workers):,} {report.unit} in all"
         figure = _figure(number(rate), unit if report.active else f"{unit} on average", total)
-        return "Throughput", figure, self._chart(self._layers(history.rate), unit, stacked=True)
+        return "Throughput", figure, self._chart(self._layers(series.rate), unit, stacked=True)
 
     def _memory(self) -> tuple[str, str, str]:
-        report, history = self._report, self._history
-        totals = history.kernel + history.memory.sum(axis=1)
+        report, series = self._report, self._series
+        totals = series.kernel + series.memory.sum(axis=1)
         now = report.kernel_bytes + sum(worker.memory_bytes for worker in report.workers)
         peak = max(now, totals.max(initial=0))
         shown, remote = peak if report.closed else now, is_remote(report)
@@ -78,14 +78,14 @@ class Cards:
         # A limit far above the data would flatten it; the note gives the share either way.
         near = not remote and peak > 0.3 * report.memory_limit
         scale, axis = byte_unit(max(peak, report.memory_limit * near))
-        kernel = Series("kernel", self._binned_time, binned(history.kernel, _POINTS, peak=True) / scale, style.KERNEL)
-        layers = [kernel, *self._layers(history.memory / scale, peak=True)]
+        kernel = Series("kernel", self._binned_time, binned(series.kernel, _POINTS, peak=True) / scale, style.KERNEL)
+        layers = [kernel, *self._layers(series.memory / scale, peak=True)]
         chart = self._chart(layers, axis, stacked=True, limit=("limit", report.memory_limit / scale) if near else None)
         return "Memory", _figure(amount, f"{unit} at the peak" if report.closed else unit, note), chart
 
     def _returns(self) -> tuple[str, str, str]:
-        ended = np.isfinite(self._history.returns)
-        x, y = self._time[ended], self._history.returns[ended]
+        ended = np.isfinite(self._series.returns)
+        x, y = self._time[ended], self._series.returns[ended]
         window = max(1, len(y) // 15)
         smooth = np.convolve(y, np.ones(window))[: len(y)] / np.minimum(np.arange(1, len(y) + 1), window)
         lines = [Series("return", x, y, style.RETURN, faint=True), Series("moving mean", x, smooth, style.RETURN)]
@@ -93,11 +93,11 @@ class Cards:
         return "Episode return", figure, self._chart(lines, "return")
 
     def _cpu(self) -> tuple[str, str, str]:
-        report, history = self._report, self._history
-        percent = sum(worker.cpu_percent for worker in report.workers) if report.active else history.mean_cpu.sum()
+        report, series = self._report, self._series
+        percent = sum(worker.cpu_percent for worker in report.workers) if report.active else series.mean_cpu.sum()
         note = "over all hosts" if is_remote(report) else f"of {counted(report.cpus, 'CPU')}"
         figure = _figure(f"{percent / 100:.1f}", "CPUs in use" if report.active else "CPUs on average", note)
-        return "CPU", figure, self._chart(self._layers(history.cpu / 100), "CPUs", stacked=True)
+        return "CPU", figure, self._chart(self._layers(series.cpu / 100), "CPUs", stacked=True)
 
     def _layers(self, values: np.ndarray, *, peak: bool = False) -> list[Series]:
         bands = self._bands
@@ -107,10 +107,10 @@ class Cards:
         ]
 
     def _chart(
-        self, series: list[Series], unit: str, *, stacked: bool = False, limit: tuple[str, float] | None = None
+        self, lines: list[Series], unit: str, *, stacked: bool = False, limit: tuple[str, float] | None = None
     ) -> str:
         return line_chart(
-            series,
+            lines,
             x_label=self._time_label,
             y_label=unit,
             width=_WIDTH,

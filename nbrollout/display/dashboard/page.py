@@ -1,4 +1,4 @@
-"""One report laid out as the dashboard: in parts for the widget, or whole as a still picture."""
+"""One report laid out as the dashboard: in parts for the widget, or whole as a snapshot picture."""
 
 from collections import Counter
 from dataclasses import replace
@@ -23,21 +23,21 @@ class Page:
     def __init__(self, report: StatusReport, earlier: "Page | None" = None) -> None:
         """An `earlier` page of the same workers saves reading their old samples again."""
         self.report = report
-        self._history: SampleSeries = SampleSeries(report, earlier._history if earlier else None)
+        self._series: SampleSeries = SampleSeries(report, earlier._series if earlier else None)
         self._bands = Bands(len(report.workers))
-        self._cards = Cards(report, self._history, self._bands)
+        self._cards = Cards(report, self._series, self._bands)
 
-    def parts(self, *, still: bool) -> dict[str, str]:
-        """The HTML of each of `PARTS`. A still has images where the widget has inline SVG."""
-        report = self.report if still else _steadied(self.report)
-        summary = self._header(report) + self._cards.html(still=still) + self._time() + self._advice()
-        workers = workers_html(report, self._history, self._bands, still=still)
+    def parts(self, *, snapshot: bool) -> dict[str, str]:
+        """The HTML of each of `PARTS`. A snapshot has images where the widget has inline SVG."""
+        report = self.report if snapshot else _without_idle_flicker(self.report)
+        summary = self._header(report) + self._cards.html(snapshot=snapshot) + self._time() + self._advice()
+        workers = workers_html(report, self._series, self._bands, snapshot=snapshot)
         pieces = zip(self.PARTS, (summary, workers, self._error(), self._output()))
         return {name: html and f'<div style="{style.TEXT}">{html}</div>' for name, html in pieces}
 
-    def still(self) -> str:
+    def snapshot(self) -> str:
         """The whole dashboard, needing no kernel, no script and no trust."""
-        pieces = self.parts(still=True)
+        pieces = self.parts(snapshot=True)
         pieces["workers"] = f'<div style="{style.SCROLL}">{pieces["workers"]}</div>'
         return f'<div class="nbr-root nbr-still">{style.STYLESHEET}{"".join(pieces.values())}</div>'
 
@@ -76,7 +76,7 @@ class Page:
         return f'<div style="padding:14px 2px 10px 2px">{heading}{time_bar(spent, 12)}</div>'
 
     def _advice(self) -> str:
-        advice = advise(self.report, self._history)
+        advice = advise(self.report, self._series)
         if advice is None:
             return ""
         edge, tint = (style.AMBER, "230,159,0") if advice.urgent else (style.BLUE, "47,134,222")
@@ -99,7 +99,7 @@ class Page:
         return _log("Workers' output", "\n".join(lines), style.TINT, "column-reverse") if lines else ""
 
 
-def _steadied(report: StatusReport) -> StatusReport:
+def _without_idle_flicker(report: StatusReport) -> StatusReport:
     """In a loop of short calls most paints fall between two of them, and would show a busy worker as idle."""
     workers = [
         replace(worker, state=State.RUNNING) if worker.state == State.IDLE and worker.steps_per_second else worker

@@ -33,11 +33,15 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 class Renderer:
     def __init__(
-        self, report: Callable[[], StatusReport], shell: Any, display: Callable[[], None], shield: SuppressDrawErrors
+        self,
+        report: Callable[[], StatusReport],
+        shell: Any,
+        display: Callable[[], None],
+        suppress_errors: SuppressDrawErrors,
     ) -> None:
         self.widget = Dashboard(display)
         self.in_notebook = shell is not None
-        self._report, self._shell, self._shield = report, shell, shield
+        self._report, self._shell, self._suppress_errors = report, shell, suppress_errors
         # Re-entrant, because the garbage collector may close the pool in the middle of a paint.
         self._lock = threading.RLock()
         self._drawing = False
@@ -46,15 +50,15 @@ class Renderer:
         self._display_id: str | None = None
         self._live = self._ticked = self._closed = False
         self._in_cell = True
-        self._looks, self._newest = itertools.count(), -1
+        self._refresh_numbers, self._newest = itertools.count(), -1
         self._cost = self._due = 0.0
         self._stop: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="nbrollout_dashboard", daemon=True)
         self._hooks = {"pre_run_cell": self._cell_began, "post_run_cell": self._cell_ended} if shell else {}
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
-        with shield:
-            self._look()
+        with suppress_errors:
+            self._refresh()
         # The first paint pays for warming up, which says nothing of the next.
         self._cost, self._due = 0.0, time.monotonic() + SHORTEST_PAUSE
         if not self._closed:
@@ -74,14 +78,14 @@ class Renderer:
             # A cell that is over in a moment shouldn't flash from still to widget and back.
             self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 2)
         if time.monotonic() >= self._due:
-            self._look()
+            self._refresh()
 
-    def settle(self) -> None:
+    def call_ended(self) -> None:
         if not self._report().closed:
             self.tick()
             return
         try:
-            self._look()
+            self._refresh()
         finally:
             # If this came in the middle of a paint, the last one falls to the thread.
             self._stop.put(None)
@@ -96,8 +100,8 @@ class Renderer:
     def _cell_ended(self, *_: Any) -> None:
         with self._lock:
             self._in_cell = False
-        with self._shield:
-            self._look()
+        with self._suppress_errors:
+            self._refresh()
 
     def _run(self) -> None:
         while not self._closed:
@@ -106,24 +110,26 @@ class Renderer:
                 self._stop.get(timeout=max(0.0, self._due - time.monotonic()) + 0.15)
                 self._due = 0.0
             if time.monotonic() >= self._due:
-                with self._shield:
-                    self._look()
+                with self._suppress_errors:
+                    self._refresh()
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         """Takes a report, and draws it unless it has nothing new."""
         if self._closed:
             return
         began = time.thread_time()
         self._due = time.monotonic() + self._pause()
-        look = next(self._looks)
+        number = next(self._refresh_numbers)
         # Outside the lock: the caller of `tick` may hold one that the report needs.
         report = self._report()
         with self._lock:
-            if self._closed or self._drawing or look < self._newest:
+            if self._closed or self._drawing or number < self._newest:
                 return
-            self._newest = look
-            settled = self._page is not None and not report.active and _gist(report) == _gist(self._page.report)
-            if settled and (self._in_cell or not self._live):
+            self._newest = number
+            is_unchanged = (
+                self._page is not None and not report.active and _change_key(report) == _change_key(self._page.report)
+            )
+            if is_unchanged and (self._in_cell or not self._live):
                 return
             # ipykernel 7 finds the cell that a message belongs to in the context, which other threads lack.
             self._context.copy().run(self._draw, report, update=True)
@@ -137,7 +143,7 @@ class Renderer:
         try:
             self._drawing = True
             page = Page(report, self._page)
-            self.widget.paint(page)
+            self.widget.draw(page)
             if self._display_id is not None:
                 working = self._ticked or any(worker.state == State.RUNNING for worker in report.workers)
                 live = self._in_cell and not (report.closed or self._closed) and (self._live or working or not update)
@@ -150,7 +156,7 @@ class Renderer:
                 self._release()
 
     def _publish(self, page: Page, *, live: bool, update: bool) -> None:
-        bundle: dict[str, Any] = {"text/plain": report_text(page.report), "text/html": page.still()}
+        bundle: dict[str, Any] = {"text/plain": report_text(page.report), "text/html": page.snapshot()}
         if live:
             bundle[_WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
         # Set first: after an interrupt here, a needless still does less harm than a widget left in the file.
@@ -167,7 +173,7 @@ class Renderer:
         self.widget.release()
 
 
-def _gist(report: StatusReport) -> object:
+def _change_key(report: StatusReport) -> object:
     """What is worth a message even at rest. Memory drifts for ever, so it is left out."""
     workers = [(worker.state, worker.pid, worker.steps, worker.restarts) for worker in report.workers]
     return workers, report.engine, report.last_error, report.active, report.closed, report.call is None

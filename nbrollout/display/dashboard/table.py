@@ -17,13 +17,13 @@ _WIDE = ' class="nbr-wide"'
 _SPARK_POINTS = 30
 
 
-def workers_html(report: StatusReport, history: SampleSeries, bands: Bands, *, still: bool) -> str:
+def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, snapshot: bool) -> str:
     """At rest the rates are all zero, so their means stand in; once closed, memory is the peak."""
     workers = report.workers
     mean = "" if report.active else "mean "
-    rates = [worker.steps_per_second for worker in workers] if report.active else history.mean_rate.tolist()
-    cpus = [worker.cpu_percent for worker in workers] if report.active else history.mean_cpu.tolist()
-    sizes = history.memory.max(axis=0, initial=0).tolist() if report.closed else [w.memory_bytes for w in workers]
+    rates = [worker.steps_per_second for worker in workers] if report.active else series.mean_rate.tolist()
+    cpus = [worker.cpu_percent for worker in workers] if report.active else series.mean_cpu.tolist()
+    sizes = series.memory.max(axis=0, initial=0).tolist() if report.closed else [w.memory_bytes for w in workers]
     colors = [bands.color_of(position) for position in range(len(workers))]
     columns: list[list[str]] = []
 
@@ -36,8 +36,8 @@ def workers_html(report: StatusReport, history: SampleSeries, bands: Bands, *, s
     def add_sparks(name: str, values: np.ndarray, least_top: float = 0) -> None:
         values = binned(values, _SPARK_POINTS)
         top = float(values.max(initial=least_top))
-        lines = [sparkline(each, top, color, standalone=still) for each, color in zip(values.T.tolist(), colors)]
-        add("", 60, [image_html(line, name, style="max-width:none") for line in lines] if still else lines, _WIDE)
+        lines = [sparkline(each, top, color, standalone=snapshot) for each, color in zip(values.T.tolist(), colors)]
+        add("", 60, [image_html(line, name, style="max-width:none") for line in lines] if snapshot else lines, _WIDE)
 
     add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], _LEFT)
     add("state", 82, [state_html(worker.state) for worker in workers], _LEFT)
@@ -48,11 +48,11 @@ def workers_html(report: StatusReport, history: SampleSeries, bands: Bands, *, s
         add("envs", 34, [worker.envs for worker in workers], _WIDE)
     add(literal(report.unit), 72, [f"{worker.steps:,}" for worker in workers])
     add(f"{mean}{literal(report.unit)}/s", 84, [number(rate) for rate in rates])
-    add_sparks("throughput over time", history.rate)
+    add_sparks("throughput over time", series.rate)
     add(f"{mean}CPU", 62, [f"{cpu:.0f}%" for cpu in cpus])
-    add_sparks("CPU over time", history.cpu, 100)
+    add_sparks("CPU over time", series.cpu, 100)
     add("peak memory" if report.closed else "memory", 70, [memory(size) if size else "–" for size in sizes])
-    add_sparks("memory over time", history.memory)
+    add_sparks("memory over time", series.memory)
     add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], _WIDE)
     add("restarts", 48, [f"<b>{worker.restarts}</b>" if worker.restarts else style.dim("0") for worker in workers])
 

@@ -19,8 +19,8 @@ class Dashboard(ipywidgets.VBox):
         self._own = [ipywidgets.HTML(STYLESHEET), *self._parts.values()]
         super().__init__(self._own, _dom_classes=["nbr-root"])
 
-    def paint(self, page: Page) -> None:
-        for name, html in page.parts(still=False).items():
+    def draw(self, page: Page) -> None:
+        for name, html in page.parts(snapshot=False).items():
             self._parts[name].value = html
 
     def release(self) -> None:
@@ -29,7 +29,7 @@ class Dashboard(ipywidgets.VBox):
             for each in (widget, widget.layout, getattr(widget, "style", None)):
                 if each is not None:
                     each.close()
-        # ipywidgets 7 hides this method when it closes a widget, and a closed pool still has its picture to show.
+        # ipywidgets 7 hides this method when it closes a widget, and a closed pool snapshot has its picture to show.
         self.__dict__.pop("_ipython_display_", None)
 
     def _ipython_display_(self, **_: Any) -> None:

@@ -10,9 +10,9 @@ from nbrollout.runtime.backends.base import LinkFactory
 
 BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
 IN_PROCESS = ("thread", "inline")
-_MOST_LOCAL_WORKERS = 256
+_MAX_LOCAL_WORKERS = 256
 # A little under what workers measure, so that only what can't possibly fit is refused.
-_LEAST_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
+_MIN_WORKER_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
     *("OPENCV_FOR_THREADS_NUM", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
@@ -33,7 +33,7 @@ def resolve(backend: str, *, needs_tensorflow: bool) -> str:
     return "forkserver" if needs_tensorflow and sys.platform == "linux" else "spawn"
 
 
-def _refuse_workers_without_end() -> None:
+def _refuse_recursive_start() -> None:
     """A module that starts workers as it is imported would start more in each worker that imports it."""
     module = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -47,9 +47,9 @@ def _refuse_workers_without_end() -> None:
             )
 
 
-def opener(backend: str, *, gpu: bool = False) -> LinkFactory:
+def link_factory(backend: str, *, gpu: bool = False) -> LinkFactory:
     if backend not in IN_PROCESS:
-        _refuse_workers_without_end()
+        _refuse_recursive_start()
     if backend == "ray":
         from nbrollout.runtime.backends.ray import link
 
@@ -78,9 +78,9 @@ def count_workers(
     cap = resources.worker_cap()
     if asked is not None:
         asked = validation.count(name, asked)
-        if asked > _MOST_LOCAL_WORKERS:
+        if asked > _MAX_LOCAL_WORKERS:
             raise ValueError(
-                f"{name}={asked:,} is over the limit of {_MOST_LOCAL_WORKERS} workers on one machine, and this one "
+                f"{name}={asked:,} is over the limit of {_MAX_LOCAL_WORKERS} workers on one machine, and this one "
                 f'gives you {resources.cpus()} CPUs. Leave {name} out, or use backend="ray" on a cluster.'
             )
         if cap is not None and min(asked, most or asked) > cap and backend != "inline":
@@ -92,7 +92,7 @@ def count_workers(
     wanted = min(wanted, most or wanted)
     if backend in IN_PROCESS:
         return wanted
-    each = _LEAST_BYTES.get((backend, needs_tensorflow)) or _LEAST_BYTES["forkserver"]
+    each = _MIN_WORKER_BYTES.get((backend, needs_tensorflow)) or _MIN_WORKER_BYTES["forkserver"]
     memory = resources.memory()
     fit = memory.free // each
     if fit < (wanted if asked else 1):
@@ -122,12 +122,12 @@ def worker_settings(*, gpu: bool) -> dict[str, str]:
 
 
 def search_path() -> tuple[str, ...]:
-    here = folder()
+    here = working_directory()
     entries = [os.path.join(here, entry) for entry in sys.path if isinstance(entry, str)]
     return tuple(os.path.normpath(entry) for entry in entries if os.path.isabs(entry))
 
 
-def folder() -> str:
+def working_directory() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:  # It was deleted under the kernel.

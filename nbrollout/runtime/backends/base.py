@@ -22,7 +22,7 @@ class Listener(Protocol):
     def ended(self, how: str, error: Exception | None = None) -> None:
         """Comes once, last. `how` completes "worker 3 ...". `error` is given where trying again is pointless."""
 
-    def check_in(self) -> None:
+    def tick(self) -> None:
         """Gives the caller's thread a moment to paint, where the worker runs in that thread."""
 
 

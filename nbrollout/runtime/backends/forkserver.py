@@ -30,19 +30,19 @@ _READ_AT_IMPORT = (
 
 class _ForkServer:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.requests, theirs = socket.socketpair()
-        their_lifeline, self._lifeline = spawn.new_lifeline()
+        self.requests, server_socket = socket.socketpair()
+        child_end, self._sentinel = spawn.sentinel_pipe()
         idle_seconds = str(float(environ.get("NBROLLOUT_FORKSERVER_IDLE", 600)))
-        command = [*spawn.ENTRY_POINT, "fork", str(theirs.fileno()), idle_seconds, *_MODULES]
-        with theirs, open(their_lifeline):
-            self.process = system.launch(command, environ, [theirs.fileno()], their_lifeline, subprocess.DEVNULL)
+        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *_MODULES]
+        with server_socket, open(child_end):
+            self.process = system.launch(command, environ, [server_socket.fileno()], child_end, subprocess.DEVNULL)
         threading.Thread(target=self._reap, name="nbrollout_forkserver", daemon=True).start()
 
     def _reap(self) -> None:
         self.process.wait()
         with _lock:
             self.requests.close()
-            self._lifeline.close()
+            self._sentinel.close()
 
 
 _lock = threading.RLock()
@@ -86,7 +86,7 @@ def stop_servers() -> None:
 system.in_forked_children(_servers.clear)
 
 
-class _Forked:
+class _ForkedProcess:
     """A worker that is the server's child. Its exit code comes through a pipe."""
 
     def __init__(self, pid: int, status: int) -> None:
@@ -114,25 +114,25 @@ def _read_number(status: int) -> int | None:
 
 
 def _launch(
-    config: WorkerConfig, handles: list[int], lifeline: int, output: int, wanted: Callable[[], bool]
+    config: WorkerConfig, handles: list[int], sentinel: int, output: int, wanted: Callable[[], bool]
 ) -> spawn.Child | None:
     status, their_status = os.pipe()
     with contextlib.ExitStack() as unless_forked:
         unless_forked.callback(os.close, status)
         with open(their_status, "wb"), _lock, contextlib.suppress(OSError):
             server = _server_for(config.environ, config.path)
-            socket.send_fds(server.requests, [b"f"], [*handles, lifeline, output, their_status], socket.MSG_DONTWAIT)
+            socket.send_fds(server.requests, [b"f"], [*handles, sentinel, output, their_status], socket.MSG_DONTWAIT)
         answer = select.poll()
         answer.register(status, select.POLLIN)
         while not answer.poll(50):
             if not wanted():
-                return None  # If the server still forks it, the closed lifeline ends it.
+                return None  # If the server still forks it, the closed sentinel ends it.
         if pid := _read_number(status):
-            child = _Forked(pid, status)
+            child = _ForkedProcess(pid, status)
             unless_forked.pop_all()
             return child
     os.write(output, b"nbrollout: the fork server could not fork safely, so this worker was spawned.\n")
-    return spawn.launch(config, handles, lifeline, output, wanted)
+    return spawn.launch(config, handles, sentinel, output, wanted)
 
 
 def open_link(config: WorkerConfig, listener: Listener) -> Link:

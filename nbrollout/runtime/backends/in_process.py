@@ -84,4 +84,4 @@ class InlineLink(_LocalLink):
 
     def _check_in(self) -> None:
         self.server.stop_if_cancelled()
-        self._listener.check_in()
+        self._listener.tick()

@@ -32,7 +32,7 @@ from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
 ENTRY_POINT = (sys.executable, "-P", "-u", "-m", "nbrollout.worker")
 
 
-class Child(Protocol):
+class ChildProcess(Protocol):
     pid: int
 
     def poll(self) -> int | None: ...
@@ -40,11 +40,11 @@ class Child(Protocol):
     def wait(self) -> int | None: ...
 
 
-Launcher = Callable[[WorkerConfig, list[int], int, int, Callable[[], bool]], Child | None]
-"""From the connections' handles, the lifeline, the output pipe and "is it still wanted?" to a process."""
+Launcher = Callable[[WorkerConfig, list[int], int, int, Callable[[], bool]], ChildProcess | None]
+"""From the connections' handles, the sentinel, the output pipe and "is it still wanted?" to a process."""
 
 
-def new_lifeline() -> tuple[int, Any]:
+def sentinel_pipe() -> tuple[int, Any]:
     """A pipe whose first end is for `system.die_with_parent`. Closing the second ends the process."""
     theirs, ours = os.pipe()
     return theirs, system.closed_in_forks(os.fdopen(ours, "wb", buffering=0))
@@ -58,9 +58,11 @@ def start_environment(environ: Mapping[str, str], path: tuple[str, ...]) -> dict
     return {**environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys([*asked, *kept, *sorted(homes)]))}
 
 
-def launch(config: WorkerConfig, handles: list[int], lifeline: int, output: int, wanted: Callable[[], bool]) -> Child:
+def launch(
+    config: WorkerConfig, handles: list[int], sentinel: int, output: int, wanted: Callable[[], bool]
+) -> ChildProcess:
     command = [*ENTRY_POINT, "serve", *map(str, handles)]
-    return system.launch(command, start_environment(config.environ, config.path), handles, lifeline, output)
+    return system.launch(command, start_environment(config.environ, config.path), handles, sentinel, output)
 
 
 class ProcessLink:
@@ -69,22 +71,22 @@ class ProcessLink:
     def __init__(self, config: WorkerConfig, listener: Listener, launcher: Launcher = launch) -> None:
         self._listener = listener
         self._outbox: SimpleQueue[Packet | None] = SimpleQueue()
-        self._outbox.put(Packet(PacketKind.GREETING, parts=[[pickle.dumps(config)]]))
+        self._outbox.put(Packet(PacketKind.CONFIG, parts=[[pickle.dumps(config)]]))
         # Re-entrant, because garbage collection can close a pool from inside any of these methods.
-        self._sending, self._controlling = threading.RLock(), threading.RLock()
-        self._child: Child | None = None
-        self._gauge: ProcessUsage | None = None
-        self._strays: OrphanTracker | None = None
+        self._send_lock, self._control_lock = threading.RLock(), threading.RLock()
+        self._child: ChildProcess | None = None
+        self._usage: ProcessUsage | None = None
+        self._orphans: OrphanTracker | None = None
         self._work: Any = None
         self._control: Any = None
-        self._wanted, self._ready, self._has_answered = True, False, False
+        self._wanted, self._ready, self._has_replied = True, False, False
         self._cancelled = 0
-        self._keeper = _start_thread(self._keep, config, launcher)
+        self._reader = _start_thread(self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
         if self._ready and packet.is_small and system.SMALL_WRITES_ARE_WHOLE:
-            # Only `with` takes a lock in a way that an interrupt can't leave held.
-            with self._sending:
+            # Only `with` takes a lock in a way that an interrupt can't leave cleanup.
+            with self._send_lock:
                 try:
                     protocol.write(self._work, packet)
                 except OSError:
@@ -93,7 +95,7 @@ class ProcessLink:
             self._outbox.put(packet)
 
     def cancel(self, number: int) -> None:
-        with self._controlling, contextlib.suppress(OSError):
+        with self._control_lock, contextlib.suppress(OSError):
             self._cancelled = number
             if self._control is not None:
                 self._control.send_bytes(b"%d" % number)
@@ -111,94 +113,94 @@ class ProcessLink:
                 with contextlib.suppress(psutil.Error):
                     psutil.Process(pid).kill()
             system.kill_group(child.pid)
-            with self._controlling:
+            with self._control_lock:
                 if not self._work.closed:
-                    system.hang_up(self._work)
+                    system.shutdown_connection(self._work)
 
     def join(self, seconds: float) -> bool:
-        if self._keeper is not threading.current_thread():
-            self._keeper.join(seconds)
-        return not self._keeper.is_alive()
+        if self._reader is not threading.current_thread():
+            self._reader.join(seconds)
+        return not self._reader.is_alive()
 
     def poll(self) -> Usage:
         if (child := self._child) is not None and child.poll() is not None:
             self.kill()  # The worker's own children may hold its connection open.
-        elif self._strays is not None:
-            self._strays.survey()
-        return self._gauge.read() if self._gauge else Usage()
+        elif self._orphans is not None:
+            self._orphans.scan()
+        return self._usage.read() if self._usage else Usage()
 
-    def _keep(self, config: WorkerConfig, launcher: Launcher) -> None:
+    def _read(self, config: WorkerConfig, launcher: Launcher) -> None:
         try:
-            with contextlib.ExitStack() as held:
-                how = self._live(held, config, launcher)
+            with contextlib.ExitStack() as cleanup:
+                how = self._run_process(cleanup, config, launcher)
         except Exception as error:
             how = f"could not be started or reached ({error})"
         self._listener.ended(how)
 
-    def _live(self, held: contextlib.ExitStack, config: WorkerConfig, launcher: Launcher) -> str:
+    def _run_process(self, cleanup: contextlib.ExitStack, config: WorkerConfig, launcher: Launcher) -> str:
         with contextlib.ExitStack() as theirs:
             self._work, their_work = multiprocess.connection.Pipe()
-            held.callback(self._close, self._work)
+            cleanup.callback(self._close, self._work)
             theirs.enter_context(their_work)
             self._control, their_control = multiprocess.connection.Pipe()
-            held.callback(self._close, self._control)
+            cleanup.callback(self._close, self._control)
             theirs.enter_context(their_control)
-            their_lifeline, lifeline = new_lifeline()
-            held.enter_context(lifeline)
-            theirs.callback(os.close, their_lifeline)
+            their_sentinel, sentinel = sentinel_pipe()
+            cleanup.enter_context(sentinel)
+            theirs.callback(os.close, their_sentinel)
             output, their_output = os.pipe()
             theirs.callback(os.close, their_output)
             handles = [their_work.fileno(), their_control.fileno()]
             try:
-                self._child = child = launcher(config, handles, their_lifeline, their_output, lambda: self._wanted)
+                self._child = child = launcher(config, handles, their_sentinel, their_output, lambda: self._wanted)
             finally:
                 if self._child is None:
                     os.close(output)
         if child is None:
             return "was stopped"
         try:
-            held.callback(_start_thread(self._relay, output).join, 0.5)
-            held.callback(_start_thread(self._write).join, 0.5)
-            held.callback(self._outbox.put, None)
-            with self._controlling:
+            cleanup.callback(_start_thread(self._read_output, output).join, 0.5)
+            cleanup.callback(_start_thread(self._write).join, 0.5)
+            cleanup.callback(self._outbox.put, None)
+            with self._control_lock:
                 if self._cancelled:  # Before there was a connection to say so on.
                     self.cancel(self._cancelled)
             if not self._wanted:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
                 while True:  # To the end, for a dead worker's last lines.
-                    self._take(protocol.read(self._work))
+                    self._receive(protocol.read(self._work))
         finally:
             self._ready = False
             self.kill()
-            if self._strays is not None:
-                self._strays.close()
+            if self._orphans is not None:
+                self._orphans.close()
             code, self._child = child.wait(), None
         return system.describe_exit(code)
 
-    def _take(self, packet: Packet) -> None:
+    def _receive(self, packet: Packet) -> None:
         if packet.kind == PacketKind.READY:
-            self._gauge, self._strays, self._ready = ProcessUsage(packet.number), OrphanTracker(packet.number), True
-        elif packet.kind == PacketKind.RESULT and not self._has_answered and self._strays is not None:
-            self._has_answered = True
-            self._strays.survey(now=True)  # What the envs' constructors have started.
+            self._usage, self._orphans, self._ready = ProcessUsage(packet.number), OrphanTracker(packet.number), True
+        elif packet.kind == PacketKind.RESULT and not self._has_replied and self._orphans is not None:
+            self._has_replied = True
+            self._orphans.scan(now=True)  # What the envs' constructors have started.
         self._listener.received(packet)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (packet := self._outbox.get()) is not None:
-                with self._sending:
+                with self._send_lock:
                     protocol.write(self._work, packet)
                 del packet
 
-    def _relay(self, output: int) -> None:
+    def _read_output(self, output: int) -> None:
         with open(output, "rb") as lines:
             while line := lines.readline(4096):
                 self._listener.printed(last_redraw(line.rstrip(b"\n")))
 
     def _close(self, connection: Any) -> None:
         # Under the locks, so that no write can land on a descriptor whose number was given out again.
-        with self._sending, self._controlling:
+        with self._send_lock, self._control_lock:
             connection.close()
 
 

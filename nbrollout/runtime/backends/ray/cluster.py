@@ -1,7 +1,7 @@
 """The user's Ray cluster: joining it, and reserving a CPU on it for each worker.
 
 Most of Ray's functions start a cluster if there is none, and can crash the process while `ray.shutdown()` runs. So a
-background thread calls one only while it holds `steady`, and has seen under it that its `session` still stands.
+background thread calls one only while it holds `shutdown_lock`, and has seen under it that its `session` still stands.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('backend="ray" needs Ray. Run: pip install "nbrollout[ray]"', name="ray") from error
 
-steady = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
+shutdown_lock = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
 """Ray's own lock, which `ray.shutdown` takes. Never wait for a worker while holding it."""
 
 _PLACEMENT_SECONDS = 20.0
@@ -34,11 +34,11 @@ class Reservation:
 
     group: Any
     session: object
-    crews: list[object] = field(default_factory=list)
+    holders: list[object] = field(default_factory=list)
 
 
 _lock = threading.RLock()
-_slots: list[Reservation] = []
+_reservations: list[Reservation] = []
 _released_at = -_REPORT_SECONDS
 
 
@@ -58,7 +58,7 @@ def connect() -> None:
 
 def session() -> object | None:
     """Differs after each `ray.init`, and is None after `ray.shutdown`."""
-    with steady, contextlib.suppress(Exception):  # It is still being opened.
+    with shutdown_lock, contextlib.suppress(Exception):  # It is still being opened.
         if ray.is_initialized():
             context = ray.runtime_context.get_runtime_context()  # Unlike its alias in `ray`, it starts nothing.
             return context.get_job_id(), context.get_node_id()
@@ -73,7 +73,7 @@ def count_workers(asked: int | None, most: int | None, name: str) -> int:
     if asked is None:
         time.sleep(max(0.0, _released_at + _REPORT_SECONDS - time.monotonic()))
         now = session()
-        ours = sum(slot.session == now for slot in list(_slots))
+        ours = sum(reservation.session == now for reservation in list(_reservations))
         asked = max(1, min(total, int(ray.available_resources().get("CPU", 0)) + ours))
     if (wanted := min(asked, most or asked)) > total:
         raise ValueError(
@@ -92,51 +92,53 @@ def placement_seconds() -> float:
         raise ValueError(f"NBROLLOUT_RAY_WAIT is {text!r}. Set it to a number of seconds, or unset it.") from None
 
 
-def reserve(crew: object, index: int, *, gpu: bool, is_replacement: bool, check: Callable[[], None]) -> Reservation:
+def reserve(holder: object, index: int, *, gpu: bool, is_replacement: bool, check: Callable[[], None]) -> Reservation:
     """Waits for a CPU. `check` raises if the wait should end.
 
     On a full cluster a worker shares a CPU that this process already holds, as local workers would. That lets a cell
     run again while its old pool lives, and lets a pool go on when it has lost a node.
     """
-    with steady:
+    with shutdown_lock:
         check()
-        slot = Reservation(ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [crew])
+        reservation = Reservation(
+            ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [holder]
+        )
     began, limit = time.monotonic(), placement_seconds()
     try:
         while True:
-            with steady:
+            with shutdown_lock:
                 check()
-                if (report := ray.util.placement_group_table(slot.group)).get("state") == "CREATED":
+                if (report := ray.util.placement_group_table(reservation.group)).get("state") == "CREATED":
                     break
                 waited, state = time.monotonic() - began, report.get("stats", {}).get("scheduling_state")
                 is_full = state in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
                 # A replacement first gives the CPU of the worker before it time to come free.
                 is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
-                if is_full and is_due and not gpu and (shared := _share(crew, slot.session, is_replacement)):
-                    release(slot, crew)
+                if is_full and is_due and not gpu and (shared := _share(holder, reservation.session, is_replacement)):
+                    release(reservation, holder)
                     return shared
                 if is_full and waited > limit:
-                    raise _no_room(index, limit, gpu)
+                    raise _placement_error(index, limit, gpu)
             time.sleep(min(0.01 + waited / 4, 0.5))
     except BaseException:
-        release(slot, crew)
+        release(reservation, holder)
         raise
     with _lock:
-        _slots.append(slot)
-    return slot
+        _reservations.append(reservation)
+    return reservation
 
 
-def release(slot: Reservation, crew: object) -> None:
+def release(reservation: Reservation, holder: object) -> None:
     global _released_at
     with _lock:
-        slot.crews.remove(crew)
-        if slot.crews:
+        reservation.holders.remove(holder)
+        if reservation.holders:
             return
-        if slot in _slots:
-            _slots.remove(slot)
-    with steady, contextlib.suppress(Exception):  # The cluster may be gone, and its reservations with it.
-        if session() == slot.session:
-            ray.util.remove_placement_group(slot.group)
+        if reservation in _reservations:
+            _reservations.remove(reservation)
+    with shutdown_lock, contextlib.suppress(Exception):  # The cluster may be gone, and its reservations with it.
+        if session() == reservation.session:
+            ray.util.remove_placement_group(reservation.group)
             _released_at = time.monotonic()
 
 
@@ -144,17 +146,19 @@ def is_alive(node: str) -> bool:
     return any(each["NodeID"] == node and each["Alive"] for each in ray.nodes())
 
 
-def _share(crew: object, now: object, with_own_crew: bool) -> Reservation | None:
+def _share(holder: object, now: object, with_same_holder: bool) -> Reservation | None:
     with _lock:
-        for slot in sorted(_slots, key=lambda slot: (slot.crews.count(crew), len(slot.crews))):
-            is_allowed = slot.session == now and (with_own_crew or crew not in slot.crews)
-            if is_allowed and ray.util.placement_group_table(slot.group).get("state") == "CREATED":
-                slot.crews.append(crew)
-                return slot
+        for reservation in sorted(
+            _reservations, key=lambda reservation: (reservation.holders.count(holder), len(reservation.holders))
+        ):
+            is_allowed = reservation.session == now and (with_same_holder or holder not in reservation.holders)
+            if is_allowed and ray.util.placement_group_table(reservation.group).get("state") == "CREATED":
+                reservation.holders.append(holder)
+                return reservation
     return None
 
 
-def _no_room(index: int, seconds: float, gpu: bool) -> WorkerError:
+def _placement_error(index: int, seconds: float, gpu: bool) -> WorkerError:
     total, free = ray.cluster_resources(), ray.available_resources()
     kinds = ("CPU", "GPU") if gpu else ("CPU",)
     counts = " and ".join(f"{free.get(kind, 0):g} of its {total.get(kind, 0):g} {kind}s" for kind in kinds)

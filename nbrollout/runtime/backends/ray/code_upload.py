@@ -14,8 +14,8 @@ from nbrollout import serialization
 from nbrollout.serialization.introspection import namespace_of
 from nbrollout.serialization.modules import reloads
 
-_MOST_BYTES = 20 << 20
-_MOST_FILES = 2000
+_MAX_BYTES = 20 << 20
+_MAX_FILES = 2000
 
 
 class CodeUpload:
@@ -37,7 +37,7 @@ class CodeUpload:
             self._files, self._state = self._files if files == self._files else files, state
         return self._files
 
-    def with_our_paths(self, line: str, copies: str) -> str:
+    def with_notebook_paths(self, line: str, copies: str) -> str:
         """A line of a stack dump, naming the original in place of a file under `copies`, so its source can be shown."""
         return re.sub(f'{re.escape(copies)}([^"]+)', lambda match: str(self._origins.get(match[1], match[0])), line)
 
@@ -55,7 +55,7 @@ def _imported(modules: dict[str, ModuleType]) -> Iterator[tuple[str, Path]]:
             if not any(str(member).endswith(tuple(EXTENSION_SUFFIXES)) for member in members):
                 for folder in map(Path, reversed(folders)):
                     used = [Path(member) for member in members if member and Path(member).is_relative_to(folder)]
-                    yield from _named(name, folder, [*_worth_sending(folder), *used])
+                    yield from _named(name, folder, [*_package_files(folder), *used])
         elif str(namespace.get("__file__")).endswith(".py"):
             yield f"{name}.py", Path(namespace["__file__"])
 
@@ -64,7 +64,7 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
     searched = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_script = script and getattr(sys.modules["__main__"], "__spec__", None) is None
-    room = _MOST_BYTES
+    room = _MAX_BYTES
     for folder in [os.getcwd(), *([os.path.dirname(os.path.abspath(str(script)))] if is_script else [])]:
         for path in _listing(folder) if folder in searched else ():
             name = path.name.removesuffix(".py")
@@ -73,19 +73,19 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
             if path.suffix == ".py":
                 found = [(path.name, path)]
             else:
-                found = _named(name, path, _worth_sending(path)) if os.path.isfile(path / "__init__.py") else []
+                found = _named(name, path, _package_files(path)) if os.path.isfile(path / "__init__.py") else []
             if (size := sum(_size(file) for _, file in found)) <= room:
                 room -= size
                 yield from found
 
 
-def _worth_sending(package: Path) -> list[Path]:
+def _package_files(package: Path) -> list[Path]:
     """All of a package, or only its code if that is too much."""
-    files = list(itertools.islice(_walk(package), _MOST_FILES))
+    files = list(itertools.islice(_walk(package), _MAX_FILES))
     if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
         return []
     for choice in (files, [file for file in files if file.suffix == ".py"]):
-        if sum(map(_size, choice)) <= _MOST_BYTES:
+        if sum(map(_size, choice)) <= _MAX_BYTES:
             return choice
     return []
 

@@ -15,7 +15,7 @@ _CRASHES = {
 }
 
 
-class Ended(Exception):
+class WorkerEnded(Exception):
     """Carries the arguments of `Listener.ended`."""
 
     def __init__(self, how: str, error: Exception | None = None) -> None:
@@ -30,25 +30,27 @@ def crash_in(line: str) -> int | None:
 def refuse_other_versions(host: str, theirs: dict[str, str], ours: dict[str, str]) -> None:
     if unlike := [name for name, version in theirs.items() if ours.get(name, version) != version]:
         there, here = (", ".join(f"{name} {side[name]}" for name in unlike) for side in (theirs, ours))
-        raise _unfit(f"The Ray node {host} has {there}, and the notebook has {here}.")
+        raise _installation_error(f"The Ray node {host} has {there}, and the notebook has {here}.")
 
 
-def failed(error: Exception, host: str | None, crash: int | None, *, is_death: bool, is_node_alive: bool) -> Ended:
+def failed(
+    error: Exception, host: str | None, crash: int | None, *, is_death: bool, is_node_alive: bool
+) -> WorkerEnded:
     """From the error that Ray gave. `host` is None if the actor never answered."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     if host is None and (missing := re.search(r"(ModuleNotFound|Import)Error: .*", text)):
-        return _unfit(f"A Ray node could not import nbrollout ({missing[0]}).")
+        return _installation_error(f"A Ray node could not import nbrollout ({missing[0]}).")
     if crash:
-        return Ended(f"on {host} {system.describe_exit(-crash)}")
+        return WorkerEnded(f"on {host} {system.describe_exit(-crash)}")
     if not is_node_alive:
-        return Ended(f"was lost with its node, {host}")
+        return WorkerEnded(f"was lost with its node, {host}")
     if "running low on memory" in text:
-        return Ended(f"was killed by Ray, because its node, {host}, ran low on memory")
+        return WorkerEnded(f"was killed by Ray, because its node, {host}, ran low on memory")
     if host and is_death:
-        return Ended(f"on {host} was killed or exited (Ray doesn't report the signal or the code)")
-    return Ended(f"could not be started or reached ({' '.join(text.split())[:600]})")
+        return WorkerEnded(f"on {host} was killed or exited (Ray doesn't report the signal or the code)")
+    return WorkerEnded(f"could not be started or reached ({' '.join(text.split())[:600]})")
 
 
-def _unfit(what: str) -> Ended:
+def _installation_error(what: str) -> WorkerEnded:
     advice = f"Install the notebook's versions, with nbrollout=={nbrollout.__version__}, on every node."
-    return Ended("could not start", WorkerError(f"{what} {advice}"))
+    return WorkerEnded("could not start", WorkerError(f"{what} {advice}"))

@@ -25,20 +25,20 @@ from nbrollout.runtime.backends.base import Listener, Usage
 from nbrollout.runtime.backends.ray import cluster, errors
 from nbrollout.runtime.backends.ray.cluster import ray
 from nbrollout.runtime.backends.ray.code_upload import CodeUpload
-from nbrollout.runtime.backends.ray.errors import Ended
+from nbrollout.runtime.backends.ray.errors import WorkerEnded
 from nbrollout.runtime.process_usage import ProcessUsage
 from nbrollout.worker import ray_actor, ray_log
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Packet, PacketKind, WorkerConfig
 
 _START_SECONDS = 300.0
-_LAST_WORDS_SECONDS = 60.0
+_FINAL_OUTPUT_SECONDS = 60.0
 """Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
-_ANY = 1 << 30
-_PULSES_PER_SECOND = 200
+_IGNORE_KILLS = 1 << 30
+_HEARTBEATS_PER_SECOND = 200
 """From all workers together."""
 
 
-class _Stored:
+class _StoredObject:
     """Something that several workers may need. The first link to send it puts it in the object store."""
 
     def __init__(self, original: Any) -> None:
@@ -63,8 +63,8 @@ class RayLinkFactory:
         self.versions = ray_actor.versions()
         self.size = 0
         self.placed: set[int] = set()
-        self.cargo = CodeUpload()
-        self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
+        self.code = CodeUpload()
+        self._stored: weakref.WeakValueDictionary[int, _StoredObject] = weakref.WeakValueDictionary()
         self.files()
 
     def __call__(self, config: WorkerConfig, listener: Listener) -> "RayLink":
@@ -72,49 +72,53 @@ class RayLinkFactory:
         # The notebook's paths mean nothing on another node, and its variables may hold secrets.
         return RayLink(dataclasses.replace(config, path=(), cwd="", environ=self.settings), listener, self)
 
-    def stored(self, original: Any) -> _Stored:
-        return self._stored.setdefault(id(original), _Stored(original))
+    def stored(self, original: Any) -> _StoredObject:
+        return self._stored.setdefault(id(original), _StoredObject(original))
 
-    def files(self) -> _Stored:
-        return self.stored(self.cargo.files())
+    def files(self) -> _StoredObject:
+        return self.stored(self.code.files())
 
 
 class RayLink:
-    def __init__(self, config: WorkerConfig, listener: Listener, crew: RayLinkFactory) -> None:
+    def __init__(self, config: WorkerConfig, listener: Listener, factory: RayLinkFactory) -> None:
         self.host: str | None = None
-        self._config, self._listener, self._crew = config, listener, crew
+        self._config, self._listener, self._factory = config, listener, factory
         self._session = cluster.session()
-        self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._actions: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._actor: Any = None
         self._node = self._folder = ""
         self._crash: int | None = None
         self._number, self._counters = 0, Counters()
-        self._files: _Stored | None = None
-        self._in_use: list[Any] = []
-        self._usage, self._read_to, self._heard_at = Usage(), 0, monotonic()
+        self._files: _StoredObject | None = None
+        self._parts_in_flight: list[Any] = []
+        self._usage, self._read_to, self._updated_at = Usage(), 0, monotonic()
         self._is_ready = self._is_stopping = self._is_dead = False
         self._kills = 0
-        self._thread = threading.Thread(target=self._keep, name="nbrollout_ray", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="nbrollout_ray", daemon=True)
         self._thread.start()
 
     def send(self, packet: Packet) -> None:
         parts = [
-            [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._crew.stored(part)
+            [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._factory.stored(part)
             for part in packet.parts
         ]
         self._number = packet.number
-        self._steps.put(functools.partial(self._give, packet.kind, packet.number, self._crew.files(), parts))
+        self._actions.put(
+            functools.partial(self._send_to_actor, packet.kind, packet.number, self._factory.files(), parts)
+        )
 
     def cancel(self, number: int) -> None:
-        self._steps.put(lambda: self._actor.cancel.remote(number))
+        self._actions.put(lambda: self._actor.cancel.remote(number))
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._steps.put(lambda: self._give(PacketKind.STOP, 0, self._files, [])) if self._is_ready else self.kill()
+        self._actions.put(
+            lambda: self._send_to_actor(PacketKind.STOP, 0, self._files, [])
+        ) if self._is_ready else self.kill()
 
     def kill(self) -> None:
         self._kills += 1
-        self._steps.put(lambda: None)
+        self._actions.put(lambda: None)
 
     def join(self, seconds: float) -> bool:
         if self._thread is not threading.current_thread():
@@ -127,73 +131,76 @@ class RayLink:
             self._listener.received(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters))
         return self._usage
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         try:
-            with contextlib.ExitStack() as held:
-                self._live(held)
-        except Ended as ending:
+            with contextlib.ExitStack() as cleanup:
+                self._run_actor(cleanup)
+        except WorkerEnded as ending:
             how, error = ending.how, ending.error
-        except WorkerError as refusal:
-            how, error = "could not be placed", refusal.with_traceback(None)
-        except Exception as trouble:
-            how, error = f"could not be started or reached ({trouble})", None
-        with cluster.steady:  # Dropping a handle calls Ray too.
+        except WorkerError as placement_error:
+            how, error = "could not be placed", placement_error.with_traceback(None)
+        except Exception as other:
+            how, error = f"could not be started or reached ({other})", None
+        with cluster.shutdown_lock:  # Dropping a handle calls Ray too.
             self._actor = self._files = None
-            self._in_use, self._steps = [], SimpleQueue()
+            self._parts_in_flight, self._actions = [], SimpleQueue()
         self._listener.ended(how, error)
 
-    def _live(self, held: contextlib.ExitStack) -> None:
-        crew, config = self._crew, self._config
-        slot = cluster.reserve(
-            crew, config.index, gpu=crew.gpu, is_replacement=config.index in crew.placed, check=self._check
+    def _run_actor(self, cleanup: contextlib.ExitStack) -> None:
+        factory, config = self._factory, self._config
+        reservation = cluster.reserve(
+            factory, config.index, gpu=factory.gpu, is_replacement=config.index in factory.placed, check=self._check
         )
-        held.callback(cluster.release, slot, crew)
-        crew.placed.add(config.index)
+        cleanup.callback(cluster.release, reservation, factory)
+        factory.placed.add(config.index)
         with self._calling():
-            self._actor = _remote(ray_actor.Host, self._session).options(
-                num_cpus=0,  # The slot holds the CPU, and so can be shared.
-                num_gpus=int(crew.gpu),
+            self._actor = _remote(ray_actor.WorkerActor, self._session).options(
+                num_cpus=0,  # The reservation holds the CPU, and so can be shared.
+                num_gpus=int(factory.gpu),
                 max_concurrency=4,
                 max_restarts=0,
                 enable_task_events=False,
-                runtime_env={"env_vars": crew.settings},  # Math libraries read these as they load.
-                scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(slot.group),
+                runtime_env={"env_vars": factory.settings},  # Math libraries read these as they load.
+                scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(reservation.group),
             ).remote()  # fmt: skip
         try:
             self._start()
             while True:
                 with contextlib.suppress(Empty):
-                    step = self._steps.get(timeout=1.0)
+                    action = self._actions.get(timeout=1.0)
                     with self._calling():
-                        step()
-                        del step
+                        action()
+                        del action
                 self._check()
         except ray.exceptions.RayError as error:
             self._is_dead = True
             self._end_actor()
-            self._fetch_last_words()
+            self._fetch_final_output()
             with self._calling(self._kills):
                 is_alive = not self._node or cluster.is_alive(self._node)
             is_death = isinstance(error, ray.exceptions.RayActorError)
             raise errors.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
         except BaseException:
             # While native code holds the GIL, the dump that says where can't be sent.
-            was_silenced = self._in_use and monotonic() - self._heard_at > self._pause() + 2 * HEARTBEAT_SECONDS
+            was_silenced = (
+                self._parts_in_flight
+                and monotonic() - self._updated_at > self._heartbeat_seconds() + 2 * HEARTBEAT_SECONDS
+            )
             self._end_actor()
             if was_silenced:
-                self._fetch_last_words()
+                self._fetch_final_output()
             raise
 
     def _check(self, kills_allowed: int = 0) -> None:
         if self._session is None or cluster.session() != self._session:
             advice = WorkerError("Ray has been shut down. Run ray.init() again, and the next call starts new workers.")
-            raise Ended("ended when Ray was shut down", None if cluster.session() else advice)
+            raise WorkerEnded("ended when Ray was shut down", None if cluster.session() else advice)
         if self._kills > kills_allowed:
-            raise Ended("was stopped")
+            raise WorkerEnded("was stopped")
 
     @contextlib.contextmanager
     def _calling(self, kills_allowed: int = 0) -> Iterator[None]:
-        with cluster.steady:
+        with cluster.shutdown_lock:
             self._check(kills_allowed)
             yield
 
@@ -206,80 +213,86 @@ class RayLink:
             self._check(kills_allowed)
             if not future.done() and monotonic() > deadline:
                 raise TimeoutError(f"Ray gave no answer in {seconds:g} s")
-        with cluster.steady:
-            return _taken(future)
+        with cluster.shutdown_lock:
+            return _future_result(future)
 
     def _start(self) -> None:
         found = self._result(lambda: self._actor.describe.remote(), _START_SECONDS)
         self.host, self._node = found["host"], found["node"]
-        errors.refuse_other_versions(found["host"], found["versions"], self._crew.versions)
+        errors.refuse_other_versions(found["host"], found["versions"], self._factory.versions)
         self._folder = self._result(lambda: self._actor.start.remote(self._config, ProcessUsage), _START_SECONDS)
-        self._steps.put(self._listen)
+        self._actions.put(self._request_update)
 
-    def _pause(self) -> float:
+    def _heartbeat_seconds(self) -> float:
         """Seconds between pulses: longer than on one machine, since each costs a call, but well inside `timeout`."""
-        affordable = min(max(0.3, self._crew.size / _PULSES_PER_SECOND), 2.0)
+        affordable = min(max(0.3, self._factory.size / _HEARTBEATS_PER_SECOND), 2.0)
         return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
 
-    def _when_done(self, ref: Any, step: Callable[[Future[Any]], Any]) -> None:
-        steps = self._steps
-        ref.future().add_done_callback(lambda future: steps.put(functools.partial(step, future)))
+    def _when_done(self, ref: Any, action: Callable[[Future[Any]], Any]) -> None:
+        steps = self._actions
+        ref.future().add_done_callback(lambda future: steps.put(functools.partial(action, future)))
 
-    def _listen(self) -> None:
-        self._when_done(self._actor.take.remote(self._pause()), self._hear)
+    def _request_update(self) -> None:
+        self._when_done(self._actor.receive.remote(self._heartbeat_seconds()), self._handle_update)
 
-    def _give(self, kind: int, number: int, files: _Stored | None, parts: list[Any]) -> None:
+    def _send_to_actor(self, kind: int, number: int, files: _StoredObject | None, parts: list[Any]) -> None:
         new_files, self._files = None if files is self._files else files, files
-        self._in_use = parts or self._in_use  # Until the reply, so that links which send later find them stored.
-        arguments = [each.ref(self._session) if isinstance(each, _Stored) else each for each in (new_files, *parts)]
-        ref = self._actor.give.remote(int(kind), number, *arguments)
-        if any(isinstance(each, _Stored) for each in (new_files, *parts)):
-            self._when_done(ref, _taken)  # Only fetching and unpacking can fail in a living actor.
+        self._parts_in_flight = (
+            parts or self._parts_in_flight
+        )  # Until the reply, so that links which send later find them stored.
+        arguments = [
+            each.ref(self._session) if isinstance(each, _StoredObject) else each for each in (new_files, *parts)
+        ]
+        ref = self._actor.send.remote(int(kind), number, *arguments)
+        if any(isinstance(each, _StoredObject) for each in (new_files, *parts)):
+            self._when_done(ref, _future_result)  # Only fetching and unpacking can fail in a living actor.
 
-    def _hear(self, future: Future[ray_actor.News]) -> None:
-        news = _taken(future)
-        self._usage, self._heard_at = news.usage, monotonic()
-        self._show(news.printed)
-        for packet in news.packets:
+    def _handle_update(self, future: Future[ray_actor.ActorUpdate]) -> None:
+        update = _future_result(future)
+        self._usage, self._updated_at = update.usage, monotonic()
+        self._pass_on_output(update.printed)
+        for packet in update.packets:
             self._is_ready = True
             self._counters = Counters(*packet.counters) if packet.counters else self._counters
             if packet.kind != PacketKind.HEARTBEAT and packet.kind != PacketKind.READY:
-                self._in_use = []
+                self._parts_in_flight = []
             self._listener.received(packet)
-        if news.has_stopped:
-            raise Ended("was stopped" if self._is_stopping else "ended")
-        self._listen()
+        if update.has_stopped:
+            raise WorkerEnded("was stopped" if self._is_stopping else "ended")
+        self._request_update()
 
-    def _show(self, entries: ray_log.Entries) -> None:
+    def _pass_on_output(self, entries: ray_log.OutputLines) -> None:
         self._read_to = entries.end
         for line in entries.lines:
             if isinstance(line, str):
                 self._crash = errors.crash_in(line) or self._crash
-                self._listener.printed(self._crew.cargo.with_our_paths(line, f"{self._folder}/{ray_actor.MODULES}/"))
+                self._listener.printed(
+                    self._factory.code.with_notebook_paths(line, f"{self._folder}/{ray_actor.MODULES}/")
+                )
             else:
                 self._listener.received(line)
 
     def _end_actor(self) -> None:
         with contextlib.suppress(Exception):
-            with self._calling(_ANY):
+            with self._calling(_IGNORE_KILLS):
                 ray.kill(self._actor)
             for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
-                self._result(lambda: self._actor.cancel.remote(0), 2.0, _ANY)
+                self._result(lambda: self._actor.cancel.remote(0), 2.0, _IGNORE_KILLS)
 
-    def _fetch_last_words(self) -> None:
+    def _fetch_final_output(self) -> None:
         def ask() -> Any:
             there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
-            task = _remote(ray_log.last_words, self._session)
+            task = _remote(ray_log.final_output, self._session)
             return task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
                 self._folder, self._read_to
             )
 
         if self._folder and not self._is_stopping:
             with contextlib.suppress(Exception):
-                self._show(self._result(ask, _LAST_WORDS_SECONDS, self._kills))
+                self._pass_on_output(self._result(ask, _FINAL_OUTPUT_SECONDS, self._kills))
 
 
-def _taken(future: Future[Any]) -> Any:
+def _future_result(future: Future[Any]) -> Any:
     # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
     vars(future).pop("object_ref", None)
     return future.result()
