@@ -193,7 +193,7 @@ class Monitor:
             steps_per_second=rate,
             memory_bytes=0 if gone else worker.usage.memory_bytes,
             restarts=slot.restarts,
-            envs=slot.envs,
+            envs=slot.items,
             cpu_percent=cpu,
             host=worker.link.host if worker.link else None,
             time_spent=TimeSpent(env, policy, transfer, slot.waited),

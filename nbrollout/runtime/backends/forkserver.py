@@ -115,7 +115,7 @@ def _read_number(status: int) -> int | None:
 
 def _launch(
     config: WorkerConfig, handles: list[int], sentinel: int, output: int, wanted: Callable[[], bool]
-) -> spawn.Child | None:
+) -> spawn.ChildProcess | None:
     status, their_status = os.pipe()
     with contextlib.ExitStack() as unless_forked:
         unless_forked.callback(os.close, status)
