@@ -16,6 +16,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from nbrollout.errors import warn
+from nbrollout.platform import ipython
 from nbrollout.runtime import backends
 from nbrollout.runtime.resources import show_bytes
 from nbrollout.runtime.supervisor import Supervisor
@@ -30,36 +31,31 @@ class _TrackedOwner:
     supervisor: "weakref.ref[Supervisor]"
     is_new: bool = True
 
-    def running(self) -> Supervisor | None:
+    def open_supervisor(self) -> Supervisor | None:
         supervisor = self.supervisor()
-        return supervisor if supervisor and supervisor.has_workers_running and self.owner() is not None else None
+        return supervisor if supervisor and not supervisor.closed and self.owner() is not None else None
 
-    def is_finished(self) -> bool:
-        supervisor = self.supervisor()
-        return supervisor is None or supervisor.closed or self.owner() is None
+    def running(self) -> Supervisor | None:
+        supervisor = self.open_supervisor()
+        return supervisor if supervisor and supervisor.has_workers_running else None
 
 
 _tracked: list[_TrackedOwner] = []
 
 
 def follow(owner: object, supervisor: Supervisor) -> None:
-    if (shell := _shell()) is not None:
+    if (shell := ipython.shell()) is not None:
         _tracked.append(_TrackedOwner(weakref.ref(owner), weakref.ref(supervisor)))
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
             shell.events.register("post_run_cell", _after_cell)
 
 
-def _shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
-
-
 def _after_cell(cell_result: Any = None) -> None:
-    for each in [each for each in _tracked if each.is_finished()]:
+    for each in [each for each in _tracked if not each.open_supervisor()]:
         _tracked.remove(each)
     if not _tracked:
         return
-    shell, has_new = _shell(), any(each.is_new for each in _tracked)
+    shell, has_new = ipython.shell(), any(each.is_new for each in _tracked)
     _suspend_unreferenced(shell, cell_result)
     if has_new and _has_unnamed_owner(shell):
         gc.collect()  # An earlier traceback, or a cycle of the user's, can hold a pool until the rare full collection.
@@ -91,9 +87,7 @@ def _suspend_unreferenced(shell: Any, cell_result: Any) -> None:
 
 
 def _warn_of_many_pools() -> None:
-    open_pools = [
-        running for each in _tracked if (running := each.running()) and running.backend not in backends.IN_PROCESS
-    ]
+    open_pools = [one for each in _tracked if (one := each.running()) and one.backend not in backends.IN_PROCESS]
     if len(open_pools) >= _MANY_POOLS:
         workers = [worker for running in open_pools for worker in running.monitor.workers()]
         warn(

@@ -35,6 +35,9 @@ class Finding:
     advice: str = ""
 
 
+_ok, _note, _problem = (partial(Finding, each) for each in (Severity.OK, Severity.NOTE, Severity.PROBLEM))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="leave out the checks that load TensorFlow")
     parser.add_argument("--ray", action="store_true", help="also try Ray, which starts or joins a cluster")
@@ -63,30 +66,26 @@ def _guarded(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     try:
         yield from check()
     except Exception as error:
-        yield Finding(
-            Severity.PROBLEM, f"This could not be checked: {error!r}", "Mend the problems above, and try again."
-        )
+        yield _problem(f"This could not be checked: {error!r}", "Mend the problems above, and try again.")
 
 
 def versions() -> Iterator[Finding]:
-    yield Finding(
-        Severity.OK, f"nbrollout {nbr.__version__}, Python {platform.python_version()}, {platform.platform()}"
-    )
+    yield _ok(f"nbrollout {nbr.__version__}, Python {platform.python_version()}, {platform.platform()}")
     for requirement in importlib.metadata.requires("nbrollout") or ():
         if needed := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement):
             name, least = needed.groups()
             found = _version(name) or (_version("tensorflow-cpu") if name == "tensorflow" else None)
             if found and _numbers(found) >= _numbers(least):
-                yield Finding(Severity.OK, f"{name} {found}")
+                yield _ok(f"{name} {found}")
             else:
                 text = f"{name} {found} is older than {least}" if found else f"{name} is not installed"
-                yield Finding(Severity.PROBLEM, text, f'Run: pip install "{requirement}"')
+                yield _problem(text, f'Run: pip install "{requirement}"')
     yield from keras_backend()
     if (spec := importlib.util.find_spec("tensorflow")) and spec.origin and spec.cached:
         folder = os.path.dirname(spec.origin)
         if not os.path.exists(spec.cached) and (sys.dont_write_bytecode or not os.access(folder, os.W_OK)):
             text = "TensorFlow has no bytecode and none can be written, so each import of it is several times slower"
-            yield Finding(Severity.NOTE, text, f'Run: python -m compileall -q "{os.path.dirname(folder)}"')
+            yield _note(text, f'Run: python -m compileall -q "{os.path.dirname(folder)}"')
 
 
 def keras_backend() -> Iterator[Finding]:
@@ -105,7 +104,7 @@ def keras_backend() -> Iterator[Finding]:
         text, advice = f"Keras's backend is {backend!r} in {path}", 'Put "backend": "tensorflow" in that file, or set'
     if backend != "tensorflow":
         advice += " KERAS_BACKEND=tensorflow before the notebook imports Keras."
-        yield Finding(Severity.PROBLEM, f"{text}, and heads run TensorFlow networks", advice)
+        yield _problem(f"{text}, and heads run TensorFlow networks", advice)
 
 
 def machine() -> Iterator[Finding]:
@@ -114,47 +113,45 @@ def machine() -> Iterator[Finding]:
     cpus, memory, show = resources.cpus(), resources.memory(), resources.show_bytes
     text = f"{cpus} of the machine's {os.cpu_count()} CPUs can be used"
     advice = 'Workers will take turns. For more speed, ask for more CPUs, or use backend="ray" on a cluster.'
-    yield Finding(Severity.OK, text) if cpus > 1 else Finding(Severity.NOTE, text, advice)
+    yield _ok(text) if cpus > 1 else _note(text, advice)
     try:
         if cap := resources.worker_cap():
-            yield Finding(Severity.OK, f"NBROLLOUT_MAX_WORKERS allows {cap} per pool")
+            yield _ok(f"NBROLLOUT_MAX_WORKERS allows {cap} per pool")
     except ValueError as error:
-        yield Finding(Severity.PROBLEM, str(error))
+        yield _problem(str(error))
     text = f"{show(memory.free)} of {show(memory.limit)} ({memory.source}) is free"
     if memory.free < 600 << 20:
         advice = "That is hardly enough to load TensorFlow. Shut down other kernels, or use nbr.NumpyMLP."
-        yield Finding(Severity.PROBLEM, text, advice)
+        yield _problem(text, advice)
     elif memory.free < 2 << 30:
         advice = "Prefer heads such as nbr.Categorical(net), whose workers need no TensorFlow, and close unused pools."
-        yield Finding(Severity.NOTE, text, advice)
+        yield _note(text, advice)
     else:
-        yield Finding(Severity.OK, text)
+        yield _ok(text)
     if os.path.isdir("/dev/shm"):
-        yield Finding(Severity.OK, f"/dev/shm holds {show(shutil.disk_usage('/dev/shm').total)}; only Ray needs it")
+        yield _ok(f"/dev/shm holds {show(shutil.disk_usage('/dev/shm').total)}; only Ray needs it")
 
 
 def notebooks() -> Iterator[Finding]:
     install = 'Run: pip install "nbrollout[lab]"'
     if kernel := _version("ipykernel"):
-        yield Finding(Severity.OK, f"ipykernel {kernel}")
+        yield _ok(f"ipykernel {kernel}")
     else:
-        yield Finding(Severity.NOTE, "ipykernel is not installed, so no notebook can use this Python", install)
+        yield _note("ipykernel is not installed, so no notebook can use this Python", install)
     if not (widgets := _version("ipywidgets")):
-        yield Finding(Severity.NOTE, "Without ipywidgets the dashboard is not live", "Run: pip install ipywidgets")
+        yield _note("Without ipywidgets the dashboard is not live", "Run: pip install ipywidgets")
     elif not (lab := _version("jupyterlab")):
         advice = (
             "If Jupyter runs from another Python, install jupyterlab_widgets there. Colab and VS Code need nothing."
         )
-        yield Finding(
-            Severity.NOTE, "JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}"
-        )
+        yield _note("JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}")
     else:
         extension, major = _version("jupyterlab_widgets"), 3 if _numbers(widgets) >= (8,) else 1
         if extension and _numbers(extension) >= (major,):
-            yield Finding(Severity.OK, f"JupyterLab {lab} can show the dashboard (jupyterlab_widgets {extension})")
+            yield _ok(f"JupyterLab {lab} can show the dashboard (jupyterlab_widgets {extension})")
         else:
             advice = f'Run: pip install "jupyterlab_widgets>={major}", then reload the page.'
-            yield Finding(Severity.PROBLEM, f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
+            yield _problem(f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
 
 
 def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
@@ -173,7 +170,7 @@ def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
         yield _attempt(backend, advice, lambda: nbr.NumpyMLP([4, 8, 2], seed=0), expected, backend=backend)
     if not with_ray:
         advice = "Run: nbrollout doctor --ray" if _version("ray") else 'For clusters, run: pip install "nbrollout[ray]"'
-        yield Finding(Severity.NOTE, "ray was not tried", advice)
+        yield _note("ray was not tried", advice)
     if with_tensorflow:
         advice = 'Run: pip install --upgrade tensorflow keras ai-edge-litert\nUntil then, try engine="tensorflow".'
         yield _attempt("Keras on LiteRT", advice, partial(small_network, 4, 2, 8), [], engine="litert")
@@ -188,13 +185,11 @@ def _attempt(name: str, advice: str, network: Callable[[], Any], expected: list[
         ):
             batch = pool.collect(100)
     except Exception as error:
-        return Finding(Severity.PROBLEM, f"{name}: {type(error).__name__}: {error}", advice)
+        return _problem(f"{name}: {type(error).__name__}: {error}", advice)
     expected.append(batch.observations)
     if (batch.observations != expected[0]).any():
-        return Finding(Severity.PROBLEM, f"{name}: the same seed gave other data than it did inline", advice)
-    return Finding(
-        Severity.OK, f"{name}: started and took {batch.rewards.size} steps in {time.perf_counter() - began:.1f} s"
-    )
+        return _problem(f"{name}: the same seed gave other data than it did inline", advice)
+    return _ok(f"{name}: started and took {batch.rewards.size} steps in {time.perf_counter() - began:.1f} s")
 
 
 def _version(name: str) -> str | None:

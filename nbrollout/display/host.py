@@ -6,12 +6,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-
-def kernel_shell() -> Any:
-    """The IPython shell of the Jupyter kernel that this process is, if it is one."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    return shell if getattr(shell, "kernel", None) is not None else None
+from nbrollout.platform.ipython import kernel_shell as kernel_shell
 
 
 def progress_wanted() -> bool:

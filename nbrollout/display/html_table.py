@@ -8,6 +8,10 @@ from nbrollout.display.markup import literal
 _CELL = "text-align:left;padding:3px 18px 3px 0;border:none;border-top:1px solid rgba(128,128,128,0.25)"
 
 
+def heading_html(title: str) -> str:
+    return f'<div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
+
+
 def table_html(title: str, rows: Sequence[tuple[str, str]]) -> str:
     """A titled table of names and values, all shown as text."""
     body = "".join(
@@ -16,7 +20,7 @@ def table_html(title: str, rows: Sequence[tuple[str, str]]) -> str:
         for name, value in rows
     )
     return (
-        f'<div><div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
+        f"<div>{heading_html(title)}"
         f'<table style="border-collapse:collapse;table-layout:auto;margin:0 0 6px 0;font-size:13px">'
         f"{body}</table></div>"
     )

@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 
 from nbrollout.display.charts import PALETTE, Series, image_html, line_chart
-from nbrollout.display.host import SuppressDrawErrors, kernel_shell, progress_wanted
+from nbrollout.display.host import SuppressDrawErrors, progress_wanted
+from nbrollout.display.html_table import heading_html
 from nbrollout.display.markup import literal, printable
-from nbrollout.display.progress import bar_class
+from nbrollout.display.progress import open_bar
 from nbrollout.display.text import duration
+from nbrollout.platform.ipython import kernel_shell
+from nbrollout.platform.rate_limit import RateLimiter
 
 _WIDTH = 640
-_PAUSE = 0.5
 
 
 def curve_html(
     title: str, x: Sequence[float], series: Mapping[str, Sequence[float]], *, x_label: str, y_label: str
 ) -> str:
     """A titled chart with a line for each series. Points that are NaN, infinite or None are left out."""
-    return f"<div>{_heading(title)}{_picture(title, x, series, x_label, y_label)}</div>"
+    return f"<div>{heading_html(title)}{_picture(title, x, series, x_label, y_label)}</div>"
 
 
 class LiveCurve:
@@ -33,7 +35,7 @@ class LiveCurve:
         self._suppress_errors = SuppressDrawErrors()
         self._open = progress_wanted()
         self._began = time.monotonic()
-        self._due = 0.0
+        self._limiter = RateLimiter(per_second=2)
         self._display_id: str | None = None
         self._bar: Any = None
         self._data: tuple[np.ndarray, dict[str, np.ndarray]] | None = None
@@ -55,8 +57,7 @@ class LiveCurve:
             # Copies, because an interrupt may leave the caller's lists half extended before `close` draws them.
             self._data = np.array(x, float), {name: np.array(y, float) for name, y in series.items()}
             self._status = done, total, note
-            if time.monotonic() >= self._due:
-                self._due = time.monotonic() + _PAUSE
+            if self._limiter.allows():
                 self._draw()
 
     def close(self) -> None:
@@ -80,37 +81,25 @@ class LiveCurve:
         if self._data is None:
             return
         done, total, note = self._status
-        if self._shell is None:
-            self._draw_bar(done, total, note)
-            return
         seconds = time.monotonic() - self._began
+        if self._shell is None:
+            if self._bar is None:
+                self._bar = open_bar(printable(self._title), total, "", seconds)
+            self._bar.total, self._bar.n = total, done
+            self._bar.set_postfix_str(printable(note))
+            return
         phrases = [f"{done:,} of {total:,}" if total else f"{done:,}", duration(seconds)]
         if self._open and total and 0 < done < total and seconds >= 2:
             phrases.append(f"about {duration(seconds * (total - done) / done)} to go")
         status = " · ".join([*phrases, note] if note else phrases)
         html = (
-            f'<div style="max-width:{_WIDTH}px">{_heading(self._title)}{_progress_html(done / total) if total else ""}'
+            f'<div style="max-width:{_WIDTH}px">{heading_html(self._title)}{_progress_html(done / total) if total else ""}'
             f'<div style="font-size:12px;opacity:0.75;padding:4px 0 8px 0">{literal(status)}</div>'
             f"{_picture(self._title, *self._data, self._x_label, self._y_label)}</div>"
         )
         update, self._display_id = self._display_id is not None, self._display_id or uuid.uuid4().hex
         bundle = {"text/plain": printable(f"{self._title}: {status}"), "text/html": html}
         self._shell.display_pub.publish(bundle, {}, transient={"display_id": self._display_id}, update=update)
-
-    def _draw_bar(self, done: int, total: int | None, note: str) -> None:
-        if self._bar is None:
-            large = (total or 0) >= 10_000
-            self._bar = bar_class()(
-                desc=printable(self._title), total=total, unit="", unit_scale=large, dynamic_ncols=True
-            )
-            if not self._bar.disable:
-                self._bar.start_t -= time.monotonic() - self._began
-        self._bar.total, self._bar.n = total, done
-        self._bar.set_postfix_str(printable(note))
-
-
-def _heading(title: str) -> str:
-    return f'<div style="font-weight:600;padding:4px 0">{literal(title)}</div>'
 
 
 def _progress_html(share: float) -> str:

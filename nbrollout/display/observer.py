@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbrollout.display.host import SuppressDrawErrors, kernel_shell, progress_wanted
+from nbrollout.display.host import SuppressDrawErrors, progress_wanted
 from nbrollout.display.progress import ProgressBar
 from nbrollout.display.text import report_text
+from nbrollout.platform.ipython import kernel_shell
 from nbrollout.runtime.status import StatusReport
 
 if TYPE_CHECKING:

@@ -2,12 +2,12 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nbrollout.runtime.status import CallStatus, StatusReport
+from nbrollout.platform.rate_limit import RateLimiter
+from nbrollout.runtime.status import StatusReport
 
 DELAY_SECONDS = 2.0
 """Seconds that a call may last before it gets a bar."""
@@ -18,13 +18,11 @@ class ProgressBar:
         self._report = report
         self._bar: Any = None
         self._number = -1
-        self._due = 0.0
+        self._limiter = RateLimiter(per_second=4)
 
     def tick(self) -> None:
-        now = time.monotonic()
-        if now < self._due:
+        if not self._limiter.allows():
             return
-        self._due = now + 0.25
         call = self._report().call
         if call is None or call.number != self._number:
             self.close()
@@ -33,7 +31,8 @@ class ProgressBar:
         bar = self._bar
         if bar is None:
             self._number = call.number
-            self._bar = bar = _open(call)
+            options = {"file": sys.stderr, "leave": False, "delay": DELAY_SECONDS}
+            self._bar = bar = open_bar(call.name, call.total, f" {call.unit}", call.seconds, **options)
         bar.total, bar.n = call.total, call.done
         bar.refresh()
 
@@ -43,20 +42,12 @@ class ProgressBar:
             bar.close()
 
 
-def _open(call: CallStatus) -> Any:
-    bar = bar_class()(
-        desc=call.name,
-        total=call.total,
-        unit=f" {call.unit}",
-        unit_scale=(call.total or 0) >= 10_000,
-        file=sys.stderr,
-        leave=False,
-        dynamic_ncols=True,
-        delay=DELAY_SECONDS,
-    )
-    # The bar is late, and its clock and rate should be those of the whole call.
+def open_bar(title: str, total: int | None, unit: str, elapsed: float, **options: Any) -> Any:
+    """Opens a tqdm bar for work that began `elapsed` seconds ago. Its clock and rate are those of the whole work."""
+    is_large = (total or 0) >= 10_000
+    bar = bar_class()(desc=title, total=total, unit=unit, unit_scale=is_large, dynamic_ncols=True, **options)
     if not bar.disable:
-        bar.start_t -= max(call.seconds, DELAY_SECONDS)
+        bar.start_t -= elapsed
     return bar
 
 

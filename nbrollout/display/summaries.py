@@ -1,9 +1,13 @@
 """Words and pictures for `Batch` and `Episodes`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from nbrollout.display.html_table import table_html
+
+table = table_html
 
 
 def shapes(value: Any) -> str:
@@ -24,9 +28,3 @@ def outcome(returns: np.ndarray) -> str:
 
 def spread(values: np.ndarray) -> str:
     return f"{values.mean():.4g} ± {values.std():.3g} (from {values.min():.4g} to {values.max():.4g})"
-
-
-def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
-    from nbrollout.display.html_table import table_html
-
-    return table_html(title, rows)

@@ -6,17 +6,19 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
+from nbrollout.platform import threads
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.output_log import OutputLog
 from nbrollout.runtime.process_usage import ProcessUsage
 from nbrollout.runtime.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.runtime.watchdog import Watchdog
-from nbrollout.runtime.worker_handle import WorkerHandle, WorkerSlot
+from nbrollout.runtime.worker_handle import WorkerHandle
+from nbrollout.runtime.worker_slot import WorkerSlot
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 _MAX_SAMPLES = 300
@@ -46,7 +48,7 @@ class Monitor:
         self.worked_at = monotonic()
         self.closed = False
         self._slots, self._watchdog = slots, watchdog
-        self._title, self._backend, self._unit = title, backend, unit
+        self._title, self.backend, self._unit = title, backend, unit
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
         self._sample_seconds = 0.25
@@ -76,8 +78,7 @@ class Monitor:
         self._wakeups.put(None)
 
     def join(self) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(1.0)
+        threads.join(self._thread, 1.0)
 
     def add_returns(self, returns: Sequence[float] | Any) -> None:
         if len(returns):
@@ -105,7 +106,7 @@ class Monitor:
             call = CallStatus(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
         return StatusReport(
             title=self._title,
-            backend=self._backend,
+            backend=self.backend,
             engine=self.engine,
             unit=self._unit,
             workers=self.workers(),
@@ -150,7 +151,8 @@ class Monitor:
                 self._sample()
             self._is_idle = not active
             # With many workers, looking less often keeps this thread's share of a CPU small.
-            _rest(self._wakeups.get, max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
+            with contextlib.suppress(Empty):
+                self._wakeups.get(timeout=max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
             if not active:
                 checked_at = monotonic()
 
@@ -161,7 +163,7 @@ class Monitor:
     def _record_counts(self, now: float) -> None:
         for index, slot in enumerate(self._slots):
             recent = self._recent.setdefault(index, deque(maxlen=10))
-            recent.append((now, _steps(slot), slot.worker.usage.cpu_seconds))
+            recent.append((now, slot.completed, slot.worker.usage.cpu_seconds))
 
     def _sample(self) -> None:
         now = self._sampled_at = monotonic()
@@ -175,28 +177,20 @@ class Monitor:
 
     def _status(self, slot: WorkerSlot) -> WorkerStatus:
         worker, now = slot.worker, monotonic()
-        if worker.pid and not worker.usage.memory_bytes and self._backend not in backends.IN_PROCESS:
+        if worker.pid and not worker.usage.memory_bytes and self.backend not in backends.IN_PROCESS:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
         rate = cpu = 0.0
         if (recent := self._recent.get(worker.index)) and not gone:
             points = recent.copy()
-            then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
-            rate = max(0, _steps(slot) - steps) / max(now - then, HEARTBEAT_SECONDS)
+            then, completed, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
+            rate = max(0, slot.completed - completed) / max(now - then, HEARTBEAT_SECONDS)
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
-        env, policy, transfer = (a + b for a, b in zip(slot.earlier_counters[3:6], worker.counters[3:6]))
+        memory, host = 0 if gone else worker.usage.memory_bytes, worker.link.host if worker.link else None
+        state, totals = self._state(slot), slot.totals()
+        spent = TimeSpent(totals.env_seconds, totals.policy_seconds, totals.transfer_seconds, slot.waited)
         return WorkerStatus(
-            index=worker.index,
-            pid=worker.pid,
-            state=self._state(slot),
-            steps=_steps(slot),
-            steps_per_second=rate,
-            memory_bytes=0 if gone else worker.usage.memory_bytes,
-            restarts=slot.restarts,
-            envs=slot.items,
-            cpu_percent=cpu,
-            host=worker.link.host if worker.link else None,
-            time_spent=TimeSpent(env, policy, transfer, slot.waited),
+            worker.index, worker.pid, state, slot.completed, rate, memory, slot.restarts, slot.items, cpu, host, spent
         )
 
     def _state(self, slot: WorkerSlot) -> State:
@@ -210,17 +204,6 @@ class Monitor:
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
         return State.IDLE
-
-
-def _rest(wait: Callable[..., None], seconds: float) -> None:
-    try:
-        wait(timeout=seconds)
-    except Empty:
-        return
-
-
-def _steps(slot: WorkerSlot) -> int:
-    return slot.earlier_counters.steps + slot.worker.counters.steps
 
 
 def _merged(first: Sample, second: Sample) -> Sample:

@@ -4,7 +4,8 @@ import contextlib
 import re
 import sys
 from collections import deque
-from time import monotonic
+
+from nbrollout.platform.rate_limit import RateLimiter
 
 _BURST, _LINES_PER_SECOND = 200, 20
 _STARTUP_NOISE = re.compile(
@@ -23,16 +24,12 @@ class OutputLog:
         self.recent: deque[tuple[int, str]] = deque(maxlen=200)
         self.unshown: deque[str] = deque()
         self._skipped = 0
-        self._allowance, self._allowance_at = float(_BURST), monotonic()
+        self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def add(self, worker: int, line: str, *, skipped: int = 0) -> None:
         self.recent.append((worker, line))
         self._skipped += skipped
-        now = monotonic()
-        self._allowance = min(_BURST, self._allowance + (now - self._allowance_at) * _LINES_PER_SECOND)
-        self._allowance_at = now
-        if self._allowance >= 1 and len(self.unshown) < _BURST:
-            self._allowance -= 1
+        if len(self.unshown) < _BURST and self._limiter.allows():
             self.unshown.append(f"[worker {worker}] {line}\n")
         else:
             self._skipped += 1

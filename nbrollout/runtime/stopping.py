@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from nbrollout.errors import warn
+from nbrollout.runtime.backends.base import Link
 from nbrollout.runtime.worker_handle import WorkerHandle
 
 _BUSY_SECONDS = 0.3
@@ -19,40 +20,38 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) 
 
     One that doesn't leave the work that it is in the middle of is killed sooner.
     """
-    left = [worker for worker in workers if worker.link is not None]
+    links = {worker: worker.link for worker in workers if worker.link is not None}
+    left = list(links)
     try:
-        for worker in workers:
-            if worker.how_ended is None and worker.link is not None:
+        for worker, link in links.items():
+            if worker.how_ended is None:
                 worker.stop_reason = reason
                 worker.cancel()
-                # One that is still setting up has nothing to close, and can't be hurried.
-                worker.link.kill() if worker.busy and worker.in_slow_section else worker.link.stop()
+                # A worker that is still starting up has nothing to close, and would not see the request for a while.
+                link.kill() if worker.busy and worker.in_slow_section else link.stop()
         began, cut_short = monotonic(), []
         while left:
             waited = monotonic() - began
             for worker in [worker for worker in left if waited >= _seconds_allowed(worker, grace)]:
-                if worker.link is not None and not worker.link.join(0):
-                    cut_short += [worker] if worker.is_closing and worker.how_ended is None else []
-                    cut_short += [worker] if _is_frozen(worker, waited) else []
-                    worker.link.kill()
+                if not links[worker].join(0):
+                    if worker.how_ended is None and (worker.is_closing or waited >= _IDLE_SECONDS):
+                        cut_short.append(worker)
+                    links[worker].kill()
                 left.remove(worker)
-            if left and _has_ended(left[0]):
+            if left and _has_ended(links[left[0]]):
                 del left[0]
     except BaseException:
         cut_short = [worker for worker in left if worker.is_closing and worker.how_ended is None]
         for worker in left:
-            if worker.link is not None:
-                worker.link.kill()
+            links[worker].kill()
         with contextlib.suppress(Warning):  # Where warnings are errors, this one must not replace the interrupt.
             _warn_of_unclosed(cut_short, "at an interrupt", "")
         raise
-    for worker in workers:
-        if worker.link is not None:
-            worker.link.join(2.0)
+    for link in links.values():
+        link.join(2.0)
     if grace is None or grace > _BUSY_SECONDS:  # Less than that is a request to kill them.
-        _warn_of_unclosed(
-            cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=."
-        )
+        when = f"after {monotonic() - began:.0f} s"
+        _warn_of_unclosed(cut_short, when, " If closing takes that long, raise timeout=.")
 
 
 def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
@@ -60,15 +59,11 @@ def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
     return most if grace is None else min(most, grace)
 
 
-def _is_frozen(worker: WorkerHandle, waited: float) -> bool:
-    return waited >= _IDLE_SECONDS and not worker.is_closing and worker.how_ended is None
-
-
-def _has_ended(worker: WorkerHandle) -> bool:
-    if worker.link is None or worker.link.join(_POLL_SECONDS):
+def _has_ended(link: Link) -> bool:
+    if link.join(_POLL_SECONDS):
         return True
     with contextlib.suppress(OSError):
-        worker.link.poll()  # This notices a death while the worker's children hold its connection open.
+        link.poll()  # This notices a death while the worker's children hold its connection open.
     return False
 
 

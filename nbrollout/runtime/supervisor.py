@@ -9,98 +9,41 @@ An interrupt can land between any two lines here. So a worker has at most one re
 bookkeeping when it is answered, and each new request first calls off and waits out whatever the worker still has.
 """
 
-import dataclasses
 import itertools
 import os
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from queue import Empty, SimpleQueue
+from queue import Empty
 from time import monotonic
 from typing import Any, TypeVar
 
-from nbrollout import serialization, validation
-from nbrollout.errors import WarnOnce, WorkerError, warn
-from nbrollout.platform import interrupts
-from nbrollout.runtime import backends, resources, worker_errors
+from nbrollout import serialization
+from nbrollout.errors import WarnOnce, WorkerError
+from nbrollout.runtime import worker_errors, worker_set
 from nbrollout.runtime.backends import in_process
-from nbrollout.runtime.environ import EnvironTracker
-from nbrollout.runtime.monitor import CallProgress, Monitor
-from nbrollout.runtime.status import Observer
-from nbrollout.runtime.stopping import stop_all
-from nbrollout.runtime.watchdog import Watchdog
-from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle, WorkerSlot
+from nbrollout.runtime.monitor import CallProgress
+from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
+from nbrollout.runtime.worker_slot import WorkerSlot
 from nbrollout.task import Task
 from nbrollout.worker.environ import SetEnviron
-from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind, WorkerConfig
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind
 
 T = TypeVar("T")
 StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
 """From a worker's index and what it knows to the tasks that bring it up to date. Must not refer to the front."""
 
-DEFAULT_TIMEOUT = 300.0
+DEFAULT_TIMEOUT = worker_set.DEFAULT_TIMEOUT
 TRIES = 3
 _MAX_WAIT_COUNTED = 10.0
-_MIN_GRACE = 2.0
 
 
-class Supervisor:
-    def __init__(
-        self,
-        items_per_worker: Sequence[int],
-        sync: StateSync,
-        *,
-        backend: str,
-        title: str,
-        unit: str = "steps",
-        timeout: float | None = DEFAULT_TIMEOUT,
-        memory_limit: float | str | None = None,
-        gpu: bool = False,
-        long_tasks: bool = False,
-    ) -> None:
-        """Starts nothing yet, so that the front can first arrange for `close` to be called."""
-        timeout = validation.seconds("timeout", timeout)
-        if memory_limit is not None and backend in backends.IN_PROCESS:
-            raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
-        most_bytes = None if memory_limit is None else resources.parse_bytes(memory_limit, "memory_limit")
-        self.backend, self.size = backend, len(items_per_worker)
-        self.observer: Observer | None = None
-        self._sync, self._link_factory = sync, backends.link_factory(backend, gpu=gpu)
-        # Threads share the notebook's variables, and a cluster must not get the secrets among them.
-        follows = backend not in (*backends.IN_PROCESS, "ray")
-        self.environ = EnvironTracker(backends.worker_settings(gpu=gpu), follows=follows)
-        environ = dict(self.environ.first.variables)
-        self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.working_directory(), environ)
-        self._watchdog = Watchdog(timeout, most_bytes, can_kill=backend != "inline", is_local=backend != "ray")
-        self._watchdog.long_tasks = long_tasks
-        self._grace = None if timeout is None else max(timeout, _MIN_GRACE)
-        self.bounded_grace = self._grace or DEFAULT_TIMEOUT
-        """How long envs may take to close where the user made no call, and so must never wait without end."""
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
+class Supervisor(worker_set.WorkerSet):
+    def __init__(self, items_per_worker: Sequence[int], sync: StateSync, **options: Any) -> None:
+        """`options` are those of `WorkerSet`."""
+        self._sync = sync
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
-        self._call_lock = threading.RLock()
-        self._ticked_at, self._ticked = 0.0, False
         self._warn_once = WarnOnce()
-        self._owner_pid = os.getpid()
-        self._slots: list[WorkerSlot] = []
-        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=unit)
-        self._slots.extend(
-            WorkerSlot(self._new_worker(index, 0), items) for index, items in enumerate(items_per_worker)
-        )
-
-    @property
-    def closed(self) -> bool:
-        return self.monitor.closed
-
-    @property
-    def has_workers_running(self) -> bool:
-        return not self.closed and any(slot.worker.how_ended is None for slot in self._slots)
-
-    def start(self) -> None:
-        with interrupts.put_off():  # Or a process could start whose link nobody holds.
-            self.monitor.start()
-            for slot in self._slots:
-                slot.worker.start(self._link_factory)
+        super().__init__(items_per_worker, **options)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's. Threads take turns; whatever ends it early calls off its work."""
@@ -207,65 +150,10 @@ class Supervisor:
             for slot in self._slots:
                 slot.worker.cancel()
 
-    def tick(self) -> None:
-        """Shows workers' output and lets the view paint, in the caller's thread."""
-        if (now := monotonic()) - self._ticked_at >= HEARTBEAT_SECONDS:
-            self._ticked_at, self._ticked = now, True
-            self.monitor.output_log.show()
-            if self.observer:
-                self.observer.tick()
-
-    def count_waiting(self, seconds: float) -> None:
-        """Adds time that the workers spent waiting for the caller in the middle of their requests."""
-        for slot in self._slots:
-            slot.waited += seconds
-
-    def wake(self) -> None:
-        """Makes `wait` look at its tickets again. Safe from any thread."""
-        self._wakeups.put(None)
-
-    def switch_backend(self, backend: str) -> None:
-        """Starts workers on another backend from now on, and exchanges those that have had no work yet."""
-        if backend != self.backend:
-            self.backend = self.monitor._backend = backend
-            self._link_factory = backends.link_factory(backend)
-            unused = [slot for slot in self._slots if not (slot.worker.reply_count or slot.worker.request)]
-            stop_all([slot.worker for slot in unused], "", _MIN_GRACE)
-            for slot in unused:
-                slot.worker = self._new_worker(slot.worker.index, slot.restarts)
-                slot.worker.start(self._link_factory)
-                if self.closed:  # By another thread, which may have missed this worker.
-                    slot.worker.kill()
-
-    def suspend(self, reason: str) -> None:
-        """Stops the workers, unless they are in use. The next call starts new ones."""
-        if self._call_lock.acquire(blocking=False):
-            try:
-                if not any(slot.worker.busy for slot in self._slots):
-                    stop_all([slot.worker for slot in self._slots], reason, self.bounded_grace)
-            finally:
-                self._call_lock.release()
-
     def close(self, *, grace: float | None = None) -> None:
-        """Gives the envs `grace` seconds to close, by default `timeout`. Safe from any thread, and from a finaliser."""
-        if self.closed or os.getpid() != self._owner_pid:
-            return
-        try:
-            self.monitor.close()
-            self._wakeups.put(None)
-            stop_all([slot.worker for slot in self._slots], "", self._grace if grace is None else grace)
-        except BaseException:
-            self.monitor.close()
-            for slot in self._slots:
-                slot.worker.kill(stop_reason="")
-            raise
-        self.monitor.join()
-        self.monitor.output_log.show(last=True)
+        super().close(grace=grace)
+        # The owner's function can hold large arrays, which a closed pool should not keep in memory.
         self._sync = lambda index, synced: ()
-        for slot in self._slots:
-            slot.worker.synced, slot.worker.request = {}, None
-        if self.observer:
-            self.observer.call_ended()
 
     def _as_completed(
         self, labels: dict[PendingRequest, T], waiting: Iterator[tuple[T, Task]]
@@ -282,7 +170,7 @@ class Supervisor:
                     continue
                 result = self.result(request)
                 if (progress := self.monitor.progress) is not None:
-                    progress.done += request.reply.counters[2]
+                    progress.done += Counters(*request.reply.counters).done
                 yield label, result
                 if (following := next(waiting, None)) is not None:
                     labels[self.submit(worker.index, following[1])] = following[0]
@@ -303,45 +191,7 @@ class Supervisor:
             self.wait([request])
         while not self._wakeups.empty():
             self._wakeups.get_nowait()
-        if self._watchdog.memory_limit:
-            self.monitor.measure(worker)
-        if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            stop_all([worker], reason, self._grace)
-        if (
-            worker.how_ended is None
-            and worker.link is not None
-            and worker.stop_reason is None
-            and not worker.fatal_error
-        ):
-            return worker
-        with interrupts.put_off():
-            return self._replace(slot)
-
-    def _replace(self, slot: WorkerSlot) -> WorkerHandle:
-        self._check_open()
-        old = slot.worker
-        if old.how_ended is None:
-            old.kill(fatal_error=old.fatal_error, stop_reason=old.stop_reason)
-        earlier = Counters(*(a + b for a, b in zip(slot.earlier_counters, old.counters)))  # type: ignore[arg-type]
-        worker = self._new_worker(old.index, slot.restarts + 1)
-        slot.worker, slot.earlier_counters, slot.restarts = worker, earlier, slot.restarts + 1
-        worker.start(self._link_factory)
-        if self.closed:  # By another thread, which may have missed this worker.
-            worker.kill()
-        if not old.reported and old.stop_reason != "":
-            what = (
-                str(old.fatal_error or "")
-                or f"worker {old.index} {old.stop_reason or old.how_ended}, and was replaced."
-            )
-            self.monitor.last_error = "\n".join([what, *list(old.last_lines)])
-            warn(what)
-        return worker
-
-    def _new_worker(self, index: int, restarts: int) -> WorkerHandle:
-        config = dataclasses.replace(self._config, index=index, restarts=restarts)
-        worker = WorkerHandle(config, self.monitor.output_log, self._wakeups.put, self.tick)
-        worker.synced["environ"] = self.environ.first
-        return worker
+        return self._healthy_worker(slot)
 
     def _encode(self, task: Task) -> Frames:
         """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""
@@ -351,7 +201,3 @@ class Supervisor:
         if len(self._encoded) > 8:
             del self._encoded[next(iter(self._encoded))]
         return entry[1]
-
-    def _check_open(self) -> None:
-        if self.monitor.closed:
-            raise RuntimeError("The workers are closed. Make a new pool to go on.")

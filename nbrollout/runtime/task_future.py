@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -47,13 +48,11 @@ class TaskFuture(concurrent.futures.Future[Any]):
 
     def _wait(self, timeout: float | None) -> float | None:
         """Waits out most of `timeout`, and gives what is left of it."""
-        deadline = None if timeout is None else monotonic() + timeout
-        while (on_wait := self._on_wait) is not None and (
-            deadline is None or deadline - monotonic() > HEARTBEAT_SECONDS
-        ):
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while (on_wait := self._on_wait) is not None and deadline - monotonic() > HEARTBEAT_SECONDS:
             try:
                 super().exception(HEARTBEAT_SECONDS)
                 break
             except TimeoutError:
                 on_wait()
-        return None if deadline is None else max(0.0, deadline - monotonic())
+        return None if timeout is None else max(0.0, deadline - monotonic())

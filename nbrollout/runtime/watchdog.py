@@ -17,17 +17,15 @@ _MIN_GROWTH = 50 << 20
 
 
 class Watchdog:
-    def __init__(self, timeout: float | None, memory_limit: int | None, *, can_kill: bool, is_local: bool) -> None:
-        self.timeout, self.memory_limit = timeout, memory_limit
-        self._can_kill, self._is_local = can_kill, is_local
+    def __init__(self, timeout: float | None, memory_limit: int | None, backend: str, *, long_tasks: bool) -> None:
+        """With `long_tasks`, one call of the user's code may take hours, so no worker is shown as stalled."""
+        self.timeout, self.memory_limit, self._long_tasks = timeout, memory_limit, long_tasks
+        self._can_kill, self._is_local = backend != "inline", backend != "ray"
         self._short_of_memory = False
-        self.long_tasks = False
-        """Whether one call of the user's code may well take hours."""
 
     def is_stalled(self, worker: WorkerHandle) -> bool:
-        if self.long_tasks:
-            return False
-        return not worker.in_slow_section and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
+        is_timed = not self._long_tasks and not worker.in_slow_section
+        return is_timed and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
 
     def inspect(self, workers: Sequence[WorkerHandle], elapsed: float, memory: resources.Memory) -> None:
         """Runs in the monitor's thread, so that faults are caught while the caller trains."""

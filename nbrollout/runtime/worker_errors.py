@@ -1,13 +1,11 @@
 """Words for what went wrong in a worker."""
 
-import linecache
 import re
 from typing import Any
 
 from nbrollout import serialization
 from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
 from nbrollout.runtime.worker_handle import WorkerHandle
-from nbrollout.worker.failure import is_internal_file
 from nbrollout.worker.protocol import Failure
 
 
@@ -52,22 +50,9 @@ def died(worker: WorkerHandle, tries: int) -> WorkerDied:
 
 
 def timed_out(worker: WorkerHandle, seconds: float) -> WorkerTimeout:
-    stack = with_cell_names(_from_dump(worker.dump) or worker.stack)
+    stack = with_cell_names(worker.dump.user_frames() or worker.stack)
     return WorkerTimeout(
         f"worker {worker.index} made no progress for {seconds:g} s and was replaced. "
         + (f"It stood at:\n{stack}\n" if stack else "It did not say where it stood.\n")
         + "If one call really takes that long, raise timeout=, or pass timeout=None."
-    )
-
-
-def _from_dump(dump: list[str]) -> str:
-    """The serving thread's frames out of faulthandler's dump, oldest first and with their source."""
-    threads = "\n".join(list(dump)).split("Thread 0x")
-    serving = next((thread for thread in threads if " in answer" in thread), "")
-    frames = [
-        frame for frame in re.findall(r'File "(.*)", line (\d+) in (.*)', serving) if not is_internal_file(frame[0])
-    ]
-    return "\n".join(
-        f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, int(line)).strip()}'.rstrip()
-        for file, line, name in reversed(frames[:12])
     )

@@ -1,22 +1,18 @@
 """The supervisor's record of one worker, and of the request that it is working on."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from nbrollout.display.markup import for_terminal
 from nbrollout.runtime.backends.base import Link, LinkFactory, Usage
 from nbrollout.runtime.backends.in_process import InlineLink
+from nbrollout.runtime.crash_report import StackDump, is_crash_noise
 from nbrollout.runtime.output_log import OutputLog, is_startup_noise
 from nbrollout.task import Task
-from nbrollout.worker.failure import is_internal_file
 from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
-
-_DUMP_LINE = re.compile(r'Timeout \(|Thread 0x|  File ".*", line \S+ in |  <no Python frame>|  \.\.\.|$')
-_DUMPED_FRAME = re.compile(r'  File "(.*)", line \d+ in ')
 
 
 @dataclass(frozen=True)
@@ -67,8 +63,7 @@ class WorkerHandle:
         self.seconds_without_progress = self.seconds_since_cancel = 0.0
         self.timed_out_after: float | None = None
         self.stack = ""
-        self.dump: list[str] = []
-        """What faulthandler printed because native code held the GIL."""
+        self.dump = StackDump()
         self.last_lines: deque[str] = deque(maxlen=25)
         self.how_ended: str | None = None
         self.fatal_error: Exception | None = None
@@ -78,7 +73,6 @@ class WorkerHandle:
         self.reported = self.is_closing = False
         self.tick = tick
         self._config, self._output_log, self._wake = config, output_log, wake
-        self._dumping = False
 
     def start(self, link_factory: LinkFactory) -> None:
         self.link = link_factory(self._config, self)
@@ -118,12 +112,8 @@ class WorkerHandle:
         elif (request := self.request) is not None and request.number == packet.number:
             counters = Counters(*packet.counters)
             if counters.heartbeat > self.counters.heartbeat or kind != PacketKind.HEARTBEAT:
-                self.counters, self.in_slow_section, self.seconds_without_progress = (
-                    counters,
-                    counters.in_slow_section,
-                    0.0,
-                )
-                self.stack, self.dump = "", []
+                self.counters, self.in_slow_section = counters, counters.in_slow_section
+                self.seconds_without_progress, self.stack, self.dump.lines = 0.0, "", []
             if kind == PacketKind.HEARTBEAT:
                 self.stack = for_terminal(packet.text) or self.stack
             else:
@@ -142,12 +132,7 @@ class WorkerHandle:
 
     def printed(self, line: str) -> None:
         line = for_terminal(line)
-        if line.startswith("Timeout (") and line.endswith(")!"):
-            self._dumping, self.dump = True, []
-        self._dumping = self._dumping and _DUMP_LINE.match(line) is not None
-        if self._dumping:
-            self.dump.append(line)
-        elif not is_startup_noise(line) and not _buries_the_crash(line):
+        if not (self.dump.take(line) or is_startup_noise(line) or is_crash_noise(line)):
             self.last_lines.append(line)
             self._output_log.add(self.index, line)
 
@@ -162,21 +147,3 @@ class WorkerHandle:
             self.link.kill()
         else:
             self.ended("was never started")
-
-
-def _buries_the_crash(line: str) -> bool:
-    """Whether this is one of the lines of faulthandler's report that would crowd out the user's own."""
-    frame = _DUMPED_FRAME.match(line)
-    return is_internal_file(frame[1]) if frame else line.startswith("Extension modules: ")
-
-
-@dataclass
-class WorkerSlot:
-    """A position in the pool. Its totals carry on when its worker is replaced."""
-
-    worker: WorkerHandle
-    items: int = 0
-    restarts: int = 0
-    earlier_counters: Counters = field(default_factory=Counters)
-    waited: float = 0.0
-    """Seconds between one request and the next, not counting pauses long enough to be the user's own."""

@@ -62,7 +62,7 @@ class Initialize:
     def run(self, context: WorkerContext) -> None:
         try:
             with context.stats.slow_section():
-                namespace, initializer, arguments = _load(self.payload)
+                namespace, initializer, arguments = _load(self.payload, context)
                 before = {name: (value, _digest(value)) for name, value in namespace.items()}
                 initializer(*arguments["initargs"])
                 overrides = {
@@ -83,8 +83,7 @@ class Invoke:
     """The anchor, a function and its arguments, packed together so that what they share stays shared."""
 
     def run(self, context: WorkerContext) -> Any:
-        with context.stats.slow_section():
-            namespace, function, arguments = _load(self.payload)
+        namespace, function, arguments = _load(self.payload, context)
         with _state(context).applied_to(namespace):
             return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
@@ -97,8 +96,7 @@ class Adopt:
     def run(self, context: WorkerContext) -> None:
         state = _state(context)
         state.mapped = None
-        with context.stats.slow_section():
-            state.mapped = _load(self.payload)
+        state.mapped = _load(self.payload, context)
 
 
 @dataclass(frozen=True)
@@ -110,8 +108,7 @@ class Chunk:
         state = _state(context)
         assert state.mapped is not None
         function_globals, function = state.mapped
-        with context.stats.slow_section():
-            namespace, arguments = _load(self.payload)
+        namespace, arguments = _load(self.payload, context)
         results = []
         for item in arguments["items"]:
             with state.applied_to(function_globals, namespace):
@@ -124,8 +121,9 @@ def _state(context: WorkerContext) -> ExecutorState:
     return state
 
 
-def _load(payload: serialization.Payload) -> Any:
-    anchor, *rest = payload.open()
+def _load(payload: serialization.Payload, context: WorkerContext) -> Any:
+    with context.stats.slow_section():
+        anchor, *rest = payload.open()
     namespace = anchor.__globals__ if anchor else {}
     is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
     return {} if is_shared_already else namespace, *rest

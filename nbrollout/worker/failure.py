@@ -47,18 +47,19 @@ def _texts(error: BaseException) -> tuple[str, str]:
     """The traceback, and its last line."""
     try:
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not is_internal_file(frame.filename)]
+        report.stack[:] = _user_frames(report.stack)
         text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
         return text, "".join(report.format_exception_only()).strip()
     except Exception:  # Python can't format an exception whose class has no `__module__`.
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_internal_file(frame.filename)]
+        frames = _user_frames(traceback.extract_tb(error.__traceback__))
         summary = f"{short_name(type(error))}: {', '.join(map(reprlib.repr, error.args))}"
         return "".join(traceback.format_list(frames)) + summary, summary
 
 
 def stack_of(thread: int) -> str:
     frame = sys._current_frames().get(thread)
-    frames = traceback.extract_stack(frame) if frame else []
-    return "".join(
-        traceback.format_list([each for each in frames if not is_internal_file(each.filename)][-12:])
-    ).rstrip()
+    return "".join(traceback.format_list(_user_frames(traceback.extract_stack(frame))[-12:])).rstrip() if frame else ""
+
+
+def _user_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not is_internal_file(frame.filename)]

@@ -6,9 +6,9 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
+from nbrollout.platform.rate_limit import RateLimiter
 from nbrollout.worker.protocol import Packet, PacketKind
 
 _BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
@@ -22,7 +22,7 @@ class PacketSender:
         self._lock = threading.Lock()
         self._lines: deque[str] = deque(maxlen=10)
         self._printed = 0
-        self._allowance, self._allowance_at = float(_BURST), monotonic()
+        self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def capture(self) -> None:
         """Takes over `sys.stdout` and `sys.stderr`."""
@@ -47,11 +47,7 @@ class PacketSender:
     def print(self, line: str) -> None:
         self._lines.append(line[:_LONGEST_LINE])
         self._printed += 1
-        now = monotonic()
-        self._allowance = min(_BURST, self._allowance + (now - self._allowance_at) * _LINES_PER_SECOND)
-        self._allowance_at = now
-        if self._allowance >= 1:
-            self._allowance -= 1
+        if self._limiter.allows():
             self.flush()  # At once, because the next line of code may crash the process.
 
     def _flush(self) -> None:

@@ -27,12 +27,7 @@ def run(work: Any, control: Any) -> NoReturn:
     try:
         config = pickle.loads(protocol.read(work).parts[0][0])
         _apply_config(config)
-        serve(
-            config,
-            partial(protocol.read, work),
-            partial(protocol.write, work),
-            lambda seconds: int(control.recv_bytes()) if control.poll(seconds) else None,
-        )
+        serve(config, partial(protocol.read, work), partial(protocol.write, work), partial(_next_cancel, control))
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -56,6 +51,10 @@ def serve(
     sender.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
     sender.flush()
+
+
+def _next_cancel(control: Any, seconds: float) -> int | None:
+    return int(control.recv_bytes()) if control.poll(seconds) else None
 
 
 def _apply_config(config: WorkerConfig) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import glob
 import importlib
 import importlib.metadata
 import os
@@ -13,6 +12,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import psutil
 import ray
 
 import nbrollout
+from nbrollout.platform import threads
 from nbrollout.worker import process
 from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.ray_log import OutputFile, OutputLines
@@ -92,17 +93,14 @@ class _ActorState:
         self._lock, self._delivered = threading.Lock(), threading.Event()
         self._has_stopped, self._reported_slow_section = False, True
         faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
-        threading.Thread(target=self._serve, args=(config,), name="nbrollout_worker", daemon=True).start()
+        threads.start_daemon("worker", self._serve, config)
 
     def receive(self, pause: float) -> ActorUpdate:
         with self._lock:
             if not self._reported_slow_section:
                 self._delivered.set()  # The driver asks again only once it has had the last answer.
-        if (
-            not self._has_urgent.wait(pause)
-            and not self._has_activity.is_set()
-            and self._has_activity.wait(_IDLE_SECONDS)
-        ):
+        is_idle = not self._has_urgent.wait(pause) and not self._has_activity.is_set()
+        if is_idle and self._has_activity.wait(_IDLE_SECONDS):
             self._has_urgent.wait(pause)  # Work has only just begun, and its reply may save a round trip.
         self._has_urgent.clear()
         self._has_activity.clear()
@@ -139,11 +137,8 @@ class _ActorState:
         with self._lock:
             self._outbox.append(packet)
             # The code that runs next may seize the GIL, and the driver must know by then that `timeout` applies again.
-            if (
-                ends_slow_section := is_heartbeat
-                and self._reported_slow_section
-                and not Counters(*packet.counters).in_slow_section
-            ):
+            was_slow = is_heartbeat and self._reported_slow_section
+            if ends_slow_section := was_slow and not Counters(*packet.counters).in_slow_section:
                 self._delivered.clear()
         if ends_slow_section or not is_heartbeat:
             self._has_urgent.set()
@@ -159,12 +154,11 @@ class _ActorState:
 
     def unpack(self, files: Mapping[str, bytes]) -> None:
         for name, contents in files.items():
-            path = os.path.join(self._modules, *name.split("/"))
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.write(contents)
+            path = Path(self._modules, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
         # Bytecode would outlive an edit of the same length made within the same second.
-        for cache in glob.glob(os.path.join(glob.escape(self._modules), "**", "__pycache__"), recursive=True):
+        for cache in list(Path(self._modules).rglob("__pycache__")):
             shutil.rmtree(cache, ignore_errors=True)
         importlib.invalidate_caches()
 

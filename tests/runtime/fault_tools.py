@@ -50,8 +50,8 @@ def processes(pids):
 
 
 def patience(seconds):
-    """A promised delay, stretched by as much as other work is slowing this machine."""
-    return seconds * max(1.0, 2 * psutil.getloadavg()[0] / psutil.cpu_count())
+    """Stretches a promised delay by the machine's load, but at most fourfold, so that a slow path still fails."""
+    return seconds * min(max(1.0, 2 * psutil.getloadavg()[0] / psutil.cpu_count()), 4.0)
 
 
 def warnings_in(cell):

@@ -24,6 +24,7 @@ from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.widget import Dashboard
 from nbrollout.display.host import SuppressDrawErrors
 from nbrollout.display.text import report_text
+from nbrollout.platform import threads
 from nbrollout.runtime.status import State, StatusReport
 
 SHARE_OF_A_CORE = 0.015
@@ -33,15 +34,11 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 class Renderer:
     def __init__(
-        self,
-        report: Callable[[], StatusReport],
-        shell: Any,
-        display: Callable[[], None],
-        suppress_errors: SuppressDrawErrors,
+        self, report: Callable[[], StatusReport], shell: Any, show: Callable[[], None], quietly: SuppressDrawErrors
     ) -> None:
-        self.widget = Dashboard(display)
+        self.widget = Dashboard(show)
         self.in_notebook = shell is not None
-        self._report, self._shell, self._suppress_errors = report, shell, suppress_errors
+        self._report, self._shell, self._suppress_errors = report, shell, quietly
         # Re-entrant, because the garbage collector may close the pool in the middle of a paint.
         self._lock = threading.RLock()
         self._drawing = False
@@ -57,7 +54,7 @@ class Renderer:
         self._hooks = {"pre_run_cell": self._cell_began, "post_run_cell": self._cell_ended} if shell else {}
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
-        with suppress_errors:
+        with self._suppress_errors:
             self._refresh()
         # The first paint pays for warming up, which says nothing of the next.
         self._cost, self._due = 0.0, time.monotonic() + SHORTEST_PAUSE
@@ -89,8 +86,8 @@ class Renderer:
         finally:
             # If this came in the middle of a paint, the last one falls to the thread.
             self._stop.put(None)
-            if self._closed and self._thread.is_alive() and self._thread is not threading.current_thread():
-                self._thread.join(1.0)
+            if self._closed:
+                threads.join(self._thread, 1.0)
 
     def _cell_began(self, *_: Any) -> None:
         with self._lock:
@@ -126,9 +123,7 @@ class Renderer:
             if self._closed or self._drawing or number < self._newest:
                 return
             self._newest = number
-            is_unchanged = (
-                self._page is not None and not report.active and _change_key(report) == _change_key(self._page.report)
-            )
+            is_unchanged = self._page and not report.active and _change_key(report) == _change_key(self._page.report)
             if is_unchanged and (self._in_cell or not self._live):
                 return
             # ipykernel 7 finds the cell that a message belongs to in the context, which other threads lack.

@@ -7,6 +7,7 @@ import traceback
 from nbrollout import validation
 from nbrollout.runtime import resources
 from nbrollout.runtime.backends.base import LinkFactory
+from nbrollout.runtime.resources import show_bytes
 
 BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
 IN_PROCESS = ("thread", "inline")
@@ -97,8 +98,8 @@ def count_workers(
     fit = memory.free // each
     if fit < (wanted if asked else 1):
         raise ValueError(
-            f"{wanted} workers need at least {resources.show_bytes(wanted * each)}, and {resources.show_bytes(memory.free)} "
-            f"of {resources.show_bytes(memory.limit)} ({memory.source}) is free: the limit is {fit} workers. "
+            f"{wanted} workers need at least {show_bytes(wanted * each)}, and {show_bytes(memory.free)} "
+            f"of {show_bytes(memory.limit)} ({memory.source}) is free: the limit is {fit} workers. "
             'Ask for fewer, close other pools, or use backend="inline".'
         )
     return min(wanted, fit)
@@ -142,4 +143,4 @@ def warm_up() -> None:
     if sys.platform == "linux":
         from nbrollout.runtime.backends import forkserver
 
-        forkserver.warm_up({**os.environ, **worker_settings(gpu=False)}, search_path())
+        forkserver.server_for({**os.environ, **worker_settings(gpu=False)}, search_path())

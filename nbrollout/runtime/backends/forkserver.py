@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
-from nbrollout.platform import system
+from nbrollout.platform import system, threads
 from nbrollout.runtime.backends import spawn
 from nbrollout.runtime.backends.base import Link, Listener
 from nbrollout.worker.protocol import WorkerConfig
@@ -36,7 +36,7 @@ class _ForkServer:
         command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *_MODULES]
         with server_socket, open(child_end):
             self.process = system.launch(command, environ, [server_socket.fileno()], child_end, subprocess.DEVNULL)
-        threading.Thread(target=self._reap, name="nbrollout_forkserver", daemon=True).start()
+        threads.start_daemon("forkserver", self._reap)
 
     def _reap(self) -> None:
         self.process.wait()
@@ -49,7 +49,7 @@ _lock = threading.RLock()
 _servers: dict[tuple[tuple[str, str], ...], _ForkServer] = {}
 
 
-def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
+def server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
     # Importing Keras imports OpenCV, which adds a folder that doesn't exist. That must not waste a warmed-up server.
     libraries = os.pathsep.join(filter(os.path.isdir, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     settings = {**environ, "LD_LIBRARY_PATH": libraries}
@@ -65,10 +65,6 @@ def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServe
         if key not in _servers:
             _servers[key] = _ForkServer(spawn.start_environment(environ, path))
         return _servers[key]
-
-
-def warm_up(environ: Mapping[str, str], path: tuple[str, ...]) -> None:
-    _server_for(environ, path)
 
 
 def server_pids() -> list[int]:
@@ -120,7 +116,7 @@ def _launch(
     with contextlib.ExitStack() as unless_forked:
         unless_forked.callback(os.close, status)
         with open(their_status, "wb"), _lock, contextlib.suppress(OSError):
-            server = _server_for(config.environ, config.path)
+            server = server_for(config.environ, config.path)
             socket.send_fds(server.requests, [b"f"], [*handles, sentinel, output, their_status], socket.MSG_DONTWAIT)
         answer = select.poll()
         answer.register(status, select.POLLIN)

@@ -1,9 +1,9 @@
 """The backends that stay in the caller's process: `thread` and `inline`. Neither can stop code that never returns."""
 
 import os
-import threading
 from queue import SimpleQueue
 
+from nbrollout.platform import threads
 from nbrollout.runtime.backends.base import Listener, Usage
 from nbrollout.task import Isolation
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
@@ -38,8 +38,7 @@ class ThreadLink(_LocalLink):
     def __init__(self, config: WorkerConfig, listener: Listener) -> None:
         super().__init__(config, listener, Isolation.THREAD)
         self._inbox: SimpleQueue[Packet] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="nbrollout_worker", daemon=True)
-        self._thread.start()
+        self._thread = threads.start_daemon("worker", self._serve)
 
     def send(self, packet: Packet) -> None:
         self._inbox.put(packet.copied())
@@ -52,8 +51,8 @@ class ThreadLink(_LocalLink):
         super().kill()
 
     def join(self, seconds: float) -> bool:
-        if not self._ended and self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        if not self._ended:
+            threads.join(self._thread, seconds)
         return self._ended
 
     def _serve(self) -> None:

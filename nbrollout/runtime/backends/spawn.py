@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import multiprocess.connection
 import psutil
 
-from nbrollout.platform import system
+from nbrollout.platform import system, threads
 from nbrollout.runtime.backends.base import Listener, Usage
 from nbrollout.runtime.backends.orphans import OrphanTracker
 from nbrollout.runtime.process_usage import ProcessUsage
@@ -81,11 +81,11 @@ class ProcessLink:
         self._control: Any = None
         self._wanted, self._ready, self._has_replied = True, False, False
         self._cancelled = 0
-        self._reader = _start_thread(self._read, config, launcher)
+        self._reader = threads.start_daemon("read", self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
         if self._ready and packet.is_small and system.SMALL_WRITES_ARE_WHOLE:
-            # Only `with` takes a lock in a way that an interrupt can't leave cleanup.
+            # Only `with` takes a lock in a way that an interrupt can't leave held.
             with self._send_lock:
                 try:
                     protocol.write(self._work, packet)
@@ -118,9 +118,7 @@ class ProcessLink:
                     system.shutdown_connection(self._work)
 
     def join(self, seconds: float) -> bool:
-        if self._reader is not threading.current_thread():
-            self._reader.join(seconds)
-        return not self._reader.is_alive()
+        return threads.join(self._reader, seconds)
 
     def poll(self) -> Usage:
         if (child := self._child) is not None and child.poll() is not None:
@@ -141,16 +139,15 @@ class ProcessLink:
         with contextlib.ExitStack() as theirs:
             self._work, their_work = multiprocess.connection.Pipe()
             cleanup.callback(self._close, self._work)
-            theirs.enter_context(their_work)
+            handles = [theirs.enter_context(their_work).fileno()]
             self._control, their_control = multiprocess.connection.Pipe()
             cleanup.callback(self._close, self._control)
-            theirs.enter_context(their_control)
+            handles.append(theirs.enter_context(their_control).fileno())
             their_sentinel, sentinel = sentinel_pipe()
             cleanup.enter_context(sentinel)
             theirs.callback(os.close, their_sentinel)
             output, their_output = os.pipe()
             theirs.callback(os.close, their_output)
-            handles = [their_work.fileno(), their_control.fileno()]
             try:
                 self._child = child = launcher(config, handles, their_sentinel, their_output, lambda: self._wanted)
             finally:
@@ -159,8 +156,8 @@ class ProcessLink:
         if child is None:
             return "was stopped"
         try:
-            cleanup.callback(_start_thread(self._read_output, output).join, 0.5)
-            cleanup.callback(_start_thread(self._write).join, 0.5)
+            cleanup.callback(threads.start_daemon("read_output", self._read_output, output).join, 0.5)
+            cleanup.callback(threads.start_daemon("write", self._write).join, 0.5)
             cleanup.callback(self._outbox.put, None)
             with self._control_lock:
                 if self._cancelled:  # Before there was a connection to say so on.
@@ -202,9 +199,3 @@ class ProcessLink:
         # Under the locks, so that no write can land on a descriptor whose number was given out again.
         with self._send_lock, self._control_lock:
             connection.close()
-
-
-def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name=f"nbrollout{target.__name__}", daemon=True)
-    thread.start()
-    return thread

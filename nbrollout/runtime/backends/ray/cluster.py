@@ -100,9 +100,8 @@ def reserve(holder: object, index: int, *, gpu: bool, is_replacement: bool, chec
     """
     with shutdown_lock:
         check()
-        reservation = Reservation(
-            ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}]), session(), [holder]
-        )
+        group = ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}])
+        reservation = Reservation(group, session(), [holder])
     began, limit = time.monotonic(), placement_seconds()
     try:
         while True:
@@ -148,9 +147,7 @@ def is_alive(node: str) -> bool:
 
 def _share(holder: object, now: object, with_same_holder: bool) -> Reservation | None:
     with _lock:
-        for reservation in sorted(
-            _reservations, key=lambda reservation: (reservation.holders.count(holder), len(reservation.holders))
-        ):
+        for reservation in sorted(_reservations, key=lambda each: (each.holders.count(holder), len(each.holders))):
             is_allowed = reservation.session == now and (with_same_holder or holder not in reservation.holders)
             if is_allowed and ray.util.placement_group_table(reservation.group).get("state") == "CREATED":
                 reservation.holders.append(holder)

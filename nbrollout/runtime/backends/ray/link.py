@@ -21,6 +21,7 @@ from time import monotonic
 from typing import Any
 
 from nbrollout.errors import WorkerError
+from nbrollout.platform import threads
 from nbrollout.runtime.backends.base import Listener, Usage
 from nbrollout.runtime.backends.ray import cluster, errors
 from nbrollout.runtime.backends.ray.cluster import ray
@@ -94,36 +95,31 @@ class RayLink:
         self._usage, self._read_to, self._updated_at = Usage(), 0, monotonic()
         self._is_ready = self._is_stopping = self._is_dead = False
         self._kills = 0
-        self._thread = threading.Thread(target=self._run, name="nbrollout_ray", daemon=True)
-        self._thread.start()
+        self._thread = threads.start_daemon("ray", self._run)
 
     def send(self, packet: Packet) -> None:
         parts = [
             [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._factory.stored(part)
             for part in packet.parts
         ]
-        self._number = packet.number
-        self._actions.put(
-            functools.partial(self._send_to_actor, packet.kind, packet.number, self._factory.files(), parts)
-        )
+        self._number, files = packet.number, self._factory.files()
+        self._actions.put(functools.partial(self._send_to_actor, packet.kind, packet.number, files, parts))
 
     def cancel(self, number: int) -> None:
         self._actions.put(lambda: self._actor.cancel.remote(number))
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._actions.put(
-            lambda: self._send_to_actor(PacketKind.STOP, 0, self._files, [])
-        ) if self._is_ready else self.kill()
+        if not self._is_ready:
+            return self.kill()
+        self._actions.put(lambda: self._send_to_actor(PacketKind.STOP, 0, self._files, []))
 
     def kill(self) -> None:
         self._kills += 1
         self._actions.put(lambda: None)
 
     def join(self, seconds: float) -> bool:
-        if self._thread is not threading.current_thread():
-            self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return threads.join(self._thread, seconds)
 
     def poll(self) -> Usage:
         if self._is_dead:  # The time that Ray takes to say why must not pass for a hang.
@@ -147,12 +143,11 @@ class RayLink:
         self._listener.ended(how, error)
 
     def _run_actor(self, cleanup: contextlib.ExitStack) -> None:
-        factory, config = self._factory, self._config
-        reservation = cluster.reserve(
-            factory, config.index, gpu=factory.gpu, is_replacement=config.index in factory.placed, check=self._check
-        )
+        factory, index = self._factory, self._config.index
+        is_replacement = index in factory.placed
+        reservation = cluster.reserve(factory, index, gpu=factory.gpu, is_replacement=is_replacement, check=self._check)
         cleanup.callback(cluster.release, reservation, factory)
-        factory.placed.add(config.index)
+        factory.placed.add(index)
         with self._calling():
             self._actor = _remote(ray_actor.WorkerActor, self._session).options(
                 num_cpus=0,  # The reservation holds the CPU, and so can be shared.
@@ -182,12 +177,9 @@ class RayLink:
             raise errors.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
         except BaseException:
             # While native code holds the GIL, the dump that says where can't be sent.
-            was_silenced = (
-                self._parts_in_flight
-                and monotonic() - self._updated_at > self._heartbeat_seconds() + 2 * HEARTBEAT_SECONDS
-            )
+            is_overdue = monotonic() - self._updated_at > self._heartbeat_seconds() + 2 * HEARTBEAT_SECONDS
             self._end_actor()
-            if was_silenced:
+            if is_overdue and self._parts_in_flight:
                 self._fetch_final_output()
             raise
 
@@ -229,22 +221,20 @@ class RayLink:
         return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
 
     def _when_done(self, ref: Any, action: Callable[[Future[Any]], Any]) -> None:
-        steps = self._actions
-        ref.future().add_done_callback(lambda future: steps.put(functools.partial(action, future)))
+        actions = self._actions
+        ref.future().add_done_callback(lambda future: actions.put(functools.partial(action, future)))
 
     def _request_update(self) -> None:
         self._when_done(self._actor.receive.remote(self._heartbeat_seconds()), self._handle_update)
 
     def _send_to_actor(self, kind: int, number: int, files: _StoredObject | None, parts: list[Any]) -> None:
         new_files, self._files = None if files is self._files else files, files
-        self._parts_in_flight = (
-            parts or self._parts_in_flight
-        )  # Until the reply, so that links which send later find them stored.
-        arguments = [
-            each.ref(self._session) if isinstance(each, _StoredObject) else each for each in (new_files, *parts)
-        ]
+        # They are held until the reply, so that links which send the same parts later find them in the object store.
+        self._parts_in_flight = parts or self._parts_in_flight
+        contents = (new_files, *parts)
+        arguments = [each.ref(self._session) if isinstance(each, _StoredObject) else each for each in contents]
         ref = self._actor.send.remote(int(kind), number, *arguments)
-        if any(isinstance(each, _StoredObject) for each in (new_files, *parts)):
+        if any(isinstance(each, _StoredObject) for each in contents):
             self._when_done(ref, _future_result)  # Only fetching and unpacking can fail in a living actor.
 
     def _handle_update(self, future: Future[ray_actor.ActorUpdate]) -> None:
@@ -266,9 +256,8 @@ class RayLink:
         for line in entries.lines:
             if isinstance(line, str):
                 self._crash = errors.crash_in(line) or self._crash
-                self._listener.printed(
-                    self._factory.code.with_notebook_paths(line, f"{self._folder}/{ray_actor.MODULES}/")
-                )
+                copies = f"{self._folder}/{ray_actor.MODULES}/"
+                self._listener.printed(self._factory.code.with_notebook_paths(line, copies))
             else:
                 self._listener.received(line)
 
@@ -283,9 +272,8 @@ class RayLink:
         def ask() -> Any:
             there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self._node, soft=False)
             task = _remote(ray_log.final_output, self._session)
-            return task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
-                self._folder, self._read_to
-            )
+            on_node = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+            return on_node.remote(self._folder, self._read_to)
 
         if self._folder and not self._is_stopping:
             with contextlib.suppress(Exception):
