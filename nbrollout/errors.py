@@ -1,4 +1,4 @@
-"""The errors and the warning that nbrollout raises."""
+"""The errors and the warning that nbrollout raises in the notebook."""
 
 import os
 import sys
@@ -6,27 +6,45 @@ import warnings
 
 
 class WorkerError(RuntimeError):
-    """Your code raised in a worker. The text says where; the original exception is `__cause__`."""
+    """Your code raised an exception in a worker.
+
+    The message names the worker, and where they apply the env and the step, and shows your own lines of the traceback.
+    The original exception is `__cause__`. `WorkerDied` and `WorkerTimeout` are subclasses, so catching this class
+    catches them too.
+    """
 
 
 class WorkerDied(WorkerError):
-    """A worker's process ended, and replacing it did not help."""
+    """A worker's process ended, and replacing it did not help.
+
+    The message has the signal or exit code and the worker's last output. It is also raised when a worker is killed for
+    using too much memory.
+    """
 
 
 class WorkerTimeout(WorkerError):
-    """One call of an env or a policy took longer than `timeout`."""
+    """One call of your code in a worker, such as an env's `step` or the policy, took longer than `timeout`.
+
+    The message shows the lines that the worker was running, if it could report them. The worker is replaced.
+    """
 
 
 class TransferError(TypeError):
-    """Something can't be sent between processes. The text names the variable and the way to it."""
+    """An object, such as an open file or a lock, can't be sent between the notebook and a worker.
+
+    The message names the object, and the chain of variables and attributes that leads to it.
+    """
 
 
 class WorkerWarning(RuntimeWarning):
-    """The work went on, but not as planned: a worker was replaced, or a slower route was taken."""
+    """The work went on, but not as planned.
+
+    A worker was replaced, a slower route was taken, or the data may not be what you meant.
+    """
 
 
 def warn(text: str) -> None:
-    """Gives a `WorkerWarning` at the user's own line, and again when the same thing happens again."""
+    """Issues a `WorkerWarning` that points at the user's own line. Unlike `warnings.warn`, it also shows repeats."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
         frame = frame.f_back
@@ -34,7 +52,7 @@ def warn(text: str) -> None:
 
 
 class WarnOnce:
-    """Like `warn`, but each text is given only the first time."""
+    """A function like `warn` that issues each distinct text only once."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()

@@ -1,7 +1,7 @@
-"""Stops the workers of pools that only IPython still holds: in its output history (`Out`, `_`, `_7`) or last traceback.
+"""Stops, in the notebook, the workers of pools that only IPython's output history or last traceback still holds.
 
-Showing a pool or interrupting it puts it there, so running its cell again would otherwise leave the old processes.
-The pool itself stays usable: its next call starts new workers.
+Showing a pool puts it in `Out`, `_` and `_7`, and interrupting it puts it in the traceback. Running its cell again
+would then leave the old processes alive. Such a pool stays usable: its next call starts new workers.
 """
 
 import gc
@@ -27,6 +27,8 @@ _MANY_POOLS = 8
 
 @dataclass
 class _TrackedOwner:
+    """Weak references to a pool, vector env or executor and to its supervisor. It is new until its first cell ends."""
+
     owner: "weakref.ref[Any]"
     supervisor: "weakref.ref[Supervisor]"
     is_new: bool = True
@@ -44,6 +46,7 @@ _tracked: list[_TrackedOwner] = []
 
 
 def follow(owner: object, supervisor: Supervisor) -> None:
+    """Checks after every cell whether anything but IPython still refers to `owner`. Outside IPython it does nothing."""
     if (shell := ipython.shell()) is not None:
         _tracked.append(_TrackedOwner(weakref.ref(owner), weakref.ref(supervisor)))
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
@@ -58,7 +61,9 @@ def _after_cell(cell_result: Any = None) -> None:
     shell, has_new = ipython.shell(), any(each.is_new for each in _tracked)
     _suspend_unreferenced(shell, cell_result)
     if has_new and _has_unnamed_owner(shell):
-        gc.collect()  # An earlier traceback, or a cycle of the user's, can hold a pool until the rare full collection.
+        # An old pool may be held only by a reference cycle, such as an earlier traceback, and full collections are
+        # rare.
+        gc.collect()
         _suspend_unreferenced(shell, cell_result)
     for each in _tracked:
         each.is_new = False
@@ -71,17 +76,19 @@ def _is_history_name(name: object) -> bool:
 
 
 def _has_unnamed_owner(shell: Any) -> bool:
+    """Returns whether some running pool is not the value of one of the user's global variables."""
     named = {id(value) for name, value in list(shell.user_ns.items()) if not _is_history_name(name)}
     return any(each.running() and id(each.owner()) not in named for each in _tracked)
 
 
 def _suspend_unreferenced(shell: Any, cell_result: Any) -> None:
+    """Stops the workers of each pool whose reference count is fully explained by IPython's references."""
     by_ipython = Counter(map(id, _in_history(shell))) + Counter(map(id, _in_last_traceback()))
     for each in list(_tracked):
         address = id(each.owner())
         # The newest output is spared, so that `pool = _` finds its workers running.
         is_newest = address == id(getattr(cell_result, "result", None))
-        # One more reference is the argument of `getrefcount` itself.
+        # The argument of `getrefcount` is itself one reference, hence the `- 1`.
         if not is_newest and sys.getrefcount(each.owner()) - 1 <= by_ipython[address] and (running := each.running()):
             running.suspend("was stopped while only IPython's history held its pool")
 
@@ -98,13 +105,14 @@ def _warn_of_many_pools() -> None:
 
 
 def _in_history(shell: Any) -> Iterator[Any]:
+    """Yields the objects in IPython's output history, once for each reference to them."""
     yield from list(shell.user_ns.get("_oh", {}).values())
     for namespace in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook), vars(sys.modules["builtins"])):
         yield from [value for name, value in list(namespace.items()) if _is_history_name(name)]
 
 
 def _in_last_traceback() -> Iterator[Any]:
-    """What the finished frames that `%debug` would show refer to, once for each reference."""
+    """Yields the objects that the frames of the last traceback refer to, once for each reference to them."""
     waiting: list[Any] = []
     for frame, _ in walk_tb(getattr(sys, "last_traceback", None)):
         if frame.f_locals is not frame.f_globals:

@@ -1,4 +1,4 @@
-"""What running code sees of the worker it runs in, whichever backend that is."""
+"""What a task is, and what it can see of the worker that runs it, on any backend."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 
 class Cancelled(BaseException):
-    """Nobody waits for this task any more."""
+    """Ends a task whose result is no longer wanted. It is no `Exception`, so the user's `except` doesn't catch it."""
 
 
 class UserCodeError(Exception):
-    """Says whose code raised this exception's `__cause__`, and when."""
+    """Wraps an exception from the user's code, its `__cause__`, with words for whose code raised it and when."""
 
     def __init__(self, who: str, when: str = "") -> None:
         super().__init__(who, when)
@@ -20,7 +20,7 @@ class UserCodeError(Exception):
 
 
 class CallerError(Exception):
-    """Carries an error about the caller's arguments, to be raised there as itself and not as a `WorkerError`."""
+    """Wraps an error about the caller's arguments, which the notebook raises as itself and not as a `WorkerError`."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
@@ -28,23 +28,23 @@ class CallerError(Exception):
 
 
 class WorkerStats:
-    """Counters that a task writes and the worker reports. Plain attributes, because the step loop sets them."""
+    """Counters that tasks update and the worker reports. They are plain attributes, because hot loops set them."""
 
     def __init__(self) -> None:
         self.steps = 0
         self.done = 0
-        """Progress of the current task, in the caller's unit."""
+        """The progress of the current request, in the unit of the caller's progress bar."""
         self.heartbeat = 0
-        """Goes up around every call of the user's code. A beat that stands still is what `timeout` measures."""
+        """Tasks increase this around every call of the user's code. `timeout` limits how long it may stay the same."""
         self.env_seconds = self.policy_seconds = self.transfer_seconds = 0.0
         self.in_slow_section = False
         self.check_in_requested = False
-        """Set from another thread to make the loop call `check_in`."""
+        """Another thread sets this to ask the running task to call `check_in`."""
         self.on_check_in: Callable[[], None] = lambda: None
         self.on_slow_section: Callable[[], None] = lambda: None
 
     def check_in(self) -> None:
-        """Raises `Cancelled` if the task should stop here."""
+        """Raises `Cancelled` if the task has been cancelled. An inline worker also updates the display here."""
         self.check_in_requested = False
         self.on_check_in()
 
@@ -65,7 +65,7 @@ class WorkerStats:
 
 
 class Isolation(Enum):
-    """How a worker stands to process-wide state, such as NumPy's global generator."""
+    """Whether a worker has process-wide state, such as NumPy's global generator, to itself or shares the notebook's."""
 
     OWN_PROCESS = "own process"
     INLINE = "inline"
@@ -74,12 +74,14 @@ class Isolation(Enum):
 
 @dataclass
 class WorkerContext:
+    """The worker that a task runs in: its index, how often it was replaced, its counters and its lasting state."""
+
     index: int
     restarts: int
     isolation: Isolation
     stats: WorkerStats
     state: Any = None
-    """What tasks keep between them. Its `close()`, if it has one, is called when the worker stops."""
+    """Whatever tasks keep for later tasks. Its `close()`, if it has one, is called when the worker stops."""
 
 
 class Task(Protocol):

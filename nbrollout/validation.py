@@ -1,4 +1,4 @@
-"""Checks of arguments, with errors that say what would be right."""
+"""Checks the user's arguments in the notebook, and raises errors that say what would be right."""
 
 import math
 import numbers
@@ -7,6 +7,7 @@ from typing import Any
 
 
 def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
+    """Returns `value` as an int, if it is a whole number in the range. `name` is the argument's name, for errors."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     number = int(value)
@@ -18,6 +19,7 @@ def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> 
 
 
 def number(name: str, value: Any, *, least: float = -math.inf, most: float = math.inf) -> float:
+    """Returns `value` as a float, if it is a finite number in the range."""
     try:
         if isinstance(value, str | bytes):
             raise TypeError
@@ -30,6 +32,7 @@ def number(name: str, value: Any, *, least: float = -math.inf, most: float = mat
 
 
 def seconds(name: str, value: Any) -> float | None:
+    """Returns a time limit as a positive float, or None for no limit, which infinity also means."""
     if value is None or value == math.inf:
         return None
     if (result := number(name, value)) <= 0:
@@ -38,6 +41,7 @@ def seconds(name: str, value: Any) -> float | None:
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    """Returns `value` if it is one of `options`."""
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return str(value)

@@ -1,4 +1,4 @@
-"""The `nbrollout` command."""
+"""The `nbrollout` command line, which passes each command to the module of that name."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from nbrollout.cli import demo, doctor, lab
 
 __all__ = ["main"]
 
-# A command is a module with `add_arguments(parser)` and `run(options) -> int`. Its docstring's first line is its help.
+# A command is a module with `add_arguments(parser)` and `run(options) -> int`, and a line of `HELP`.
 _COMMANDS = {"demo": demo, "doctor": doctor, "lab": lab}
 
 
@@ -19,8 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"nbrollout {nbrollout.__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     for name, command in _COMMANDS.items():
-        summary = (command.__doc__ or "").partition("\n")[0]
-        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        command.add_arguments(commands.add_parser(name, help=command.HELP, description=command.HELP))
     options = parser.parse_args(arguments)
     if options.command is None:
         parser.print_help()
@@ -30,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain again as it flushes at exit.
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Redirecting keeps Python from complaining again when it flushes at
+        # exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, nbrollout.WorkerError) as error:

@@ -1,4 +1,4 @@
-"""Run a Keras policy on CartPole in parallel, then train it for a moment."""
+"""The `nbrollout demo` command, which collects from CartPole with a Keras policy and then trains it briefly."""
 
 import argparse
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
 
+HELP = "Run a Keras policy on CartPole in parallel, then train it for a moment."
 _BAR = "{desc} {percentage:3.0f}%|{bar:30}| {unit}"
 
 
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _collect(pool: Any, seconds: float) -> None:
-    pool.collect(1)  # The first reset is no part of the rate.
+    pool.collect(1)  # The first call resets the envs, which should not count in the rate.
     steps, elapsed, began = 0, 0.0, time.perf_counter()
     with _bar("collecting", seconds) as bar:
         while elapsed < seconds:
@@ -49,7 +50,7 @@ def _collect(pool: Any, seconds: float) -> None:
 
 
 def _train(pool: Any, seconds: float) -> None:
-    """The cross-entropy method, in the few lines that it takes."""
+    """Trains the policy with the cross-entropy method for about `seconds`."""
     import numpy as np
 
     rng, before = np.random.default_rng(0), pool.episodes(20, seed=1).returns.mean()
@@ -77,7 +78,7 @@ def _bar(name: str, seconds: float) -> Any:
 
 def _advance(bar: Any, elapsed: float, note: str) -> None:
     if not bar.disable:
-        bar.unit = note  # Before a postfix, tqdm would put a comma.
+        bar.unit = note  # The note goes in the unit, because tqdm would put a comma before a postfix.
         bar.update(0.9999 * min(elapsed, bar.total) - bar.n)  # tqdm warns when rounding takes it past the total.
 
 

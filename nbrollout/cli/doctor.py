@@ -1,4 +1,4 @@
-"""Check this installation and this machine, and say what to do about each finding."""
+"""The `nbrollout doctor` command, which checks the installation and the machine, and gives advice."""
 
 import argparse
 import importlib.metadata
@@ -21,8 +21,12 @@ from typing import Any
 import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
 
+HELP = "Check this installation and this machine, and say what to do about each finding."
+
 
 class Severity(StrEnum):
+    """How much a finding matters. Only a problem makes the command fail."""
+
     OK = "ok"
     NOTE = "note"
     PROBLEM = "PROBLEM"
@@ -30,6 +34,8 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, and what to do about it."""
+
     severity: Severity
     text: str
     advice: str = ""
@@ -44,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Ends with status 1 if there is a problem."""
+    """Prints every finding, and returns the exit status, which is 1 if there is a problem."""
     sections: dict[str, Callable[[], Iterator[Finding]]] = {
         "Versions": versions,
         "CPUs and memory": machine,
@@ -89,7 +95,7 @@ def versions() -> Iterator[Finding]:
 
 
 def keras_backend() -> Iterator[Finding]:
-    """Reads the setting where Keras would. Importing Keras is slow, and fails if that backend isn't installed."""
+    """Checks Keras's backend without importing Keras, which is slow and fails if that backend isn't installed."""
     if backend := os.environ.get("KERAS_BACKEND"):
         text, advice = f"KERAS_BACKEND is {backend!r}", "Set"
     else:
@@ -155,7 +161,7 @@ def notebooks() -> Iterator[Finding]:
 
 
 def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
-    """Every backend must give the data that the first gave."""
+    """Collects a seeded batch on each backend, and checks that all give the same data as the first."""
     advice_by_backend = {
         "inline": "No worker is involved, so mend the versions above.",
         "thread": 'Use backend="spawn".',

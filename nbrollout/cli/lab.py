@@ -1,4 +1,4 @@
-"""Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."""
+"""The `nbrollout lab` command, which copies the course's notebooks into a folder and opens JupyterLab there."""
 
 import argparse
 import importlib.util
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+HELP = "Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FIRST = "01_quickstart.ipynb"
 _NEEDED = {"jupyterlab": "JupyterLab", "matplotlib": "matplotlib", "pygame": "pygame-ce", "cma": "cma"}
@@ -34,19 +35,19 @@ def run(options: argparse.Namespace) -> int:
     if missing := [name for module, name in _NEEDED.items() if importlib.util.find_spec(module) is None]:
         raise ValueError(f'The course needs {", ".join(missing)}. Run: pip install "nbrollout[lab]"')
 
-    # -P, so that a student's random.py in the working folder can't stand in for the standard library's.
+    # -P keeps a student's random.py in the working folder from hiding the standard library's.
     command = [sys.executable, "-P", "-m", "jupyterlab", str(folder), *["--no-browser"] * options.no_browser]
     if not any("default_url" in argument for argument in options.jupyter):
         command.append(f"--LabApp.default_url=/lab/tree/{_FIRST}")
     command += options.jupyter
     sys.stdout.flush()
-    if sys.platform == "win32":  # There, exec would hand the terminal back while JupyterLab still runs.
+    if sys.platform == "win32":  # On Windows, exec would hand the terminal back while JupyterLab still runs.
         return subprocess.call(command)
     os.execv(sys.executable, command)
 
 
 def _course() -> Path:
-    """Inside the package in a wheel; beside it in a checkout."""
+    """Returns the course's folder, which is inside the package in a wheel and beside it in a checkout."""
     for candidate in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks"):
         if (candidate / _FIRST).is_file():
             return candidate
@@ -71,14 +72,14 @@ def _copy_course(source: Path, folder: Path) -> None:
 
 
 def _create(target: Path, content: bytes) -> bool:
-    """False if something is there already."""
+    """Writes a new file and returns True, or returns False if something is there already."""
     if os.path.lexists(target):
         return False
     file = target.open("xb")
     try:
         with file:
             file.write(content)
-    except BaseException:  # Half a file would pass for the student's own from then on.
+    except BaseException:  # A half-written file would be taken for the student's own version from then on.
         target.unlink()
         raise
     return True

@@ -1,4 +1,4 @@
-"""Starts TensorFlow without its greetings."""
+"""Builds the small Keras network that commands use, without TensorFlow's start-up messages."""
 
 import os
 import sys
@@ -7,11 +7,11 @@ from typing import Any
 
 
 def small_network(inputs: int, outputs: int, width: int) -> Any:
-    """A seeded Keras network. What native code prints meanwhile is shown only if it can't be made."""
+    """Returns a seeded Keras network. What native code prints meanwhile is shown only if building it fails."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     sys.stderr.flush()
-    # Some of the greetings come before TensorFlow has read its own log level.
+    # Some messages come before TensorFlow has read its log level, so standard error itself is redirected.
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:

@@ -1,7 +1,7 @@
-"""Charts as SVG text.
+"""Draws charts for the notebook as SVG text.
 
-A chart has no `viewBox`: places are percentages of its width, so it fills any column while its text and lines keep
-their size. It has no background, and its colours can be read on white and on black, so one file suits both themes.
+A chart has no `viewBox`. Horizontal positions are percentages of its width, so it fills any column while its text and
+lines keep their size. It has no background, and its colours can be read on white and on black, so it suits both themes.
 """
 
 import base64
@@ -22,14 +22,14 @@ _FONT = "system-ui,-apple-system,Segoe UI,Helvetica,Arial,sans-serif"
 _LETTER = 6.4
 """A generous width for one letter, in pixels."""
 _GRID = 1000
-"""Paths are in whole thousandths of the plot."""
+"""Path coordinates are whole thousandths of the plot's width and height."""
 _HUGE = 1e300
-"""Beyond this, the length of an axis would overflow."""
+"""Values are clipped to this, because the length of a longer axis would overflow."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """One line. Points that are NaN or infinite are left out."""
+    """One line of a chart. Points that are NaN or infinite are left out."""
 
     label: str
     x: ArrayLike
@@ -52,11 +52,11 @@ def line_chart(
     fluid: bool = False,
     x_cover: Sequence[float] = (),
 ) -> str:
-    """An SVG chart. Give units in the labels, as in "time (s)".
+    """Returns a chart as SVG. Give units in the labels, as in "time (s)".
 
-    `stacked` piles the series up from zero as areas; they must then share their `x`. `limit` is a labelled level.
-    A `fluid` chart is as wide as its container, which should be at least `width`. The x axis covers the data and
-    `x_cover`.
+    With `stacked`, the series are areas piled up from zero, and must have the same `x`. `limit` is a label and a value
+    for a dashed horizontal line. A `fluid` chart is as wide as its container, which should be at least `width`. The x
+    axis covers the values in `x_cover` as well as the data.
     """
     lines = _points(series, stacked)
     xs = np.concatenate([x_cover, *(x for x, _ in lines)])
@@ -123,14 +123,14 @@ def line_chart(
 
 
 def image_html(svg: str, alt: str, *, style: str = "max-width:100%") -> str:
-    """The chart as a data-URI image, which an untrusted notebook keeps while it strips inline SVG."""
+    """Wraps a chart in an `<img>` with a data URI. An untrusted notebook keeps that, but strips inline SVG."""
     data = base64.b64encode(svg.encode()).decode()
     return f'<img src="data:image/svg+xml;base64,{data}" alt="{escape(alt)}" style="{escape(style)}">'
 
 
 def sparkline(values: Sequence[float], top: float, color: str, *, standalone: bool) -> str:
-    """A word-sized chart from 0 to `top`."""
-    # Plain floats: for a few dozen points, and three lines a worker, NumPy's overhead would be most of a paint.
+    """Returns a word-sized chart from 0 to `top`, as SVG. A `standalone` one can be used as an image file."""
+    # This avoids NumPy, whose overhead on a few dozen points would be most of the time of a redraw.
     scale, across = 56 / (top or 1), 240 / max(len(values) - 1, 1)
     heights = [68 - round(scale * value) if 0 < value <= top else 68 for value in values]
     points = " ".join([f"{round(across * n)},{height}" for n, height in enumerate(heights)])
@@ -142,13 +142,15 @@ def sparkline(values: Sequence[float], top: float, color: str, *, standalone: bo
 
 @dataclass(frozen=True)
 class _Axis:
+    """The range of an axis, and its ticks as values with labels."""
+
     low: float
     high: float
     ticks: list[tuple[float, str]]
 
     @classmethod
     def over(cls, values: np.ndarray, count: int, *, snap: bool) -> "_Axis":
-        """About `count` round ticks; with `snap`, the axis grows to end on them."""
+        """Makes an axis that covers `values` with about `count` round ticks. With `snap`, both its ends are ticks."""
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
         if high - low <= max(1e-9 * abs(high), 1e-300):
             pad = abs(high) / 10 if abs(high) > 1e-290 else 0
@@ -185,7 +187,7 @@ def _points(series: Sequence[Series], stacked: bool) -> list[tuple[np.ndarray, n
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """No more points than can be told apart. Each stretch keeps its extremes, so no spike is lost."""
+    """Drops points that are too close to tell apart, but keeps each stretch's extremes so that no spike is lost."""
     if len(x) <= _GRID:
         return x, y
     kept = {0, len(x) - 1}
@@ -205,7 +207,7 @@ def _stroke(one: Series, color: str, thickness: float) -> str:
 
 
 def _legend(series: Sequence[Series], colors: list[str], left: float, width: int, height: int) -> tuple[str, int]:
-    """The key, wrapped along the bottom, and the height that it takes."""
+    """Returns the legend, wrapped along the bottom of the chart, and its height."""
     parts, x, y = [], left, 0
     for one, color in zip(series, colors):
         needed = 36 + _LETTER * len(one.label)

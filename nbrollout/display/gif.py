@@ -1,4 +1,4 @@
-"""Rendered frames as a GIF, with no ffmpeg and no display."""
+"""Encodes rendered frames as a GIF in the notebook, without ffmpeg or a screen."""
 
 import base64
 import io
@@ -17,19 +17,19 @@ _INLINE_BYTES = 2_000_000
 
 
 def to_gif(frames: np.ndarray, fps: float) -> bytes:
-    """A looping GIF of `frames`, `[time, height, width, 3]` uint8. Above 50 fps, frames are dropped to keep time."""
+    """Encodes uint8 frames of shape `[time, height, width, 3]` as a looping GIF. Above 50 fps it drops frames."""
     frames = _checked(frames, fps)
     return _encode(frames, fps, len(frames), max(frames.shape[1:3]))
 
 
 def animation_html(frames: np.ndarray, fps: float, caption: str) -> str:
-    """An inline animation. A long or large one is thinned and shrunk to about 2 MB, and lasts just as long."""
+    """Returns HTML with an embedded GIF. A large one loses frames and pixels to fit 2 MB, but lasts just as long."""
     frames = _checked(frames, fps)
     height, width = frames.shape[1:3]
     count, side = min(len(frames), _INLINE_FRAMES), min(max(height, width), _INLINE_SIDE)
     shown_width = max(1, round(width * max(side, 240) / max(height, width)))
 
-    # A few frames tell roughly what all would weigh, which saves encoding a heavy episode twice.
+    # The size is first estimated from a few frames, which saves encoding a large episode twice.
     trial = frames[:: max(1, len(frames) // 8)]
     size = len(_encode(trial, 1, len(trial), side)) * count / len(trial)
     while True:
@@ -65,7 +65,7 @@ def _encode(frames: np.ndarray, fps: float, most: int, side: int) -> bytes:
     seconds = len(frames) / fps
     count = max(1, min(len(frames), most, int(seconds * _FASTEST + 1e-6)))
     chosen = np.linspace(0, len(frames) - 1, count).round().astype(int)
-    # Rounding the moments, not the delays, keeps the error from adding up.
+    # The frames' start times are rounded, not their delays, so that rounding errors don't add up.
     moments = np.floor(np.linspace(0, seconds * 100, count + 1) + 0.5 + 1e-6)
     delays = np.diff(moments).clip(2, _LONGEST_DELAY).astype(int) * 10
 

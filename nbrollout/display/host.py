@@ -1,4 +1,4 @@
-"""Where things are shown, and the promise that showing them never stops the work."""
+"""Decides whether the notebook shows progress, and keeps an error in drawing from stopping the work."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ def progress_wanted() -> bool:
 
 
 class SuppressDrawErrors:
-    """Turns the first exception inside it into a warning, and drops the rest. An interrupt passes through."""
+    """A context manager that turns its first exception into a warning and drops later ones. Interrupts pass through."""
 
     def __init__(self) -> None:
         self._warned = False

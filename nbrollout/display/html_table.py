@@ -1,10 +1,10 @@
-"""The small table that a result shows itself as."""
+"""The small HTML table with which a result, such as a `Batch`, shows itself in the notebook."""
 
 from collections.abc import Sequence
 
 from nbrollout.display.markup import literal
 
-# Only inline styles and see-through greys: they survive an untrusted notebook and suit either theme.
+# Inline styles survive in an untrusted notebook, and translucent greys suit both themes.
 _CELL = "text-align:left;padding:3px 18px 3px 0;border:none;border-top:1px solid rgba(128,128,128,0.25)"
 
 
@@ -13,7 +13,7 @@ def heading_html(title: str) -> str:
 
 
 def table_html(title: str, rows: Sequence[tuple[str, str]]) -> str:
-    """A titled table of names and values, all shown as text."""
+    """Returns a titled table of names and values. All of them are escaped."""
     body = "".join(
         f'<tr style="background:transparent"><th scope="row" style="{_CELL};font-weight:normal;opacity:0.7">'
         f'{literal(name)}</th><td style="{_CELL}">{literal(value)}</td></tr>'

@@ -1,4 +1,4 @@
-"""A learning curve: as a picture, and as it grows."""
+"""Draws a learning curve in the notebook, either finished or updated as training goes on."""
 
 import time
 import uuid
@@ -22,12 +22,12 @@ _WIDTH = 640
 def curve_html(
     title: str, x: Sequence[float], series: Mapping[str, Sequence[float]], *, x_label: str, y_label: str
 ) -> str:
-    """A titled chart with a line for each series. Points that are NaN, infinite or None are left out."""
+    """Returns a titled chart with a line for each series. Points that are NaN, infinite or None are left out."""
     return f"<div>{heading_html(title)}{_picture(title, x, series, x_label, y_label)}</div>"
 
 
 class LiveCurve:
-    """Progress and the curve so far: a picture in a notebook, a bar in a terminal. No method raises."""
+    """Shows training as it runs: as a chart in a notebook, and as a progress bar in a terminal. No method raises."""
 
     def __init__(self, title: str, *, x_label: str, y_label: str) -> None:
         self._title, self._x_label, self._y_label = title, x_label, y_label
@@ -54,7 +54,7 @@ class LiveCurve:
         if not self._open:
             return
         with self._suppress_errors:
-            # Copies, because an interrupt may leave the caller's lists half extended before `close` draws them.
+            # The data is copied because an interrupt may leave the caller's lists with unequal lengths for `close`.
             self._data = np.array(x, float), {name: np.array(y, float) for name, y in series.items()}
             self._status = done, total, note
             if self._limiter.allows():
@@ -92,8 +92,9 @@ class LiveCurve:
         if self._open and total and 0 < done < total and seconds >= 2:
             phrases.append(f"about {duration(seconds * (total - done) / done)} to go")
         status = " · ".join([*phrases, note] if note else phrases)
+        bar = _progress_html(done / total) if total else ""
         html = (
-            f'<div style="max-width:{_WIDTH}px">{heading_html(self._title)}{_progress_html(done / total) if total else ""}'
+            f'<div style="max-width:{_WIDTH}px">{heading_html(self._title)}{bar}'
             f'<div style="font-size:12px;opacity:0.75;padding:4px 0 8px 0">{literal(status)}</div>'
             f"{_picture(self._title, *self._data, self._x_label, self._y_label)}</div>"
         )

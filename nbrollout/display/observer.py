@@ -1,4 +1,4 @@
-"""Follows a set of workers for the user: the dashboard if one was asked for, or else a progress bar."""
+"""Shows the workers' progress in the notebook: the dashboard if the user asked for it, or else a progress bar."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class DisplayObserver:
-    """An `Observer` that draws. `report` must be callable from any thread."""
+    """The `Observer` that draws the dashboard or the progress bar. `report` must be callable from any thread."""
 
     def __init__(self, report: Callable[[], StatusReport], *, progress: bool = True) -> None:
         self.progress = progress
@@ -25,11 +25,11 @@ class DisplayObserver:
 
     @property
     def widget(self) -> Any:
-        """The dashboard. Once it exists it is kept current, since it may be on show inside another widget."""
+        """The dashboard's widget. Once made, it is always updated, since it may be shown inside another widget."""
         return self._get_renderer().widget
 
     def display(self) -> None:
-        """Show the dashboard in the running cell, or print its figures where it can't be drawn."""
+        """Shows the dashboard in the running cell, or prints its figures where it can't be drawn."""
         if kernel_shell() is not None:
             with self._suppress_errors:
                 self._get_renderer().show()

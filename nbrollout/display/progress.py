@@ -1,4 +1,4 @@
-"""A progress bar for a call that turns out to be long."""
+"""Shows a progress bar, in the notebook or a terminal, for a call that turns out to be long."""
 
 import sys
 import threading
@@ -14,6 +14,8 @@ DELAY_SECONDS = 2.0
 
 
 class ProgressBar:
+    """Opens a tqdm bar once the current call has lasted `DELAY_SECONDS`, and updates it on each tick."""
+
     def __init__(self, report: Callable[[], StatusReport]) -> None:
         self._report = report
         self._bar: Any = None
@@ -53,7 +55,7 @@ def open_bar(title: str, total: int | None, unit: str, elapsed: float, **options
 
 @cache
 def bar_class() -> Any:
-    # The text bar, in notebooks too: the widget one is "model not found" once the notebook is reopened.
+    # This is tqdm's text bar even in notebooks, because its widget shows "model not found" in a reopened notebook.
     from tqdm import tqdm
 
     class Bar(tqdm):

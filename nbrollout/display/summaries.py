@@ -1,4 +1,4 @@
-"""Words and pictures for `Batch` and `Episodes`."""
+"""Short descriptions with which `Batch` and `Episodes` show themselves in the notebook."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ table = table_html
 
 
 def shapes(value: Any) -> str:
+    """Describes the dtype and shape of each array in nested dicts and tuples, as in "{image: uint8[84, 84]}"."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {shapes(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple | list):

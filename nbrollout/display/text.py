@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats numbers, sizes and the workers' status as plain text, for the notebook or a terminal."""
 
 import math
 
@@ -7,7 +7,7 @@ from nbrollout.runtime.status import StatusReport
 
 
 def number(value: float) -> str:
-    """Three or four figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
+    """Formats a number with three or four significant figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
     size = abs(value)
     if not math.isfinite(value) or size >= 999.5e12:
         return f"{value:.3g}"
@@ -40,7 +40,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends: a traceback says where at its start and what at its end."""
+    """Cuts the middle out of a long text, since a traceback says where at its start and what at its end."""
     return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
 
 
@@ -50,7 +50,7 @@ def limit_name(report: StatusReport) -> str:
 
 
 def facts(report: StatusReport) -> list[str]:
-    """What the workers are, in a few phrases."""
+    """Returns a few phrases that describe the workers, such as "2 workers" and "spawn backend"."""
     envs = sum(worker.envs for worker in report.workers)
     hosts = {worker.host for worker in report.workers if worker.host}
     phrases = [
@@ -64,7 +64,7 @@ def facts(report: StatusReport) -> list[str]:
 
 
 def report_text(report: StatusReport) -> str:
-    """The table of workers, for a terminal."""
+    """Returns the table of workers as plain text."""
     rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
     rows += [
         [

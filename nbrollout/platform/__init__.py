@@ -1,1 +1,1 @@
-"""All that depends on the operating system, on signals or on IPython. Runs in the notebook and in workers."""
+"""Helpers for the operating system, signals, threads and IPython, used in the notebook and in workers."""

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C and the Stop button out of the few stretches that can't be left half done."""
+"""Controls when Ctrl-C or the notebook's Stop button takes effect, for code that can't be left half done."""
 
 import _thread
 import math
@@ -10,15 +10,15 @@ from types import FrameType
 
 
 def put_off() -> AbstractContextManager[None]:
-    """Raises an interrupt at the end of the block, not inside it. A second one gets through at once.
+    """Delays an interrupt until the end of the block. A second interrupt is raised at once.
 
-    It costs system calls, so it has no place on the path of an ordinary call.
+    Changing the signal handler costs system calls, so don't use this in code that runs for every request.
     """
     return _intercepted(held_back=1)
 
 
 def put_off_all() -> AbstractContextManager[None]:
-    """Like `put_off`, but a second interrupt waits too. Only for work that is sure to end."""
+    """Delays every interrupt until the end of the block. Use it only for work that is sure to end."""
     return _intercepted(held_back=math.inf)
 
 
@@ -40,7 +40,7 @@ def _intercepted(held_back: float) -> Iterator[None]:
         count, is_due = count + 1, True
         if count > held_back:
             handler(number, frame)
-            is_due = False  # The program has a handler of its own, which raises nothing.
+            is_due = False  # The handler returned, so it is the program's own, and there is nothing to raise later.
 
     try:
         signal.signal(signal.SIGINT, intercept)
@@ -55,7 +55,10 @@ def _intercepted(held_back: float) -> Iterator[None]:
 
 
 def repeat_soon() -> None:
-    """For an interrupt that landed in a finaliser, where Python would drop it and let the cell run on."""
+    """Interrupts the main thread again in a moment.
+
+    Python drops an interrupt that arrives in a finalizer, and the cell would otherwise run on.
+    """
     with suppress(RuntimeError):  # The interpreter is exiting anyway.
         timer = threading.Timer(0.05, _interrupt)
         timer.daemon = True
@@ -63,7 +66,7 @@ def repeat_soon() -> None:
 
 
 def _interrupt() -> None:
-    if hasattr(signal, "pthread_kill"):  # Only a real signal ends a sleep.
+    if hasattr(signal, "pthread_kill"):  # Unlike `interrupt_main`, a real signal also ends a sleep.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:
         _thread.interrupt_main()

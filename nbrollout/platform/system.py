@@ -1,4 +1,7 @@
-"""Every call that differs between Linux, macOS and Windows. The fork server, which is Linux-only, has its own."""
+"""The calls that differ between Linux, macOS and Windows, for the notebook and for workers.
+
+The fork server runs only on Linux, and makes its own calls.
+"""
 
 import contextlib
 import io
@@ -13,7 +16,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
-"""Whether an idle connection takes 16 KB in one system call. On macOS and Windows it holds only 8."""
+"""Whether an idle connection takes 16 KB in one system call, which an interrupt can't split. On macOS and Windows it
+holds only 8 KB."""
 
 _closed_in_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -36,8 +40,9 @@ def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int
 
 
 def inherited_connection(handle: int) -> Any:
-    """The worker's end of a `multiprocess.Pipe`, from the handle that it inherited."""
-    # Only bytes pass, which the standard library frames alike; `multiprocess` would import dill into every worker.
+    """Opens the worker's end of a `multiprocess.Pipe` from the handle that it inherited."""
+    # Only bytes are sent, which the standard library frames in the same way. Importing `multiprocess` would also import
+    # dill in every worker.
     import multiprocessing.connection
 
     if sys.platform == "win32":
@@ -48,8 +53,9 @@ def inherited_connection(handle: int) -> Any:
 
 
 def shutdown_connection(connection: Any) -> None:
-    """Ends a read or write that another thread waits in, whoever still holds the other end."""
-    if sys.platform != "win32":  # There the other end is not inherited further, and closes with the job.
+    """Ends any read or write that another thread is blocked in, even if some process still holds the other end."""
+    if sys.platform != "win32":
+        # On Windows the worker's children don't inherit the other end, so it closes when the worker's job object does.
         with (
             contextlib.suppress(OSError),
             socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy,
@@ -63,7 +69,7 @@ def read_into(connection: Any, target: memoryview) -> None:
         if sys.platform == "win32":
             count = connection.recv_bytes_into(target)
         else:
-            # `recv_bytes_into` copies everything twice more, which shows with images.
+            # `recv_bytes_into` would copy everything twice more, which is noticeable with images.
             count = os.readv(connection.fileno(), [target[: 1 << 30]])
         if not count:
             raise EOFError
@@ -71,6 +77,7 @@ def read_into(connection: Any, target: memoryview) -> None:
 
 
 def write_from(connection: Any, source: memoryview) -> None:
+    """Writes raw bytes to a connection, for `read_into` on the other side."""
     while source:
         if sys.platform == "win32":
             count = min(len(source), 1 << 20)
@@ -96,17 +103,17 @@ def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:
             _kill_when_other_end_closes(sentinel, os.getpgrp())
             with contextlib.suppress(BlockingIOError):
                 os.read(sentinel, 1)
-                exit_with_children()  # It closed before the signal was set up.
+                exit_with_children()  # The other end closed before the signal was set up.
             return
     guard = ["/bin/sh", "-c", "read line; kill -9 0"]
     os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, sentinel, 0)])
 
 
 def kill_on_close(group: int) -> list[Any]:
-    """Files whose closing, also by this process's death, kills a process group. Linux alone has any."""
+    """Returns files whose closing kills a process group, also when this process dies. Off Linux there are none."""
     if sys.platform != "linux":
         return []
-    # Both ends, because a dying process closes them in no certain order.
+    # Both ends of the pipe get the signal set up, because a dying process may close either one first.
     ends = [closed_in_forks(io.FileIO(end, mode)) for end, mode in zip(os.pipe(), "rw")]
     for end in ends:
         _kill_when_other_end_closes(end.fileno(), group)
@@ -140,9 +147,9 @@ def descendants(pid: int) -> list[int]:
 
 
 def groups_below(pid: int) -> set[int]:
-    """The process groups of a session leader's descendants, other than its own."""
+    """Returns the process groups of a session leader's descendants, other than its own."""
     groups: set[int] = set()
-    if sys.platform != "win32":  # A job object can't be left.
+    if sys.platform != "win32":  # On Windows, no descendant can leave the worker's job object.
         for each in descendants(pid):
             with contextlib.suppress(OSError):
                 groups.add(os.getpgid(each))
@@ -158,7 +165,7 @@ def group_exists(group: int) -> bool:
 
 
 def prefer_for_oom_kill() -> None:
-    """Asks Linux to end this process, and not the kernel, if memory runs out."""
+    """Asks Linux to kill this process, and not the notebook's, if memory runs out."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
 
@@ -182,7 +189,10 @@ def in_forked_children(action: Any) -> None:
 
 
 def closed_in_forks(file: Any) -> Any:
-    """For what tells another process that this one is alive, which a child forked by the user must not keep up."""
+    """Arranges for `file` to be closed in forked children, and returns it.
+
+    Another process learns of this one's death when the file closes. A child that the user forked must not keep it open.
+    """
     _closed_in_forks.add(file)
     return file
 
@@ -197,7 +207,7 @@ in_forked_children(_close_after_fork)
 
 
 def nameless_file(size: int) -> io.FileIO:
-    """A file of zeros in memory, outside /dev/shm and its size limit. Raises OSError anywhere but on Linux."""
+    """Returns an in-memory file of zeros that doesn't count against /dev/shm. Raises `OSError` except on Linux."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         raise OSError("This system has no nameless files.")
     file = io.FileIO(os.memfd_create("nbrollout"), "r+")
@@ -214,7 +224,7 @@ def reopen(pid: int, descriptor: int) -> io.FileIO:
 
 
 def readiness(descriptor: int) -> Callable[[float], Any]:
-    """A function that waits up to so many milliseconds for a pipe from `reopen`, and is true if it can be read."""
+    """Returns a function that waits up to so many milliseconds for a pipe, and gives a true value if it has data."""
     if sys.platform == "win32":
         raise OSError("This system can't poll a pipe.")
     poller = select.poll()

@@ -1,9 +1,10 @@
-"""Feeds an `Executor`'s queue to a supervisor, and settles each future with what became of its task.
+"""Runs an `Executor`'s queue in the notebook: sends each job to a free worker, and sets its future's outcome.
 
-    submit ──▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
-    Promise ◀─────────── dispatch thread ◀── a reply, or a death
+    submit ──────▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
+    TaskFuture ◀──────────── dispatch thread ◀── the worker's reply, or its death
 
-The thread lasts only while there is work. No interrupt reaches it, so a future can't be left half settled.
+The thread exists only while there is work. Python delivers interrupts to the main thread alone, so Ctrl-C can't leave a
+future half updated.
 """
 
 import contextlib
@@ -29,6 +30,8 @@ from nbrollout.worker.protocol import PacketKind
 
 @dataclass(frozen=True)
 class Job:
+    """One task in the queue, with the future for its result and what a worker needs before it can run it."""
+
     future: TaskFuture
     task: Task
     sync_tasks: Sequence[SyncTask]
@@ -39,15 +42,19 @@ class Job:
 
 
 class _WakeupFlag:
-    """Looks like a ticket, so that one wait covers replies and new jobs."""
+    """Has `done`, as a `PendingRequest` does, so that `Supervisor.wait` also returns for a new job."""
 
     done = False
 
 
 class Dispatcher:
-    """Refers to no executor, so that one which is dropped is noticed while its work goes on."""
+    """The queue of an `Executor`, and the thread that empties it.
+
+    It holds no reference to the executor, so an executor that the user drops can be collected while its jobs finish.
+    """
 
     def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Any) -> None:
+        """`is_auto` lets a job that needs TensorFlow change the backend. `holds_exit` makes exit wait for the jobs."""
         self.supervisor = Supervisor([0] * size, self._sync, unit="tasks", long_tasks=True, **options)
         self._is_auto, self._holds_exit = is_auto, holds_exit
         self._queue: deque[Job] = deque()
@@ -57,7 +64,7 @@ class Dispatcher:
         self._sync_tasks: Sequence[SyncTask] = ()
         self._wakeup: Any = _WakeupFlag()
         self._added = self._settled = 0
-        # Re-entrant, because garbage collection can finish an executor from inside any of these methods.
+        # These are re-entrant because garbage collection can call `finish` from inside any of these methods.
         self._lock, self._closing_lock = threading.RLock(), threading.RLock()
         self._thread: threading.Thread | None = None
         self._is_finishing = False
@@ -79,13 +86,13 @@ class Dispatcher:
             raise
 
     def abandon(self, futures: Collection[TaskFuture]) -> None:
-        """Cancels these, and ends the workers of any that are running."""
+        """Cancels the futures, and has the dispatch thread kill the workers of any that are already running."""
         for future in [future for future in futures if not future.cancel()]:
             future.settle(error=CancelledError("The task was stopped while it ran."))
         self._wake()
 
     def finish(self, *, cancel_waiting: bool = False) -> None:
-        """Takes no more jobs, and ends the workers after the last."""
+        """Accepts no more jobs, and stops the workers once the last job is done."""
         with self._lock:
             self._is_finishing = True
             is_idle = not self._queue and not self._is_dispatching()
@@ -94,11 +101,13 @@ class Dispatcher:
         self._close_workers() if is_idle else self._start_dispatching()
 
     def wait_for_end(self, seconds: float) -> bool:
+        """Waits up to `seconds` for the workers to be stopped, and returns whether they are."""
         if self._thread is threading.current_thread():
-            return True  # A future's callback, which would be waiting for itself.
+            return True  # The caller is a future's callback, which runs in this thread and would wait for itself.
         return self._ended.wait(seconds)
 
     def close(self) -> None:
+        """Cancels every job, running or not, and stops the workers now."""
         with self._lock:
             self._is_finishing = True
         try:
@@ -124,7 +133,7 @@ class Dispatcher:
         self._wake()
         with self._lock:
             if not self._is_dispatching():
-                # Should an interrupt here leave two threads, the supervisor makes them take turns.
+                # An interrupt here could leave two threads. That is safe, since `Supervisor.call` admits one at a time.
                 self._thread = threading.Thread(
                     target=self._dispatch, name="nbrollout_dispatch", daemon=not self._holds_exit
                 )
@@ -160,6 +169,7 @@ class Dispatcher:
             job.future.settle(error=error)
 
     def _drain(self) -> None:
+        """Sends jobs and handles replies until none are queued or running."""
         progress, before = self.supervisor.monitor.progress, self._settled
         assert progress is not None
         while self._queue or self._running:
@@ -180,7 +190,7 @@ class Dispatcher:
         return [sync_task for sync_task in self._sync_tasks if synced.get(sync_task.key) != sync_task.value]
 
     def _send_next(self) -> None:
-        # It stays in the queue until it is among the running, so that `close` can't miss it.
+        # The job leaves the queue only after it is in `_running`, so `close` always finds it in one of the two.
         job = self._queue[0]
         if not (job.future.running() if job.is_second_try else job.future.claim()):
             self._settled += job.calls
@@ -209,20 +219,24 @@ class Dispatcher:
             if error is not None and not job.future.done():
                 with contextlib.suppress(Exception):
                     self.supervisor.monitor.last_error = str(error.__cause__ or error)
-            # First, so that what a task printed is in the cell by the time its result is.
+            # The output is shown first, so that what a task printed is in the cell by the time its result is.
             self.supervisor.monitor.output_log.show(last=True)
             job.future.settle(result, error)
         del self._running[request]
         self._free.add(worker.index)
 
     def _died_before_task(self, worker: WorkerHandle) -> bool:
-        """Whether the worker was dead before the task reached it. Each task reports as it begins."""
+        """Returns whether the worker died before it began the task, in which case the task can safely be sent again.
+
+        Every task sends a heartbeat as it begins, so an unchanged heartbeat count means that it never began.
+        """
         if worker.fatal_error is not None or worker.stop_reason is not None or self.supervisor.backend == "ray":
-            return False  # On Ray that report can be lost with the worker.
+            return False  # On Ray the heartbeat can be lost with the worker, so its absence proves nothing.
         known, heartbeat = self._last_heartbeats.get(worker.index, (None, 0))
         return worker.counters.heartbeat == (heartbeat if known is worker else 0)
 
     def _outcome(self, request: PendingRequest) -> tuple[Any, BaseException | None]:
+        """Returns the result and the exception for a request's future, one of which is None."""
         worker, reply = request.worker, request.reply
         try:
             failure = serialization.decode(reply.parts[0]) if reply and reply.kind == PacketKind.FAILURE else None
@@ -231,7 +245,7 @@ class Dispatcher:
         except Exception as error:
             return None, error
         if isinstance(worker.link, in_process.InlineLink) and worker.link.server.last_error is not None:
-            return None, worker.link.server.last_error  # With its frames, for %debug.
+            return None, worker.link.server.last_error  # This is the exception itself, whose frames %debug can show.
         original = worker_errors.original_error(failure)
         trace = worker_errors.with_cell_names(failure.traceback)
         original.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
@@ -239,5 +253,5 @@ class Dispatcher:
 
 
 def _was_stopped_by_ctrl_c() -> bool:
-    """Whether a script is only still running because its exit waits for these tasks."""
+    """Returns whether Ctrl-C ended the script, which is now running only because its exit waits for these jobs."""
     return not threading.main_thread().is_alive() and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

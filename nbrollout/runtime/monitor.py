@@ -1,4 +1,4 @@
-"""Samples the workers from a thread of its own, and keeps a bounded history of them."""
+"""Measures the workers from a background thread in the notebook, and keeps a history of bounded size."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ _ACTIVE_SECONDS = 1.0
 
 @dataclasses.dataclass
 class CallProgress:
-    """The call under way. `done` counts finished requests; the workers' own counts are added to it."""
+    """The progress of the user's current call. `done` covers finished requests; `Monitor.report` adds the rest."""
 
     number: int
     name: str
@@ -38,7 +38,10 @@ class CallProgress:
 
 
 class Monitor:
-    """Refers to no pool, so a dashboard that holds it keeps no process alive."""
+    """The thread that measures workers and runs the watchdog, and the source of every status that the user sees.
+
+    It holds no reference to the workers' owner, so a dashboard that holds the monitor keeps no process alive.
+    """
 
     def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
         self.output_log = OutputLog()
@@ -65,7 +68,7 @@ class Monitor:
         self._thread.start()
 
     def wake(self) -> None:
-        """Notes that there is work."""
+        """Notes that there is work, and wakes the thread if it is in its long idle sleep."""
         self.worked_at = monotonic()
         if self._is_idle:
             self._is_idle = False
@@ -81,6 +84,7 @@ class Monitor:
         threads.join(self._thread, 1.0)
 
     def add_returns(self, returns: Sequence[float] | Any) -> None:
+        """Records scores that the owner wants charted. The next sample holds their mean."""
         if len(returns):
             self._returns.append((float(sum(returns)), len(returns)))
 
@@ -88,7 +92,7 @@ class Monitor:
         return tuple(self._status(slot) for slot in self._slots)
 
     def history(self) -> list[dict[str, Any]]:
-        """A row per worker and sample."""
+        """Returns one row for each worker in each sample."""
         rows = []
         for sample in list(self._samples):
             for status in sample.workers:
@@ -137,7 +141,8 @@ class Monitor:
             workers = [slot.worker for slot in self._slots]
             if any(worker.busy for worker in workers):
                 self.worked_at = monotonic()
-            with contextlib.suppress(OSError):  # With no descriptor left to read with, `timeout` must still hold.
+            with contextlib.suppress(OSError):
+                # If the process has run out of file descriptors, measuring fails, but the watchdog must still run.
                 for worker in workers:
                     self.measure(worker)
                 self._kernel_bytes = self._kernel.read().memory_bytes
@@ -150,13 +155,14 @@ class Monitor:
             if active and now - self._sampled_at >= self._sample_seconds:
                 self._sample()
             self._is_idle = not active
-            # With many workers, looking less often keeps this thread's share of a CPU small.
+            # With many workers the thread sleeps longer, so that its share of a CPU stays small.
             with contextlib.suppress(Empty):
                 self._wakeups.get(timeout=max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
             if not active:
                 checked_at = monotonic()
 
     def local_bytes(self) -> int:
+        """Returns the memory that this monitor's living workers use on the notebook's machine."""
         local = [s.worker for s in self._slots if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
         return sum(worker.usage.memory_bytes for worker in local)
 
@@ -207,6 +213,7 @@ class Monitor:
 
 
 def _merged(first: Sample, second: Sample) -> Sample:
+    """Returns one sample that stands for two neighbours, which is how the history is halved when it is full."""
     workers = tuple(
         dataclasses.replace(
             b,

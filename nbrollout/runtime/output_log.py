@@ -1,4 +1,4 @@
-"""What workers printed: kept for the dashboard and for errors, and echoed to the cell at a bounded rate."""
+"""Collects, in the notebook, what workers print: for the dashboard, and to echo in the cell at a bounded rate."""
 
 import contextlib
 import re
@@ -15,11 +15,13 @@ _STARTUP_NOISE = re.compile(
 
 
 def is_startup_noise(line: str) -> bool:
-    """Whether native code printed this only to say that it has loaded."""
+    """Returns whether this is a line that a native library prints only to say that it has loaded."""
     return _STARTUP_NOISE.match(line) is not None
 
 
 class OutputLog:
+    """The latest lines that a set of workers printed, and the lines that are still to be echoed in the cell."""
+
     def __init__(self) -> None:
         self.recent: deque[tuple[int, str]] = deque(maxlen=200)
         self.unshown: deque[str] = deque()
@@ -27,6 +29,7 @@ class OutputLog:
         self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def add(self, worker: int, line: str, *, skipped: int = 0) -> None:
+        """Records a line, from any thread. `skipped` is how many lines the worker itself dropped before it."""
         self.recent.append((worker, line))
         self._skipped += skipped
         if len(self.unshown) < _BURST and self._limiter.allows():
@@ -35,7 +38,10 @@ class OutputLog:
             self._skipped += 1
 
     def show(self, *, last: bool = False) -> None:
-        """Prints from the caller's thread, which is how a line finds the right cell."""
+        """Prints the waiting lines, and with `last` also how many were dropped.
+
+        Call it from the cell's own thread: what a background thread prints can end up under another cell.
+        """
         lines = []
         with contextlib.suppress(IndexError):
             while True:

@@ -1,4 +1,4 @@
-"""Reads one process's memory and CPU time, cheaply enough to do it many times a second."""
+"""Reads a process's memory and CPU time cheaply. It runs in the notebook, and on Ray in the worker itself."""
 
 import contextlib
 from time import monotonic
@@ -9,7 +9,11 @@ from nbrollout.runtime.backends.base import Usage
 
 
 class ProcessUsage:
-    """Memory is PSS on Linux, where a page shared by n processes counts 1/n for each, and resident size elsewhere."""
+    """Measures one process, up to many times a second.
+
+    On Linux, memory is the proportional set size (PSS), in which a page that n processes share counts 1/n for each.
+    Elsewhere it is the resident size.
+    """
 
     def __init__(self, pid: int) -> None:
         self._process: psutil.Process | None = None
@@ -31,7 +35,7 @@ class ProcessUsage:
         return Usage(max(resident - self._shared_bytes, 0), times.user + times.system)
 
     def _read_pss(self, process: psutil.Process, resident: int) -> None:
-        """PSS walks every page, so between surveys only the change in resident size is followed."""
+        """Measures how much of the resident size is shared. This walks every page, so it is done only now and then."""
         began = monotonic()
         with contextlib.suppress(psutil.AccessDenied):
             full = process.memory_full_info()

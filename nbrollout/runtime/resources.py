@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process may really use, which in a container are not the machine's."""
+"""Finds the CPUs and memory that the notebook may really use, which in a container are less than the machine's."""
 
 import contextlib
 import functools
@@ -20,13 +20,15 @@ _worker_memory_readers: "set[weakref.WeakMethod[Callable[[], int]]]" = set()
 
 @dataclass(frozen=True)
 class Memory:
+    """A memory limit and what is free, both in bytes. `source` is "machine", "container" or "MEM_LIMIT"."""
+
     limit: int
     source: str
     free: int
 
 
 def cpus() -> int:
-    """The least of affinity, the cgroup's quota and JupyterHub's `CPU_LIMIT`, in whole CPUs."""
+    """Returns how many whole CPUs can be used: the least of affinity, cgroup quota and JupyterHub's `CPU_LIMIT`."""
     counts: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _cgroups("cpu", _CGROUP_ROOT, _MEMBERSHIP):
         quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
@@ -38,7 +40,7 @@ def cpus() -> int:
 
 
 def worker_cap() -> int | None:
-    """The instructor's cap."""
+    """Returns the most workers that `NBROLLOUT_MAX_WORKERS` allows, or None if it is not set."""
     text = os.environ.get("NBROLLOUT_MAX_WORKERS", "").strip()
     if not text:
         return None
@@ -48,18 +50,24 @@ def worker_cap() -> int | None:
 
 
 def track_workers(workers_bytes: Callable[[], int]) -> None:
-    """Counts what this method gives against `MEM_LIMIT`, of which the system knows nothing, while its object lives."""
+    """Registers a method that returns some workers' memory, to count against `MEM_LIMIT` while its object lives.
+
+    The operating system doesn't know JupyterHub's `MEM_LIMIT`, so what is used of it has to be added up here.
+    """
     _worker_memory_readers.add(weakref.WeakMethod(workers_bytes, _worker_memory_readers.discard))
 
 
 def memory(kernel_bytes: int | None = None) -> Memory:
-    """The tightest limit, and the least room under any."""
+    """Returns the lowest memory limit, and the least that is free under any limit.
+
+    `kernel_bytes` is this process's own memory, if the caller has already measured it.
+    """
     machine = psutil.virtual_memory()
     found = [Memory(machine.total, "machine", machine.available)]
     for group, limit in _memory_limits(_CGROUP_ROOT, _MEMBERSHIP):
         if limit < machine.total:
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
-            # The system gives up cached files before it kills anything.
+            # Cached files count as free, because the system drops them before it kills a process.
             stat = dict(re.findall(r"^(\w+_file) (\d+)$", _read(group / "memory.stat"), re.MULTILINE))
             cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("inactive_file", "active_file"))
             found.append(Memory(limit, "container", limit - int(used) + cache))
@@ -73,7 +81,7 @@ def memory(kernel_bytes: int | None = None) -> Memory:
 
 
 def parse_bytes(value: float | str, name: str) -> int:
-    """Takes a number of bytes, or text such as "500MB" or "2G"; the units are powers of 1024, as JupyterHub's are."""
+    """Reads a number of bytes, or text such as "500MB" or "2G". Units are powers of 1024, as in JupyterHub."""
     match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*([KMGT]?)(?:i?B)?\s*", str(value), re.IGNORECASE)
     if not match or (count := int(float(match[1]) * 1024 ** _UNITS[match[2].upper()])) < 1:
         raise ValueError(f'{name} must be a positive number of bytes or text such as "500MB", not {value!r}.')
@@ -81,6 +89,7 @@ def parse_bytes(value: float | str, name: str) -> int:
 
 
 def show_bytes(count: float) -> str:
+    """Formats a size for a message, in the units that `parse_bytes` reads."""
     for unit in ("bytes", "KB", "MB", "GB"):
         if count < 1024:
             return f"{count:,.1f} {unit}" if unit == "GB" else f"{count:,.0f} {unit}"
@@ -96,7 +105,7 @@ def _memory_limits(root: Path, membership: Path) -> list[tuple[Path, int]]:
 
 
 def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
-    """This process's cgroup and all above it, in version 1 or 2: a limit on any of them applies."""
+    """Yields the folder of this process's cgroup (version 1 or 2) and its ancestors, since a limit on any applies."""
     for line in _read(membership).splitlines():
         _, controllers, where = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

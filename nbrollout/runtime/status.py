@@ -1,4 +1,4 @@
-"""What is known about a set of workers at one moment: plain values, safe to keep and to read from any thread."""
+"""What the notebook knows about a set of workers at one moment, as values that any thread may keep and read."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -6,6 +6,8 @@ from typing import Protocol
 
 
 class State(StrEnum):
+    """What a worker is doing. A stalled worker is busy, but has made no progress for some seconds."""
+
     STARTING = "starting"
     IDLE = "idle"
     RUNNING = "running"
@@ -17,7 +19,14 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class TimeSpent:
-    """Seconds since the worker was ready, by what they went on."""
+    """How a worker has spent its time since it was ready, in seconds.
+
+    Attributes:
+        env: Stepping and resetting envs, or in an `Executor`, running the submitted functions.
+        policy: Choosing actions.
+        transfer: Packing and sending results.
+        waiting: Waiting for the notebook's next request. Pauses of over ten seconds are left out.
+    """
 
     env: float = 0.0
     policy: float = 0.0
@@ -27,7 +36,21 @@ class TimeSpent:
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    """One worker. Counts carry on across restarts."""
+    """A snapshot of one worker. Its counts carry on when the worker is replaced.
+
+    Attributes:
+        index: The worker's number, from 0.
+        pid: Its process id, or None until it has started.
+        state: What it is doing, such as "idle" or "running".
+        steps: How many env steps it has taken, or in an `Executor`, how many calls it has made.
+        steps_per_second: The rate of `steps` over about the last second.
+        memory_bytes: Its memory. On Linux a shared page is split between its processes, so a sum counts none twice.
+        restarts: How many times it has been replaced.
+        envs: How many envs it runs.
+        cpu_percent: Its recent CPU use, where 100 is one whole core.
+        host: The machine that it runs on, with `backend="ray"`. Otherwise None.
+        time_spent: Its seconds in `env`, `policy`, `transfer` and `waiting`.
+    """
 
     index: int
     pid: int | None
@@ -35,31 +58,28 @@ class WorkerStatus:
     steps: int
     steps_per_second: float
     memory_bytes: int
-    """Shared pages are split between the processes that share them, so a sum counts none twice."""
     restarts: int
     envs: int = 0
     cpu_percent: float = 0.0
-    """100 is one whole core."""
     host: str | None = None
-    """Set only where workers can be on other machines."""
     time_spent: TimeSpent = field(default_factory=TimeSpent)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One point of the history."""
+    """The status of all workers at one moment of the history."""
 
     time: float
     """Seconds since the workers were asked to start."""
     workers: tuple[WorkerStatus, ...]
     kernel_bytes: int
     episode_return: float | None
-    """The mean over the episodes that ended since the sample before, if any did."""
+    """The mean return of the episodes that ended since the previous sample, or None if none did."""
 
 
 @dataclass(frozen=True)
 class CallStatus:
-    """The blocking call under way."""
+    """The progress of the call that the user is waiting for, such as `collect`. `done` and `total` are in `unit`."""
 
     number: int
     name: str
@@ -71,7 +91,7 @@ class CallStatus:
 
 @dataclass(frozen=True)
 class StatusReport:
-    """Everything that a view shows."""
+    """Everything that the dashboard and the progress bar show."""
 
     title: str
     backend: str
@@ -80,26 +100,26 @@ class StatusReport:
     """What `WorkerStatus.steps` counts: "steps" or "tasks"."""
     workers: tuple[WorkerStatus, ...]
     samples: tuple[Sample, ...]
-    """A few hundred at most, over the whole run: spacing widens as it grows, and idle stretches have none."""
+    """At most a few hundred samples that span the whole run. None are taken while the workers are idle."""
     cpus: int
     kernel_bytes: int
     memory_limit: int
     memory_limit_source: str
-    """"container", "MEM_LIMIT" or "machine"."""
+    """Where the limit comes from: "container", "MEM_LIMIT" or "machine"."""
     output: tuple[tuple[int, str], ...]
-    """The latest lines, each with its worker's index."""
+    """The latest lines that workers printed, each with its worker's index."""
     last_error: str | None
     call: CallStatus | None
     active: bool
-    """Whether figures may still change with no new call: work is under way, or ended a moment ago."""
+    """Whether the figures can still change without a new call, because work is running or has only just ended."""
     closed: bool
 
 
 class Observer(Protocol):
-    """Told, in the caller's own thread, that a fresh `StatusReport` is worth a look. Neither method may raise."""
+    """Is told, in the thread of the user's call, when to draw a new `StatusReport`. Neither method may raise."""
 
     def tick(self) -> None:
-        """Calls are being made. Comes at most ten times a second, during a long call or between short ones."""
+        """Is called at most ten times a second while there is work, during a long call or between short ones."""
 
     def call_ended(self) -> None:
-        """A call that had a tick has ended, well or badly, or the workers were closed."""
+        """Is called when a call that had a tick returns or raises, and when the workers are closed."""

@@ -1,4 +1,4 @@
-"""Ends workers, giving their envs time to close."""
+"""Stops workers from the notebook, and gives them time to close what they hold."""
 
 import contextlib
 import math
@@ -11,14 +11,15 @@ from nbrollout.runtime.worker_handle import WorkerHandle
 
 _BUSY_SECONDS = 0.3
 _IDLE_SECONDS = 5.0
-"""An idle worker that has not begun to close by then is frozen."""
+"""An idle worker that has not begun to close after this long is taken to be frozen."""
 _POLL_SECONDS = 0.05
 
 
 def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) -> None:
-    """Asks them to end, and kills those that are still closing after `grace` seconds, or at an interrupt.
+    """Asks the workers to stop, and kills those that take over `grace` seconds, or all of them at an interrupt.
 
-    One that doesn't leave the work that it is in the middle of is killed sooner.
+    A worker that is busy and doesn't leave its task is killed much sooner. `reason` becomes each worker's
+    `stop_reason`.
     """
     links = {worker: worker.link for worker in workers if worker.link is not None}
     left = list(links)
@@ -44,12 +45,13 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) 
         cut_short = [worker for worker in left if worker.is_closing and worker.how_ended is None]
         for worker in left:
             links[worker].kill()
-        with contextlib.suppress(Warning):  # Where warnings are errors, this one must not replace the interrupt.
+        with contextlib.suppress(Warning):  # Where warnings are errors, this warning must not replace the interrupt.
             _warn_of_unclosed(cut_short, "at an interrupt", "")
         raise
     for link in links.values():
         link.join(2.0)
-    if grace is None or grace > _BUSY_SECONDS:  # Less than that is a request to kill them.
+    if grace is None or grace > _BUSY_SECONDS:
+        # A shorter grace is a request to kill the workers, which needs no warning.
         when = f"after {monotonic() - began:.0f} s"
         _warn_of_unclosed(cut_short, when, " If closing takes that long, raise timeout=.")
 
@@ -63,7 +65,7 @@ def _has_ended(link: Link) -> bool:
     if link.join(_POLL_SECONDS):
         return True
     with contextlib.suppress(OSError):
-        link.poll()  # This notices a death while the worker's children hold its connection open.
+        link.poll()  # Polling notices a death even while the worker's children hold its connection open.
     return False
 
 

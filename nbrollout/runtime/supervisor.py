@@ -1,12 +1,14 @@
-"""The one place where workers are given work, waited for and replaced.
+"""Sends tasks from the notebook to workers, waits for the replies, and sends a task again if its worker dies.
 
-    front ── run / spread ──▶ Supervisor ── Ticket ──▶ Worker ── Link ──▶ the backend
-                                  ▲ wakes                ▲ replies, pulses, output, death
-                                  └──────────────────────┘
-    Monitor thread ── samples ──▶ history;  Watchdog ── kills ──▶ Worker
+    owner ── run, spread ──▶ Supervisor ── PendingRequest ──▶ WorkerHandle ── Link ──▶ the worker
+                                 ▲                              │   ▲                        │
+                                 └──────────── wakes ───────────┘   └─ replies, heartbeats, ─┘
+                                                                       output, death
+    Monitor thread ── measures each WorkerHandle ──▶ Watchdog ── kills a worker that hangs or grows
 
-An interrupt can land between any two lines here. So a worker has at most one request, the link's thread does the
-bookkeeping when it is answered, and each new request first calls off and waits out whatever the worker still has.
+A `KeyboardInterrupt` can arrive between any two lines here. Three rules make that safe: a worker has at most one
+request; the link's thread, which no interrupt reaches, records the reply; and before a new request is sent, any earlier
+one is cancelled and waited for.
 """
 
 import itertools
@@ -29,7 +31,8 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packe
 
 T = TypeVar("T")
 StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
-"""From a worker's index and what it knows to the tasks that bring it up to date. Must not refer to the front."""
+"""Takes a worker's index and its `synced` record, and returns the tasks that bring that worker up to date. It must not
+refer to the workers' owner, which could then never be garbage collected."""
 
 DEFAULT_TIMEOUT = worker_set.DEFAULT_TIMEOUT
 TRIES = 3
@@ -37,6 +40,8 @@ _MAX_WAIT_COUNTED = 10.0
 
 
 class Supervisor(worker_set.WorkerSet):
+    """A `WorkerSet` that runs tasks. Before each task, it sends the worker whatever `sync` says that it lacks."""
+
     def __init__(self, items_per_worker: Sequence[int], sync: StateSync, **options: Any) -> None:
         """`options` are those of `WorkerSet`."""
         self._sync = sync
@@ -46,7 +51,10 @@ class Supervisor(worker_set.WorkerSet):
         super().__init__(items_per_worker, **options)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
-        """Runs `body` as one call of the user's. Threads take turns; whatever ends it early calls off its work."""
+        """Runs `body` as one call by the user, with `name`, `total` and `unit` for its progress bar.
+
+        One thread's call runs at a time. If `body` raises, the requests that it left running are cancelled.
+        """
         if os.getpid() != self._owner_pid:
             raise RuntimeError("These workers belong to the process that this one was forked from. Make new ones here.")
         with self._call_lock:
@@ -72,21 +80,25 @@ class Supervisor(worker_set.WorkerSet):
                     self.observer.call_ended()
 
     def run(self, tasks: Mapping[int, Task]) -> list[Any]:
-        """Runs each task on the worker that is its key, and gives the results in that order."""
+        """Runs each task on the worker whose index is its key, and returns the results in the same order."""
         return self.gather([self.submit(index, task) for index, task in tasks.items()])
 
     def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
+        """Waits for the requests, sends again those whose workers die, and returns the results in order."""
         results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
         return [results[position] for position in range(len(requests))]
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
-        """Gives each task to the next free worker, and yields its label and result as soon as it has them."""
+        """Gives each labelled task to the next free worker, and yields labels and results in the order they finish."""
         waiting = iter(tasks)
         first = {self.submit(index, task): label for index, (label, task) in zip(range(self.size), waiting)}
         return self._as_completed(first, waiting)
 
     def submit(self, index: int, task: Task, environ: SetEnviron | None = None) -> PendingRequest:
-        """Sends a task, after whatever that worker needs to be up to date. `environ` is by default as it is now."""
+        """Sends a task to one worker, after the tasks that bring that worker up to date, and doesn't await the reply.
+
+        `environ` holds the environment variables for the task. By default they are the notebook's current ones.
+        """
         slot = self._slots[index]
         worker = self._ready_worker(slot)
         sync_tasks = self._sync(index, worker.synced)
@@ -108,11 +120,11 @@ class Supervisor(worker_set.WorkerSet):
         return request
 
     def has_old_environ(self, request: PendingRequest) -> bool:
-        """Whether the notebook's environment variables have changed since this request was sent."""
+        """Returns whether the notebook's environment variables have changed since this request was sent."""
         return request.environ is not self.environ.current()
 
     def wait(self, requests: Collection[PendingRequest], seconds: float | None = None) -> list[PendingRequest]:
-        """The tickets that are done, as soon as any is; or none after `seconds`."""
+        """Waits until any of the requests is done and returns those that are, or an empty list after `seconds`."""
         deadline = None if seconds is None else monotonic() + seconds
         while True:
             self._check_open()
@@ -130,7 +142,7 @@ class Supervisor(worker_set.WorkerSet):
                     self.tick()
 
     def result(self, request: PendingRequest, *, tries: int = 1) -> Any:
-        """What a done ticket's task returned; or raises what became of it."""
+        """Returns the result of a request that is done, or raises the error that ended it."""
         worker, reply = request.worker, request.reply
         if reply is None:
             raise self._death_error(worker, tries)
@@ -144,8 +156,9 @@ class Supervisor(worker_set.WorkerSet):
         raise worker_errors.raised(serialization.decode(reply.parts[0]), worker.index, live)
 
     def cancel(self) -> None:
-        """Calls off all requests. Their replies will be dropped."""
-        # A stream that is still open at exit comes here when this module's globals are already gone.
+        """Cancels every request. Their replies will be dropped."""
+        # A generator that is still open at exit calls this after the module's globals, such as `os`, are gone. The
+        # workers are closed by then, so that is tested first.
         if not self.monitor.closed and os.getpid() == self._owner_pid:
             for slot in self._slots:
                 slot.worker.cancel()
@@ -158,6 +171,7 @@ class Supervisor(worker_set.WorkerSet):
     def _as_completed(
         self, labels: dict[PendingRequest, T], waiting: Iterator[tuple[T, Task]]
     ) -> Iterator[tuple[T, Any]]:
+        """Yields each request's label and result as it finishes, and gives its worker the next task from `waiting`."""
         tries: dict[PendingRequest, int] = {}
         while labels:
             for request in self.wait(labels):
@@ -176,15 +190,16 @@ class Supervisor(worker_set.WorkerSet):
                     labels[self.submit(worker.index, following[1])] = following[0]
 
     def _death_error(self, worker: WorkerHandle, tries: int) -> Exception:
-        """The error for a worker that ended without answering. Having been raised, it needs no warning later."""
+        """Returns the error for a worker that ended without replying, and notes that no warning is needed as well."""
         worker.reported = True
-        if worker.fatal_error and worker.timed_out_after:  # From another machine, its dump comes only after its death.
+        if worker.fatal_error and worker.timed_out_after:
+            # A remote worker's stack dump arrives only after its death, so the message is made again.
             worker.fatal_error = worker_errors.timed_out(worker, worker.timed_out_after)
         error, worker.fatal_error = worker.fatal_error or worker_errors.died(worker, tries), None
         return error
 
     def _ready_worker(self, slot: WorkerSlot) -> WorkerHandle:
-        """The seat's worker once it is idle, or a new one if it is gone or must go."""
+        """Cancels and waits for the slot's earlier request, if any, and returns a worker that can take a new one."""
         worker = slot.worker
         if (request := worker.request) is not None and worker.how_ended is None:
             worker.cancel_and_ensure_reply()
@@ -194,8 +209,11 @@ class Supervisor(worker_set.WorkerSet):
         return self._healthy_worker(slot)
 
     def _encode(self, task: Task) -> Frames:
-        """Once for all workers in a call, which also lets a backend see that it has sent these bytes before."""
-        # Moved to the end on each use, so that what all workers share outlasts what each gets for itself.
+        """Encodes a task once per call, however many workers get it.
+
+        Ray also uses the shared result to upload it once.
+        """
+        # The least recently used entry is dropped, so a task that all workers share outlasts those that only one gets.
         entry = self._encoded.pop(id(task), None) or (task, serialization.encode(task, "the request"))
         self._encoded[id(task)] = entry
         if len(self._encoded) > 8:

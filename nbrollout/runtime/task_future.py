@@ -1,4 +1,4 @@
-"""The future that an `Executor` hands out."""
+"""The future that an `Executor` returns in the notebook."""
 
 import concurrent.futures
 import contextlib
@@ -12,7 +12,10 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 
 class TaskFuture(concurrent.futures.Future[Any]):
-    """Calls `on_wait` while it is waited for, since some front ends draw only what the cell's own thread sends."""
+    """A future that calls `on_wait` about ten times a second while a thread waits for it.
+
+    That keeps the dashboard moving in Jupyter front ends that draw only what the cell's own thread sends.
+    """
 
     _nbrollout_stays = True
 
@@ -22,11 +25,11 @@ class TaskFuture(concurrent.futures.Future[Any]):
         self._claim_lock = threading.Lock()
 
     def claim(self) -> bool:
-        """Whether its task should now run. Only the first to ask can get a yes."""
+        """Marks the future as running, and returns whether its task should run. Only the first call can return True."""
         return self._claim_lock.acquire(blocking=False) and self.set_running_or_notify_cancel()
 
     def settle(self, result: Any = None, error: BaseException | None = None) -> None:
-        """The first outcome stands."""
+        """Sets the result or the exception, unless the future already has one or was cancelled."""
         self._on_wait = None
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.set_result(result) if error is None else self.set_exception(error)
@@ -34,20 +37,20 @@ class TaskFuture(concurrent.futures.Future[Any]):
     def cancel(self) -> bool:
         if cancelled := super().cancel():
             self._on_wait = None
-            self.claim()  # Until then `wait` and `as_completed` don't count it as done.
+            self.claim()  # `wait` and `as_completed` count a cancelled future as done only after this.
         return cancelled
 
     def result(self, timeout: float | None = None) -> Any:
         try:
             return super().result(self._wait(timeout))
         finally:
-            del self  # Or the exception, through its traceback, would hold the future that holds it.
+            del self  # Otherwise the future and its exception would form a cycle through this frame's traceback.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         return super().exception(self._wait(timeout))
 
     def _wait(self, timeout: float | None) -> float | None:
-        """Waits out most of `timeout`, and gives what is left of it."""
+        """Calls `on_wait` until the future is done or `timeout` is nearly over, and returns the seconds left."""
         deadline = math.inf if timeout is None else monotonic() + timeout
         while (on_wait := self._on_wait) is not None and deadline - monotonic() > HEARTBEAT_SECONDS:
             try:

@@ -1,4 +1,4 @@
-"""Decides when a worker must go: it stands still, ignores a cancel, or takes too much memory."""
+"""Decides, in the notebook, when to kill a worker: it hangs, ignores a cancellation or uses too much memory."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,13 @@ START_SECONDS = 120.0
 """The least time allowed for imports, constructors and traces, however short `timeout` is."""
 CANCEL_SECONDS = 2.0
 _SLOW_SECTION_CANCEL_SECONDS = 60.0
-"""Set-up that was called off is worth waiting for, since a new worker would have to do it again; but not for ever."""
+"""A cancelled import or constructor is worth waiting this long for, since a new worker would have to repeat it."""
 _MIN_GROWTH = 50 << 20
 
 
 class Watchdog:
+    """Enforces `timeout` and `memory_limit`, and keeps workers from using up the memory that the kernel needs."""
+
     def __init__(self, timeout: float | None, memory_limit: int | None, backend: str, *, long_tasks: bool) -> None:
         """With `long_tasks`, one call of the user's code may take hours, so no worker is shown as stalled."""
         self.timeout, self.memory_limit, self._long_tasks = timeout, memory_limit, long_tasks
@@ -28,7 +30,10 @@ class Watchdog:
         return is_timed and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
 
     def inspect(self, workers: Sequence[WorkerHandle], elapsed: float, memory: resources.Memory) -> None:
-        """Runs in the monitor's thread, so that faults are caught while the caller trains."""
+        """Kills the workers that must go. The monitor's thread calls it, so it also works while the notebook is busy.
+
+        `elapsed` is the number of seconds since the last inspection.
+        """
         living = [w for w in workers if w.how_ended is None and w.fatal_error is None and w.stop_reason is None]
         if not self._can_kill:
             return
@@ -37,7 +42,7 @@ class Watchdog:
                 worker.baseline_memory = worker.usage.memory_bytes
             if (request := worker.request) is None:
                 continue
-            # Counted in the monitor's own short steps, so that a laptop's sleep is not taken for a hang.
+            # Time is added up in short intervals, not read from a clock, so a laptop's sleep doesn't look like a hang.
             worker.seconds_without_progress += elapsed
             worker.seconds_since_cancel += elapsed if request.cancelled and not worker.in_slow_section else 0.0
             is_stuck_in_set_up = request.cancelled and worker.seconds_without_progress > _SLOW_SECTION_CANCEL_SECONDS
@@ -53,7 +58,7 @@ class Watchdog:
             self._protect_kernel_memory(living, memory)
 
     def reason_to_recycle(self, worker: WorkerHandle) -> str | None:
-        """Asked between calls, when replacing a worker loses the least."""
+        """Returns why the worker should be replaced, or None. It is asked between requests, when no work is lost."""
         used = worker.usage.memory_bytes
         if self.memory_limit and used > self.memory_limit and worker.reply_count > 1:
             return f"used {show_bytes(used)} of memory, over the memory_limit of {show_bytes(self.memory_limit)}"

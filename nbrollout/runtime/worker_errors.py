@@ -1,4 +1,4 @@
-"""Words for what went wrong in a worker."""
+"""Builds, in the notebook, the exception for a worker that raised, died or timed out."""
 
 import re
 from typing import Any
@@ -10,6 +10,8 @@ from nbrollout.worker.protocol import Failure
 
 
 def with_cell_names(text: str) -> str:
+    """Replaces the temporary file names of cells in a traceback with labels such as "Cell In[4]"."""
+
     def rename(match: re.Match[str]) -> str:
         return serialization.source_label(match[1]) or match[0]
 
@@ -17,7 +19,7 @@ def with_cell_names(text: str) -> str:
 
 
 def original_error(failure: Failure) -> BaseException:
-    """The exception that the worker caught, or one with its text if it can't be rebuilt here."""
+    """Returns the exception that the worker caught, or a `RuntimeError` with its text if it can't be unpickled."""
     try:
         error: Any = serialization.decode(failure.error) if failure.error else None
     except Exception:
@@ -26,7 +28,10 @@ def original_error(failure: Failure) -> BaseException:
 
 
 def raised(failure: Failure, worker: int, live: BaseException | None) -> BaseException:
-    """`live` is the exception itself, with its frames, where the worker ran inline."""
+    """Returns the exception to raise for a task that failed.
+
+    `live` is the original exception, with its frames, if the worker ran inline.
+    """
     original = live or original_error(failure)
     if failure.is_caller_error or isinstance(original, TransferError):
         return original

@@ -1,4 +1,4 @@
-"""The supervisor's record of one worker, and of the request that it is working on."""
+"""The notebook's record of one running worker, which is kept up to date by what that worker sends."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -26,14 +26,14 @@ class SyncTask:
 
 @dataclass(eq=False)
 class PendingRequest:
-    """One request. It is done when the worker has answered or ended."""
+    """A request that was sent to a worker. It is done when the worker has replied or ended."""
 
     worker: "WorkerHandle"
     task: Task
     number: int
     sync_tasks: Sequence[SyncTask]
     packet: Packet | None
-    """Held until it is certain to have left."""
+    """The packet is kept until it has certainly been sent, so that it can be sent again after an interrupt."""
     environ: object = None
     reply: Packet | None = None
     cancelled: bool = False
@@ -44,7 +44,10 @@ class PendingRequest:
 
 
 class WorkerHandle:
-    """One process or thread in a seat. Its link calls the `Listener` methods, from any thread."""
+    """One worker process or thread, from its start to its end. A replacement gets a new handle.
+
+    It is its link's `Listener`, so `received`, `printed` and `ended` can be called from any thread.
+    """
 
     def __init__(
         self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[Any], None], tick: Callable[[], None]
@@ -67,9 +70,10 @@ class WorkerHandle:
         self.last_lines: deque[str] = deque(maxlen=25)
         self.how_ended: str | None = None
         self.fatal_error: Exception | None = None
-        """Raised in place of trying again."""
+        """If set, this error is raised instead of sending the worker's task again."""
         self.stop_reason: str | None = None
-        """Why it was ended on purpose; empty if that needs no mention."""
+        """Why the worker was stopped on purpose, or None if it wasn't. With an empty reason, the user gets no
+        warning."""
         self.reported = self.is_closing = False
         self.tick = tick
         self._config, self._output_log, self._wake = config, output_log, wake
@@ -87,11 +91,12 @@ class WorkerHandle:
             request.cancelled = True
 
     def cancel_and_ensure_reply(self) -> None:
-        """Calls off the request and sees to it that it will be answered, even if an interrupt came as it was sent."""
+        """Cancels the request, and makes sure that a reply will come even if an interrupt cut the sending short."""
         self.cancel()
         if (request := self.request) is None or request.packet is None or self.link is None or not self.busy:
             return
-        if isinstance(self.link, InlineLink):  # Whatever part of it was to run has run.
+        if isinstance(self.link, InlineLink):
+            # An inline worker runs inside `send`, so it has already stopped, and no reply will come from it.
             for sync_task in request.sync_tasks:
                 self.synced.pop(sync_task.key, None)
             self.received(Packet(PacketKind.CANCELLED, request.number, (), self.counters))
@@ -123,7 +128,7 @@ class WorkerHandle:
         for sync_task in request.sync_tasks[: reply.finished]:
             self.synced[sync_task.key] = sync_task.value
         for sync_task in request.sync_tasks[reply.finished : reply.finished + 1]:
-            self.synced.pop(sync_task.key, None)  # It may have been applied in part.
+            self.synced.pop(sync_task.key, None)  # This task may have been applied in part, so it must be sent again.
         self.reply_count += 1
         self.replied_at = monotonic()
         self.request, self.seconds_since_cancel = None, 0.0

@@ -1,4 +1,4 @@
-"""x"""
+"""Starts, replaces and stops a fixed number of workers, from the notebook."""
 
 import dataclasses
 import os
@@ -25,6 +25,8 @@ _MIN_GRACE = 2.0
 
 
 class WorkerSet:
+    """A fixed number of workers on one backend, with the monitor and the watchdog that look after them."""
+
     def __init__(
         self,
         items_per_worker: Sequence[int],
@@ -37,7 +39,10 @@ class WorkerSet:
         gpu: bool = False,
         long_tasks: bool = False,
     ) -> None:
-        """Starts nothing yet, so that the front can first arrange for `close` to be called."""
+        """Starts nothing, so that the owner can first arrange for `close` to be called.
+
+        There is one worker for each entry of `items_per_worker`. The entries and `title` are only shown in reports.
+        """
         timeout = validation.seconds("timeout", timeout)
         if memory_limit is not None and backend in backends.IN_PROCESS:
             raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
@@ -45,7 +50,7 @@ class WorkerSet:
         self.backend, self.size = backend, len(items_per_worker)
         self.observer: Observer | None = None
         self._link_factory = backends.link_factory(backend, gpu=gpu)
-        # Threads share the notebook's variables, and a cluster must not get the secrets among them.
+        # Threads already share the notebook's variables, and a cluster must not be sent the secrets among them.
         follows = backend not in (*backends.IN_PROCESS, "ray")
         self.environ = EnvironTracker(backends.worker_settings(gpu=gpu), follows=follows)
         environ = dict(self.environ.first.variables)
@@ -53,7 +58,8 @@ class WorkerSet:
         self._watchdog = Watchdog(timeout, most_bytes, backend, long_tasks=long_tasks)
         self._grace = None if timeout is None else max(timeout, _MIN_GRACE)
         self.bounded_grace = self._grace or DEFAULT_TIMEOUT
-        """How long envs may take to close where the user made no call, and so must never wait without end."""
+        """How long workers may take to close when the user didn't ask for it. It has a limit even if `timeout` has
+        none."""
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._call_lock = threading.RLock()
         self._ticked_at, self._ticked = 0.0, False
@@ -71,13 +77,13 @@ class WorkerSet:
         return not self.closed and any(slot.worker.how_ended is None for slot in self._slots)
 
     def start(self) -> None:
-        with interrupts.put_off():  # Or a process could start whose link nobody holds.
+        with interrupts.put_off():  # An interrupt here could leave a process running that no link refers to.
             self.monitor.start()
             for slot in self._slots:
                 slot.worker.start(self._link_factory)
 
     def tick(self) -> None:
-        """Shows workers' output and lets the view paint, in the caller's thread."""
+        """Prints the workers' output and lets the observer draw, in the caller's thread, at most ten times a second."""
         if (now := monotonic()) - self._ticked_at >= HEARTBEAT_SECONDS:
             self._ticked_at, self._ticked = now, True
             self.monitor.output_log.show()
@@ -90,11 +96,11 @@ class WorkerSet:
             slot.waited += seconds
 
     def wake(self) -> None:
-        """Makes `wait` look at its tickets again. Safe from any thread."""
+        """Makes `Supervisor.wait` check its requests again. Any thread may call it."""
         self._wakeups.put(None)
 
     def switch_backend(self, backend: str) -> None:
-        """Starts workers on another backend from now on, and exchanges those that have had no work yet."""
+        """Starts workers on another backend from now on, and replaces those that have not had any work yet."""
         if backend != self.backend:
             self.backend = self.monitor.backend = backend
             self._link_factory = backends.link_factory(backend)
@@ -105,7 +111,7 @@ class WorkerSet:
                 self._start_late(slot.worker)
 
     def suspend(self, reason: str) -> None:
-        """Stops the workers, unless they are in use. The next call starts new ones."""
+        """Stops the workers unless they are in use. The next call starts new ones, with `reason` in its warning."""
         if self._call_lock.acquire(blocking=False):
             try:
                 if not any(slot.worker.busy for slot in self._slots):
@@ -114,7 +120,10 @@ class WorkerSet:
                 self._call_lock.release()
 
     def close(self, *, grace: float | None = None) -> None:
-        """Gives the envs `grace` seconds to close, by default `timeout`. Safe from any thread, and from a finaliser."""
+        """Stops the workers for good, giving them `grace` seconds to close, or by default `timeout`.
+
+        Any thread may call it, and so may a finalizer.
+        """
         if self.closed or os.getpid() != self._owner_pid:
             return
         try:
@@ -134,6 +143,7 @@ class WorkerSet:
             self.observer.call_ended()
 
     def _healthy_worker(self, slot: WorkerSlot) -> WorkerHandle:
+        """Returns the slot's worker, after replacing it if it has ended, was told to, or uses too much memory."""
         worker = slot.worker
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)

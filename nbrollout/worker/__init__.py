@@ -1,1 +1,1 @@
-"""The entry point of every worker process, and the serve loop that every backend runs."""
+"""What runs in a worker: the entry point of its process, and the request loop that every backend uses."""

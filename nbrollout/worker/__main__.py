@@ -1,4 +1,4 @@
-"""`python -m nbrollout.worker`: where every process comes from, so that none imports the user's `__main__`."""
+"""`python -m nbrollout.worker` starts every local worker and the fork server, so none imports the user's script."""
 
 import gc
 import sys
@@ -11,7 +11,7 @@ def _main(arguments: list[str]) -> None:
         case ["serve", work, control]:
             connections = system.inherited_connection(int(work)), system.inherited_connection(int(control))
             system.die_with_parent()
-            gc.disable()  # Imports make many objects and little garbage.
+            gc.disable()  # Imports make many objects and little garbage, so collecting would only slow the start.
             from nbrollout.worker import process
 
             gc.freeze()

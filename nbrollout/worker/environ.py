@@ -1,4 +1,4 @@
-"""Keeps a worker's environment variables as they are in the notebook."""
+"""Keeps a worker's environment variables the same as the notebook's."""
 
 import os
 import time
@@ -19,6 +19,8 @@ def replace_all(variables: Mapping[str, str]) -> None:
 
 @dataclass(frozen=True)
 class SetEnviron:
+    """A task that gives a worker the notebook's current environment variables."""
+
     variables: Mapping[str, str]
 
     def run(self, context: WorkerContext) -> None:
@@ -26,7 +28,7 @@ class SetEnviron:
 
 
 def _apply_changes(variables: Mapping[str, str]) -> None:
-    """Applies only what the notebook has changed, so that what an env or an initializer has set here stays."""
+    """Applies only what the notebook has changed, so that variables which the user's code set in this worker stay."""
     for name in _last_given.keys() - variables.keys():
         os.environ.pop(name, None)
     os.environ.update({name: value for name, value in variables.items() if _last_given.get(name) != value})

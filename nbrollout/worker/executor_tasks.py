@@ -1,7 +1,8 @@
-"""The tasks that an `Executor` sends: calls of the user's functions, and the globals that its initializer sets up.
+"""The tasks that an `Executor`'s workers run: its initializer, and calls of the user's functions.
 
-Each parcel opens with a namespace of its overrides, so a function would never see what the initializer left in another.
-An anchor, an empty function over the notebook's namespace, travels in every parcel and shows where that copy is.
+Each payload is unpickled with its own copy of the notebook's globals, so a function would never see the globals that
+the initializer set in another copy. To find each copy, every payload includes an anchor: an empty function whose
+`__globals__` is the notebook's namespace. The initializer's globals are then written into that copy before each call.
 """
 
 import functools
@@ -24,6 +25,7 @@ Namespace = dict[str, Any]
 
 
 def anchor_for(initializer: Any) -> FunctionType:
+    """Returns an empty function with the same globals as `initializer`, or else those of `__main__`."""
     while issubclass(type(initializer), functools.partial):
         initializer = initializer.func
     namespace = attribute(initializer, "__globals__")
@@ -32,15 +34,16 @@ def anchor_for(initializer: Any) -> FunctionType:
 
 @dataclass
 class ExecutorState:
-    """What one worker keeps between tasks."""
+    """What an `Executor`'s worker keeps between tasks."""
 
     overrides: Namespace = field(default_factory=dict)
-    """The globals that the initializer assigned or changed. They stand in for the notebook's."""
+    """The globals that the initializer assigned or changed. Tasks see these instead of the notebook's values."""
     initializer_globals: Namespace = field(default_factory=dict)
     mapped: tuple[Namespace, Callable[..., Any]] | None = None
 
     @contextmanager
     def applied_to(self, *namespaces: Namespace) -> Iterator[None]:
+        """Writes the overrides into the namespaces, and afterwards keeps any new values that they were given."""
         for namespace in (self.initializer_globals, *namespaces):
             namespace.update(self.overrides)
         try:
@@ -56,6 +59,8 @@ class ExecutorState:
 
 @dataclass(frozen=True)
 class Initialize:
+    """A task that runs the initializer, and records which globals it assigned or changed."""
+
     payload: serialization.Payload
     """The anchor, the initializer and its arguments."""
 
@@ -79,6 +84,8 @@ class Initialize:
 
 @dataclass(frozen=True)
 class Invoke:
+    """A task that makes one call, for `Executor.submit`."""
+
     payload: serialization.Payload
     """The anchor, a function and its arguments, packed together so that what they share stays shared."""
 
@@ -90,6 +97,8 @@ class Invoke:
 
 @dataclass(frozen=True)
 class Adopt:
+    """A task that loads the function of an `Executor.map`, once in each worker."""
+
     payload: serialization.Payload
     """The anchor and the function that the following chunks are for."""
 
@@ -101,6 +110,8 @@ class Adopt:
 
 @dataclass(frozen=True)
 class Chunk:
+    """A task that calls the function of an `Executor.map` on several items."""
+
     payload: serialization.Payload
     """The anchor and the arguments of several calls."""
 
@@ -122,6 +133,10 @@ def _state(context: WorkerContext) -> ExecutorState:
 
 
 def _load(payload: serialization.Payload, context: WorkerContext) -> Any:
+    """Unpickles a payload, and returns its copy of the notebook's globals, followed by its contents after the anchor.
+
+    If those globals belong to an imported module, all tasks already share them, and an empty dict is returned instead.
+    """
     with context.stats.slow_section():
         anchor, *rest = payload.open()
     namespace = anchor.__globals__ if anchor else {}
@@ -144,13 +159,17 @@ def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
 
 
 def _digest(value: object) -> bytes | None:
-    """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
+    """Returns a hash that reveals a change made in place.
+
+    Code has none, as it would cover the globals that it reads.
+    """
     if issubclass(type(value), FunctionType | ModuleType | type):
         return None
     digest = hashlib.sha256()
     try:
         for frame in serialization.encode(value, "a global"):
             digest.update(frame)
-    except Exception:  # It did arrive, so something that can't travel has been put in it since.
+    except Exception:
+        # The value was pickled to get here, so something unpicklable was put in it since. None shows that change.
         return None
     return digest.digest()

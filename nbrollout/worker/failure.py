@@ -1,4 +1,4 @@
-"""Turns an exception, or a thread that stands still, into text that shows the user's own lines."""
+"""Describes, in a worker, an exception or a stuck thread, with only the user's own lines in the traceback."""
 
 import os
 import reprlib
@@ -18,10 +18,12 @@ _LONGEST_TEXT = 20_000
 
 
 def is_internal_file(filename: str) -> bool:
+    """Returns whether frames from this file are left out of the tracebacks that users see."""
     return filename.startswith((_PACKAGE, "<frozen ")) or filename == threading.__file__
 
 
 def original_of(error: BaseException) -> BaseException:
+    """Returns the exception that a `CallerError` or `UserCodeError` wraps, or else the exception itself."""
     if isinstance(error, CallerError):
         return error.error
     return error.__cause__ if isinstance(error, UserCodeError) and error.__cause__ else error
@@ -44,7 +46,7 @@ def describe(error: BaseException) -> Failure:
 
 
 def _texts(error: BaseException) -> tuple[str, str]:
-    """The traceback, and its last line."""
+    """Returns the formatted traceback, and the exception's own line at its end."""
     try:
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = _user_frames(report.stack)
@@ -57,6 +59,7 @@ def _texts(error: BaseException) -> tuple[str, str]:
 
 
 def stack_of(thread: int) -> str:
+    """Formats the innermost of the user's frames that a thread is running now."""
     frame = sys._current_frames().get(thread)
     return "".join(traceback.format_list(_user_frames(traceback.extract_stack(frame))[-12:])).rstrip() if frame else ""
 

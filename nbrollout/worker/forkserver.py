@@ -1,4 +1,4 @@
-"""The fork server (Linux): imports TensorFlow once, never runs it, and forks a worker whenever it is asked."""
+"""The fork server (Linux): imports TensorFlow once, never runs it, and forks a worker for each request."""
 
 import contextlib
 import gc
@@ -18,11 +18,15 @@ assert sys.platform == "linux"
 
 
 def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
-    """Each request is five descriptors. The last gets the worker's pid, or 0 for none; and later its exit code."""
+    """Serves requests until the notebook closes the socket, or no worker has existed for `idle_seconds`.
+
+    A request is five file descriptors: the four that `_become_worker` takes, and a status pipe. The server writes the
+    worker's pid to that pipe, or 0 if it can't fork safely, and later the worker's exit code.
+    """
     requests = socket.socket(fileno=handle)
     for module in modules:
         importlib.import_module(module)
-    gc.freeze()  # Or the children's collectors would touch, and so copy, every page.
+    gc.freeze()  # Otherwise each worker's garbage collector would write to every page, and so copy it.
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake)
@@ -54,7 +58,10 @@ def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
 
 
 def _can_fork_safely() -> bool:
-    """A fork copies locks but not the threads that hold them, so it is safe only with one thread and no runtime."""
+    """Returns whether this is the only thread and TensorFlow's runtime has not started.
+
+    A fork copies locks but not the threads that hold them, so the worker could otherwise hang.
+    """
     from tensorflow.python.eager import context
 
     runtime = context.context_safe()

@@ -1,4 +1,4 @@
-"""Sends what a worker prints to its supervisor, at a bounded rate."""
+"""Sends what a worker prints to the notebook, at a bounded rate."""
 
 import io
 import os
@@ -15,7 +15,10 @@ _BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
 
 
 class PacketSender:
-    """The worker's one way out. Printed lines go ahead of the next packet, to show in the cell that caused them."""
+    """Sends all of a worker's packets, from any thread.
+
+    Printed lines are sent before the next packet, so that they appear under the cell that caused them.
+    """
 
     def __init__(self, write: Callable[[Packet], None]) -> None:
         self._write = write
@@ -25,7 +28,7 @@ class PacketSender:
         self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def capture(self) -> None:
-        """Takes over `sys.stdout` and `sys.stderr`."""
+        """Replaces `sys.stdout` and `sys.stderr` with streams that send their lines to the notebook."""
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(_LineWriter(self, fd), "utf-8", "backslashreplace", write_through=True) for fd in (1, 2)
         )
@@ -37,7 +40,7 @@ class PacketSender:
             self._write(packet)
 
     def flush(self) -> None:
-        # A finaliser can print in the middle of a send, so this never waits for the lock.
+        # A finalizer can print in the middle of a send, so waiting for the lock here could deadlock.
         if self._lines and self._lock.acquire(blocking=False):
             try:
                 self._flush()
@@ -48,7 +51,7 @@ class PacketSender:
         self._lines.append(line[:_LONGEST_LINE])
         self._printed += 1
         if self._limiter.allows():
-            self.flush()  # At once, because the next line of code may crash the process.
+            self.flush()  # The line is sent at once, because the user's next statement may crash the process.
 
     def _flush(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
@@ -57,6 +60,8 @@ class PacketSender:
 
 
 class _LineWriter(io.RawIOBase):
+    """The raw stream under a worker's `sys.stdout` or `sys.stderr`, which hands whole lines to a `PacketSender`."""
+
     def __init__(self, sender: PacketSender, fd: int) -> None:
         self._sender, self._fd, self._pid = sender, fd, os.getpid()
         self._unfinished = b""
@@ -69,7 +74,7 @@ class _LineWriter(io.RawIOBase):
         return self._fd
 
     def write(self, data: Any) -> int:
-        if os.getpid() != self._pid:  # A forked child must keep off its parent's connection.
+        if os.getpid() != self._pid:  # A child that the user forked must not write to its parent's connection.
             return os.write(self._fd, data)
         *lines, rest = (self._unfinished + bytes(data)).split(b"\n")
         self._unfinished = rest[-_LONGEST_LINE:]
@@ -83,5 +88,5 @@ class _LineWriter(io.RawIOBase):
 
 
 def last_redraw(line: bytes) -> str:
-    """A line as a terminal would end up showing it, for progress bars that redraw after a carriage return."""
+    """Returns the text after the last carriage return, which is what a terminal shows of a progress bar's line."""
     return line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_LINE].decode("utf-8", "replace")

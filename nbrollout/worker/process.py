@@ -1,4 +1,4 @@
-"""The life of a worker that has a process to itself."""
+"""Sets up and runs a worker that has a process to itself."""
 
 import faulthandler
 import os
@@ -20,7 +20,7 @@ from nbrollout.worker.server import WorkerServer
 
 
 def run(work: Any, control: Any) -> NoReturn:
-    """Serves on two inherited connections: one for requests and replies, one for cancelling."""
+    """Runs a local worker on two inherited connections: `work` for requests and replies, `control` to cancel."""
     for connection in (work, control):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
@@ -42,7 +42,7 @@ def serve(
     write: Callable[[Packet], None],
     next_cancel: Callable[[float], int | None],
 ) -> None:
-    """Takes over this process's output and answers requests until told to stop."""
+    """Redirects this process's output to the notebook, and answers requests until it is told to stop."""
     sender = PacketSender(write)
     server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, sender.send)
     faulthandler.enable(2, all_threads=False)
@@ -64,7 +64,7 @@ def _apply_config(config: WorkerConfig) -> None:
         os.chdir(config.cwd)
     sys.path_importer_cache.clear()
     sys.argv[1:] = []
-    # What a fork server may have worked out from the variables that it started with.
+    # A fork server may have cached a temporary folder from the environment variables that it started with.
     if "tempfile" in sys.modules:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
 
@@ -72,12 +72,13 @@ def _apply_config(config: WorkerConfig) -> None:
 def _control_loop(
     server: WorkerServer, sender: PacketSender, next_cancel: Callable[[float], Any], timeout: float | None
 ) -> None:
+    """Receives cancellations and sends heartbeats, in a second thread, while the first runs the tasks."""
     dump_after = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
     armed_at = -1e9
     try:
         while True:
-            # While native code holds the GIL this thread can't run to relight the dump_after, and faulthandler, which
-            # needs no GIL, prints where the worker stands shortly before the supervisor gives up on it.
+            # This thread keeps putting off faulthandler's timer. If native code holds the GIL it can't, so the timer,
+            # which needs no GIL, prints the worker's stack shortly before the notebook's timeout.
             if dump_after is not None and monotonic() - armed_at > dump_after / 4:
                 faulthandler.dump_traceback_later(dump_after, file=2)
                 armed_at = monotonic()

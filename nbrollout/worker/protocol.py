@@ -1,4 +1,4 @@
-"""What a worker and its supervisor say to each other, and how it is laid out on a connection."""
+"""The packets that a worker and the notebook exchange, and how they are written to a connection."""
 
 import marshal
 from collections.abc import Sequence
@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from nbrollout.platform import system
 
 Frames = Sequence[Any]
-"""One object, as `transfer.encode` gave it."""
+"""One encoded object, as `serialization.encode` returns it: a pickle, then the memory of its arrays."""
 
 HEARTBEAT_SECONDS = 0.1
 _INLINE_BYTES = 1 << 13
 
 
 class PacketKind(IntEnum):
+    """What a packet means. The notebook sends the first three kinds, and the worker sends the others."""
+
     CONFIG = 0
     REQUEST = 1
-    """Its parts are tasks: any number that bring the worker up to date, then the one that is answered."""
+    """Its parts are tasks: any number that bring the worker up to date, then the one whose result is returned."""
     STOP = 2
     READY = 3
     RESULT = 4
@@ -28,11 +30,11 @@ class PacketKind(IntEnum):
     HEARTBEAT = 7
     OUTPUT = 8
     CLOSING = 9
-    """The worker was told to stop, and is now closing its envs."""
+    """The worker was told to stop, and is now closing what it holds."""
 
 
 class Counters(NamedTuple):
-    """A copy of the worker's `WorkerStats`."""
+    """The values of a worker's `WorkerStats`, as they are sent with each heartbeat and reply."""
 
     heartbeat: int = 0
     steps: int = 0
@@ -44,7 +46,11 @@ class Counters(NamedTuple):
 
 
 class Packet(NamedTuple):
-    """The parts stay encoded until they are used, so that one which fails to load still has its request's number."""
+    """One message between a worker and the notebook.
+
+    `number` is the request's number, except that READY has the pid there and OUTPUT the count of dropped lines. The
+    parts stay encoded until they are used, so that a failure to decode one can be reported under its request's number.
+    """
 
     kind: int
     number: int = 0
@@ -59,13 +65,13 @@ class Packet(NamedTuple):
         return sum([len(frame) for part in self.parts for frame in part]) < _INLINE_BYTES
 
     def copied(self) -> "Packet":
-        """A packet that shares no memory with the objects it was made from."""
+        """Returns a packet that shares no memory with the objects that this one was made from."""
         return self._replace(parts=[[bytearray(frame) for frame in part] for part in self.parts])
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Who the worker is, and the surroundings that the notebook had when the workers were asked for."""
+    """What a worker is told at its start: its index, and the notebook's import path, folder and variables."""
 
     index: int
     restarts: int
@@ -77,6 +83,8 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in a worker, as it is sent to the notebook. `who` and `when` come from a `UserCodeError`."""
+
     who: str
     when: str
     traceback: str
@@ -112,14 +120,14 @@ def read(connection: Any) -> Packet:
             if isinstance(frame, int):
                 part[at] = _read_bulk(connection, frame)
             elif at:
-                part[at] = bytearray(frame)  # An array's memory, which must be writable.
+                part[at] = bytearray(frame)  # Frames after the first are arrays' memory, which must be writable.
     return Packet(kind, number, parts, *rest)
 
 
 def _read_bulk(connection: Any, size: int) -> memoryview:
     import numpy as np
 
-    # Unlike a bytearray this isn't zeroed first, and NumPy asks for huge pages.
+    # Unlike a bytearray, this memory isn't zeroed first, and NumPy asks the system for huge pages.
     frame = np.empty(size, np.uint8).data
     system.read_into(connection, frame)
     return frame

@@ -1,4 +1,4 @@
-"""The serve loop: runs each request's tasks, answers under the request's number, and reports while it works."""
+"""A worker's request loop: runs each request's tasks, and replies under the request's number."""
 
 import contextlib
 import threading
@@ -13,7 +13,10 @@ from nbrollout.worker.protocol import Packet, PacketKind
 
 
 class WorkerServer:
-    """One worker. `send` must be safe to call from two threads: `send_heartbeat` and `cancel` come from a second one."""
+    """Runs the requests of one worker, on any backend.
+
+    A second thread calls `send_heartbeat` and `cancel`, so `send` must be safe to call from two threads.
+    """
 
     def __init__(self, index: int, restarts: int, isolation: Isolation, send: Callable[[Packet], None]) -> None:
         self.stats = WorkerStats()
@@ -21,7 +24,7 @@ class WorkerServer:
         self.stats.on_slow_section = self.send_heartbeat
         self.context = WorkerContext(index, restarts, isolation, self.stats)
         self.last_error: BaseException | None = None
-        """Kept only inline, where its frames can be debugged."""
+        """The last task's exception. Only an inline worker keeps it, since only there can %debug reach its frames."""
         self._send = send
         self._number = self._cancelled = 0
         self._thread: int | None = None
@@ -36,7 +39,7 @@ class WorkerServer:
 
     def answer(self, request: Packet) -> None:
         if request.number <= self._number:
-            return  # An interrupted sender can't tell whether a request left, and so sends it again.
+            return  # This is a repeat. After an interrupt, the notebook sends again a request that may not have left.
         stats = self.stats
         stats.done = finished = 0
         self._number, self._thread = request.number, threading.get_ident()
@@ -69,7 +72,7 @@ class WorkerServer:
         stats.transfer_seconds += perf_counter() - began
 
     def send_heartbeat(self) -> None:
-        """Reports the counters if a request is under way, and where it stands if they haven't moved."""
+        """Sends the counters if a request is running, and also its stack if it has not advanced since the last time."""
         thread, heartbeat = self._thread, self.stats.heartbeat
         if thread is None and not self.stats.in_slow_section:
             return

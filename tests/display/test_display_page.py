@@ -165,14 +165,14 @@ def test_page_built_on_an_earlier_one_is_the_same_page():
         assert Page(later, Page(earlier)).snapshot() == Page(later).snapshot()
 
 
-@pytest.mark.parametrize("is_still", [False, True])
-def test_hostile_text_stays_text(is_still):
+@pytest.mark.parametrize("is_snapshot", [False, True])
+def test_hostile_text_stays_text(is_snapshot):
     names = dict.fromkeys(["backend", "engine", "last_error", "memory_limit_source"], HOSTILE)
     shown = report(title=HOSTILE[:70], output=((0, HOSTILE),), call=CallStatus(1, HOSTILE, 5, 1, 2, HOSTILE), **names)
-    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(snapshot=is_still).values()))
+    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(snapshot=is_snapshot).values()))
     assert "script" not in page.tags and "onerror" not in page.attributes
     assert page.text.count(HOSTILE) == 8 and page.text.startswith(HOSTILE[:70])
-    assert ("svg" in page.tags) != is_still
+    assert ("svg" in page.tags) != is_snapshot
 
 
 def test_floods_and_unprintable_output_are_tamed():

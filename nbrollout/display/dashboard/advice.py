@@ -1,4 +1,4 @@
-"""The one sentence that the dashboard says when something stands out."""
+"""Chooses the one sentence of advice that the dashboard shows in the notebook when something stands out."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -10,18 +10,20 @@ from nbrollout.display.text import counted, limit_name, memory
 from nbrollout.runtime.status import State, StatusReport
 
 _MIN_SECONDS_MEASURED = 3.0
-"""Seconds of work, for each worker, before its timings are believed."""
+"""Timings are too noisy to judge until each worker has worked this long."""
 _LEAST_GROWTH = 48 * 2**20
 
 
 @dataclass(frozen=True)
 class Advice:
+    """A sentence for the user. An urgent one is about a fault or about memory, and the others are about speed."""
+
     sentence: str
     urgent: bool = False
 
 
 def advise(report: StatusReport, series: SampleSeries) -> Advice | None:
-    """The most pressing thing to say, if there is one."""
+    """Returns the most pressing advice, or None if nothing stands out."""
     if sentence := _failed_or_stalled(report) or _nearly_full(report) or _growing(report, series):
         return Advice(sentence, urgent=True)
     if sentence := _too_many_workers(report) or _straggler(report) or _bottleneck(report):
@@ -52,7 +54,8 @@ def _nearly_full(report: StatusReport) -> str | None:
 def _growing(report: StatusReport, series: SampleSeries) -> str | None:
     if len(series) < 20 or series.seconds[-1] < 15:
         return None
-    # The first fifth is warm-up. A leak raises the floor of every later fifth, which one big allocation doesn't.
+    # The run is cut into fifths, and the first is ignored as warm-up. A leak raises the minimum of every later fifth,
+    # which a single large allocation doesn't.
     fifths = np.arange(1, 5) * len(series) // 5
     floors = np.minimum.reduceat(np.column_stack([series.memory, series.kernel]), fifths)
     growth = floors[-1] - floors[0]
@@ -82,7 +85,8 @@ def _straggler(report: StatusReport) -> str | None:
     *others, slowest = sorted(report.workers, key=lambda worker: worker.time_spent.env)
     spent = slowest.time_spent.env
     pace = median(worker.time_spent.env / worker.steps for worker in others)
-    # Longer in all, so it holds the others up; and longer for a step, so it wasn't merely given more to do.
+    # A straggler takes longer in total, so it holds the others up, and also longer per step, so the cause isn't just
+    # that it was given more to do.
     if spent < max(_MIN_SECONDS_MEASURED, 1.5 * median(worker.time_spent.env for worker in others)) or not pace:
         return None
     if (ratio := spent / slowest.steps / pace) < 1.5:
@@ -109,7 +113,7 @@ def _bottleneck(report: StatusReport) -> str | None:
             f"Moving data takes {spent.transfer / total:.0%} of the time: "
             "ask for more steps in each call, or make the observations smaller."
         )
-    # Between calls typed by hand the workers wait too, and that needs no advice.
+    # Workers also wait between cells that are run by hand, so this needs several seconds of real work.
     if report.engine and spent.waiting > 2 * total / 3 and working > _MIN_SECONDS_MEASURED * len(report.workers):
         return (
             f"The workers wait for the notebook {spent.waiting / total:.0%} of the time, so more of them won't help: "

@@ -1,4 +1,4 @@
-"""The dashboard's charts, each under its headline figure."""
+"""Draws the dashboard's three charts for the notebook, each under its headline figure."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _WIDTH, _HEIGHT = 280, 176
 
 
 class Bands:
-    """The workers' colours. Beyond eight workers, neighbours share a colour and a band in the charts."""
+    """The workers' colours in the stacked charts. With over eight workers, neighbours share a colour and a band."""
 
     def __init__(self, count: int) -> None:
         self._size = max(1, -(-count // style.BANDS))
@@ -28,14 +28,14 @@ class Bands:
 
 
 class Cards:
-    """Throughput, memory, and episode return or else CPU."""
+    """The charts of throughput, of memory, and of episode return or, if no episode has ended, CPU use."""
 
     def __init__(self, report: StatusReport, series: SampleSeries, bands: Bands) -> None:
         self._report, self._series, self._bands = report, series, bands
         longest = series.seconds[-1] if len(series) else 0
         scale, unit = (3600, "h") if longest > 3 * 3600 else (60, "min") if longest > 300 else (1, "s")
         self._time = series.seconds / scale
-        # The bins are spread out to the ends of the run, so that the areas fill their charts.
+        # The first and last bins are moved to the ends of the run, so that the areas fill their charts.
         self._binned_time = binned(self._time, _POINTS)
         if len(series):
             self._binned_time[[0, -1]] = self._time[[0, -1]]
@@ -75,7 +75,7 @@ class Cards:
         share = (local_bytes(report) if remote else shown) / max(report.memory_limit, 1)
         note = f"{'kernel: ' if remote else ''}{'under 1%' if share < 0.01 else f'{share:.0%}'} of {limit_name(report)}"
         amount, unit = memory(shown).split()
-        # A limit far above the data would flatten it; the note gives the share either way.
+        # A limit far above the data would flatten the chart, so it is drawn only when near. The note always has it.
         near = not remote and peak > 0.3 * report.memory_limit
         scale, axis = byte_unit(max(peak, report.memory_limit * near))
         kernel = Series("kernel", self._binned_time, binned(series.kernel, _POINTS, peak=True) / scale, style.KERNEL)

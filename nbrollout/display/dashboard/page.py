@@ -1,4 +1,4 @@
-"""One report laid out as the dashboard: in parts for the widget, or whole as a snapshot picture."""
+"""Lays out a `StatusReport` as the dashboard's HTML, for the notebook's live widget or for a static snapshot."""
 
 from collections import Counter
 from dataclasses import replace
@@ -18,17 +18,19 @@ _ERROR_LETTERS = 8000
 
 
 class Page:
+    """The dashboard's HTML for one report."""
+
     PARTS = ("summary", "workers", "error", "output")
 
     def __init__(self, report: StatusReport, earlier: "Page | None" = None) -> None:
-        """An `earlier` page of the same workers saves reading their old samples again."""
+        """Pass the `earlier` page of the same workers, if there is one, to avoid reading their old samples again."""
         self.report = report
         self._series: SampleSeries = SampleSeries(report, earlier._series if earlier else None)
         self._bands = Bands(len(report.workers))
         self._cards = Cards(report, self._series, self._bands)
 
     def parts(self, *, snapshot: bool) -> dict[str, str]:
-        """The HTML of each of `PARTS`. A snapshot has images where the widget has inline SVG."""
+        """Returns the HTML of each of `PARTS`. A snapshot has images where the widget has inline SVG."""
         report = self.report if snapshot else _without_idle_flicker(self.report)
         summary = self._header(report) + self._cards.html(snapshot=snapshot) + self._time() + self._advice()
         workers = workers_html(report, self._series, self._bands, snapshot=snapshot)
@@ -36,7 +38,7 @@ class Page:
         return {name: html and f'<div style="{style.TEXT}">{html}</div>' for name, html in pieces}
 
     def snapshot(self) -> str:
-        """The whole dashboard, needing no kernel, no script and no trust."""
+        """Returns the whole dashboard as HTML that shows without a kernel or scripts, also in an untrusted notebook."""
         pieces = self.parts(snapshot=True)
         pieces["workers"] = f'<div style="{style.SCROLL}">{pieces["workers"]}</div>'
         return f'<div class="nbr-root nbr-still">{style.STYLESHEET}{"".join(pieces.values())}</div>'
@@ -47,7 +49,7 @@ class Page:
         counts = Counter(worker.state for worker in report.workers)
         states = style.row(state_html(state, counts[state]) for state in State if counts[state])
         doing, share = "", 0.0
-        # A stream of short calls would make this line flicker.
+        # Calls shorter than a second are not named, because a loop of them would make this line flicker.
         if call is not None and call.seconds >= 1:
             amount = f" · {call.done:,} of {call.total:,} {call.unit}" if call.total else ""
             doing = literal(f"{call.name}{amount} · {duration(call.seconds)}")
@@ -95,12 +97,12 @@ class Page:
             f"{style.dim(f'[{index}]')} {literal(shortened(line, _LINE_LETTERS))}"
             for index, line in self.report.output[-_OUTPUT_LINES:]
         ]
-        # A reversed column starts scrolled to its end.
+        # A reversed flex column starts scrolled to its end, where the newest lines are.
         return _log("Workers' output", "\n".join(lines), style.TINT, "column-reverse") if lines else ""
 
 
 def _without_idle_flicker(report: StatusReport) -> StatusReport:
-    """In a loop of short calls most paints fall between two of them, and would show a busy worker as idle."""
+    """Shows workers that have just worked as running, since in a loop of short calls most redraws fall between two."""
     workers = [
         replace(worker, state=State.RUNNING) if worker.state == State.IDLE and worker.steps_per_second else worker
         for worker in report.workers

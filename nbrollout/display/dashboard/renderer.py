@@ -1,13 +1,14 @@
-"""Decides when the dashboard is drawn, and whether a cell holds the widget or a still picture of it.
+"""Decides when the notebook's dashboard is redrawn, and whether its output is the widget or a static snapshot.
 
     a cell shows the pool, or has made calls for a moment ──▶ the output is the widget
-    the cell ends, or the pool closes ──────────────────────▶ the output is a still picture
+    the cell ends, or the pool closes ──────────────────────▶ the output is a snapshot
 
-A saved widget is "model not found", and a notebook run headless is saved the instant its last cell ends. So between
-cells the output is always a still; work that carries on there moves the dashboard by replacing the still.
+A saved widget shows "model not found", and a notebook that runs headless is saved the instant its last cell ends. So
+between cells the output is always a snapshot, which is replaced if work goes on in the background.
 
-Drawing happens in the caller's thread, on `tick`, since some front ends ignore other threads; and in a thread of its
-own, for when the caller is busy with something else. At rest that thread sends nothing unless a worker's state changes.
+Drawing happens in the caller's thread, on `tick`, since some Jupyter front ends ignore other threads. A background
+thread draws when the caller is busy with something else. While the workers are idle, it sends nothing unless their
+state changes.
 """
 
 import contextvars
@@ -33,13 +34,15 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Renderer:
+    """Keeps one dashboard's widget and cell outputs up to date, using at most `SHARE_OF_A_CORE` of a CPU."""
+
     def __init__(
         self, report: Callable[[], StatusReport], shell: Any, show: Callable[[], None], quietly: SuppressDrawErrors
     ) -> None:
         self.widget = Dashboard(show)
         self.in_notebook = shell is not None
         self._report, self._shell, self._suppress_errors = report, shell, quietly
-        # Re-entrant, because the garbage collector may close the pool in the middle of a paint.
+        # The lock is re-entrant because garbage collection may close the pool in the middle of a redraw.
         self._lock = threading.RLock()
         self._drawing = False
         self._context = contextvars.copy_context()
@@ -56,13 +59,13 @@ class Renderer:
             shell.events.register(event, hook)
         with self._suppress_errors:
             self._refresh()
-        # The first paint pays for warming up, which says nothing of the next.
+        # The first redraw is slowed by one-time set-up, so its cost is not used to pace the later ones.
         self._cost, self._due = 0.0, time.monotonic() + SHORTEST_PAUSE
         if not self._closed:
             self._thread.start()
 
     def show(self) -> None:
-        """Add the dashboard to the running cell's output. All its outputs share an id, and so change together."""
+        """Adds the dashboard to the running cell's output. All its outputs share an id, and so change together."""
         report = self._report()
         with self._lock:
             self._context = contextvars.copy_context()
@@ -72,7 +75,7 @@ class Renderer:
     def tick(self) -> None:
         if not self._ticked:
             self._ticked = True
-            # A cell that is over in a moment shouldn't flash from still to widget and back.
+            # The first redraw is delayed, so that a very short cell doesn't flash from snapshot to widget and back.
             self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 2)
         if time.monotonic() >= self._due:
             self._refresh()
@@ -84,7 +87,7 @@ class Renderer:
         try:
             self._refresh()
         finally:
-            # If this came in the middle of a paint, the last one falls to the thread.
+            # If the pool closed in the middle of a redraw, the background thread has to make the last one.
             self._stop.put(None)
             if self._closed:
                 threads.join(self._thread, 1.0)
@@ -102,7 +105,7 @@ class Renderer:
 
     def _run(self) -> None:
         while not self._closed:
-            # A little late, so that where ticks are coming they do the painting.
+            # This thread wakes a little late, so that the caller's thread draws whenever it is ticking.
             with suppress(Empty):
                 self._stop.get(timeout=max(0.0, self._due - time.monotonic()) + 0.15)
                 self._due = 0.0
@@ -117,7 +120,7 @@ class Renderer:
         began = time.thread_time()
         self._due = time.monotonic() + self._pause()
         number = next(self._refresh_numbers)
-        # Outside the lock: the caller of `tick` may hold one that the report needs.
+        # The report is taken outside the lock, because the caller of `tick` may hold another lock that it needs.
         report = self._report()
         with self._lock:
             if self._closed or self._drawing or number < self._newest:
@@ -126,7 +129,7 @@ class Renderer:
             is_unchanged = self._page and not report.active and _change_key(report) == _change_key(self._page.report)
             if is_unchanged and (self._in_cell or not self._live):
                 return
-            # ipykernel 7 finds the cell that a message belongs to in the context, which other threads lack.
+            # ipykernel 7 reads a message's cell from context variables, which a background thread lacks.
             self._context.copy().run(self._draw, report, update=True)
             self._cost += (time.thread_time() - began - self._cost) / 4
             self._due = time.monotonic() + self._pause()
@@ -154,7 +157,8 @@ class Renderer:
         bundle: dict[str, Any] = {"text/plain": report_text(page.report), "text/html": page.snapshot()}
         if live:
             bundle[_WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        # Set first: after an interrupt here, a needless still does less harm than a widget left in the file.
+        # This is set before publishing. After an interrupt here, a needless snapshot does less harm than a widget left
+        # in the saved file.
         self._live = self._live or live
         self._shell.display_pub.publish(bundle, {}, transient={"display_id": self._display_id}, update=update)
         self._live = live
@@ -169,6 +173,6 @@ class Renderer:
 
 
 def _change_key(report: StatusReport) -> object:
-    """What is worth a message even at rest. Memory drifts for ever, so it is left out."""
+    """Returns what is worth a redraw while the workers are idle. Memory always drifts, so it is left out."""
     workers = [(worker.state, worker.pid, worker.steps, worker.restarts) for worker in report.workers]
     return workers, report.engine, report.last_error, report.active, report.closed, report.call is None

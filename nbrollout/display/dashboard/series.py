@@ -1,4 +1,4 @@
-"""A report's samples as arrays, and the figures that sum up a run."""
+"""Turns a report's samples into arrays and averages for the notebook's dashboard."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _AT_WORK = (State.RUNNING, State.STALLED)
 
 
 class SampleSeries:
-    """Arrays of `[sample]` or `[sample, worker]`. Given an `earlier` history, only new samples are read."""
+    """The samples as arrays of shape `[sample]` or `[sample, worker]`. Those in `earlier` are not read again."""
 
     def __init__(self, report: StatusReport, earlier: "SampleSeries | None" = None) -> None:
         self._samples: tuple[Sample, ...] = report.samples
@@ -23,7 +23,7 @@ class SampleSeries:
         self.kernel = np.array([sample.kernel_bytes for sample in report.samples], float)
         self.returns = np.array([sample.episode_return for sample in report.samples], float)
 
-        # A lunch break would otherwise squeeze the whole run against the edge of its chart.
+        # Long pauses are cut from the time axis, or they would squeeze the whole run against the edge of its chart.
         spans = np.diff([sample.time for sample in report.samples], prepend=0.0)
         usual = np.sort(spans)[(len(spans) - 1) // 2] if len(spans) else 0.0
         pauses = spans > max(4 * usual, 2.0)
@@ -32,12 +32,13 @@ class SampleSeries:
         self.seconds = spans.cumsum()
 
         gained = np.diff(self.steps, axis=0, prepend=0.0)
-        # Steps come thick and fast, so whatever ran before the first was setting up. A first task may just be long.
+        # Steps are short, so time before the first one was spent setting up, and is left out of the averages. An
+        # `Executor`'s first task may simply be long, so there all running time counts.
         begun = self.steps.any(axis=1) | (report.unit != "steps")
         working = spans * (gained.any(axis=1) | (running.any(axis=1) & begun))
         worked = max(working.sum(), 1e-9)
         self.mean_cpu = (working[:, None] * self.cpu).sum(axis=0) / worked
-        # Samples are too coarse to time a brief run, and a pool's workers have timed it themselves.
+        # Samples are too far apart to time a run of under two seconds, so the workers' own timings are used.
         timed = max((sum(parts(worker.time_spent)) for worker in report.workers), default=0.0)
         self.mean_rate = gained.sum(axis=0) / (timed if report.engine and 0 < timed < worked < 2 else worked)
 
@@ -49,7 +50,7 @@ class SampleSeries:
 
 
 def binned(values: np.ndarray, most: int, *, peak: bool = False) -> np.ndarray:
-    """At most `most` rows, each the mean (or the peak) of its neighbours."""
+    """Reduces the rows to at most `most`, each the mean of some neighbouring rows, or with `peak` their maximum."""
     if len(values) <= most:
         return values
     starts = np.arange(0, len(values), -(-len(values) // most))
@@ -63,15 +64,15 @@ def parts(spent: TimeSpent) -> tuple[float, float, float, float]:
 
 
 def time_spent(report: StatusReport) -> TimeSpent:
-    """Summed over the workers."""
+    """Returns the time spent, summed over the workers."""
     return TimeSpent(*map(sum, zip(*(parts(worker.time_spent) for worker in report.workers))))
 
 
 def is_remote(report: StatusReport) -> bool:
-    """Whether the workers may be beyond the reach of the kernel's own CPU and memory limits."""
+    """Returns whether the workers may be on other machines, where the kernel's CPU and memory limits don't apply."""
     return report.backend == "ray" or any(worker.host for worker in report.workers)
 
 
 def local_bytes(report: StatusReport) -> int:
-    """What counts against the report's memory limit."""
+    """Returns the memory in use that counts against the report's memory limit."""
     return report.kernel_bytes + (0 if is_remote(report) else sum(worker.memory_bytes for worker in report.workers))

@@ -1,7 +1,7 @@
-"""The dashboard's colours, and the small shapes that it is built from.
+"""The colours of the notebook's dashboard, and the small HTML elements that it is built from.
 
-Layout is in inline styles, which an untrusted notebook keeps; the stylesheet, which it drops, only refines. Text
-takes the notebook's own colour and surfaces are see-through, so nothing needs to know the theme.
+The layout is in inline styles, which an untrusted notebook keeps. It drops the stylesheet, so that holds only
+refinements. Text takes the notebook's own colour and backgrounds are translucent, so nothing needs to know the theme.
 """
 
 from collections.abc import Iterable
@@ -24,9 +24,9 @@ STATE_COLORS = {
     State.CLOSED: GREY,
 }
 TIME_COLORS = ("#8467d7", "#e377ae", "#f0ad32", "rgba(128,128,128,0.35)")
-"""For env, policy, transfer and waiting."""
+"""The colours of the time spent in the env, in the policy, in transfer and waiting."""
 
-# From dark to light as well as from blue to green, so that the order shows without the hues. Red is kept for trouble.
+# These run from dark to light as well as blue to green, so their order shows without hue. Red is kept for faults.
 _RAMP = ("#4a5fd9", "#3a7fe3", "#2b9be0", "#1fb2cf", "#22c1b0", "#4bcb8c", "#83d06b", "#b9d04f")
 BANDS = len(_RAMP)
 
@@ -48,7 +48,7 @@ STYLESHEET = f"""<style>
 
 
 def band_colors(count: int) -> list[str]:
-    """`count` colours, at most `BANDS`, spread over the ramp."""
+    """Returns `count` colours, at most `BANDS`, spread evenly over the ramp."""
     first, last = (1, 2 * count) if count < 4 else (0, BANDS - 1)
     return [_RAMP[first + round(n * (last - first) / max(count - 1, 1))] for n in range(count)]
 
@@ -65,7 +65,7 @@ def dim(html: str) -> str:
 
 
 def bar(pieces: Iterable[tuple[float, str]], height: int) -> str:
-    """A strip of colours, each with its share of the width."""
+    """Returns a horizontal bar made of pieces, each a share of the width and a colour."""
     inside = "".join(
         f'<div style="width:{100 * min(share, 1):.1f}%;background-color:{color}"></div>'
         for share, color in pieces
@@ -78,7 +78,7 @@ def bar(pieces: Iterable[tuple[float, str]], height: int) -> str:
 
 
 def row(items: Iterable[str], *, gap: int = 14, style: str = "") -> str:
-    """Side by side, wrapping where the column is narrow."""
+    """Lays items side by side, and wraps them where the column is narrow."""
     return (
         f'<div style="display:flex;flex-wrap:wrap;align-items:baseline;column-gap:{gap}px;row-gap:2px;{style}">'
         f"{''.join(f'<div>{item}</div>' for item in items if item)}</div>"

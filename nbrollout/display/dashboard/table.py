@@ -1,4 +1,4 @@
-"""The dashboard's table of workers."""
+"""Draws the table of workers in the notebook's dashboard."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _SPARK_POINTS = 30
 
 
 def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, snapshot: bool) -> str:
-    """At rest the rates are all zero, so their means stand in; once closed, memory is the peak."""
+    """Returns the table. Idle workers show mean rates instead of zeros, and closed ones show their peak memory."""
     workers = report.workers
     mean = "" if report.active else "mean "
     rates = [worker.steps_per_second for worker in workers] if report.active else series.mean_rate.tolist()

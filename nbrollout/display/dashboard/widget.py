@@ -1,4 +1,4 @@
-"""The dashboard as core ipywidgets."""
+"""The notebook's live dashboard, built only from core ipywidgets so that it needs no extension of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +10,14 @@ from nbrollout.display.dashboard.style import STYLESHEET
 
 
 class Dashboard(ipywidgets.VBox):
-    """A widget for each part: only what changed is sent, and a traceback stays selected while the figures move."""
+    """A box with an HTML widget for each part of a `Page`.
+
+    Only the parts that changed are sent, so text selected in a traceback stays selected while the figures change.
+    """
 
     def __init__(self, display: Callable[[], None]) -> None:
         self._display = display
-        # The part that scrolls is the widget, not its content, so that a repaint keeps the place.
+        # The widget scrolls, not the HTML inside it, so that a redraw keeps the scroll position.
         self._parts = {name: ipywidgets.HTML(_dom_classes=[f"nbr-{name}"]) for name in Page.PARTS}
         self._own = [ipywidgets.HTML(STYLESHEET), *self._parts.values()]
         super().__init__(self._own, _dom_classes=["nbr-root"])
@@ -24,12 +27,12 @@ class Dashboard(ipywidgets.VBox):
             self._parts[name].value = html
 
     def release(self) -> None:
-        """Closes every comm. A widget's layout and style are widgets too, and ipywidgets keeps each until closed."""
+        """Closes all the widgets, with their layouts and styles, since ipywidgets keeps each until it is closed."""
         for widget in (self, *self._own):
             for each in (widget, widget.layout, getattr(widget, "style", None)):
                 if each is not None:
                     each.close()
-        # ipywidgets 7 hides this method when it closes a widget, and a closed pool snapshot has its picture to show.
+        # ipywidgets 7 hides this method when it closes a widget, but a closed pool still has its snapshot to show.
         self.__dict__.pop("_ipython_display_", None)
 
     def _ipython_display_(self, **_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Chooses a backend and a number of workers, and sets the surroundings that workers start in."""
+"""Chooses, in the notebook, the backend, the number of workers, and the environment that workers start in."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from nbrollout.runtime.resources import show_bytes
 BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
 IN_PROCESS = ("thread", "inline")
 _MAX_LOCAL_WORKERS = 256
-# A little under what workers measure, so that only what can't possibly fit is refused.
+# These are a little under what workers really use, so that only what can't possibly fit is refused.
 _MIN_WORKER_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -21,6 +21,7 @@ _ONE_THREAD = (
 
 
 def resolve(backend: str, *, needs_tensorflow: bool) -> str:
+    """Checks the user's `backend` argument, and returns the backend to use, which is never "auto"."""
     if backend == "fork":
         raise ValueError(
             'backend="fork" is refused: a fork copies TensorFlow\'s locks but not the threads that hold them, so the '
@@ -35,7 +36,7 @@ def resolve(backend: str, *, needs_tensorflow: bool) -> str:
 
 
 def _refuse_recursive_start() -> None:
-    """A module that starts workers as it is imported would start more in each worker that imports it."""
+    """Raises if a worker is importing a module that starts workers, each of which would import it again."""
     module = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_globals.get("__name__")
@@ -71,7 +72,10 @@ def link_factory(backend: str, *, gpu: bool = False) -> LinkFactory:
 def count_workers(
     asked: int | None, *, backend: str, most: int | None, needs_tensorflow: bool, name: str = "num_workers"
 ) -> int:
-    """How many workers to start, given that more than `most` would have nothing to do."""
+    """Returns how many workers to start, or raises if `asked` is more than the machine or cluster allows.
+
+    `most` is how many could be kept busy, and `name` is the user's name for `asked`, for errors.
+    """
     if backend == "ray":
         from nbrollout.runtime.backends.ray import cluster
 
@@ -106,23 +110,24 @@ def count_workers(
 
 
 def worker_settings(*, gpu: bool) -> dict[str, str]:
-    """Environment variables for one math thread, no GPU unless asked, and no greetings from libraries."""
+    """Returns environment variables that give a worker one math thread, no GPU unless asked, and quiet libraries."""
     screen = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     is_headless = sys.platform == "linux" and not any(map(os.environ.get, screen))
     return {
         **dict.fromkeys(_ONE_THREAD, "1"),
-        # Left to search for a screen and a sound card, pygame prints errors and then renders all the same.
+        # Without these, pygame looks for a screen and a sound card, and prints errors before it renders anyway.
         **({"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"} if is_headless else {}),
         **({"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if gpu else {"CUDA_VISIBLE_DEVICES": "-1"}),
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "PYGAME_HIDE_SUPPORT_PROMPT": "1",
         "MPLBACKEND": "agg",
-        # Keras imports pandas, and so Arrow, whose allocator would start a thread that rules out forking.
+        # Keras imports pandas and so Arrow, whose allocator would start a thread and make forking unsafe.
         "JE_ARROW_MALLOC_CONF": "background_thread:false",
     }
 
 
 def search_path() -> tuple[str, ...]:
+    """Returns `sys.path` with absolute entries, which mean the same after the working directory changes."""
     here = working_directory()
     entries = [os.path.join(here, entry) for entry in sys.path if isinstance(entry, str)]
     return tuple(os.path.normpath(entry) for entry in entries if os.path.isabs(entry))
@@ -131,14 +136,15 @@ def search_path() -> tuple[str, ...]:
 def working_directory() -> str:
     try:
         return os.getcwd()
-    except FileNotFoundError:  # It was deleted under the kernel.
+    except FileNotFoundError:  # The folder was deleted while the kernel was running in it.
         return ""
 
 
 def warm_up() -> None:
     """Starts the fork server in the background, so that a later pool that needs TensorFlow starts at once.
 
-    Call it at the top of a notebook. It does nothing on macOS and Windows.
+    The fork server is a process that imports TensorFlow once, and from which such workers are forked. Call this at the
+    top of a notebook, and the import overlaps with your own. It returns at once, and does nothing on macOS and Windows.
     """
     if sys.platform == "linux":
         from nbrollout.runtime.backends import forkserver

@@ -1,4 +1,4 @@
-"""The small protocol that every backend implements."""
+"""The interface between the notebook's record of a worker and the backend that runs the worker."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -7,32 +7,37 @@ from nbrollout.worker.protocol import Packet, WorkerConfig
 
 
 class Usage(NamedTuple):
+    """A process's current memory, and the CPU time that it has used so far."""
+
     memory_bytes: int = 0
     cpu_seconds: float = 0.0
 
 
 class Listener(Protocol):
-    """Hears from one worker, in any thread."""
+    """Receives everything that one worker sends. Its methods can be called from any thread."""
 
     def received(self, packet: Packet) -> None: ...
 
     def printed(self, line: str) -> None:
-        """A line that went straight to the process's output, past `sys.stdout`."""
+        """Takes a line that was written straight to the process's output, as by native code, not to `sys.stdout`."""
 
     def ended(self, how: str, error: Exception | None = None) -> None:
-        """Comes once, last. `how` completes "worker 3 ...". `error` is given where trying again is pointless."""
+        """Is called once, after everything else.
+
+        `how` completes the sentence "worker 3 ...". `error` is given when a new worker would fail in the same way.
+        """
 
     def tick(self) -> None:
-        """Gives the caller's thread a moment to paint, where the worker runs in that thread."""
+        """Lets the display update. Only an inline worker calls it, because it occupies the caller's thread."""
 
 
 class Link(Protocol):
-    """One worker, from its start to its end. Making one returns at once; only `join` and an inline `send` wait."""
+    """Starts one worker and communicates with it until it ends. Only `join` and an inline `send` ever block."""
 
     host: str | None
 
     def send(self, packet: Packet) -> None:
-        """Delivers a packet whole or not at all, also when interrupted. Called only while the worker has no request."""
+        """Delivers a packet whole or not at all, even if interrupted. The worker must have no request at the time."""
 
     def cancel(self, number: int) -> None: ...
 
@@ -42,10 +47,10 @@ class Link(Protocol):
     def kill(self) -> None: ...
 
     def join(self, seconds: float) -> bool:
-        """Whether the worker has ended and all it held is released."""
+        """Waits up to `seconds`, and returns whether the worker has ended and all its resources are released."""
 
     def poll(self) -> Usage:
-        """Called about ten times a second while there is work, from the monitor's thread."""
+        """Returns the worker's usage. The monitor's thread calls it about ten times a second while there is work."""
 
 
 LinkFactory = Callable[[WorkerConfig, Listener], Link]

@@ -1,4 +1,7 @@
-"""The forkserver backend (Linux): one server per kernel that has imported TensorFlow forks every pool's workers."""
+"""The notebook's side of the forkserver backend (Linux).
+
+One server process per kernel imports TensorFlow, and the workers of every pool are forked from it.
+"""
 
 import atexit
 import contextlib
@@ -21,7 +24,7 @@ assert sys.platform == "linux"
 
 _MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
 """Whatever the server has imported, no worker spends time or memory on."""
-# Libraries read these as they load, so a server that started with other values would hand out stale ones.
+# Libraries read variables with these prefixes as they are imported, so other values need another server.
 _READ_AT_IMPORT = (
     *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
     *("NPY_", "NUMPY_", "LD_", "PYTHON", "PROTOCOL_BUFFERS_"),
@@ -29,6 +32,8 @@ _READ_AT_IMPORT = (
 
 
 class _ForkServer:
+    """The notebook's handle on a fork server: its process, and the socket on which it takes requests."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.requests, server_socket = socket.socketpair()
         child_end, self._sentinel = spawn.sentinel_pipe()
@@ -50,7 +55,9 @@ _servers: dict[tuple[tuple[str, str], ...], _ForkServer] = {}
 
 
 def server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
-    # Importing Keras imports OpenCV, which adds a folder that doesn't exist. That must not waste a warmed-up server.
+    """Returns a server that was started with these variables, starting one if needed, and stops unused others."""
+    # Importing Keras imports OpenCV, which adds a folder that doesn't exist to LD_LIBRARY_PATH. Such folders are
+    # ignored, or a server from `warm_up` would no longer match.
     libraries = os.pathsep.join(filter(os.path.isdir, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     settings = {**environ, "LD_LIBRARY_PATH": libraries}
     key = tuple(sorted(item for item in settings.items() if item[0].startswith(_READ_AT_IMPORT)))
@@ -83,7 +90,7 @@ system.in_forked_children(_servers.clear)
 
 
 class _ForkedProcess:
-    """A worker that is the server's child. Its exit code comes through a pipe."""
+    """A worker that was forked by the server. Only its parent can wait for it, so its exit code comes by a pipe."""
 
     def __init__(self, pid: int, status: int) -> None:
         self.pid, self._status = pid, status
@@ -122,7 +129,7 @@ def _launch(
         answer.register(status, select.POLLIN)
         while not answer.poll(50):
             if not wanted():
-                return None  # If the server still forks it, the closed sentinel ends it.
+                return None  # If the server still forks this worker, it finds its sentinel pipe closed and dies.
         if pid := _read_number(status):
             child = _ForkedProcess(pid, status)
             unless_forked.pop_all()

@@ -1,4 +1,7 @@
-"""The backends that stay in the caller's process: `thread` and `inline`. Neither can stop code that never returns."""
+"""The `thread` and `inline` backends, whose workers run inside the notebook's process.
+
+Neither can stop code that never returns.
+"""
 
 import os
 from queue import SimpleQueue
@@ -11,12 +14,14 @@ from nbrollout.worker.server import WorkerServer
 
 
 class _LocalLink:
+    """What the two in-process links share: a `WorkerServer` that they call directly."""
+
     host: str | None = None
 
     def __init__(self, config: WorkerConfig, listener: Listener, isolation: Isolation) -> None:
         self._listener = listener
         self._ended = False
-        # Copied both ways, as a connection would, so that the caller and the worker never share an array.
+        # Packets are copied both ways, as by a connection, so that the caller and the worker never share an array.
         self.server = WorkerServer(config.index, config.restarts, isolation, lambda p: listener.received(p.copied()))
         listener.received(Packet(PacketKind.READY, os.getpid()))
 
@@ -35,6 +40,8 @@ class _LocalLink:
 
 
 class ThreadLink(_LocalLink):
+    """A link to a worker that is a thread."""
+
     def __init__(self, config: WorkerConfig, listener: Listener) -> None:
         super().__init__(config, listener, Isolation.THREAD)
         self._inbox: SimpleQueue[Packet] = SimpleQueue()
@@ -63,6 +70,8 @@ class ThreadLink(_LocalLink):
 
 
 class InlineLink(_LocalLink):
+    """A link to a worker that runs inside `send`, in the caller's own thread, where a debugger can reach it."""
+
     def __init__(self, config: WorkerConfig, listener: Listener) -> None:
         super().__init__(config, listener, Isolation.INLINE)
         self.server.stats.on_check_in = self._check_in

@@ -1,7 +1,8 @@
-"""Ends the processes that a worker started in sessions or groups of their own, as simulators' launchers often do.
+"""Kills, from the notebook, the processes that a worker started outside its own process group.
 
-Killing the worker's group misses them, and once the worker is dead nothing shows whose they were. So they are looked
-for while it lives, and each gets a tripwire, which goes off even if this process is killed.
+Simulators' launchers often start such processes. Killing the worker's group misses them, and once the worker is dead
+nothing shows whose they were. So they are looked for while it lives, and each group gets a pipe from
+`system.kill_on_close`, which kills it even if the notebook itself is killed.
 """
 
 import contextlib
@@ -13,10 +14,12 @@ from nbrollout.platform import system
 
 _SCAN_SECONDS = 0.3
 _MAX_GROUPS = 64
-"""A tripwire takes two descriptors."""
+"""The number of groups is limited because each takes two of the notebook's file descriptors."""
 
 
 class OrphanTracker:
+    """The process groups that one worker's descendants have made, all of which `close` kills."""
+
     def __init__(self, worker: int) -> None:
         self._worker = worker
         self._kill_pipes: dict[int, list[Any]] = {}
@@ -24,6 +27,7 @@ class OrphanTracker:
         self._due, self._closed = 0.0, False
 
     def scan(self, *, now: bool = False) -> None:
+        """Looks for new groups. Unless `now` is true, it skips most calls, so that scanning takes little CPU."""
         if not now and monotonic() < self._due:
             return
         began = thread_time()

@@ -1,11 +1,12 @@
-"""The spawn backend: each worker is a fresh interpreter, reached through connections that have no address.
+"""The notebook's side of the spawn backend, in which each worker is a new Python process.
 
-    caller ── small packets ─────────────▶ work connection ──▶ serve loop
-       └── big ones ──▶ writer thread ───▶
-    listener ◀──────── keeper thread ◀──── work connection ◀── replies, pulses, printed lines
-             ◀──────── output thread ◀──── pipe ◀───────────── native output, crash dumps
+    caller ── small packets ─────────────▶ work connection ──▶ WorkerServer
+       └── large ones ──▶ write thread ──▶
+    listener ◀──────── read thread ◀────── work connection ◀── replies, heartbeats, printed lines
+             ◀──────── output thread ◀──── pipe ◀───────────── native output, crash reports
 
-Only the threads ever wait on a connection, and no interrupt reaches a thread, so no message is left half sent or read.
+Only the background threads ever block on a connection. Interrupts reach only the main thread, so no message is left
+half sent or half read. The connections are inherited, and have no address that another program could connect to.
 """
 
 import contextlib
@@ -28,11 +29,13 @@ from nbrollout.worker import protocol
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
 
-# -u reaches C's printf too, whose buffer a crash would take with it.
+# -u also unbuffers C's printf, whose buffered output would be lost in a crash.
 ENTRY_POINT = (sys.executable, "-P", "-u", "-m", "nbrollout.worker")
 
 
 class ChildProcess(Protocol):
+    """The part of `subprocess.Popen` that a link needs, which a worker from the fork server also has."""
+
     pid: int
 
     def poll(self) -> int | None: ...
@@ -41,17 +44,18 @@ class ChildProcess(Protocol):
 
 
 Launcher = Callable[[WorkerConfig, list[int], int, int, Callable[[], bool]], ChildProcess | None]
-"""From the connections' handles, the sentinel, the output pipe and "is it still wanted?" to a process."""
+"""Starts a worker's process. It takes the config, the connections' handles, the sentinel pipe, the output pipe, and a
+function that says whether the worker is still wanted. It returns None if it gave up."""
 
 
 def sentinel_pipe() -> tuple[int, Any]:
-    """A pipe whose first end is for `system.die_with_parent`. Closing the second ends the process."""
+    """Returns a child's and the notebook's end of a pipe for `system.die_with_parent`. Closing ours kills the child."""
     theirs, ours = os.pipe()
     return theirs, system.closed_in_forks(os.fdopen(ours, "wb", buffering=0))
 
 
 def start_environment(environ: Mapping[str, str], path: tuple[str, ...]) -> dict[str, str]:
-    """Lets a new interpreter find nbrollout and its libraries wherever the kernel did, but not the user's modules."""
+    """Returns variables with which a new Python finds the kernel's libraries, but not yet the user's modules."""
     homes = {os.path.dirname(module.__path__[0]) for module in (sys.modules["nbrollout"], multiprocess, psutil)}
     kept = [entry for entry in path if entry in homes or entry.startswith((sys.prefix, sys.base_prefix))]
     asked = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
@@ -66,13 +70,15 @@ def launch(
 
 
 class ProcessLink:
+    """A link to a worker that is a local process, whether spawned or forked."""
+
     host: str | None = None
 
     def __init__(self, config: WorkerConfig, listener: Listener, launcher: Launcher = launch) -> None:
         self._listener = listener
         self._outbox: SimpleQueue[Packet | None] = SimpleQueue()
         self._outbox.put(Packet(PacketKind.CONFIG, parts=[[pickle.dumps(config)]]))
-        # Re-entrant, because garbage collection can close a pool from inside any of these methods.
+        # These are re-entrant because garbage collection can close a pool from inside any of these methods.
         self._send_lock, self._control_lock = threading.RLock(), threading.RLock()
         self._child: ChildProcess | None = None
         self._usage: ProcessUsage | None = None
@@ -85,12 +91,12 @@ class ProcessLink:
 
     def send(self, packet: Packet) -> None:
         if self._ready and packet.is_small and system.SMALL_WRITES_ARE_WHOLE:
-            # Only `with` takes a lock in a way that an interrupt can't leave held.
+            # With `acquire` and `try`, an interrupt between the two would leave the lock held.
             with self._send_lock:
                 try:
                     protocol.write(self._work, packet)
                 except OSError:
-                    return  # The keeper is about to report the death.
+                    return  # The worker has died, and the read thread is about to report that.
         else:
             self._outbox.put(packet)
 
@@ -122,7 +128,7 @@ class ProcessLink:
 
     def poll(self) -> Usage:
         if (child := self._child) is not None and child.poll() is not None:
-            self.kill()  # The worker's own children may hold its connection open.
+            self.kill()  # The worker is dead, but its children may hold its connection open and hide that.
         elif self._orphans is not None:
             self._orphans.scan()
         return self._usage.read() if self._usage else Usage()
@@ -136,6 +142,7 @@ class ProcessLink:
         self._listener.ended(how)
 
     def _run_process(self, cleanup: contextlib.ExitStack, config: WorkerConfig, launcher: Launcher) -> str:
+        """Starts the process, passes on its packets until it ends, and returns how it ended."""
         with contextlib.ExitStack() as theirs:
             self._work, their_work = multiprocess.connection.Pipe()
             cleanup.callback(self._close, self._work)
@@ -160,12 +167,12 @@ class ProcessLink:
             cleanup.callback(threads.start_daemon("write", self._write).join, 0.5)
             cleanup.callback(self._outbox.put, None)
             with self._control_lock:
-                if self._cancelled:  # Before there was a connection to say so on.
+                if self._cancelled:  # The request was cancelled before there was a connection to say so on.
                     self.cancel(self._cancelled)
             if not self._wanted:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
-                while True:  # To the end, for a dead worker's last lines.
+                while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
                     self._receive(protocol.read(self._work))
         finally:
             self._ready = False
@@ -180,7 +187,8 @@ class ProcessLink:
             self._usage, self._orphans, self._ready = ProcessUsage(packet.number), OrphanTracker(packet.number), True
         elif packet.kind == PacketKind.RESULT and not self._has_replied and self._orphans is not None:
             self._has_replied = True
-            self._orphans.scan(now=True)  # What the envs' constructors have started.
+            # The first request runs the user's constructors, which may have started processes.
+            self._orphans.scan(now=True)
         self._listener.received(packet)
 
     def _write(self) -> None:
@@ -196,6 +204,6 @@ class ProcessLink:
                 self._listener.printed(last_redraw(line.rstrip(b"\n")))
 
     def _close(self, connection: Any) -> None:
-        # Under the locks, so that no write can land on a descriptor whose number was given out again.
+        # The locks keep a write from going to a descriptor number that has been reused for another file.
         with self._send_lock, self._control_lock:
             connection.close()

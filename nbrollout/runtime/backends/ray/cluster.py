@@ -1,7 +1,8 @@
-"""The user's Ray cluster: joining it, and reserving a CPU on it for each worker.
+"""Connects the notebook to the user's Ray cluster, and reserves a CPU on it for each worker.
 
 Most of Ray's functions start a cluster if there is none, and can crash the process while `ray.shutdown()` runs. So a
-background thread calls one only while it holds `shutdown_lock`, and has seen under it that its `session` still stands.
+background thread calls one only while it holds `shutdown_lock`, after checking under the lock that `session()` is
+unchanged.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _REPORT_SECONDS = 0.5
 
 @dataclass(eq=False)
 class Reservation:
-    """One reserved CPU. It is given back when the last worker on it has ended."""
+    """A placement group with one CPU. It is given back when the last worker that uses it has ended."""
 
     group: Any
     session: object
@@ -57,10 +58,10 @@ def connect() -> None:
 
 
 def session() -> object | None:
-    """Differs after each `ray.init`, and is None after `ray.shutdown`."""
-    with shutdown_lock, contextlib.suppress(Exception):  # It is still being opened.
+    """Returns a value that identifies the current `ray.init`, or None if Ray is not running."""
+    with shutdown_lock, contextlib.suppress(Exception):  # This raises while `ray.init` is still connecting.
         if ray.is_initialized():
-            context = ray.runtime_context.get_runtime_context()  # Unlike its alias in `ray`, it starts nothing.
+            context = ray.runtime_context.get_runtime_context()  # `ray.get_runtime_context` could start a cluster.
             return context.get_job_id(), context.get_node_id()
     return None
 
@@ -93,10 +94,10 @@ def placement_seconds() -> float:
 
 
 def reserve(holder: object, index: int, *, gpu: bool, is_replacement: bool, check: Callable[[], None]) -> Reservation:
-    """Waits for a CPU. `check` raises if the wait should end.
+    """Waits for a free CPU and reserves it for `holder`. `check` raises if the wait should end.
 
-    On a full cluster a worker shares a CPU that this process already holds, as local workers would. That lets a cell
-    run again while its old pool lives, and lets a pool go on when it has lost a node.
+    On a full cluster, the worker shares a CPU that this process has already reserved, as local workers would. That lets
+    a cell run again while its old pool is alive, and lets a pool go on after it has lost a node.
     """
     with shutdown_lock:
         check()
@@ -111,7 +112,7 @@ def reserve(holder: object, index: int, *, gpu: bool, is_replacement: bool, chec
                     break
                 waited, state = time.monotonic() - began, report.get("stats", {}).get("scheduling_state")
                 is_full = state in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
-                # A replacement first gives the CPU of the worker before it time to come free.
+                # A replacement waits longer before it shares, since the dead worker's CPU is about to be free.
                 is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
                 if is_full and is_due and not gpu and (shared := _share(holder, reservation.session, is_replacement)):
                     release(reservation, holder)
@@ -146,6 +147,7 @@ def is_alive(node: str) -> bool:
 
 
 def _share(holder: object, now: object, with_same_holder: bool) -> Reservation | None:
+    """Adds `holder` to the least used reservation of this session and returns it, or None if none can be shared."""
     with _lock:
         for reservation in sorted(_reservations, key=lambda each: (each.holders.count(holder), len(each.holders))):
             is_allowed = reservation.session == now and (with_same_holder or holder not in reservation.holders)

@@ -1,4 +1,4 @@
-"""The files of the user's own modules, for nodes that don't share the notebook's disk."""
+"""Gathers, in the notebook, the files of the user's own modules for Ray nodes that don't share its disk."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ _MAX_FILES = 2000
 
 
 class CodeUpload:
-    """The modules that are imported, and those beside the notebook, which a function may import when it runs."""
+    """The files to send: the user's imported modules, and those beside the notebook, which a task may import later."""
 
     def __init__(self) -> None:
         self._state: object = None
@@ -27,10 +27,11 @@ class CodeUpload:
         self._origins: dict[str, Path] = {}
 
     def files(self) -> dict[str, bytes]:
-        """Contents by path from the import root. It is the same object for as long as nothing has changed."""
+        """Returns each file's contents by its path from the import root. It is the same object until a file changes."""
         imported = serialization.local_modules()
         if (state := (tuple(imported), reloads())) != self._state:
-            files = dict(self._files)  # What has since gone from the disk is still wanted by a replacement worker.
+            # A file that has since been deleted is kept, because a replacement worker still needs it.
+            files = dict(self._files)
             for name, path in {**dict(_beside_the_notebook()), **dict(_imported(imported))}.items():
                 with contextlib.suppress(OSError):
                     files[name], self._origins[name] = path.read_bytes(), path
@@ -38,7 +39,7 @@ class CodeUpload:
         return self._files
 
     def with_notebook_paths(self, line: str, copies: str) -> str:
-        """A line of a stack dump, naming the original in place of a file under `copies`, so its source can be shown."""
+        """Replaces paths under `copies` in a line of a stack dump with the originals, whose source can be shown."""
         return re.sub(f'{re.escape(copies)}([^"]+)', lambda match: str(self._origins.get(match[1], match[0])), line)
 
 
@@ -80,7 +81,7 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
 
 
 def _package_files(package: Path) -> list[Path]:
-    """All of a package, or only its code if that is too much."""
+    """Returns all of a package's files, or only its .py files if that is too much, or none if it has compiled code."""
     files = list(itertools.islice(_walk(package), _MAX_FILES))
     if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
         return []

@@ -1,4 +1,4 @@
-"""Words for why a Ray worker could not start, or has ended."""
+"""Explains, in the notebook, why a Ray worker could not start or has ended."""
 
 import re
 import signal
@@ -16,14 +16,14 @@ _CRASHES = {
 
 
 class WorkerEnded(Exception):
-    """Carries the arguments of `Listener.ended`."""
+    """Ends a Ray link's thread, and carries the arguments for `Listener.ended`."""
 
     def __init__(self, how: str, error: Exception | None = None) -> None:
         self.how, self.error = how, error
 
 
 def crash_in(line: str) -> int | None:
-    """The signal that faulthandler reports with this line."""
+    """Returns the signal's number if this line begins a crash report from `faulthandler`, or else None."""
     return getattr(signal, _CRASHES.get(line, ""), None)
 
 
@@ -36,7 +36,7 @@ def refuse_other_versions(host: str, theirs: dict[str, str], ours: dict[str, str
 def failed(
     error: Exception, host: str | None, crash: int | None, *, is_death: bool, is_node_alive: bool
 ) -> WorkerEnded:
-    """From the error that Ray gave. `host` is None if the actor never answered."""
+    """Translates an error from Ray into how the worker ended. `host` is None if the actor never answered."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     if host is None and (missing := re.search(r"(ModuleNotFound|Import)Error: .*", text)):
         return _installation_error(f"A Ray node could not import nbrollout ({missing[0]}).")

@@ -1,11 +1,11 @@
-"""The ray backend: each worker is an actor, and each link has a thread that makes all of its calls to Ray.
+"""The notebook's side of the ray backend: each worker is an actor, and a thread per link makes the calls to it.
 
-    caller ── send, cancel ──▶ link thread ── give ──▶ actor ──▶ serve loop
-                                    └── big parts, once for all links ──▶ object store ──▶ actor
-    listener ◀──────────────── link thread ◀── take ── actor ◀── replies, pulses, output
+    caller ── send, cancel ──▶ link thread ── send, cancel ──▶ actor ──▶ WorkerServer
+                                    └── large parts, once for all links ──▶ object store ──▶ actor
+    listener ◀──────────────── link thread ◀──── receive ───── actor ◀── replies, heartbeats, output
 
-One `take` is always under way, so its failure is how a death is noticed. The thread waits on futures and never inside
-Ray, where the user's `ray.shutdown()` would pull the ground from under it.
+One call of `receive` is always pending, and its failure is how a death is noticed. The thread waits on futures and
+never inside Ray, because the user's `ray.shutdown()` can crash the process while another thread is in a Ray call.
 """
 
 import contextlib
@@ -33,17 +33,18 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Packet, Packe
 
 _START_SECONDS = 300.0
 _FINAL_OUTPUT_SECONDS = 60.0
-"""Long enough for Ray to declare a node dead, which is how the wait ends if the node went too."""
+"""This is long enough for Ray to declare a node dead, which ends the wait if the worker's node has gone too."""
 _IGNORE_KILLS = 1 << 30
 _HEARTBEATS_PER_SECOND = 200
-"""From all workers together."""
+"""The most heartbeats that all workers together should send, since each costs a call to Ray."""
 
 
 class _StoredObject:
-    """Something that several workers may need. The first link to send it puts it in the object store."""
+    """Data that several workers may need. The first link to send it puts it in Ray's object store."""
 
     def __init__(self, original: Any) -> None:
-        self._original = original  # Held also so that its id stays its own.
+        # Holding it also keeps its id, the key in `RayLinkFactory._stored`, from being reused.
+        self._original = original
         self._lock = threading.Lock()
         self._ref: tuple[object, Any] = None, None
 
@@ -56,7 +57,7 @@ class _StoredObject:
 
 
 class RayLinkFactory:
-    """Opens one supervisor's links, and holds what they share."""
+    """Makes the Ray links of one set of workers, and holds the uploads that they share."""
 
     def __init__(self, settings: dict[str, str], *, gpu: bool) -> None:
         cluster.connect()
@@ -70,7 +71,7 @@ class RayLinkFactory:
 
     def __call__(self, config: WorkerConfig, listener: Listener) -> "RayLink":
         self.size = max(self.size, config.index + 1)
-        # The notebook's paths mean nothing on another node, and its variables may hold secrets.
+        # The notebook's paths mean nothing on another node, and its environment variables may hold secrets.
         return RayLink(dataclasses.replace(config, path=(), cwd="", environ=self.settings), listener, self)
 
     def stored(self, original: Any) -> _StoredObject:
@@ -81,6 +82,8 @@ class RayLinkFactory:
 
 
 class RayLink:
+    """A link to a worker that is a Ray actor. Its public methods only queue actions for the link's thread."""
+
     def __init__(self, config: WorkerConfig, listener: Listener, factory: RayLinkFactory) -> None:
         self.host: str | None = None
         self._config, self._listener, self._factory = config, listener, factory
@@ -122,7 +125,8 @@ class RayLink:
         return threads.join(self._thread, seconds)
 
     def poll(self) -> Usage:
-        if self._is_dead:  # The time that Ray takes to say why must not pass for a hang.
+        if self._is_dead:
+            # Ray can be slow to say why an actor died. Made-up heartbeats keep that from being reported as a timeout.
             self._counters = self._counters._replace(heartbeat=self._counters.heartbeat + 1, in_slow_section=True)
             self._listener.received(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters))
         return self._usage
@@ -137,7 +141,7 @@ class RayLink:
             how, error = "could not be placed", placement_error.with_traceback(None)
         except Exception as other:
             how, error = f"could not be started or reached ({other})", None
-        with cluster.shutdown_lock:  # Dropping a handle calls Ray too.
+        with cluster.shutdown_lock:  # Dropping an actor handle or an object reference also calls into Ray.
             self._actor = self._files = None
             self._parts_in_flight, self._actions = [], SimpleQueue()
         self._listener.ended(how, error)
@@ -150,12 +154,12 @@ class RayLink:
         factory.placed.add(index)
         with self._calling():
             self._actor = _remote(ray_actor.WorkerActor, self._session).options(
-                num_cpus=0,  # The reservation holds the CPU, and so can be shared.
+                num_cpus=0,  # The reservation holds the CPU, so several actors can share it.
                 num_gpus=int(factory.gpu),
                 max_concurrency=4,
                 max_restarts=0,
                 enable_task_events=False,
-                runtime_env={"env_vars": factory.settings},  # Math libraries read these as they load.
+                runtime_env={"env_vars": factory.settings},  # Math libraries read these on import.
                 scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(reservation.group),
             ).remote()  # fmt: skip
         try:
@@ -176,7 +180,8 @@ class RayLink:
             is_death = isinstance(error, ray.exceptions.RayActorError)
             raise errors.failed(error, self.host, self._crash, is_death=is_death, is_node_alive=is_alive) from None
         except BaseException:
-            # While native code holds the GIL, the dump that says where can't be sent.
+            # A worker that has gone silent in a request may be stuck in native code that holds the GIL. It can't send
+            # the stack dump that says where, so that is fetched from its node.
             is_overdue = monotonic() - self._updated_at > self._heartbeat_seconds() + 2 * HEARTBEAT_SECONDS
             self._end_actor()
             if is_overdue and self._parts_in_flight:
@@ -184,6 +189,7 @@ class RayLink:
             raise
 
     def _check(self, kills_allowed: int = 0) -> None:
+        """Raises `WorkerEnded` if Ray was shut down, or if `kill` was called more than `kills_allowed` times."""
         if self._session is None or cluster.session() != self._session:
             advice = WorkerError("Ray has been shut down. Run ray.init() again, and the next call starts new workers.")
             raise WorkerEnded("ended when Ray was shut down", None if cluster.session() else advice)
@@ -192,11 +198,13 @@ class RayLink:
 
     @contextlib.contextmanager
     def _calling(self, kills_allowed: int = 0) -> Iterator[None]:
+        """Guards a call into Ray, so that it can't overlap `ray.shutdown()` or come after it."""
         with cluster.shutdown_lock:
             self._check(kills_allowed)
             yield
 
     def _result(self, call: Callable[[], Any], seconds: float, kills_allowed: int = 0) -> Any:
+        """Makes a remote call and waits up to `seconds` for its result, without blocking inside Ray."""
         with self._calling(kills_allowed):
             future, deadline = call().future(), monotonic() + seconds
         while not future.done():
@@ -216,7 +224,7 @@ class RayLink:
         self._actions.put(self._request_update)
 
     def _heartbeat_seconds(self) -> float:
-        """Seconds between pulses: longer than on one machine, since each costs a call, but well inside `timeout`."""
+        """Returns the time between heartbeats. It is longer than for local workers, but well inside `timeout`."""
         affordable = min(max(0.3, self._factory.size / _HEARTBEATS_PER_SECOND), 2.0)
         return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
 
@@ -235,7 +243,7 @@ class RayLink:
         arguments = [each.ref(self._session) if isinstance(each, _StoredObject) else each for each in contents]
         ref = self._actor.send.remote(int(kind), number, *arguments)
         if any(isinstance(each, _StoredObject) for each in contents):
-            self._when_done(ref, _future_result)  # Only fetching and unpacking can fail in a living actor.
+            self._when_done(ref, _future_result)  # A living actor's `send` fails only in fetching or unpacking these.
 
     def _handle_update(self, future: Future[ray_actor.ActorUpdate]) -> None:
         update = _future_result(future)
@@ -265,7 +273,8 @@ class RayLink:
         with contextlib.suppress(Exception):
             with self._calling(_IGNORE_KILLS):
                 ray.kill(self._actor)
-            for _ in range(200 if self._is_ready else 0):  # Until a call fails, which shows that it is dead.
+            for _ in range(200 if self._is_ready else 0):
+                # `ray.kill` doesn't wait, so the actor is called until a call fails, which shows that it is dead.
                 self._result(lambda: self._actor.cancel.remote(0), 2.0, _IGNORE_KILLS)
 
     def _fetch_final_output(self) -> None:
@@ -281,12 +290,12 @@ class RayLink:
 
 
 def _future_result(future: Future[Any]) -> Any:
-    # Ray ties a reference and its future in a cycle, which would keep the reply in the object store.
+    # Ray links a reference and its future in a cycle, which would keep the reply in the object store.
     vars(future).pop("object_ref", None)
     return future.result()
 
 
 @functools.lru_cache(maxsize=4)
 def _remote(definition: Any, session: object) -> Any:
-    """Made once, because Ray sends each new one to the whole cluster."""
+    """Returns `ray.remote(definition)`, made once per session because Ray sends each new one to the whole cluster."""
     return ray.remote(definition)
