@@ -1,6 +1,7 @@
 """The `nbrollout demo` command, which collects from CartPole with a Keras policy and then trains it briefly."""
 
 import argparse
+import contextlib
 import math
 import time
 from typing import Any
@@ -89,9 +90,7 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")

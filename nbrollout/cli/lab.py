@@ -27,9 +27,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         _copy_course(_course(), folder)
     except OSError as error:
-        raise ValueError(
-            f"Can't copy the course into {folder}: {error}. Name a folder that you can write to."
-        ) from None
+        advice = "Name a folder that you can write to."
+        raise ValueError(f"Can't copy the course into {folder}: {error}. {advice}") from None
     if options.copy_only:
         return 0
     if missing := [name for module, name in _NEEDED.items() if importlib.util.find_spec(module) is None]:
@@ -63,9 +62,8 @@ def _copy_course(source: Path, folder: Path) -> None:
             copied += 1
         elif not (target.is_file() and target.read_bytes() == content):
             edited.append(file.relative_to(source))
-    print(
-        f"Copied {copied} file{'s' * (copied != 1)} into {folder}" if copied else f"The course is already in {folder}"
-    )
+    files = "file" if copied == 1 else "files"
+    print(f"Copied {copied} {files} into {folder}" if copied else f"The course is already in {folder}")
     if edited:
         print("Kept your version of these. For a fresh copy of one, rename or delete it and run this again:")
         print(*(f"  {name}" for name in edited), sep="\n")

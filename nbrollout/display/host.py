@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from nbrollout.platform.ipython import kernel_shell as kernel_shell
@@ -13,14 +13,10 @@ def progress_wanted() -> bool:
     return os.environ.get("NBROLLOUT_PROGRESS") != "0"
 
 
-class SuppressDrawErrors:
+class SuppressDrawErrors(AbstractContextManager[Any]):
     """A context manager that turns its first exception into a warning and drops later ones. Interrupts pass through."""
 
-    def __init__(self) -> None:
-        self._warned = False
-
-    def __enter__(self) -> None:
-        return None
+    _warned = False
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if not isinstance(error, Exception):

@@ -9,9 +9,9 @@ import numpy as np
 
 from nbrollout.display.charts import PALETTE, Series, image_html, line_chart
 from nbrollout.display.host import SuppressDrawErrors, progress_wanted
-from nbrollout.display.html_table import heading_html
 from nbrollout.display.markup import literal, printable
 from nbrollout.display.progress import open_bar
+from nbrollout.display.summaries import heading_html
 from nbrollout.display.text import duration
 from nbrollout.platform.ipython import kernel_shell
 from nbrollout.platform.rate_limit import RateLimiter

@@ -66,21 +66,10 @@ def facts(report: StatusReport) -> list[str]:
 def report_text(report: StatusReport) -> str:
     """Returns the table of workers as plain text."""
     rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
-    rows += [
-        [
-            str(worker.index),
-            str(worker.state),
-            worker.host or "",
-            str(worker.pid or "-"),
-            str(worker.envs or ""),
-            f"{worker.steps:,}",
-            number(worker.steps_per_second),
-            f"{worker.cpu_percent:.0f}%",
-            memory(worker.memory_bytes),
-            str(worker.restarts),
-        ]
-        for worker in report.workers
-    ]
+    for each in report.workers:
+        who = [str(each.index), str(each.state), each.host or "", str(each.pid or "-"), str(each.envs or "")]
+        work = [f"{each.steps:,}", number(each.steps_per_second), f"{each.cpu_percent:.0f}%"]
+        rows.append([*who, *work, memory(each.memory_bytes), str(each.restarts)])
     columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in zip(*rows) if any(column[1:])]
     lines = [f"{report.title}: {', '.join(facts(report))}", *("  ".join(row) for row in zip(*columns))]
     if report.last_error:

@@ -13,18 +13,17 @@ class EnvironTracker:
     def __init__(self, settings: Mapping[str, str], *, follows: bool) -> None:
         """`settings` override the notebook's variables. Unless `follows` is true, later changes are ignored."""
         self._settings, self._follows = settings, follows
-        seen = dict(_raw_environ())
-        self.first = SetEnviron({**os.environ, **settings})
-        self._latest = seen, self.first
+        self._latest = self._read()
+        self.first = self._latest[1]
 
     def current(self) -> SetEnviron:
         """Returns the task for the variables as they are now. It is the same object until one of them changes."""
-        seen, task = self._latest
-        if self._follows and _raw_environ() != seen:
-            seen = dict(_raw_environ())
-            task = SetEnviron({**os.environ, **self._settings})
-            self._latest = seen, task
-        return task
+        if self._follows and _raw_environ() != self._latest[0]:
+            self._latest = self._read()
+        return self._latest[1]
+
+    def _read(self) -> tuple[dict[Any, Any], SetEnviron]:
+        return dict(_raw_environ()), SetEnviron({**os.environ, **self._settings})
 
 
 def _raw_environ() -> Mapping[Any, Any]:

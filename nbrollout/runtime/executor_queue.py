@@ -19,7 +19,6 @@ from typing import Any
 from nbrollout import serialization
 from nbrollout.errors import WorkerError
 from nbrollout.runtime import backends, worker_errors
-from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.task_future import TaskFuture
 from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
@@ -244,8 +243,8 @@ class Dispatcher:
                 return self.supervisor.result(request), None
         except Exception as error:
             return None, error
-        if isinstance(worker.link, in_process.InlineLink) and worker.link.server.last_error is not None:
-            return None, worker.link.server.last_error  # This is the exception itself, whose frames %debug can show.
+        if worker.inline_error is not None:
+            return None, worker.inline_error
         original = worker_errors.original_error(failure)
         trace = worker_errors.with_cell_names(failure.traceback)
         original.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")

@@ -21,7 +21,6 @@ from typing import Any, TypeVar
 from nbrollout import serialization
 from nbrollout.errors import WarnOnce, WorkerError
 from nbrollout.runtime import worker_errors, worker_set
-from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.monitor import CallProgress
 from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
@@ -152,8 +151,7 @@ class Supervisor(worker_set.WorkerSet):
             return serialization.decode(reply.parts[0])
         if reply.kind == PacketKind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")
-        live = worker.link.server.last_error if isinstance(worker.link, in_process.InlineLink) else None
-        raise worker_errors.raised(serialization.decode(reply.parts[0]), worker.index, live)
+        raise worker_errors.raised(serialization.decode(reply.parts[0]), worker.index, worker.inline_error)
 
     def cancel(self) -> None:
         """Cancels every request. Their replies will be dropped."""

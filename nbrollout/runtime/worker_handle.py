@@ -57,11 +57,13 @@ class WorkerHandle:
         self.link: Link | None = None
         self.request: PendingRequest | None = None
         self.synced: dict[Any, Any] = {}
+        """What this worker is known to have: the key and value of each `SyncTask` that it has run."""
         self.reply_count = 0
         self.replied_at: float | None = None
         self.counters = Counters()
         self.usage = Usage()
         self.baseline_memory: int | None = None
+        """Its memory after its first requests, against which growth is measured."""
         self.in_slow_section = True
         self.seconds_without_progress = self.seconds_since_cancel = 0.0
         self.timed_out_after: float | None = None
@@ -69,6 +71,7 @@ class WorkerHandle:
         self.dump = StackDump()
         self.last_lines: deque[str] = deque(maxlen=25)
         self.how_ended: str | None = None
+        """None while it lives, and then words such as "exited with code 1"."""
         self.fatal_error: Exception | None = None
         """If set, this error is raised instead of sending the worker's task again."""
         self.stop_reason: str | None = None
@@ -84,6 +87,11 @@ class WorkerHandle:
     @property
     def busy(self) -> bool:
         return self.request is not None and self.how_ended is None
+
+    @property
+    def inline_error(self) -> BaseException | None:
+        """The exception that an inline worker last caught, with its frames for %debug."""
+        return self.link.server.last_error if isinstance(self.link, InlineLink) else None
 
     def cancel(self) -> None:
         if (request := self.request) is not None and not request.cancelled and self.link is not None:

@@ -39,7 +39,7 @@ class ExecutorState:
     overrides: Namespace = field(default_factory=dict)
     """The globals that the initializer assigned or changed. Tasks see these instead of the notebook's values."""
     initializer_globals: Namespace = field(default_factory=dict)
-    mapped: tuple[Namespace, Callable[..., Any]] | None = None
+    map_function: tuple[Namespace, Callable[..., Any]] | None = None
 
     @contextmanager
     def applied_to(self, *namespaces: Namespace) -> Iterator[None]:
@@ -58,16 +58,33 @@ class ExecutorState:
 
 
 @dataclass(frozen=True)
-class Initialize:
-    """A task that runs the initializer, and records which globals it assigned or changed."""
+class _PayloadTask:
+    """A task that carries the user's objects, pickled with an anchor in front."""
 
     payload: serialization.Payload
-    """The anchor, the initializer and its arguments."""
+
+    def load(self, context: WorkerContext) -> Any:
+        """Unpickles the payload, and returns its copy of the notebook's globals, then what follows the anchor.
+
+        If those globals are an imported module's, all tasks already share them, and an empty dict takes their place.
+        """
+        with context.stats.slow_section():
+            anchor, *rest = self.payload.open()
+        namespace = anchor.__globals__ if anchor else {}
+        is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
+        return {} if is_shared_already else namespace, *rest
+
+
+class Initialize(_PayloadTask):
+    """A task that runs the initializer, and records which globals it assigned or changed.
+
+    Its payload holds the anchor, the initializer and its arguments.
+    """
 
     def run(self, context: WorkerContext) -> None:
         try:
             with context.stats.slow_section():
-                namespace, initializer, arguments = _load(self.payload, context)
+                namespace, initializer, arguments = self.load(context)
                 before = {name: (value, _digest(value)) for name, value in namespace.items()}
                 initializer(*arguments["initargs"])
                 overrides = {
@@ -82,44 +99,41 @@ class Initialize:
         context.state = ExecutorState(overrides, namespace)
 
 
-@dataclass(frozen=True)
-class Invoke:
-    """A task that makes one call, for `Executor.submit`."""
+class Invoke(_PayloadTask):
+    """A task that makes one call, for `Executor.submit`.
 
-    payload: serialization.Payload
-    """The anchor, a function and its arguments, packed together so that what they share stays shared."""
+    Its payload holds the anchor, a function and its arguments, packed together so that what they share stays shared.
+    """
 
     def run(self, context: WorkerContext) -> Any:
-        namespace, function, arguments = _load(self.payload, context)
+        namespace, function, arguments = self.load(context)
         with _state(context).applied_to(namespace):
             return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
 
-@dataclass(frozen=True)
-class Adopt:
-    """A task that loads the function of an `Executor.map`, once in each worker."""
+class Adopt(_PayloadTask):
+    """A task that loads the function of an `Executor.map`, once in each worker.
 
-    payload: serialization.Payload
-    """The anchor and the function that the following chunks are for."""
+    Its payload holds the anchor and the function that the following chunks are for.
+    """
 
     def run(self, context: WorkerContext) -> None:
         state = _state(context)
-        state.mapped = None
-        state.mapped = _load(self.payload, context)
+        state.map_function = None
+        state.map_function = self.load(context)
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A task that calls the function of an `Executor.map` on several items."""
+class Chunk(_PayloadTask):
+    """A task that calls the function of an `Executor.map` on several items.
 
-    payload: serialization.Payload
-    """The anchor and the arguments of several calls."""
+    Its payload holds the anchor and the arguments of several calls.
+    """
 
     def run(self, context: WorkerContext) -> Sequence[Any]:
         state = _state(context)
-        assert state.mapped is not None
-        function_globals, function = state.mapped
-        namespace, arguments = _load(self.payload, context)
+        assert state.map_function is not None
+        function_globals, function = state.map_function
+        namespace, arguments = self.load(context)
         results = []
         for item in arguments["items"]:
             with state.applied_to(function_globals, namespace):
@@ -130,18 +144,6 @@ class Chunk:
 def _state(context: WorkerContext) -> ExecutorState:
     context.state = state = context.state or ExecutorState()
     return state
-
-
-def _load(payload: serialization.Payload, context: WorkerContext) -> Any:
-    """Unpickles a payload, and returns its copy of the notebook's globals, followed by its contents after the anchor.
-
-    If those globals belong to an imported module, all tasks already share them, and an empty dict is returned instead.
-    """
-    with context.stats.slow_section():
-        anchor, *rest = payload.open()
-    namespace = anchor.__globals__ if anchor else {}
-    is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
-    return {} if is_shared_already else namespace, *rest
 
 
 def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:

@@ -11,10 +11,10 @@ from fake_reports import HOSTILE, MIB, report, with_worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbrollout.display import summaries
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.series import SampleSeries, binned
-from nbrollout.display.html_table import table_html
 from nbrollout.display.text import duration, memory, number, report_text
 from nbrollout.runtime.status import CallStatus, State, TimeSpent
 
@@ -257,6 +257,6 @@ def test_text_form_has_a_line_per_worker_and_the_last_error():
 
 
 def test_summary_table_shows_names_and_values_as_text():
-    table = Parsed(table_html(HOSTILE, [(HOSTILE, HOSTILE), ("steps", "128")]))
+    table = Parsed(summaries.table(HOSTILE, [(HOSTILE, HOSTILE), ("steps", "128")]))
     assert table.rows == [[HOSTILE, HOSTILE], ["steps", "128"]]
     assert table.text.startswith(HOSTILE) and "script" not in table.tags

@@ -1,5 +1,7 @@
 """Draws the dashboard's three charts for the notebook, each under its headline figure."""
 
+from functools import partial
+
 import numpy as np
 
 from nbrollout.display.charts import Series, image_html, line_chart
@@ -10,7 +12,8 @@ from nbrollout.display.text import byte_unit, counted, limit_name, memory, numbe
 from nbrollout.runtime.status import StatusReport
 
 _POINTS = 100
-_WIDTH, _HEIGHT = 280, 176
+_HEIGHT = 176
+_small_chart = partial(line_chart, width=280, height=_HEIGHT, legend=False, fluid=True)
 
 
 class Bands:
@@ -39,7 +42,9 @@ class Cards:
         self._binned_time = binned(self._time, _POINTS)
         if len(series):
             self._binned_time[[0, -1]] = self._time[[0, -1]]
-        self._time_label = f"time ({unit}){', pauses left out' if series.has_pauses else ''}"
+        x_label = f"time ({unit}){', pauses left out' if series.has_pauses else ''}"
+        ends = self._time[[0, -1]].tolist() if len(series) else ()
+        self._chart = partial(_small_chart, x_label=x_label, x_cover=ends)
         third = self._returns() if np.isfinite(series.returns).any() else self._cpu()
         self._cards = [self._throughput(), self._memory(), third]
 
@@ -64,7 +69,7 @@ class Cards:
         unit = f"{report.unit}/s"
         total = f"{sum(worker.steps for worker in report.workers):,} {report.unit} in all"
         figure = _figure(number(rate), unit if report.active else f"{unit} on average", total)
-        return "Throughput", figure, self._chart(self._layers(series.rate), unit, stacked=True)
+        return "Throughput", figure, self._chart(self._layers(series.rate), y_label=unit, stacked=True)
 
     def _memory(self) -> tuple[str, str, str]:
         report, series = self._report, self._series
@@ -80,7 +85,8 @@ class Cards:
         scale, axis = byte_unit(max(peak, report.memory_limit * near))
         kernel = Series("kernel", self._binned_time, binned(series.kernel, _POINTS, peak=True) / scale, style.KERNEL)
         layers = [kernel, *self._layers(series.memory / scale, peak=True)]
-        chart = self._chart(layers, axis, stacked=True, limit=("limit", report.memory_limit / scale) if near else None)
+        limit = ("limit", report.memory_limit / scale) if near else None
+        chart = self._chart(layers, y_label=axis, stacked=True, limit=limit)
         return "Memory", _figure(amount, f"{unit} at the peak" if report.closed else unit, note), chart
 
     def _returns(self) -> tuple[str, str, str]:
@@ -90,37 +96,19 @@ class Cards:
         smooth = np.convolve(y, np.ones(window))[: len(y)] / np.minimum(np.arange(1, len(y) + 1), window)
         lines = [Series("return", x, y, style.RETURN, faint=True), Series("moving mean", x, smooth, style.RETURN)]
         figure = _figure(number(smooth[-1]), "moving mean", f"lowest {number(y.min())}, highest {number(y.max())}")
-        return "Episode return", figure, self._chart(lines, "return")
+        return "Episode return", figure, self._chart(lines, y_label="return")
 
     def _cpu(self) -> tuple[str, str, str]:
         report, series = self._report, self._series
         percent = sum(worker.cpu_percent for worker in report.workers) if report.active else series.mean_cpu.sum()
         note = "over all hosts" if is_remote(report) else f"of {counted(report.cpus, 'CPU')}"
         figure = _figure(f"{percent / 100:.1f}", "CPUs in use" if report.active else "CPUs on average", note)
-        return "CPU", figure, self._chart(self._layers(series.cpu / 100), "CPUs", stacked=True)
+        return "CPU", figure, self._chart(self._layers(series.cpu / 100), y_label="CPUs", stacked=True)
 
     def _layers(self, values: np.ndarray, *, peak: bool = False) -> list[Series]:
         bands = self._bands
         sums = binned(np.add.reduceat(values, bands.starts, axis=1), _POINTS, peak=peak)
-        return [
-            Series(label, self._binned_time, y, color) for label, color, y in zip(bands.labels, bands.colors, sums.T)
-        ]
-
-    def _chart(
-        self, lines: list[Series], unit: str, *, stacked: bool = False, limit: tuple[str, float] | None = None
-    ) -> str:
-        return line_chart(
-            lines,
-            x_label=self._time_label,
-            y_label=unit,
-            width=_WIDTH,
-            height=_HEIGHT,
-            legend=False,
-            stacked=stacked,
-            limit=limit,
-            fluid=True,
-            x_cover=self._time[[0, -1]].tolist() if len(self._time) else (),
-        )
+        return [Series(name, self._binned_time, y, color) for name, color, y in zip(bands.labels, bands.colors, sums.T)]
 
 
 def _figure(amount: str, unit: str, note: str) -> str:

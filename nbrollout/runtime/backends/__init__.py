@@ -6,6 +6,7 @@ import traceback
 
 from nbrollout import validation
 from nbrollout.runtime import resources
+from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.backends.base import LinkFactory
 from nbrollout.runtime.resources import show_bytes
 
@@ -64,8 +65,6 @@ def link_factory(backend: str, *, gpu: bool = False) -> LinkFactory:
         from nbrollout.runtime.backends import forkserver
 
         return forkserver.open_link
-    from nbrollout.runtime.backends import in_process
-
     return in_process.ThreadLink if backend == "thread" else in_process.InlineLink
 
 

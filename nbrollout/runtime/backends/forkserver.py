@@ -5,6 +5,7 @@ One server process per kernel imports TensorFlow, and the workers of every pool 
 
 import atexit
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -17,7 +18,6 @@ import psutil
 
 from nbrollout.platform import system, threads
 from nbrollout.runtime.backends import spawn
-from nbrollout.runtime.backends.base import Link, Listener
 from nbrollout.worker.protocol import WorkerConfig
 
 assert sys.platform == "linux"
@@ -138,5 +138,4 @@ def _launch(
     return spawn.launch(config, handles, sentinel, output, wanted)
 
 
-def open_link(config: WorkerConfig, listener: Listener) -> Link:
-    return spawn.ProcessLink(config, listener, _launch)
+open_link = functools.partial(spawn.ProcessLink, launcher=_launch)
