@@ -31,12 +31,14 @@ class WorkerStats:
     """Counters that tasks update and the worker reports. They are plain attributes, because hot loops set them."""
 
     def __init__(self) -> None:
-        self.steps = 0
+        self.completed = 0
+        """Units of work over the worker's life, such as env steps or an `Executor`'s calls."""
         self.done = 0
         """The progress of the current request, in the unit of the caller's progress bar."""
         self.heartbeat = 0
         """Tasks increase this around every call of the user's code. `timeout` limits how long it may stay the same."""
-        self.env_seconds = self.policy_seconds = self.transfer_seconds = 0.0
+        self.work_seconds = self.model_seconds = self.transfer_seconds = 0.0
+        """Time spent on the work itself (stepping envs), in the model (the policy), and on sending results."""
         self.in_slow_section = False
         self.check_in_requested = False
         """Another thread sets this to ask the running task to call `check_in`."""
@@ -88,3 +90,12 @@ class Task(Protocol):
     """A small frozen dataclass that is sent to a worker and run there."""
 
     def run(self, context: WorkerContext) -> Any: ...
+
+
+@dataclass(frozen=True)
+class SyncTask:
+    """A task that brings a worker up to date. Once it has run, the worker's `synced[key]` is `value`."""
+
+    key: Any
+    value: Any
+    task: Task

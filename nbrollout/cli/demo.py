@@ -8,6 +8,7 @@ from typing import Any
 
 import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
+from nbrollout.display.text import counted
 
 HELP = "Run a Keras policy on CartPole in parallel, then train it for a moment."
 _BAR = "{desc} {percentage:3.0f}%|{bar:30}| {unit}"
@@ -25,11 +26,8 @@ def run(options: argparse.Namespace) -> int:
     policy = nbr.Categorical(small_network(4, 2, 16))
     settings = {"num_envs": options.envs, "num_workers": options.workers, "backend": options.backend}
     with nbr.RolloutPool("CartPole-v1", policy, seed=0, progress=False, **settings) as pool:
-        print(
-            f"CartPole-v1 with a Keras policy: {pool.num_envs} envs on {pool.num_workers} "
-            f"worker{'s' * (pool.num_workers > 1)} (backend {pool.backend}, engine {pool.engine})",
-            flush=True,
-        )
+        workers = f"{counted(pool.num_workers, 'worker')} (backend {pool.backend}, engine {pool.engine})"
+        print(f"CartPole-v1 with a Keras policy: {pool.num_envs} envs on {workers}", flush=True)
         _collect(pool, options.seconds / 2)
         _train(pool, options.seconds / 2)
         for worker in pool.workers:

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nbrollout.display.text import counted
+
 HELP = "Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FIRST = "01_quickstart.ipynb"
@@ -62,8 +64,7 @@ def _copy_course(source: Path, folder: Path) -> None:
             copied += 1
         elif not (target.is_file() and target.read_bytes() == content):
             edited.append(file.relative_to(source))
-    files = "file" if copied == 1 else "files"
-    print(f"Copied {copied} {files} into {folder}" if copied else f"The course is already in {folder}")
+    print(f"Copied {counted(copied, 'file')} into {folder}" if copied else f"The course is already in {folder}")
     if edited:
         print("Kept your version of these. For a fresh copy of one, rename or delete it and run this again:")
         print(*(f"  {name}" for name in edited), sep="\n")

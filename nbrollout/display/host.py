@@ -6,8 +6,6 @@ import warnings
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from nbrollout.platform.ipython import kernel_shell as kernel_shell
-
 
 def progress_wanted() -> bool:
     return os.environ.get("NBROLLOUT_PROGRESS") != "0"

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def curve_html(
     return f"<div>{heading_html(title)}{_picture(title, x, series, x_label, y_label)}</div>"
 
 
-class LiveCurve:
+class LiveCurve(AbstractContextManager["LiveCurve"]):
     """Shows training as it runs: as a chart in a notebook, and as a progress bar in a terminal. No method raises."""
 
     def __init__(self, title: str, *, x_label: str, y_label: str) -> None:
@@ -70,9 +71,6 @@ class LiveCurve:
         if self._bar is not None:
             with self._suppress_errors:
                 self._bar.close()
-
-    def __enter__(self) -> "LiveCurve":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

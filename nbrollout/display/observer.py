@@ -7,7 +7,7 @@ from nbrollout.display.host import SuppressDrawErrors, progress_wanted
 from nbrollout.display.progress import ProgressBar
 from nbrollout.display.text import report_text
 from nbrollout.platform.ipython import kernel_shell
-from nbrollout.runtime.status import StatusReport
+from nbrollout.status import StatusReport
 
 if TYPE_CHECKING:
     from nbrollout.display.dashboard.renderer import Renderer

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from nbrollout.platform.rate_limit import RateLimiter
-from nbrollout.runtime.status import StatusReport
+from nbrollout.status import StatusReport
 
 DELAY_SECONDS = 2.0
 """Seconds that a call may last before it gets a bar."""
@@ -30,8 +30,7 @@ class ProgressBar:
             self.close()
         if call is None or call.seconds < DELAY_SECONDS:
             return
-        bar = self._bar
-        if bar is None:
+        if (bar := self._bar) is None:
             self._number = call.number
             options = {"file": sys.stderr, "leave": False, "delay": DELAY_SECONDS}
             self._bar = bar = open_bar(call.name, call.total, f" {call.unit}", call.seconds, **options)

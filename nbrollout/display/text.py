@@ -3,7 +3,7 @@
 import math
 
 from nbrollout.display.markup import printable
-from nbrollout.runtime.status import StatusReport
+from nbrollout.status import StatusReport
 
 
 def number(value: float) -> str:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from nbrollout import serialization
@@ -21,8 +22,8 @@ from nbrollout.errors import WorkerError
 from nbrollout.runtime import backends, worker_errors
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
-from nbrollout.task import Task
+from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
+from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.protocol import PacketKind
 
@@ -40,12 +41,6 @@ class Job:
     is_second_try: bool = False
 
 
-class _WakeupFlag:
-    """Has `done`, as a `PendingRequest` does, so that `Supervisor.wait` also returns for a new job."""
-
-    done = False
-
-
 class Dispatcher:
     """The queue of an `Executor`, and the thread that empties it.
 
@@ -54,14 +49,15 @@ class Dispatcher:
 
     def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Any) -> None:
         """`is_auto` lets a job that needs TensorFlow change the backend. `holds_exit` makes exit wait for the jobs."""
-        self.supervisor = Supervisor([0] * size, self._sync, unit="tasks", long_tasks=True, **options)
+        self.supervisor = Supervisor([0] * size, self._sync, **options)
         self._is_auto, self._holds_exit = is_auto, holds_exit
         self._queue: deque[Job] = deque()
         self._running: dict[PendingRequest, Job] = {}
         self._free = set(range(size))
         self._last_heartbeats: dict[int, tuple[WorkerHandle, int]] = {}
         self._sync_tasks: Sequence[SyncTask] = ()
-        self._wakeup: Any = _WakeupFlag()
+        self._wakeup: Any = SimpleNamespace(done=False)
+        """Is waited for along with the requests, so that `Supervisor.wait` also returns when a job is added."""
         self._added = self._settled = 0
         # These are re-entrant because garbage collection can call `finish` from inside any of these methods.
         self._lock, self._closing_lock = threading.RLock(), threading.RLock()
@@ -141,7 +137,7 @@ class Dispatcher:
     def _dispatch(self) -> None:
         while True:
             try:
-                self.supervisor.call("tasks", self._drain, unit="tasks")
+                self.supervisor.call("tasks", self._drain)
             except BaseException as error:
                 self._fail_all(error)
                 if isinstance(error, KeyboardInterrupt):

@@ -15,10 +15,10 @@ from nbrollout.platform import threads
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.output_log import OutputLog
 from nbrollout.runtime.process_usage import ProcessUsage
-from nbrollout.runtime.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
+from nbrollout.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 _MAX_SAMPLES = 300
@@ -55,7 +55,7 @@ class Monitor:
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
         self._sample_seconds = 0.25
-        self._returns: deque[tuple[float, int]] = deque(maxlen=100_000)
+        self._scores: deque[tuple[float, int]] = deque(maxlen=100_000)
         self._recent: dict[int, deque[tuple[float, int, float]]] = {}
         self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
         self._cpus, self._memory = resources.cpus(), resources.memory()
@@ -83,24 +83,17 @@ class Monitor:
     def join(self) -> None:
         threads.join(self._thread, 1.0)
 
-    def add_returns(self, returns: Sequence[float] | Any) -> None:
+    def add_scores(self, scores: Sequence[float] | Any) -> None:
         """Records scores that the owner wants charted. The next sample holds their mean."""
-        if len(returns):
-            self._returns.append((float(sum(returns)), len(returns)))
+        if len(scores):
+            self._scores.append((float(sum(scores)), len(scores)))
 
     def workers(self) -> tuple[WorkerStatus, ...]:
         return tuple(self._status(slot) for slot in self._slots)
 
     def history(self) -> list[dict[str, Any]]:
         """Returns one row for each worker in each sample."""
-        rows = []
-        for sample in list(self._samples):
-            for status in sample.workers:
-                fields = dataclasses.asdict(status)
-                spent = {f"{name}_seconds": value for name, value in fields.pop("time_spent").items()}
-                shared = {"kernel_bytes": sample.kernel_bytes, "episode_return": sample.episode_return}
-                rows.append({"time": sample.time, "worker": fields.pop("index"), **fields, **spent, **shared})
-        return rows
+        return [row for sample in list(self._samples) for row in sample.rows()]
 
     def report(self) -> StatusReport:
         call = None
@@ -131,9 +124,8 @@ class Monitor:
             worker.usage = worker.link.poll()
 
     def _active(self) -> bool:
-        if self.closed:
-            return False
-        return any(slot.worker.busy for slot in self._slots) or monotonic() - self.worked_at < _ACTIVE_SECONDS
+        has_just_worked = monotonic() - self.worked_at < _ACTIVE_SECONDS
+        return not self.closed and (has_just_worked or any(slot.worker.busy for slot in self._slots))
 
     def _run(self) -> None:
         checked_at = monotonic()
@@ -173,11 +165,11 @@ class Monitor:
 
     def _sample(self) -> None:
         now = self._sampled_at = monotonic()
-        ended = [self._returns.popleft() for _ in range(len(self._returns))]
-        mean = sum(total for total, _ in ended) / sum(count for _, count in ended) if ended else None
+        scores = [self._scores.popleft() for _ in range(len(self._scores))]
+        mean = sum(total for total, _ in scores) / sum(count for _, count in scores) if scores else None
         samples = [*self._samples, Sample(now - self._began, self.workers(), self._kernel_bytes, mean)]
         if len(samples) > _MAX_SAMPLES:
-            samples = [*map(_merged, samples[0:-1:2], samples[1::2]), samples[-1]]
+            samples = [*map(Sample.merged, samples[0:-1:2], samples[1::2]), samples[-1]]
             self._sample_seconds *= 2
         self._samples = samples
 
@@ -194,7 +186,7 @@ class Monitor:
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
         memory, host = 0 if gone else worker.usage.memory_bytes, worker.link.host if worker.link else None
         state, totals = self._state(slot), slot.totals()
-        spent = TimeSpent(totals.env_seconds, totals.policy_seconds, totals.transfer_seconds, slot.waited)
+        spent = TimeSpent(totals.work_seconds, totals.model_seconds, totals.transfer_seconds, slot.waited)
         return WorkerStatus(
             worker.index, worker.pid, state, slot.completed, rate, memory, slot.restarts, slot.items, cpu, host, spent
         )
@@ -210,17 +202,3 @@ class Monitor:
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
         return State.IDLE
-
-
-def _merged(first: Sample, second: Sample) -> Sample:
-    """Returns one sample that stands for two neighbours, which is how the history is halved when it is full."""
-    workers = tuple(
-        dataclasses.replace(
-            b,
-            steps_per_second=(a.steps_per_second + b.steps_per_second) / 2,
-            cpu_percent=(a.cpu_percent + b.cpu_percent) / 2,
-        )
-        for a, b in zip(first.workers, second.workers)
-    )
-    returns = [each.episode_return for each in (first, second) if each.episode_return is not None]
-    return Sample(second.time, workers, second.kernel_bytes, sum(returns) / len(returns) if returns else None)

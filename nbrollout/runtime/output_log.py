@@ -5,12 +5,13 @@ import re
 import sys
 from collections import deque
 
+from nbrollout.domain import SIMULATOR_BANNERS
 from nbrollout.platform.rate_limit import RateLimiter
 
 _BURST, _LINES_PER_SECOND = 200, 20
 _STARTUP_NOISE = re.compile(
     r"[IWE]\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|INFO: Created TensorFlow Lite"
-    r"|To enable the following instructions|A\.L\.E: Arcade|\[Powered by Stella\]|\s*$"
+    rf"|To enable the following instructions|{SIMULATOR_BANNERS}|\s*$"
 )
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from time import monotonic
 
+from nbrollout.domain import Terms
 from nbrollout.errors import warn
 from nbrollout.runtime.backends.base import Link
 from nbrollout.runtime.worker_handle import WorkerHandle
@@ -15,7 +16,7 @@ _IDLE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
-def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) -> None:
+def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None, terms: Terms) -> None:
     """Asks the workers to stop, and kills those that take over `grace` seconds, or all of them at an interrupt.
 
     A worker that is busy and doesn't leave its task is killed much sooner. `reason` becomes each worker's
@@ -46,14 +47,14 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) 
         for worker in left:
             links[worker].kill()
         with contextlib.suppress(Warning):  # Where warnings are errors, this warning must not replace the interrupt.
-            _warn_of_unclosed(cut_short, "at an interrupt", "")
+            _warn_of_unclosed(cut_short, terms, "at an interrupt", "")
         raise
     for link in links.values():
         link.join(2.0)
     if grace is None or grace > _BUSY_SECONDS:
         # A shorter grace is a request to kill the workers, which needs no warning.
         when = f"after {monotonic() - began:.0f} s"
-        _warn_of_unclosed(cut_short, when, " If closing takes that long, raise timeout=.")
+        _warn_of_unclosed(cut_short, terms, when, " If closing takes that long, raise timeout=.")
 
 
 def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
@@ -69,10 +70,10 @@ def _has_ended(link: Link) -> bool:
     return False
 
 
-def _warn_of_unclosed(workers: Sequence[WorkerHandle], when: str, advice: str) -> None:
+def _warn_of_unclosed(workers: Sequence[WorkerHandle], terms: Terms, when: str, advice: str) -> None:
     if workers:
         who = " and ".join(f"worker {worker.index}" for worker in workers)
         warn(
-            f"{who} had not finished closing {'its' if len(workers) == 1 else 'their'} envs, and had to be stopped "
-            f"{when}. What an env's close() writes, such as a video, may be incomplete.{advice}"
+            f"{who} had not finished closing {'its' if len(workers) == 1 else 'their'} {terms.held}, and had to be "
+            f"stopped {when}. {terms.written_at_close} may be incomplete.{advice}"
         )

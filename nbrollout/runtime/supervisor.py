@@ -22,9 +22,9 @@ from nbrollout import serialization
 from nbrollout.errors import WarnOnce, WorkerError
 from nbrollout.runtime import worker_errors, worker_set
 from nbrollout.runtime.monitor import CallProgress
-from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
+from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
-from nbrollout.task import Task
+from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind
 
@@ -49,7 +49,7 @@ class Supervisor(worker_set.WorkerSet):
         self._warn_once = WarnOnce()
         super().__init__(items_per_worker, **options)
 
-    def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str = "steps") -> T:
+    def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str | None = None) -> T:
         """Runs `body` as one call by the user, with `name`, `total` and `unit` for its progress bar.
 
         One thread's call runs at a time. If `body` raises, the requests that it left running are cancelled.
@@ -60,7 +60,7 @@ class Supervisor(worker_set.WorkerSet):
             self._check_open()
             monitor = self.monitor
             try:
-                monitor.progress = CallProgress(next(self._numbers), name, total, unit, monotonic())
+                monitor.progress = CallProgress(next(self._numbers), name, total, unit or self.terms.unit, monotonic())
                 return body()
             except BaseException as error:
                 for slot in self._slots:

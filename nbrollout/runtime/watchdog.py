@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nbrollout.domain import Terms
 from nbrollout.errors import WorkerDied
 from nbrollout.runtime import resources, worker_errors
 from nbrollout.runtime.resources import show_bytes
@@ -19,14 +20,13 @@ _MIN_GROWTH = 50 << 20
 class Watchdog:
     """Enforces `timeout` and `memory_limit`, and keeps workers from using up the memory that the kernel needs."""
 
-    def __init__(self, timeout: float | None, memory_limit: int | None, backend: str, *, long_tasks: bool) -> None:
-        """With `long_tasks`, one call of the user's code may take hours, so no worker is shown as stalled."""
-        self.timeout, self.memory_limit, self._long_tasks = timeout, memory_limit, long_tasks
+    def __init__(self, timeout: float | None, memory_limit: int | None, backend: str, terms: Terms) -> None:
+        self.timeout, self.memory_limit, self._terms = timeout, memory_limit, terms
         self._can_kill, self._is_local = backend != "inline", backend != "ray"
         self._short_of_memory = False
 
     def is_stalled(self, worker: WorkerHandle) -> bool:
-        is_timed = not self._long_tasks and not worker.in_slow_section
+        is_timed = not self._terms.has_long_tasks and not worker.in_slow_section
         return is_timed and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
 
     def inspect(self, workers: Sequence[WorkerHandle], elapsed: float, memory: resources.Memory) -> None:
@@ -53,7 +53,7 @@ class Watchdog:
                 worker.timed_out_after = allowed
                 worker.kill(fatal_error=worker_errors.timed_out(worker, allowed))
             elif self.memory_limit and worker.usage.memory_bytes > 2 * self.memory_limit:
-                worker.kill(fatal_error=_too_big(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}"))
+                self._kill_for_memory(worker, f"twice the memory_limit of {show_bytes(self.memory_limit)}")
         if self._is_local:
             self._protect_kernel_memory(living, memory)
 
@@ -73,11 +73,12 @@ class Watchdog:
             largest = max(workers, key=lambda worker: worker.usage.memory_bytes)
             if largest.usage.memory_bytes - (largest.baseline_memory or 0) > max(reserve, _MIN_GROWTH):
                 left = f"{show_bytes(memory.free)} of {show_bytes(memory.limit)} ({memory.source})"
-                largest.kill(fatal_error=_too_big(largest, f"which left only {left}"))
+                self._kill_for_memory(largest, f"which left only {left}")
 
-
-def _too_big(worker: WorkerHandle, measure: str) -> WorkerDied:
-    return WorkerDied(
-        f"worker {worker.index} was ended to protect the kernel: it used {show_bytes(worker.usage.memory_bytes)} of "
-        f"memory, {measure}. Ask for less in one call, or look for something in the env or policy that keeps growing."
-    )
+    def _kill_for_memory(self, worker: WorkerHandle, measure: str) -> None:
+        text = (
+            f"worker {worker.index} was ended to protect the kernel: it used {show_bytes(worker.usage.memory_bytes)} "
+            f"of memory, {measure}. Ask for less in one call, or look for something in {self._terms.user_code} that "
+            "keeps growing."
+        )
+        worker.kill(fatal_error=WorkerDied(text))

@@ -1,4 +1,4 @@
-"""The notebook's record of one running worker, which is kept up to date by what that worker sends."""
+"""The notebook's record of one running worker, and of the request that it is working on."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,17 +11,8 @@ from nbrollout.runtime.backends.base import Link, LinkFactory, Usage
 from nbrollout.runtime.backends.in_process import InlineLink
 from nbrollout.runtime.crash_report import StackDump, is_crash_noise
 from nbrollout.runtime.output_log import OutputLog, is_startup_noise
-from nbrollout.task import Task
+from nbrollout.task import SyncTask, Task
 from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
-
-
-@dataclass(frozen=True)
-class SyncTask:
-    """A task that brings a worker up to date. Once it has run, the worker's `synced[key]` is `value`."""
-
-    key: Any
-    value: Any
-    task: Task
 
 
 @dataclass(eq=False)

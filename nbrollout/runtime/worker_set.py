@@ -8,16 +8,17 @@ from queue import SimpleQueue
 from time import monotonic
 
 from nbrollout import validation
+from nbrollout.domain import Terms
 from nbrollout.errors import warn
 from nbrollout.platform import interrupts
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.environ import EnvironTracker
 from nbrollout.runtime.monitor import Monitor
-from nbrollout.runtime.status import Observer
 from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
+from nbrollout.status import Observer
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, WorkerConfig
 
 DEFAULT_TIMEOUT = 300.0
@@ -33,11 +34,10 @@ class WorkerSet:
         *,
         backend: str,
         title: str,
-        unit: str = "steps",
+        terms: Terms,
         timeout: float | None = DEFAULT_TIMEOUT,
         memory_limit: float | str | None = None,
         gpu: bool = False,
-        long_tasks: bool = False,
     ) -> None:
         """Starts nothing, so that the owner can first arrange for `close` to be called.
 
@@ -47,7 +47,7 @@ class WorkerSet:
         if memory_limit is not None and backend in backends.IN_PROCESS:
             raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
         most_bytes = None if memory_limit is None else resources.parse_bytes(memory_limit, "memory_limit")
-        self.backend, self.size = backend, len(items_per_worker)
+        self.backend, self.size, self.terms = backend, len(items_per_worker), terms
         self.observer: Observer | None = None
         self._link_factory = backends.link_factory(backend, gpu=gpu)
         # Threads already share the notebook's variables, and a cluster must not be sent the secrets among them.
@@ -55,7 +55,7 @@ class WorkerSet:
         self.environ = EnvironTracker(backends.worker_settings(gpu=gpu), follows=follows)
         environ = dict(self.environ.first.variables)
         self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.working_directory(), environ)
-        self._watchdog = Watchdog(timeout, most_bytes, backend, long_tasks=long_tasks)
+        self._watchdog = Watchdog(timeout, most_bytes, backend, terms)
         self._grace = None if timeout is None else max(timeout, _MIN_GRACE)
         self.bounded_grace = self._grace or DEFAULT_TIMEOUT
         """How long workers may take to close when the user didn't ask for it. It has a limit even if `timeout` has
@@ -65,7 +65,7 @@ class WorkerSet:
         self._ticked_at, self._ticked = 0.0, False
         self._owner_pid = os.getpid()
         self._slots: list[WorkerSlot] = []
-        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=unit)
+        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=terms.unit)
         self._slots += [WorkerSlot(self._new_worker(index, 0), items) for index, items in enumerate(items_per_worker)]
 
     @property
@@ -105,7 +105,7 @@ class WorkerSet:
             self.backend = self.monitor.backend = backend
             self._link_factory = backends.link_factory(backend)
             unused = [slot for slot in self._slots if not (slot.worker.reply_count or slot.worker.request)]
-            stop_all([slot.worker for slot in unused], "", _MIN_GRACE)
+            stop_all([slot.worker for slot in unused], "", _MIN_GRACE, self.terms)
             for slot in unused:
                 slot.worker = self._new_worker(slot.worker.index, slot.restarts)
                 self._start_late(slot.worker)
@@ -115,7 +115,7 @@ class WorkerSet:
         if self._call_lock.acquire(blocking=False):
             try:
                 if not any(slot.worker.busy for slot in self._slots):
-                    stop_all([slot.worker for slot in self._slots], reason, self.bounded_grace)
+                    stop_all([slot.worker for slot in self._slots], reason, self.bounded_grace, self.terms)
             finally:
                 self._call_lock.release()
 
@@ -129,7 +129,7 @@ class WorkerSet:
         try:
             self.monitor.close()
             self._wakeups.put(None)
-            stop_all([slot.worker for slot in self._slots], "", self._grace if grace is None else grace)
+            stop_all([slot.worker for slot in self._slots], "", self._grace if grace is None else grace, self.terms)
         except BaseException:
             self.monitor.close()
             for slot in self._slots:
@@ -148,7 +148,7 @@ class WorkerSet:
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
         if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            stop_all([worker], reason, self._grace)
+            stop_all([worker], reason, self._grace, self.terms)
         is_running = worker.how_ended is None and worker.link is not None
         if is_running and worker.stop_reason is None and not worker.fatal_error:
             return worker

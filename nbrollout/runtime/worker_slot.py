@@ -22,7 +22,7 @@ class WorkerSlot:
 
     @property
     def completed(self) -> int:
-        return self.earlier_counters.steps + self.worker.counters.steps
+        return self.earlier_counters.completed + self.worker.counters.completed
 
     def totals(self) -> Counters:
         return Counters(*map(operator.add, self.earlier_counters, self.worker.counters))

@@ -111,7 +111,7 @@ class Invoke(_PayloadTask):
             return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
 
-class Adopt(_PayloadTask):
+class LoadMapFunction(_PayloadTask):
     """A task that loads the function of an `Executor.map`, once in each worker.
 
     Its payload holds the anchor and the function that the following chunks are for.
@@ -155,8 +155,8 @@ def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
     try:
         return call()
     finally:
-        stats.env_seconds += perf_counter() - began
-        stats.steps += 1
+        stats.work_seconds += perf_counter() - began
+        stats.completed += 1
         stats.done += 1
 
 

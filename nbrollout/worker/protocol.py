@@ -37,10 +37,10 @@ class Counters(NamedTuple):
     """The values of a worker's `WorkerStats`, as they are sent with each heartbeat and reply."""
 
     heartbeat: int = 0
-    steps: int = 0
+    completed: int = 0
     done: int = 0
-    env_seconds: float = 0.0
-    policy_seconds: float = 0.0
+    work_seconds: float = 0.0
+    model_seconds: float = 0.0
     transfer_seconds: float = 0.0
     in_slow_section: bool = False
 

@@ -1,4 +1,4 @@
-"""The Ray actor that is one worker. The serve loop has a thread of it, and the actor's methods are its two queues."""
+"""A worker as a Ray actor: its request loop runs in a thread, and the actor's methods feed and drain that loop."""
 
 import contextlib
 import faulthandler
@@ -21,18 +21,19 @@ import psutil
 import ray
 
 import nbrollout
+from nbrollout.domain import VERSIONED
 from nbrollout.platform import threads
 from nbrollout.worker import process
 from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.ray_log import OutputFile, OutputLines
 
-# Objects travel as these libraries lay them out, and the same seed gives the same data only with the same versions.
-_LIBRARIES = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
 _IDLE_SECONDS = 2.0
 MODULES = "modules"
 
 
 class ActorUpdate(NamedTuple):
+    """What an actor has to report since the notebook last asked: output, packets, usage, and whether it stopped."""
+
     printed: OutputLines
     packets: list[Packet]
     usage: Any
@@ -41,31 +42,35 @@ class ActorUpdate(NamedTuple):
 
 def versions() -> dict[str, str]:
     found = {"Python": "{}.{}".format(*sys.version_info), "nbrollout": nbrollout.__version__}
-    for library in _LIBRARIES:
+    for library in VERSIONED:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
     return found
 
 
 def as_arrays(frames: Frames) -> list[np.ndarray]:
-    """Ray moves an array's memory without pickling it."""
+    """Wraps each frame in an array, because Ray moves an array's memory without pickling it."""
     return [np.frombuffer(frame, np.uint8) for frame in frames]
 
 
 class WorkerActor:
-    """Only what the driver calls, since Ray wraps every method, and its wrappers would show in the user's stacks."""
+    """The actor that the notebook calls.
+
+    The work is in `_ActorState`, because Ray wraps every method of an actor, and its wrappers would show in the user's
+    tracebacks.
+    """
 
     def describe(self) -> dict[str, Any]:
-        """Answers in plain types, since it is asked before the two sides are known to be of one version."""
+        """Returns the host, node and versions, in plain types since the two sides may turn out to differ in version."""
         return {"host": socket.gethostname(), "node": ray.get_runtime_context().get_node_id(), "versions": versions()}
 
     def start(self, config: WorkerConfig, usage_class: Callable[[int], Any]) -> str:
-        """Gives the folder that holds the worker's output and its copy of the user's modules."""
+        """Starts the request loop, and returns the folder for the worker's output and the user's modules."""
         self._state = _ActorState(config, usage_class)
         return self._state.folder
 
     def send(self, kind: int, number: int, files: Mapping[str, bytes] | None, *parts: Frames) -> None:
-        """Ray has fetched `files` and any of the parts that were put in its object store."""
+        """Queues a packet, after writing the user's `files`. Ray has already fetched any stored arguments."""
         if files is not None:
             self._state.unpack(files)
         self._state.inbox.put(Packet(kind, number, parts))
@@ -74,13 +79,15 @@ class WorkerActor:
         self._state.cancels.put(number)
 
     def receive(self, pause: float) -> ActorUpdate:
-        """Returns at once with a reply, after `pause` with a pulse, and now and then with nothing."""
+        """Returns at once if there is a reply, after `pause` if there are only heartbeats, and when idle after 2 s."""
         return self._state.receive(pause)
 
 
 class _ActorState:
+    """The inside of a `WorkerActor`: the thread that runs requests, and the queues to and from it."""
+
     def __init__(self, config: WorkerConfig, usage_class: Callable[[int], Any]) -> None:
-        os.environ.update(config.environ)  # Ray has by now set some of them its own way.
+        os.environ.update(config.environ)  # Ray has overwritten some of these variables.
         self.folder = tempfile.mkdtemp(prefix="nbrollout-", dir=_session_folder())
         self._modules = os.path.join(self.folder, MODULES)
         os.mkdir(self._modules)
@@ -92,16 +99,17 @@ class _ActorState:
         self._has_urgent, self._has_activity = threading.Event(), threading.Event()
         self._lock, self._delivered = threading.Lock(), threading.Event()
         self._has_stopped, self._reported_slow_section = False, True
-        faulthandler.disable()  # With it goes Ray's own crash report, which would bury the user's lines.
+        # This also turns off Ray's own crash report, which would push the user's lines out of view.
+        faulthandler.disable()
         threads.start_daemon("worker", self._serve, config)
 
     def receive(self, pause: float) -> ActorUpdate:
         with self._lock:
             if not self._reported_slow_section:
-                self._delivered.set()  # The driver asks again only once it has had the last answer.
+                self._delivered.set()  # The notebook asks again only after it has received the last update.
         is_idle = not self._has_urgent.wait(pause) and not self._has_activity.is_set()
         if is_idle and self._has_activity.wait(_IDLE_SECONDS):
-            self._has_urgent.wait(pause)  # Work has only just begun, and its reply may save a round trip.
+            self._has_urgent.wait(pause)  # Work has just begun, and waiting for its reply may save a round trip.
         self._has_urgent.clear()
         self._has_activity.clear()
         has_stopped = self._has_stopped
@@ -109,7 +117,7 @@ class _ActorState:
             packets, self._outbox = self._outbox, []
             if packets and packets[-1].counters:
                 self._reported_slow_section = Counters(*packets[-1].counters).in_slow_section
-        # A pulse says nothing that a later packet doesn't.
+        # A heartbeat is dropped if any packet follows it, since that has newer counters.
         packets = [packet for packet in packets if packet.kind != PacketKind.HEARTBEAT or packet is packets[-1]]
         update = ActorUpdate(self._output.read_new(), packets, self._usage.read(), has_stopped)
         if has_stopped:
@@ -136,7 +144,8 @@ class _ActorState:
         is_heartbeat = packet.kind == PacketKind.HEARTBEAT
         with self._lock:
             self._outbox.append(packet)
-            # The code that runs next may seize the GIL, and the driver must know by then that `timeout` applies again.
+            # When a slow section ends, this waits until the notebook has heard so. The code that runs next may hang
+            # while holding the GIL, and the notebook must know by then that `timeout` applies again.
             was_slow = is_heartbeat and self._reported_slow_section
             if ends_slow_section := was_slow and not Counters(*packet.counters).in_slow_section:
                 self._delivered.clear()
@@ -157,14 +166,14 @@ class _ActorState:
             path = Path(self._modules, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(contents)
-        # Bytecode would outlive an edit of the same length made within the same second.
+        # Cached bytecode would hide an edit that kept the file's length and came within the same second.
         for cache in list(Path(self._modules).rglob("__pycache__")):
             shutil.rmtree(cache, ignore_errors=True)
         importlib.invalidate_caches()
 
 
 def _session_folder() -> str | None:
-    """Where Ray keeps its logs, so that what a killed worker leaves is cleared away with them."""
+    """Returns the folder of Ray's logs, so that what a killed worker leaves behind is cleared away with them."""
     context = ray.get_runtime_context()
     with contextlib.suppress(AttributeError):  # Older versions of Ray don't say.
         if os.path.isdir(folder := os.path.join(context.get_temp_dir(), context.get_session_name())):

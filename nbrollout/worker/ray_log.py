@@ -1,4 +1,4 @@
-"""A Ray worker's output, kept in a file on its node, so that its last words can be fetched after it has died."""
+"""Keeps a Ray worker's output in a file on its node, so that its last lines can be fetched after it has died."""
 
 import contextlib
 import json
@@ -14,14 +14,18 @@ _MARK = b"\0nbrollout"
 
 
 class OutputLines(NamedTuple):
+    """Lines read from a worker's output file, and the offset at which they end."""
+
     lines: list[Packet | str]
-    """What went through `sys.stdout` is a packet, and what went past it is text."""
+    """A line printed through `sys.stdout` is a packet, and one that native code wrote is plain text."""
     end: int
 
 
 class OutputFile:
+    """The file that receives all of this process's output. It is emptied when it has grown large."""
+
     def __init__(self, folder: str) -> None:
-        """Takes over the process's own output."""
+        """Redirects the process's standard output and standard error to a file in `folder`."""
         self._folder, self._end = folder, 0
         self._fd = os.open(_path(folder), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for stream in (1, 2):
@@ -42,7 +46,7 @@ class OutputFile:
 
 
 def read(folder: str, start: int, *, is_last: bool = False) -> OutputLines:
-    """The whole lines after `start`, or the latest of them if there is a flood."""
+    """Returns the complete lines after the offset `start`, or only the latest if there are very many."""
     try:
         with open(_path(folder), "rb") as file:
             size = file.seek(0, os.SEEK_END)
@@ -63,7 +67,7 @@ def read(folder: str, start: int, *, is_last: bool = False) -> OutputLines:
 
 
 def final_output(folder: str, start: int) -> OutputLines:
-    """Runs as a Ray task on the node of a worker that has died, and clears up after it."""
+    """Returns a dead worker's last lines and deletes its folder. It runs as a Ray task on that worker's node."""
     entries = read(folder, start, is_last=True)
     shutil.rmtree(folder, ignore_errors=True)
     return entries

@@ -3,13 +3,17 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter
 
 from nbrollout import serialization
 from nbrollout.serialization.user_modules.offers import take_warnings
 from nbrollout.task import Cancelled, Isolation, WorkerContext, WorkerStats
 from nbrollout.worker import failure
-from nbrollout.worker.protocol import Packet, PacketKind
+from nbrollout.worker.protocol import Counters, Packet, PacketKind
+
+_read_counters = attrgetter(*Counters._fields)
+"""Copies a `WorkerStats` into a plain tuple, since `marshal` can't write a named one."""
 
 
 class WorkerServer:
@@ -59,14 +63,14 @@ class WorkerServer:
             if self.context.isolation is Isolation.INLINE:
                 if isinstance(failure.original_of(error), KeyboardInterrupt):
                     self._thread = None
-                    self._send(Packet(PacketKind.CANCELLED, request.number, (), self._counters(), finished))
+                    self._send(Packet(PacketKind.CANCELLED, request.number, (), _read_counters(self.stats), finished))
                     raise
                 self.last_error = failure.original_of(error)
             began = perf_counter()
             kind, parts = PacketKind.FAILURE, [serialization.encode(failure.describe(error), "the error")]
         self._thread = None
         warnings = "\n".join(take_warnings()) if kind == PacketKind.RESULT else ""
-        reply = Packet(kind, request.number, parts, self._counters(), finished, warnings)
+        reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished, warnings)
         with contextlib.nullcontext() if reply.is_small else stats.slow_section():
             self._send(reply)
         stats.transfer_seconds += perf_counter() - began
@@ -78,7 +82,7 @@ class WorkerServer:
             return
         stack = failure.stack_of(thread) if thread and heartbeat == self._sent_heartbeat else ""
         self._sent_heartbeat = heartbeat
-        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters(), text=stack))
+        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), _read_counters(self.stats), text=stack))
 
     def cancel(self, number: int) -> None:
         self._cancelled = max(self._cancelled, number)
@@ -94,7 +98,3 @@ class WorkerServer:
         if hasattr(state, "close"):
             self._send(Packet(PacketKind.CLOSING))
             state.close()
-
-    def _counters(self) -> tuple[float, ...]:
-        m = self.stats
-        return m.heartbeat, m.steps, m.done, m.env_seconds, m.policy_seconds, m.transfer_seconds, m.in_slow_section

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from nbrollout.runtime.status import Sample, State, StatusReport, TimeSpent, WorkerStatus
+from nbrollout.status import Sample, State, StatusReport, TimeSpent, WorkerStatus
 
 MIB = 2**20
 HOSTILE = '</div></svg><img src=x onerror="window.pwned=1"><script>window.pwned=1</script> $a^2$ &amp;'

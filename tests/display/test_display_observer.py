@@ -15,7 +15,7 @@ from lab_browser import until
 from nbrollout.display import observer
 from nbrollout.display.dashboard import renderer
 from nbrollout.display.dashboard.page import Page
-from nbrollout.runtime.status import CallStatus, State
+from nbrollout.status import CallStatus, State
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

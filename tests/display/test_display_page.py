@@ -16,7 +16,7 @@ from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.series import SampleSeries, binned
 from nbrollout.display.text import duration, memory, number, report_text
-from nbrollout.runtime.status import CallStatus, State, TimeSpent
+from nbrollout.status import CallStatus, State, TimeSpent
 
 
 class Parsed(HTMLParser):

@@ -35,14 +35,14 @@ def _interruptible():
 
 @functools.cache
 def _holds_state(filename):
-    """Leaves out the thousands of places at which a message is only being pickled."""
+    """Leaves out the thousands of points at which a message is only being pickled."""
     return (
         re.search(r"nbrollout/(?!serialization|spaces)|multiprocess|threading|contextlib|weakref", filename) is not None
     )
 
 
 def interrupted_at(point, call, results):
-    """Signals at the nth place where Python looks for one: as a function begins, or C returns. False if too late."""
+    """Signals at the nth point where Python looks for one: as a function begins, or C returns. False if too late."""
     places = itertools.count()
 
     def profile(frame, event, _):

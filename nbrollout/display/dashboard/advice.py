@@ -7,7 +7,7 @@ import numpy as np
 
 from nbrollout.display.dashboard.series import SampleSeries, is_remote, local_bytes, parts, time_spent
 from nbrollout.display.text import counted, limit_name, memory
-from nbrollout.runtime.status import State, StatusReport
+from nbrollout.status import State, StatusReport
 
 _MIN_SECONDS_MEASURED = 3.0
 """Timings are too noisy to judge until each worker has worked this long."""

@@ -9,7 +9,7 @@ from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.series import SampleSeries, binned, is_remote, local_bytes
 from nbrollout.display.markup import literal
 from nbrollout.display.text import byte_unit, counted, limit_name, memory, number
-from nbrollout.runtime.status import StatusReport
+from nbrollout.status import StatusReport
 
 _POINTS = 100
 _HEIGHT = 176

@@ -10,7 +10,7 @@ from nbrollout.display.dashboard.series import SampleSeries, parts, time_spent
 from nbrollout.display.dashboard.table import state_html, time_bar, workers_html
 from nbrollout.display.markup import literal
 from nbrollout.display.text import duration, facts, shortened
-from nbrollout.runtime.status import State, StatusReport
+from nbrollout.status import State, StatusReport
 
 _OUTPUT_LINES = 50
 _LINE_LETTERS = 400

@@ -26,7 +26,7 @@ from nbrollout.display.dashboard.widget import Dashboard
 from nbrollout.display.host import SuppressDrawErrors
 from nbrollout.display.text import report_text
 from nbrollout.platform import threads
-from nbrollout.runtime.status import State, StatusReport
+from nbrollout.status import State, StatusReport
 
 SHARE_OF_A_CORE = 0.015
 SHORTEST_PAUSE = 0.5

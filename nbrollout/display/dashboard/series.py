@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbrollout.runtime.status import Sample, State, StatusReport, TimeSpent
+from nbrollout.status import Sample, State, StatusReport, TimeSpent
 
 _AT_WORK = (State.RUNNING, State.STALLED)
 

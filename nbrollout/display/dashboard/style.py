@@ -6,7 +6,7 @@ refinements. Text takes the notebook's own colour and backgrounds are translucen
 
 from collections.abc import Iterable
 
-from nbrollout.runtime.status import State
+from nbrollout.status import State
 
 BLUE, GREEN, AMBER, RED, GREY = "#2f86de", "#1ba672", "#e69f00", "#e0453a", "#8b929c"
 KERNEL = "rgba(139,146,156,0.5)"

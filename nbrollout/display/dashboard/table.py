@@ -10,7 +10,7 @@ from nbrollout.display.dashboard.cards import Bands
 from nbrollout.display.dashboard.series import SampleSeries, binned, parts
 from nbrollout.display.markup import literal
 from nbrollout.display.text import memory, number
-from nbrollout.runtime.status import State, StatusReport, TimeSpent
+from nbrollout.status import State, StatusReport, TimeSpent
 
 _LEFT = ' style="text-align:left"'
 _WIDE = ' class="nbr-wide"'

@@ -16,14 +16,13 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
+from nbrollout.domain import PRELOADED_MODULES
 from nbrollout.platform import system, threads
 from nbrollout.runtime.backends import spawn
 from nbrollout.worker.protocol import WorkerConfig
 
 assert sys.platform == "linux"
 
-_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
-"""Whatever the server has imported, no worker spends time or memory on."""
 # Libraries read variables with these prefixes as they are imported, so other values need another server.
 _READ_AT_IMPORT = (
     *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
@@ -38,7 +37,7 @@ class _ForkServer:
         self.requests, server_socket = socket.socketpair()
         child_end, self._sentinel = spawn.sentinel_pipe()
         idle_seconds = str(float(environ.get("NBROLLOUT_FORKSERVER_IDLE", 600)))
-        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *_MODULES]
+        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *PRELOADED_MODULES]
         with server_socket, open(child_end):
             self.process = system.launch(command, environ, [server_socket.fileno()], child_end, subprocess.DEVNULL)
         threads.start_daemon("forkserver", self._reap)

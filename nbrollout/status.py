@@ -1,8 +1,9 @@
 """What the notebook knows about a set of workers at one moment, as values that any thread may keep and read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class State(StrEnum):
@@ -75,6 +76,22 @@ class Sample:
     kernel_bytes: int
     episode_return: float | None
     """The mean return of the episodes that ended since the previous sample, or None if none did."""
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yields a flat dict for each worker, as `history()` returns them."""
+        shared = {"kernel_bytes": self.kernel_bytes, "episode_return": self.episode_return}
+        for fields in map(asdict, self.workers):
+            spent = {f"{name}_seconds": value for name, value in fields.pop("time_spent").items()}
+            yield {"time": self.time, "worker": fields.pop("index"), **fields, **spent, **shared}
+
+    def merged(self, later: "Sample") -> "Sample":
+        """Returns one sample that stands for this and the next, which is how a full history is halved."""
+        workers = []
+        for a, b in zip(self.workers, later.workers):
+            rate, cpu = (a.steps_per_second + b.steps_per_second) / 2, (a.cpu_percent + b.cpu_percent) / 2
+            workers.append(replace(b, steps_per_second=rate, cpu_percent=cpu))
+        returns = [each.episode_return for each in (self, later) if each.episode_return is not None]
+        return replace(later, workers=tuple(workers), episode_return=sum(returns) / len(returns) if returns else None)
 
 
 @dataclass(frozen=True)
