@@ -129,7 +129,7 @@ def test_each_problem_comes_with_what_to_do(monkeypatch, installed, variables, t
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     findings = [*doctor.versions(), *doctor.machine(), *doctor.notebooks()]
-    (problem,) = [finding for finding in findings if finding.verdict is doctor.Verdict.PROBLEM]
+    (problem,) = [finding for finding in findings if finding.severity is doctor.Severity.PROBLEM]
     assert text in problem.text
     assert advice in problem.text + problem.advice
 
