@@ -91,17 +91,17 @@ worker = psutil.Process(pids(pool)[0])
 
 def test_an_interrupt_leaves_no_message_half_sent(nb):
     nb.run(IN_TRANSIT + "worker.suspend()")
-    stop(nb, "pool.call('__setattr__', 'big_array', big_array)", "in_transit('write_from')")
-    nb.run("worker.resume(); pool.set_attr('big_array', big_array[::-1])")
-    assert nb.value("np.array_equal(pool.get_attr('big_array')[0], big_array[::-1])")
+    stop(nb, "pool.call('__setattr__', 'cargo', big_array)", "in_transit('write_from')")
+    nb.run("worker.resume(); pool.set_attr('cargo', big_array[::-1])")
+    assert nb.value("np.array_equal(pool.get_attr('cargo')[0], big_array[::-1])")
     assert is_whole(nb)
 
 
 def test_an_interrupt_leaves_no_message_half_read(nb):
-    nb.run(IN_TRANSIT + "pool.set_attr('big_array', big_array)")
-    stop(nb, "while True: pool.get_attr('big_array')", "in_transit('read_into') and not worker.suspend()")
+    nb.run(IN_TRANSIT + "pool.set_attr('cargo', big_array)")
+    stop(nb, "while True: pool.get_attr('cargo')", "in_transit('read_into') and not worker.suspend()")
     nb.run("worker.resume()")
-    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('big_array')[0], big_array)") == [[0.0], True]
+    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('cargo')[0], big_array)") == [[0.0], True]
     assert is_whole(nb)
 
 

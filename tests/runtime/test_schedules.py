@@ -89,7 +89,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
             "collect": lambda: batches.append(pool.collect(3)),
             "stream": lambda: two_batches(pool, batches),
             "episodes": lambda: pool.episodes(2, seed=1),
-            "set_attr": lambda: pool.set_attr("big_array", big_array + point),
+            "set_attr": lambda: pool.set_attr("cargo", big_array + point),
         }
         # Inline, the worker's own code adds thousands of points.
         for point in itertools.count(0, {"spawn": 1, "thread": 5, "inline": 11}[backend]):
@@ -105,7 +105,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
                 ledger.check_episodes(again := pool.episodes(2, seed=1), action, 0.0)
                 assert (again.lengths == lengths).all()
             if call == "set_attr":
-                assert np.array_equal(*pool.get_attr("big_array"))
+                assert np.array_equal(*pool.get_attr("cargo"))
         assert point > 100
         assert not any(worker.restarts for worker in pool.workers)
 
