@@ -9,12 +9,13 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from nbrollout import serialization, validation
-from nbrollout.display.host import kernel_shell
+from nbrollout.domain import TASK_TERMS
 from nbrollout.owner import WorkerOwner
+from nbrollout.platform.ipython import kernel_shell
 from nbrollout.runtime import backends
 from nbrollout.runtime.executor_queue import Dispatcher, Job
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 from nbrollout.worker import executor_tasks
 
 __all__ = ["Executor"]
@@ -74,6 +75,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             holds_exit=kernel_shell() is None,
             backend=chosen,
             title="Executor",
+            terms=TASK_TERMS,
             timeout=timeout,
             memory_limit=memory_limit,
             gpu=gpu,
@@ -118,7 +120,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         dispatcher, anchor, check_in = self._dispatcher, self._anchor, self._watch.tick
         dispatcher.refuse_if_finishing()
         function = serialization.pack((anchor, fn), "the task")
-        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.Adopt(function)))
+        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.LoadMapFunction(function)))
         items, environ = zip(*iterables), self._supervisor.environ.current()
         futures: deque[TaskFuture] = deque()
 

@@ -10,8 +10,8 @@ from typing import Any
 from nbrollout import notebook_cleanup
 from nbrollout.display.observer import DisplayObserver
 from nbrollout.platform import interrupts
-from nbrollout.runtime.status import WorkerStatus
 from nbrollout.runtime.supervisor import Supervisor
+from nbrollout.status import WorkerStatus
 
 
 class WorkerOwner:

@@ -22,7 +22,7 @@ LAYERS = [
     {"data"},
     {"policy", "envs"},
     {"serialization", "display"},
-    {"spaces", "task", "validation", "errors", "platform"},
+    {"spaces", "task", "validation", "errors", "platform", "status", "domain"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -72,6 +72,10 @@ def test_imports_run_downward_with_no_cycle():
 def test_the_runtime_knows_nothing_of_reinforcement_learning():
     found = imports()
     assert not (found["runtime"] | found["worker"]) & {"rollout", "policy", "envs", "data", "spaces"}
+    words = re.compile(r"(?<![a-z])(envs?|steps?|episodes?|polic(y|ies)|learners?|rewards?)(?![a-z])", re.IGNORECASE)
+    allowed = re.compile(r"runtime_env|env_vars|To step through")
+    paths = [*(ROOT / "runtime").rglob("*.py"), *(ROOT / "worker").rglob("*.py")]
+    assert [path.name for path in paths if words.search(allowed.sub("", path.read_text(encoding="utf-8")))] == []
 
 
 def test_naming_everything_imports_neither_tensorflow_nor_widgets():

@@ -122,7 +122,7 @@ class CollectScheduler:
     def _receive(self, requests: list[PendingRequest], version: PolicyVersion) -> Batch:
         fragments = [fragment for answer in self._supervisor.gather(requests) for fragment in answer]
         batch = Batch(fragments, self._flat_spaces, version.number)
-        self._supervisor.monitor.add_returns(batch.episode_returns.tolist())
+        self._supervisor.monitor.add_scores(batch.episode_returns.tolist())
         self._check(batch, fragments)
         self._is_broken = False
         return batch

@@ -72,7 +72,7 @@ class EpisodeScheduler:
                 self._notices.give(anomalies)
                 self._pace = sort, seconds / len(jobs)
                 if not rules.render:  # A replay is often cut short, and would look like a collapse on the chart.
-                    supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
+                    supervisor.monitor.add_scores([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
                 if held > rules.most_bytes * supervisor.size and len(results) < count:
                     raise (NoRoomForFrames if rules.render else ValueError)(

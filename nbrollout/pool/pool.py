@@ -10,6 +10,7 @@ import numpy as np
 from nbrollout import serialization, validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.episodes import Episodes
+from nbrollout.domain import ENV_TERMS
 from nbrollout.envs import factories, group, seeding
 from nbrollout.envs.instances import InstanceAdvice
 from nbrollout.errors import WorkerError, warn
@@ -113,6 +114,7 @@ class RolloutPool(WorkerOwner):
                 self._sync,
                 backend=chosen,
                 title=factories.title(env),
+                terms=ENV_TERMS,
                 timeout=timeout,
                 memory_limit=memory_limit,
                 gpu=gpu,

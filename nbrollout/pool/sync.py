@@ -9,7 +9,7 @@ from nbrollout.envs.changes import EnvChange
 from nbrollout.policy.sender import PolicyVersion
 from nbrollout.rollout import tasks
 from nbrollout.rollout.worker_state import PoolWorkerSetup
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 
 
 @dataclass(frozen=True)

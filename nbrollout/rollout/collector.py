@@ -201,7 +201,7 @@ class BatchedCollector(Collector):
             resetting=self._resetting,
         )
         taken, actor, finals, extras = self._run(envs, most_steps, slice(None))
-        self._stats.steps -= (taken - steps) * self._count
+        self._stats.completed -= (taken - steps) * self._count
         self._resetting = envs.resetting
         is_real, columns = ~envs.is_reset(taken), np.arange(self._count)
         chosen = np.argsort(~is_real, axis=0, kind="stable")[:steps]

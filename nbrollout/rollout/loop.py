@@ -41,13 +41,13 @@ def run(envs: EnvStepper, actor: Actor, most_steps: int, stats: WorkerStats, *, 
         except (Exception, SystemExit) as error:
             raise UserCodeError("the policy", f"at step {t}" if counts_progress else "during an episode") from error
         acted = perf_counter()
-        stats.policy_seconds += acted - stepped
+        stats.model_seconds += acted - stepped
         running = envs.running
         if (restarted := step(actions, t)) is not None:
             actor.restart(restarted)
         stepped = perf_counter()
-        stats.env_seconds += stepped - acted
-        stats.steps += running
+        stats.work_seconds += stepped - acted
+        stats.completed += running
         if counts_progress:
             stats.done += running
         if envs.has_enough:

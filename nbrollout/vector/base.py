@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.async_vector_env import AsyncState
 
 from nbrollout.owner import WorkerOwner
-from nbrollout.runtime.status import WorkerStatus
+from nbrollout.status import WorkerStatus
 from nbrollout.vector.core import VectorCore
 from nbrollout.vector.tasks import EnvDescription
 

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from nbrollout.domain import ENV_TERMS
 from nbrollout.envs import factories
 from nbrollout.envs.group import shares
 from nbrollout.envs.instances import InstanceAdvice
@@ -75,6 +76,7 @@ class VectorCore:
             self._plan.sync,
             backend=backend,
             title=factories.title(env_fns),
+            terms=ENV_TERMS,
             timeout=timeout,
             memory_limit=memory_limit,
             gpu=gpu,
@@ -184,7 +186,7 @@ class VectorCore:
         ended = None
         if 1 in flags.tobytes():
             ended = terminated | truncated
-            self.supervisor.monitor.add_returns(board.returns[ended].tolist())
+            self.supervisor.monitor.add_scores(board.returns[ended].tolist())
         if gaps:
             gathered = self._bridge(gaps, truncated, finals, gathered)
             ended = terminated | truncated

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbrollout import serialization
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 from nbrollout.vector import tasks
 
 

@@ -90,7 +90,7 @@ class VectorWorker:
                     gathered[index] = dict(info)
             except UserCodeError as error:
                 failure = failure or error
-        self._stats.env_seconds += perf_counter() - began
+        self._stats.work_seconds += perf_counter() - began
         if failure:
             raise failure
         return self._report(list(gathered.values()), {}, {}, list(arguments), bank)
@@ -137,8 +137,8 @@ class VectorWorker:
                     when = "in reset()" if is_resetting else f"at step {lengths[index]} of its episode"
                     failure = UserCodeError(f"env {index}", when)
                     failure.__cause__ = api_checks.explained(error)
-        stats.steps += len(self._indices) - len(gaps)
-        stats.env_seconds += perf_counter() - began
+        stats.completed += len(self._indices) - len(gaps)
+        stats.work_seconds += perf_counter() - began
         if failure:
             raise failure
         written = [index for index in self._indices if index not in gaps] if gaps else self._indices

@@ -99,7 +99,7 @@ def test_rendered_episode_is_an_animation(tmp_path):
 
 def test_a_replay_stays_off_the_chart_of_returns(monkeypatch):
     pool, charted = cartpole(), []
-    monkeypatch.setattr(pool._supervisor.monitor, "add_returns", charted.extend)
+    monkeypatch.setattr(pool._supervisor.monitor, "add_scores", charted.extend)
     pool.episodes(1, render=True, max_steps=2)
     pool.episodes(1, max_steps=3)
     assert charted == [3]
