@@ -8,12 +8,13 @@ from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 from nbrollout import serialization, validation
-from nbrollout.display.host import kernel_shell
+from nbrollout.domain import TASK_TERMS
 from nbrollout.owner import WorkerOwner
+from nbrollout.platform.ipython import kernel_shell
 from nbrollout.runtime import backends
 from nbrollout.runtime.executor_queue import Dispatcher, Job
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 from nbrollout.worker import executor_tasks
 
 __all__ = ["Executor"]
@@ -77,6 +78,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             holds_exit=kernel_shell() is None,
             backend=chosen,
             title="Executor",
+            terms=TASK_TERMS,
             timeout=timeout,
             memory_limit=memory_limit,
             gpu=gpu,
@@ -139,7 +141,7 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         dispatcher, anchor, tick = self._dispatcher, self._anchor, self._observer.tick
         dispatcher.refuse_if_finishing()
         function = serialization.pack((anchor, fn), "the task")
-        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.Adopt(function)))
+        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.LoadMapFunction(function)))
         items, environ = zip(*iterables), self._supervisor.environ.current()
         futures: deque[TaskFuture] = deque()
 

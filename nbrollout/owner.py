@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nbrollout import notebook_cleanup
 from nbrollout.display.observer import DisplayObserver
+from nbrollout.domain import ENV_TERMS
 from nbrollout.platform import interrupts
 from nbrollout.runtime import backends
-from nbrollout.runtime.status import WorkerStatus
 from nbrollout.runtime.supervisor import StateSync, Supervisor
+from nbrollout.status import WorkerStatus
 
 if TYPE_CHECKING:  # An executor has no need of Gymnasium.
     from nbrollout.envs.factories import PackedEnvs
@@ -40,7 +41,7 @@ def supervise_envs(
     most = min(envs.count, most_workers or envs.count)
     count = backends.count_workers(num_workers, backend=backend, most=most, needs_tensorflow=needs_tensorflow)
     sync = make_sync(shares := envs.shares(count))
-    return Supervisor(list(map(len, shares)), sync, backend=backend, title=envs.title, **limits), sync
+    return Supervisor(list(map(len, shares)), sync, backend=backend, title=envs.title, terms=ENV_TERMS, **limits), sync
 
 
 class WorkerOwner:

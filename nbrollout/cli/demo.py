@@ -1,13 +1,16 @@
-"""Run a Keras policy on CartPole in parallel, then train it for a moment."""
+"""The `nbrollout demo` command, which collects from CartPole with a Keras policy and then trains it briefly."""
 
 import argparse
+import contextlib
 import math
 import time
 from typing import Any
 
 import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
+from nbrollout.display.text import counted
 
+HELP = "Run a Keras policy on CartPole in parallel, then train it for a moment."
 _BAR = "{desc} {percentage:3.0f}%|{bar:30}| {unit}"
 
 
@@ -23,11 +26,8 @@ def run(options: argparse.Namespace) -> int:
     policy = nbr.Categorical(small_network(4, 2, 16))
     settings = {"num_envs": options.envs, "num_workers": options.workers, "backend": options.backend}
     with nbr.RolloutPool("CartPole-v1", policy, seed=0, progress=False, **settings) as pool:
-        print(
-            f"CartPole-v1 with a Keras policy: {pool.num_envs} envs on {pool.num_workers} "
-            f"worker{'s' * (pool.num_workers > 1)} (backend {pool.backend}, engine {pool.engine})",
-            flush=True,
-        )
+        workers = f"{counted(pool.num_workers, 'worker')} (backend {pool.backend}, engine {pool.engine})"
+        print(f"CartPole-v1 with a Keras policy: {pool.num_envs} envs on {workers}", flush=True)
         _collect(pool, options.seconds / 2)
         _train(pool, options.seconds / 2)
         for worker in pool.workers:
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _collect(pool: Any, seconds: float) -> None:
-    pool.collect(1)  # The first reset is no part of the rate.
+    pool.collect(1)  # The first call resets the envs, which should not count in the rate.
     steps, elapsed, began = 0, 0.0, time.perf_counter()
     with _bar("collecting", seconds) as bar:
         while elapsed < seconds:
@@ -49,7 +49,7 @@ def _collect(pool: Any, seconds: float) -> None:
 
 
 def _train(pool: Any, seconds: float) -> None:
-    """The cross-entropy method, in the few lines that it takes."""
+    """Trains the policy with the cross-entropy method for about `seconds`."""
     import numpy as np
 
     rng, before = np.random.default_rng(0), pool.episodes(20, seed=1).returns.mean()
@@ -77,7 +77,7 @@ def _bar(name: str, seconds: float) -> Any:
 
 def _advance(bar: Any, elapsed: float, note: str) -> None:
     if not bar.disable:
-        bar.unit = note  # Before a postfix, tqdm would put a comma.
+        bar.unit = note  # The note goes in the unit, because tqdm would put a comma before a postfix.
         bar.update(0.9999 * min(elapsed, bar.total) - bar.n)  # tqdm warns when rounding takes it past the total.
 
 
@@ -88,9 +88,7 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")

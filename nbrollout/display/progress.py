@@ -1,39 +1,39 @@
-"""A progress bar for a call that turns out to be long."""
+"""Shows a progress bar, in the notebook or a terminal, for a call that turns out to be long."""
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nbrollout.runtime.status import CallStatus, StatusReport
+from nbrollout.platform.rate_limit import RateLimiter
+from nbrollout.status import StatusReport
 
-PATIENCE = 2.0
+DELAY_SECONDS = 2.0
 """Seconds that a call may last before it gets a bar."""
 
 
 class ProgressBar:
+    """Opens a tqdm bar once the current call has lasted `DELAY_SECONDS`, and updates it on each tick."""
+
     def __init__(self, report: Callable[[], StatusReport]) -> None:
         self._report = report
         self._bar: Any = None
         self._number = -1
-        self._due = 0.0
+        self._limiter = RateLimiter(per_second=4)
 
     def tick(self) -> None:
-        now = time.monotonic()
-        if now < self._due:
+        if not self._limiter.allows():
             return
-        self._due = now + 0.25
         call = self._report().call
         if call is None or call.number != self._number:
             self.close()
-        if call is None or call.seconds < PATIENCE:
+        if call is None or call.seconds < DELAY_SECONDS:
             return
-        bar = self._bar
-        if bar is None:
+        if (bar := self._bar) is None:
             self._number = call.number
-            self._bar = bar = _open(call)
+            options = {"file": sys.stderr, "leave": False, "delay": DELAY_SECONDS}
+            self._bar = bar = open_bar(call.name, call.total, f" {call.unit}", call.seconds, **options)
         bar.total, bar.n = call.total, call.done
         bar.refresh()
 
@@ -43,26 +43,18 @@ class ProgressBar:
             bar.close()
 
 
-def _open(call: CallStatus) -> Any:
-    bar = bar_class()(
-        desc=call.name,
-        total=call.total,
-        unit=f" {call.unit}",
-        unit_scale=(call.total or 0) >= 10_000,
-        file=sys.stderr,
-        leave=False,
-        dynamic_ncols=True,
-        delay=PATIENCE,
-    )
-    # The bar is late, and its clock and rate should be those of the whole call.
+def open_bar(title: str, total: int | None, unit: str, elapsed: float, **options: Any) -> Any:
+    """Opens a tqdm bar for work that began `elapsed` seconds ago. Its clock and rate are those of the whole work."""
+    is_large = (total or 0) >= 10_000
+    bar = bar_class()(desc=title, total=total, unit=unit, unit_scale=is_large, dynamic_ncols=True, **options)
     if not bar.disable:
-        bar.start_t -= max(call.seconds, PATIENCE)
+        bar.start_t -= elapsed
     return bar
 
 
 @cache
 def bar_class() -> Any:
-    # The text bar, in notebooks too: the widget one is "model not found" once the notebook is reopened.
+    # This is tqdm's text bar even in notebooks, because its widget shows "model not found" in a reopened notebook.
     from tqdm import tqdm
 
     class Bar(tqdm):

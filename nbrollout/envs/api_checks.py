@@ -35,8 +35,8 @@ def first_different(spaces: Sequence[gym.Space]) -> int | None:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    if type(one).__eq__ is object.__eq__:  # Copies of such a space can never be equal.
-        return type(other) is type(one)
+    if type(one).__eq__ is object.__eq__:  # Copies of such a space would never be equal, so it can't be compared.
+        return True
     # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
     is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
     return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other

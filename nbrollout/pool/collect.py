@@ -104,7 +104,7 @@ class CollectScheduler:
     def _receive(self, version: PolicyVersion, requests: list[PendingRequest]) -> Batch:
         fragments = [fragment for reply in self._supervisor.gather(requests) for fragment in reply]
         batch = Batch(fragments, self._core.flat_spaces, version.number)
-        self._supervisor.monitor.add_returns(batch.episode_returns.tolist())
+        self._supervisor.monitor.add_scores(batch.episode_returns.tolist())
         self._check(batch, fragments)
         self._is_undelivered = False
         return batch

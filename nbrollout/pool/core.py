@@ -10,8 +10,6 @@ from nbrollout.envs.factories import PackedEnvs
 from nbrollout.envs.tasks import AttrOperation, DescribeEnvs, EnvAttr
 from nbrollout.errors import WorkerError, warn
 from nbrollout.owner import supervise_envs
-from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-from nbrollout.policy.heads import Head
 from nbrollout.policy.sender import PolicySender, PolicyVersion, as_policy
 from nbrollout.pool.env_changes import EnvChanger
 from nbrollout.pool.sync import PoolSync, run_on_all
@@ -31,12 +29,10 @@ class PoolCore:
         self.open_stream: object | None = None
         """Identifies the stream for which the workers are collecting, if there is one."""
         self._assignment = object()
-        may_use_litert = isinstance(self.policy, Head) and not isinstance(self.policy.net, NumpyMLP)
-        self._imports = ["ai_edge_litert.interpreter"] if may_use_litert and engine != "tensorflow" else []
 
     def make_supervisor(self, **settings: Any) -> Supervisor:
         """`settings` are those of `supervise_envs`. Start the supervisor, and then call `open`."""
-        make_sync = partial(PoolSync, self.envs, self.seed, self._imports)
+        make_sync = partial(PoolSync, self.envs, self.seed, self.sender.worker_imports(self.policy))
         self.supervisor, self.sync = supervise_envs(self.envs, make_sync, **settings)
         self.changer = EnvChanger(self.supervisor, self.sync)
         return self.supervisor

@@ -139,7 +139,7 @@ class EpisodeScheduler:
                 self._core.warnings.warn_once(anomalies)
                 self._pace = settings, seconds / len(jobs)
                 if not options.render:  # Rendered episodes are often cut short, which would mislead on the chart.
-                    supervisor.monitor.add_returns([e.rewards.sum() for e in found] if candidates is None else found)
+                    supervisor.monitor.add_scores([e.rewards.sum() for e in found] if candidates is None else found)
                 held += sum(map(_bytes_of, found)) if candidates is None else 0
                 if held > options.max_bytes * supervisor.size and len(results) < count:
                     raise (NoRoomForFrames if options.render else ValueError)(

@@ -10,7 +10,7 @@ from nbrollout.envs.tasks import CreateEnvs, EnvTask
 from nbrollout.policy.sender import PolicyVersion
 from nbrollout.rollout import tasks
 from nbrollout.runtime.supervisor import Supervisor
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 
 
 def run_on_all(supervisor: Supervisor, task: EnvTask) -> tuple[Any, ...]:

@@ -116,7 +116,7 @@ class BatchedCollector(Collector):
         buffer = RolloutBuffer(self._flat_space, max_steps, self._observations)
         envs = BatchedEnvStepper(self._worker, buffer, steps, self._resetting)
         taken, actor, finals, extras = self._run(envs, max_steps, slice(None))
-        self._stats.steps -= (taken - steps) * self._count
+        self._stats.completed -= (taken - steps) * self._count
         self._resetting = envs.resetting
         is_real, columns = ~envs.is_reset(taken), np.arange(self._count)
         # For each env, these are the numbers of its first `steps` real transitions.

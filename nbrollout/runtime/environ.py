@@ -1,4 +1,4 @@
-"""Notices changes to the notebook's environment variables."""
+"""Notices, in the notebook, when its environment variables change, so that workers can be sent the new ones."""
 
 import os
 from collections.abc import Mapping
@@ -7,24 +7,25 @@ from typing import Any
 from nbrollout.worker.environ import SetEnviron
 
 
-class EnvironWatcher:
+class EnvironTracker:
+    """Turns the notebook's environment variables into a `SetEnviron` task, and makes a new one when they change."""
+
     def __init__(self, settings: Mapping[str, str], *, follows: bool) -> None:
-        """`settings` are the workers' own, and stand over the notebook's."""
+        """`settings` override the notebook's variables. Unless `follows` is true, later changes are ignored."""
         self._settings, self._follows = settings, follows
-        seen = dict(_stored())
-        self.first = SetEnviron({**os.environ, **settings})
-        self._latest = seen, self.first
+        self._latest = self._read()
+        self.first = self._latest[1]
 
     def current(self) -> SetEnviron:
-        """The same object for as long as nothing changes."""
-        seen, task = self._latest
-        if self._follows and _stored() != seen:
-            seen = dict(_stored())
-            task = SetEnviron({**os.environ, **self._settings})
-            self._latest = seen, task
-        return task
+        """Returns the task for the variables as they are now. It is the same object until one of them changes."""
+        if self._follows and _raw_environ() != self._latest[0]:
+            self._latest = self._read()
+        return self._latest[1]
+
+    def _read(self) -> tuple[dict[Any, Any], SetEnviron]:
+        return dict(_raw_environ()), SetEnviron({**os.environ, **self._settings})
 
 
-def _stored() -> Mapping[Any, Any]:
-    # Comparing the dict behind `os.environ` takes about a microsecond, as it decodes nothing.
+def _raw_environ() -> Mapping[Any, Any]:
+    # This runs for every request. Comparing the dict behind `os.environ` decodes nothing, and takes a microsecond.
     return getattr(os.environ, "_data", os.environ)

@@ -2,15 +2,9 @@
 
 import linecache
 import os
-import sys
 from collections.abc import Mapping
-from typing import Any
 
-
-def shell() -> Any:
-    """The running IPython shell, or None."""
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_ipython() if get_ipython else None
+from nbrollout.platform.ipython import shell
 
 
 def source_label(filename: str) -> str | None:

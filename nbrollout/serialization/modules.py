@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbrollout.serialization.cell_source import shell
+from nbrollout.platform.ipython import shell
 from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import attribute, module_name, namespace_of, qualified_name
 

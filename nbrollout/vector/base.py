@@ -9,7 +9,7 @@ from gymnasium.error import ClosedEnvironmentError
 from nbrollout.envs.group import EnvDescription
 from nbrollout.envs.tasks import AttrOperation, Encoded
 from nbrollout.owner import WorkerOwner
-from nbrollout.runtime.status import WorkerStatus
+from nbrollout.status import WorkerStatus
 from nbrollout.vector.core import VectorCore
 
 

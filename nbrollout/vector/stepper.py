@@ -130,7 +130,7 @@ class VectorStepper:
         ended = None
         if 1 in flags.tobytes():  # This is much quicker than `flags.any()`.
             ended = terminated | truncated
-            self._supervisor.monitor.add_returns(buffers.returns[ended].tolist())
+            self._supervisor.monitor.add_scores(buffers.returns[ended].tolist())
         if lost:
             packed = self._truncate_lost(lost, truncated, finals, packed)
             ended = terminated | truncated

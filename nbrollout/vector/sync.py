@@ -6,7 +6,7 @@ from typing import Any
 
 from nbrollout.envs.factories import PackedEnvs
 from nbrollout.envs.tasks import CreateEnvs, EnvAttr
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 from nbrollout.vector import tasks
 from nbrollout.vector.worker import VectorWorker
 

@@ -101,7 +101,7 @@ class VectorWorker(EnvGroup):
                     step_infos[index] = dict(info)
             except UserCodeError as error:
                 failure = failure or error
-        self.stats.env_seconds += perf_counter() - began
+        self.stats.work_seconds += perf_counter() - began
         if failure:
             raise failure
         return self._result(list(step_infos.values()), {}, {}, list(arguments), slot)
@@ -148,8 +148,8 @@ class VectorWorker(EnvGroup):
                     when = "in reset()" if is_resetting else f"at step {lengths[index]} of its episode"
                     failure = UserCodeError(f"env {index}", when)
                     failure.__cause__ = api_checks.explained(error)
-        stats.steps += len(self._indices) - len(lost)
-        stats.env_seconds += perf_counter() - began
+        stats.completed += len(self._indices) - len(lost)
+        stats.work_seconds += perf_counter() - began
         if failure:
             raise failure
         written = [index for index in self._indices if index not in lost] if lost else self._indices

@@ -1,4 +1,4 @@
-"""Turns an exception, or a thread that stands still, into text that shows the user's own lines."""
+"""Describes, in a worker, an exception or a stuck thread, with only the user's own lines in the traceback."""
 
 import os
 import reprlib
@@ -17,11 +17,13 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_TEXT = 20_000
 
 
-def is_plumbing(filename: str) -> bool:
+def is_internal_file(filename: str) -> bool:
+    """Returns whether frames from this file are left out of the tracebacks that users see."""
     return filename.startswith((_PACKAGE, "<frozen ")) or filename == threading.__file__
 
 
 def original_of(error: BaseException) -> BaseException:
+    """Returns the exception that a `CallerError` or `UserCodeError` wraps, or else the exception itself."""
     if isinstance(error, CallerError):
         return error.error
     return error.__cause__ if isinstance(error, UserCodeError) and error.__cause__ else error
@@ -44,19 +46,23 @@ def describe(error: BaseException) -> Failure:
 
 
 def _texts(error: BaseException) -> tuple[str, str]:
-    """The traceback, and its last line."""
+    """Returns the formatted traceback, and the exception's own line at its end."""
     try:
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not is_plumbing(frame.filename)]
+        report.stack[:] = _user_frames(report.stack)
         text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n").rstrip()
         return text, "".join(report.format_exception_only()).strip()
     except Exception:  # Python can't format an exception whose class has no `__module__`.
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_plumbing(frame.filename)]
+        frames = _user_frames(traceback.extract_tb(error.__traceback__))
         summary = f"{short_name(type(error))}: {', '.join(map(reprlib.repr, error.args))}"
         return "".join(traceback.format_list(frames)) + summary, summary
 
 
 def stack_of(thread: int) -> str:
+    """Formats the innermost of the user's frames that a thread is running now."""
     frame = sys._current_frames().get(thread)
-    frames = traceback.extract_stack(frame) if frame else []
-    return "".join(traceback.format_list([each for each in frames if not is_plumbing(each.filename)][-12:])).rstrip()
+    return "".join(traceback.format_list(_user_frames(traceback.extract_stack(frame))[-12:])).rstrip() if frame else ""
+
+
+def _user_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not is_internal_file(frame.filename)]

@@ -1,4 +1,4 @@
-"""The life of a worker that has a process to itself."""
+"""Sets up and runs a worker that has a process to itself."""
 
 import faulthandler
 import os
@@ -14,25 +14,20 @@ from typing import Any, NoReturn
 from nbrollout.platform import system
 from nbrollout.task import Isolation
 from nbrollout.worker import environ, protocol
-from nbrollout.worker.output import Outlet
+from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.server import WorkerServer
 
 
 def run(work: Any, control: Any) -> NoReturn:
-    """Serves on two inherited connections: one for requests and replies, one for cancelling."""
+    """Runs a local worker on two inherited connections: `work` for requests and replies, `control` to cancel."""
     for connection in (work, control):
         system.closed_in_forks(connection)
-    system.volunteer_for_oom()
+    system.prefer_for_oom_kill()
     try:
         config = pickle.loads(protocol.read(work).parts[0][0])
-        _adopt(config)
-        serve(
-            config,
-            partial(protocol.read, work),
-            partial(protocol.write, work),
-            lambda seconds: int(control.recv_bytes()) if control.poll(seconds) else None,
-        )
+        _apply_config(config)
+        serve(config, partial(protocol.read, work), partial(protocol.write, work), partial(_next_cancel, control))
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -47,42 +42,49 @@ def serve(
     write: Callable[[Packet], None],
     next_cancel: Callable[[float], int | None],
 ) -> None:
-    """Takes over this process's output and answers requests until told to stop."""
-    outlet = Outlet(write)
-    server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, outlet.send)
+    """Redirects this process's output to the notebook, and answers requests until it is told to stop."""
+    sender = PacketSender(write)
+    server = WorkerServer(config.index, config.restarts, Isolation.OWN_PROCESS, sender.send)
     faulthandler.enable(2, all_threads=False)
-    outlet.capture()
-    threading.Thread(target=_report, args=(server, outlet, next_cancel, config.timeout), daemon=True).start()
-    outlet.send(Packet(PacketKind.READY, os.getpid()))
+    sender.capture()
+    threading.Thread(target=_control_loop, args=(server, sender, next_cancel, config.timeout), daemon=True).start()
+    sender.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
-    outlet.flush()
+    sender.flush()
 
 
-def _adopt(config: WorkerConfig) -> None:
-    environ.adopt(config.environ)
+def _next_cancel(control: Any, seconds: float) -> int | None:
+    return int(control.recv_bytes()) if control.poll(seconds) else None
+
+
+def _apply_config(config: WorkerConfig) -> None:
+    environ.replace_all(config.environ)
     sys.path[:] = config.path
     if os.path.isdir(config.cwd):
         os.chdir(config.cwd)
     sys.path_importer_cache.clear()
     sys.argv[1:] = []
-    # What a fork server may have worked out from the variables that it started with.
+    # A fork server may have cached a temporary folder from the environment variables that it started with.
     if "tempfile" in sys.modules:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
 
 
-def _report(server: WorkerServer, outlet: Outlet, next_cancel: Callable[[float], Any], timeout: float | None) -> None:
-    fuse = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
-    lit = -1e9
+def _control_loop(
+    server: WorkerServer, sender: PacketSender, next_cancel: Callable[[float], Any], timeout: float | None
+) -> None:
+    """Receives cancellations and sends heartbeats, in a second thread, while the first runs the tasks."""
+    dump_after = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
+    armed_at = -1e9
     try:
         while True:
-            # While native code holds the GIL this thread can't run to relight the fuse, and faulthandler, which
-            # needs no GIL, prints where the worker stands shortly before the supervisor gives up on it.
-            if fuse is not None and monotonic() - lit > fuse / 4:
-                faulthandler.dump_traceback_later(fuse, file=2)
-                lit = monotonic()
+            # This thread keeps putting off faulthandler's timer. If native code holds the GIL it can't, so the timer,
+            # which needs no GIL, prints the worker's stack shortly before the notebook's timeout.
+            if dump_after is not None and monotonic() - armed_at > dump_after / 4:
+                faulthandler.dump_traceback_later(dump_after, file=2)
+                armed_at = monotonic()
             if (number := next_cancel(HEARTBEAT_SECONDS)) is not None:
                 server.cancel(number)
-            outlet.flush()
+            sender.flush()
             server.send_heartbeat()
     except (EOFError, OSError):
         system.exit_with_children()

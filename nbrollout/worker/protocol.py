@@ -1,4 +1,4 @@
-"""What a worker and its supervisor say to each other, and how it is laid out on a connection."""
+"""The packets that a worker and the notebook exchange, and how they are written to a connection."""
 
 import marshal
 from collections.abc import Sequence
@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from nbrollout.platform import system
 
 Frames = Sequence[Any]
-"""One object, as `transfer.encode` gave it."""
+"""One encoded object, as `serialization.encode` returns it: a pickle, then the memory of its arrays."""
 
 HEARTBEAT_SECONDS = 0.1
 _INLINE_BYTES = 1 << 13
 
 
 class PacketKind(IntEnum):
-    GREETING = 0
+    """What a packet means. The notebook sends the first three kinds, and the worker sends the others."""
+
+    CONFIG = 0
     REQUEST = 1
-    """Its parts are tasks: any number that bring the worker up to date, then the one that is answered."""
+    """Its parts are tasks: any number that bring the worker up to date, then the one whose result is returned."""
     STOP = 2
     READY = 3
     RESULT = 4
@@ -28,23 +30,27 @@ class PacketKind(IntEnum):
     HEARTBEAT = 7
     OUTPUT = 8
     CLOSING = 9
-    """The worker was told to stop, and is now closing its envs."""
+    """The worker was told to stop, and is now closing what it holds."""
 
 
 class Counters(NamedTuple):
-    """A copy of the worker's `WorkerStats`."""
+    """The values of a worker's `WorkerStats`, as they are sent with each heartbeat and reply."""
 
     heartbeat: int = 0
-    steps: int = 0
+    completed: int = 0
     done: int = 0
-    env_seconds: float = 0.0
-    policy_seconds: float = 0.0
+    work_seconds: float = 0.0
+    model_seconds: float = 0.0
     transfer_seconds: float = 0.0
     in_slow_section: bool = False
 
 
 class Packet(NamedTuple):
-    """The parts stay encoded until they are used, so that one which fails to load still has its request's number."""
+    """One message between a worker and the notebook.
+
+    `number` is the request's number, except that READY has the pid there and OUTPUT the count of dropped lines. The
+    parts stay encoded until they are used, so that a failure to decode one can be reported under its request's number.
+    """
 
     kind: int
     number: int = 0
@@ -59,13 +65,13 @@ class Packet(NamedTuple):
         return sum([len(frame) for part in self.parts for frame in part]) < _INLINE_BYTES
 
     def copied(self) -> "Packet":
-        """A packet that shares no memory with the objects it was made from."""
+        """Returns a packet that shares no memory with the objects that this one was made from."""
         return self._replace(parts=[[bytearray(frame) for frame in part] for part in self.parts])
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Who the worker is, and the surroundings that the notebook had when the workers were asked for."""
+    """What a worker is told at its start: its index, and the notebook's import path, folder and variables."""
 
     index: int
     restarts: int
@@ -77,16 +83,18 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in a worker, as it is sent to the notebook. `who` and `when` come from a `UserCodeError`."""
+
     who: str
     when: str
     traceback: str
     error: Frames | None
     """The exception itself, if it could be encoded."""
     summary: str
-    is_refusal: bool
+    is_caller_error: bool
 
 
-def write(link: Any, packet: Packet) -> None:
+def write(connection: Any, packet: Packet) -> None:
     """Sends a packet over a `multiprocess` connection. A small one takes a single system call."""
     bulk = []
     parts = []
@@ -100,26 +108,26 @@ def write(link: Any, packet: Packet) -> None:
                 frames.append(len(view))
                 bulk.append(view)
         parts.append(frames)
-    link.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
+    connection.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
     for view in bulk:
-        system.write_from(link, view)
+        system.write_from(connection, view)
 
 
-def read(link: Any) -> Packet:
-    kind, number, parts, *rest = marshal.loads(link.recv_bytes())
+def read(connection: Any) -> Packet:
+    kind, number, parts, *rest = marshal.loads(connection.recv_bytes())
     for part in parts:
         for at, frame in enumerate(part):
             if isinstance(frame, int):
-                part[at] = _read_bulk(link, frame)
+                part[at] = _read_bulk(connection, frame)
             elif at:
-                part[at] = bytearray(frame)  # An array's memory, which must be writable.
+                part[at] = bytearray(frame)  # Frames after the first are arrays' memory, which must be writable.
     return Packet(kind, number, parts, *rest)
 
 
-def _read_bulk(link: Any, size: int) -> memoryview:
+def _read_bulk(connection: Any, size: int) -> memoryview:
     import numpy as np
 
-    # Unlike a bytearray this isn't zeroed first, and NumPy asks for huge pages.
+    # Unlike a bytearray, this memory isn't zeroed first, and NumPy asks the system for huge pages.
     frame = np.empty(size, np.uint8).data
-    system.read_into(link, frame)
+    system.read_into(connection, frame)
     return frame

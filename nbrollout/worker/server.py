@@ -1,19 +1,26 @@
-"""The serve loop: runs each request's tasks, answers under the request's number, and reports while it works."""
+"""A worker's request loop: runs each request's tasks, and replies under the request's number."""
 
 import contextlib
 import threading
 from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter
 
 from nbrollout import serialization
 from nbrollout.serialization.user_modules.offers import take_warnings
 from nbrollout.task import Cancelled, Isolation, WorkerContext, WorkerStats
 from nbrollout.worker import failure
-from nbrollout.worker.protocol import Packet, PacketKind
+from nbrollout.worker.protocol import Counters, Packet, PacketKind
+
+_read_counters = attrgetter(*Counters._fields)
+"""Copies a `WorkerStats` into a plain tuple, since `marshal` can't write a named one."""
 
 
 class WorkerServer:
-    """One worker. `send` must be safe to call from two threads: `send_heartbeat` and `cancel` come from a second one."""
+    """Runs the requests of one worker, on any backend.
+
+    A second thread calls `send_heartbeat` and `cancel`, so `send` must be safe to call from two threads.
+    """
 
     def __init__(self, index: int, restarts: int, isolation: Isolation, send: Callable[[Packet], None]) -> None:
         self.stats = WorkerStats()
@@ -21,7 +28,7 @@ class WorkerServer:
         self.stats.on_slow_section = self.send_heartbeat
         self.context = WorkerContext(index, restarts, isolation, self.stats)
         self.last_error: BaseException | None = None
-        """Kept only inline, where its frames can be debugged."""
+        """The last task's exception. Only an inline worker keeps it, since only there can %debug reach its frames."""
         self._send = send
         self._number = self._cancelled = 0
         self._thread: int | None = None
@@ -36,7 +43,7 @@ class WorkerServer:
 
     def answer(self, request: Packet) -> None:
         if request.number <= self._number:
-            return  # An interrupted sender can't tell whether a request left, and so sends it again.
+            return  # This is a repeat. After an interrupt, the notebook sends again a request that may not have left.
         stats = self.stats
         stats.done = finished = 0
         self._number, self._thread = request.number, threading.get_ident()
@@ -56,26 +63,26 @@ class WorkerServer:
             if self.context.isolation is Isolation.INLINE:
                 if isinstance(failure.original_of(error), KeyboardInterrupt):
                     self._thread = None
-                    self._send(Packet(PacketKind.CANCELLED, request.number, (), self._counters(), finished))
+                    self._send(Packet(PacketKind.CANCELLED, request.number, (), _read_counters(self.stats), finished))
                     raise
                 self.last_error = failure.original_of(error)
             began = perf_counter()
             kind, parts = PacketKind.FAILURE, [serialization.encode(failure.describe(error), "the error")]
         self._thread = None
         warnings = "\n".join(take_warnings()) if kind == PacketKind.RESULT else ""
-        reply = Packet(kind, request.number, parts, self._counters(), finished, warnings)
+        reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished, warnings)
         with contextlib.nullcontext() if reply.is_small else stats.slow_section():
             self._send(reply)
         stats.transfer_seconds += perf_counter() - began
 
     def send_heartbeat(self) -> None:
-        """Reports the counters if a request is under way, and where it stands if they haven't moved."""
+        """Sends the counters if a request is running, and also its stack if it has not advanced since the last time."""
         thread, heartbeat = self._thread, self.stats.heartbeat
         if thread is None and not self.stats.in_slow_section:
             return
         stack = failure.stack_of(thread) if thread and heartbeat == self._sent_heartbeat else ""
         self._sent_heartbeat = heartbeat
-        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), self._counters(), text=stack))
+        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), _read_counters(self.stats), text=stack))
 
     def cancel(self, number: int) -> None:
         self._cancelled = max(self._cancelled, number)
@@ -91,7 +98,3 @@ class WorkerServer:
         if hasattr(state, "close"):
             self._send(Packet(PacketKind.CLOSING))
             state.close()
-
-    def _counters(self) -> tuple[float, ...]:
-        m = self.stats
-        return m.heartbeat, m.steps, m.done, m.env_seconds, m.policy_seconds, m.transfer_seconds, m.in_slow_section

@@ -1,9 +1,12 @@
-"""The backends that stay in the caller's process: `thread` and `inline`. Neither can stop code that never returns."""
+"""The `thread` and `inline` backends, whose workers run inside the notebook's process.
+
+Neither can stop code that never returns.
+"""
 
 import os
-import threading
 from queue import SimpleQueue
 
+from nbrollout.platform import threads
 from nbrollout.runtime.backends.base import Listener, Usage
 from nbrollout.task import Isolation
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
@@ -11,12 +14,14 @@ from nbrollout.worker.server import WorkerServer
 
 
 class _LocalLink:
+    """What the two in-process links share: a `WorkerServer` that they call directly."""
+
     host: str | None = None
 
     def __init__(self, config: WorkerConfig, listener: Listener, isolation: Isolation) -> None:
         self._listener = listener
         self._ended = False
-        # Copied both ways, as a connection would, so that the caller and the worker never share an array.
+        # Packets are copied both ways, as by a connection, so that the caller and the worker never share an array.
         self.server = WorkerServer(config.index, config.restarts, isolation, lambda p: listener.received(p.copied()))
         listener.received(Packet(PacketKind.READY, os.getpid()))
 
@@ -35,11 +40,12 @@ class _LocalLink:
 
 
 class ThreadLink(_LocalLink):
+    """A link to a worker that is a thread."""
+
     def __init__(self, config: WorkerConfig, listener: Listener) -> None:
         super().__init__(config, listener, Isolation.THREAD)
         self._inbox: SimpleQueue[Packet] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="nbrollout_worker", daemon=True)
-        self._thread.start()
+        self._thread = threads.start_daemon("worker", self._serve)
 
     def send(self, packet: Packet) -> None:
         self._inbox.put(packet.copied())
@@ -52,8 +58,8 @@ class ThreadLink(_LocalLink):
         super().kill()
 
     def join(self, seconds: float) -> bool:
-        if not self._ended and self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        if not self._ended:
+            threads.join(self._thread, seconds)
         return self._ended
 
     def _serve(self) -> None:
@@ -64,6 +70,8 @@ class ThreadLink(_LocalLink):
 
 
 class InlineLink(_LocalLink):
+    """A link to a worker that runs inside `send`, in the caller's own thread, where a debugger can reach it."""
+
     def __init__(self, config: WorkerConfig, listener: Listener) -> None:
         super().__init__(config, listener, Isolation.INLINE)
         self.server.stats.on_check_in = self._check_in
@@ -84,4 +92,4 @@ class InlineLink(_LocalLink):
 
     def _check_in(self) -> None:
         self.server.stop_if_cancelled()
-        self._listener.check_in()
+        self._listener.tick()
