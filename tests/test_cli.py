@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from kernels import eventually, still_running
+from support.waiting import until_ended
 
 import nbrollout as nbr
 from nbrollout import cli
@@ -84,7 +84,7 @@ def test_ctrl_c_ends_the_demo_with_no_traceback_and_no_worker():
             demo.kill()
     assert (demo.returncode, "Traceback" in complaints) == (130, False)
     assert workers
-    assert eventually(lambda: not still_running(workers), 3)
+    until_ended(workers)
 
 
 @pytest.mark.slow

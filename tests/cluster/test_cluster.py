@@ -14,9 +14,9 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import pytest
 from local_ray import NODE, SETTINGS, local_cluster
+from support.waiting import until, until_ended
 
 import nbrollout as nbr
 
@@ -42,20 +42,6 @@ def cluster(tmp_path_factory):
 def ray(cluster):
     yield cluster.ray
     until(lambda: cluster.ray.available_resources().get("CPU") == 2)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def node_id():
@@ -128,7 +114,7 @@ def test_keras_policy_gives_the_same_data_as_on_spawn_from_workers_on_both_nodes
         assert sum(worker.steps for worker in there.workers) >= 20_000
         assert all(worker.host == socket.gethostname() and worker.memory_bytes > 1e7 for worker in there.workers)
         pids = [worker.pid for worker in there.workers]
-    until(lambda: all(map(is_gone, pids)))
+    until_ended(pids, 60)
     assert ray.is_initialized()
 
 
@@ -300,7 +286,7 @@ def test_script_joins_through_ray_address_and_leaves_nothing_when_it_exits(clust
     assert script.returncode == 0 and "Traceback" not in script.stderr, script.stderr
     total, pid = script.stdout.split()[-2:]
     assert float(total) == 16
-    until(lambda: is_gone(int(pid)))
+    until_ended([int(pid)], 60)
 
 
 def test_call_gives_the_same_episodes_when_a_node_is_removed_in_the_middle_of_it(cluster, ray, tmp_path):

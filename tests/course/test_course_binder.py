@@ -7,10 +7,10 @@ import pytest
 from course_files import ROOT
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from support.marks import linux_only
 
 BINDER = ROOT / "binder"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Binder is Linux.")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from course_files import COURSE, NOTEBOOKS, ROOT
-from kernels import eventually
+from support.waiting import until
 
 from nbrollout.cli import main
 
@@ -102,8 +102,8 @@ def test_lab_from_a_wheel_serves_the_quickstart(tmp_path):
             return None
 
     try:
-        url = eventually(address, 200)
-        assert "/lab/tree/01_quickstart.ipynb" in eventually(lambda: get(""), 30)[0]
+        url = until(address, seconds=200)
+        assert "/lab/tree/01_quickstart.ipynb" in until(lambda: get(""), seconds=30)[0]
         assert json.loads(get("api/contents/01_quickstart.ipynb")[1])["type"] == "notebook"
     finally:
         server.kill()

@@ -4,8 +4,8 @@ import io
 import tempfile
 from pathlib import Path
 
-from lab_browser import running_lab
 from PIL import Image
+from support.browser import running_lab
 
 TARGET = Path(__file__).parents[2] / "docs" / "images" / "dashboard.png"
 MAKE_POOL = """

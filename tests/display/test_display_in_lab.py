@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 from fake_reports import HOSTILE
-from lab_browser import running_lab
+from support.browser import running_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from fake_reports import report, with_worker
-from lab_browser import until
+from support.waiting import until
 
 from nbrollout.display import observer
 from nbrollout.display.dashboard import renderer
@@ -111,7 +111,7 @@ def test_ticks_draw_in_the_calling_thread(kernel):
         kernel.observer.tick()
         return threading.current_thread() in threads
 
-    until(step, "a redraw", lambda _: time.sleep(0.02))
+    until(step, "a redraw")
 
 
 def test_slow_drawing_is_done_less_often(kernel, monkeypatch):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.waiting import until
 
 import nbrollout as nbr
 
@@ -46,13 +47,6 @@ def wait_for_file(path):
         time.sleep(0.01)
     return os.getpid()
 """)["wait_for_file"]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def began(path):

@@ -1,7 +1,7 @@
 """The learners in a real kernel that has already trained a Keras model, on real workers."""
 
 import pytest
-from kernels import IMPORTS, Kernel, trained_kernel  # noqa: F401
+from support.kernel import IMPORTS, Kernel, trained_kernel  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

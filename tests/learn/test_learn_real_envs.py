@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from kernels import start_trained
+from support.kernel import start_trained
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

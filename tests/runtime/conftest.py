@@ -1,6 +1,6 @@
 import pytest
 from fault_tools import BACKENDS, LEDGER_CELL, TOOLS_CELL
-from kernels import start_trained
+from support.kernel import start_trained
 
 CLEAN_UP = """
 for _name, _value in list(globals().items()):
@@ -22,7 +22,7 @@ def _kernel():
 
 @pytest.fixture
 def notebook(_kernel):
-    """A kernel that has trained a Keras model, and has `benchmarks/ledger.py` as one of its cells."""
+    """A kernel that has trained a Keras model, and has `support/ledger.py` as one of its cells."""
     _kernel.run("BACKEND = 'spawn'")
     yield _kernel
     _kernel.run(CLEAN_UP)

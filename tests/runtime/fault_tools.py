@@ -1,21 +1,21 @@
 """What the tests of faults share."""
 
-import sys
+import inspect
 from pathlib import Path
 
 import psutil
 import pytest
-from kernels import eventually, still_running
+from support.marks import linux_only
+from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT))  # For `benchmarks`, which is not installed.
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 BACKENDS = ["spawn", pytest.param("forkserver", marks=linux_only)]
 
-LEDGER_CELL = (ROOT / "benchmarks" / "ledger.py").read_text()
-TOOLS_CELL = """
+LEDGER_CELL = (ROOT / "tests" / "support" / "ledger.py").read_text()
+TOOLS_CELL = (
+    inspect.getsource(until)
+    + """
 import functools, psutil, subprocess, sys, threading
 TRAP, BACKEND = os.path.abspath("trap"), "spawn"
 
@@ -29,29 +29,15 @@ def pids(pool):
 def restarts(pool):
     return sum(worker.restarts for worker in pool.workers)
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
 def go_when(condition):
     "Leaves a file, for the test to press Stop."
-    threading.Thread(target=lambda: (wait_for(condition), Path("go").touch()), daemon=True).start()
+    threading.Thread(target=lambda: (until(condition, sleep=lambda: time.sleep(0.002)), Path("go").touch()), daemon=True).start()
 """
-
-
-def gone(processes, seconds=3):
-    return eventually(lambda: not still_running(processes), seconds)
+)
 
 
 def processes(pids):
     return [psutil.Process(pid) for pid in pids]
-
-
-def patience(seconds):
-    """Stretches a promised delay by the machine's load, but at most fourfold, so that a slow path still fails."""
-    return seconds * min(max(1.0, 2 * psutil.getloadavg()[0] / psutil.cpu_count()), 4.0)
 
 
 def warnings_in(cell):

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fault_tools import LEDGER_CELL, TOOLS_CELL, gone, linux_only, patience, posix_only, processes, warnings_in
-from kernels import eventually, start_trained, still_running
+from fault_tools import LEDGER_CELL, TOOLS_CELL, processes, warnings_in
+from support.kernel import start_trained
+from support.marks import linux_only, posix_only
+from support.waiting import is_running, patience, until, until_ended
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), posix_only]
 
@@ -41,7 +43,7 @@ pools = [make(Parent, num_envs=2, backend=backend) for backend in ("spawn", "for
 for pool in pools:
     pool.set_attr("bonus", 1.0)
     threading.Thread(target=pool.collect, args=(5,), daemon=True).start()
-wait_for(lambda: len(list(Path().glob("stuck *"))) == 4)
+until(lambda: len(list(Path().glob("stuck *"))) == 4)
 if not (bystander := os.fork()):  # The user's own, which must not keep ours alive.
     os.setsid(); time.sleep(200); os._exit(0)
 time.sleep(2)
@@ -52,9 +54,9 @@ time.sleep(2)
         try:
             assert len(ours) == 1 + 4 * 5
             kernel.kill() if end == "kill" else kernel.restart()
-            assert gone(ours, patience(3))
+            until_ended(ours, patience(3))
         finally:
-            for process in still_running([bystander, *ours]):
+            for process in filter(is_running, [bystander, *ours]):
                 process.kill()
     assert not [name for name in set(os.listdir("/dev/shm")) - segments if "nbr" in name or name.startswith("psm")]
 
@@ -64,10 +66,10 @@ time.sleep(2)
 def test_a_worker_takes_its_children_with_it(nb, end):
     nb.run(PARENT + "pool = make(Parent, num_envs=1)")
     (worker,) = processes(nb.value("pids(pool)"))
-    assert eventually(lambda: len(worker.children(recursive=True)) == 3)
+    until(lambda: len(worker.children(recursive=True)) == 3)
     family = [worker, *worker.children(recursive=True)]
     nb.run(end)
-    assert gone(family, patience(3))
+    until_ended(family, patience(3))
 
 
 def test_a_pool_outlives_the_thread_that_made_it(nb):
@@ -100,7 +102,7 @@ with ThreadPoolExecutor(3) as threads:
         last = batch.next_observations[-1]
     pool.set_attr("pause", 0.01)
     waiting = threads.submit(pool.collect, 10_000)
-    wait_for(lambda: pool.workers[0].state == "running")
+    until(lambda: pool.workers[0].state == "running")
     pool.close()
     assert "closed" in str(waiting.exception(30))
 """)
@@ -122,7 +124,7 @@ def test_running_a_cell_again_frees_its_old_pool(notebook, rest):
     notebook.execute(f"pool = make(num_envs=1)\n{rest}")
     old = processes(notebook.value("pids(pool)"))
     assert not warnings_in(notebook.run("pool = make(num_envs=1)\npool"))
-    assert gone(old)
+    until_ended(old)
     assert notebook.value("[worker.state for worker in pool.workers]") == ["idle"]
 
 
@@ -130,7 +132,7 @@ def test_a_pool_that_only_the_history_holds_rests_and_can_be_taken_up_again(nb):
     cell = nb.run("(lambda pool: print(*pids(pool)) or pool)(make(num_envs=1))")
     workers = processes([int(cell.stdout)])
     number = nb.value("max(Out)")
-    assert gone(workers)
+    until_ended(workers)
     (warning,) = warnings_in(nb.run(f"pool = Out[{number}]; Auditor().check(pool.collect(5), 5, 1)"))
     assert "history" in warning
 
@@ -162,7 +164,7 @@ for number in range(50):
     pool.collect(2) if number % 2 else next(pool.stream(2))
 del pool
 """)
-    assert eventually(lambda: nb.value("holdings()") == nb.value("before"), 3), nb.value("holdings(), before")
+    until(lambda: nb.value("holdings()") == nb.value("before"), "all that was held to be freed", seconds=3)
 
 
 @linux_only

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from fault_tools import gone, posix_only, processes, warnings_in
+from fault_tools import processes, warnings_in
+from support.marks import posix_only
+from support.waiting import until_ended
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), posix_only]
 
@@ -94,7 +96,7 @@ def test_a_constructor_that_always_dies_leaves_no_process(nb):
     cell = nb.execute("make(lambda: os._exit(3))")
     assert cell.error == "WorkerDied"
     assert "exited with code 3" in cell.message
-    assert gone(set(nb.descendants()) - set(before))
+    until_ended(set(nb.descendants()) - set(before))
 
 
 @pytest.mark.parametrize(("fault", "line"), [("hang", "time.sleep(3600)"), ("hang in C", "PyDLL(None).sleep(3600)")])
@@ -104,7 +106,7 @@ def test_a_step_that_never_returns_times_out_with_its_line(nb, fault, line):
     cell = nb.execute("pool.collect(30)")
     assert cell.error == "WorkerTimeout"
     assert re.search(rf"Cell In\[\d+\], line \d+, in misbehave\n.*{re.escape(line)}", cell.message)
-    assert gone([workers[int(re.match(r"worker (\d)", cell.message)[1])]])
+    until_ended([workers[int(re.match(r"worker (\d)", cell.message)[1])]])
     assert not warnings_in(nb.run("Auditor().check(pool.collect(30), 30, 1)"))
     assert nb.value("restarts(pool)") == 1
 
@@ -132,7 +134,7 @@ class Forks(Ledger):
             if not (child := ctypes.PyDLL(None).fork()):  # As C would, with none of Python's fork handlers.
                 os.setsid(); time.sleep(100); os._exit(0)
             Path("go").write_text(str(child))
-            wait_for(lambda: os.getpgid(child) == child)
+            until(lambda: os.getpgid(child) == child)
             os._exit(7)
         return super().step(action)
 pool = make(Forks, num_workers=1); pool.set_attr("bonus", 1.0)

@@ -3,8 +3,9 @@
 import time
 
 import pytest
-from fault_tools import gone, linux_only, patience, posix_only, warnings_in
-from kernels import eventually
+from fault_tools import warnings_in
+from support.marks import linux_only, posix_only
+from support.waiting import patience, until, until_ended
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), posix_only]
 
@@ -14,7 +15,7 @@ def stop(nb, code, when, within=0.5):
     go = nb.cwd / "go"
     go.unlink(missing_ok=True)
     request = nb.start(f"go_when(lambda: {when})\ntry:\n    {code}\nfinally:\n    back_at = time.time()")
-    assert eventually(go.exists, 90)
+    until(go.exists, seconds=90)
     pressed_at = time.time()
     nb.interrupt()
     cell = nb.wait(request)
@@ -39,7 +40,7 @@ def is_whole(nb, bonus=0.0):
 def test_an_interrupted_batch_never_arrives_late(nb, code):
     nb.run("pool, auditor = make(), Auditor(); pool.set_attr('pause', 0.001); auditor.check(pool.collect(1), 1, 1)")
     stop(nb, code, "min(worker.steps for worker in pool.workers) > 30")
-    assert eventually(lambda: nb.value("[worker.state for worker in pool.workers]") == ["idle", "idle"])
+    until(lambda: nb.value("[worker.state for worker in pool.workers]") == ["idle", "idle"])
     nb.run("batch = pool.collect(3); auditor.check(batch, 3, 1)")
     assert nb.value("batch.first[0].all()")
     assert is_whole(nb)
@@ -47,7 +48,7 @@ def test_an_interrupted_batch_never_arrives_late(nb, code):
 
 def test_leaving_a_streams_loop_stops_its_work(nb):
     nb.run("pool = make(); pool.set_attr('pause', 0.002)\nfor batch in pool.stream(300): break")
-    assert eventually(lambda: nb.value("[worker.state for worker in pool.workers]") == ["idle", "idle"])
+    until(lambda: nb.value("[worker.state for worker in pool.workers]") == ["idle", "idle"])
     assert nb.value("max(worker.steps for worker in pool.workers)") < 2 * 600
 
 
@@ -91,17 +92,17 @@ worker = psutil.Process(pids(pool)[0])
 
 def test_an_interrupt_leaves_no_message_half_sent(nb):
     nb.run(IN_TRANSIT + "worker.suspend()")
-    stop(nb, "pool.call('__setattr__', 'cargo', big_array)", "in_transit('write_from')")
-    nb.run("worker.resume(); pool.set_attr('cargo', big_array[::-1])")
-    assert nb.value("np.array_equal(pool.get_attr('cargo')[0], big_array[::-1])")
+    stop(nb, "pool.call('__setattr__', 'payload', big_array)", "in_transit('write_from')")
+    nb.run("worker.resume(); pool.set_attr('payload', big_array[::-1])")
+    assert nb.value("np.array_equal(pool.get_attr('payload')[0], big_array[::-1])")
     assert is_whole(nb)
 
 
 def test_an_interrupt_leaves_no_message_half_read(nb):
-    nb.run(IN_TRANSIT + "pool.set_attr('cargo', big_array)")
-    stop(nb, "while True: pool.get_attr('cargo')", "in_transit('read_into') and not worker.suspend()")
+    nb.run(IN_TRANSIT + "pool.set_attr('payload', big_array)")
+    stop(nb, "while True: pool.get_attr('payload')", "in_transit('read_into') and not worker.suspend()")
     nb.run("worker.resume()")
-    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('cargo')[0], big_array)") == [[0.0], True]
+    assert nb.value("pool.get_attr('bonus'), np.array_equal(pool.get_attr('payload')[0], big_array)") == [[0.0], True]
     assert is_whole(nb)
 
 
@@ -117,7 +118,7 @@ def test_an_interrupted_start_leaves_no_worker(nb, when):
     nb.run("make().close(); before = len(psutil.Process().children(True)); Path('building').unlink(missing_ok=True)")
     before = nb.descendants()
     stop(nb, "pool = make(lambda: Path('building').touch() or ctypes.PyDLL(None).sleep(100))", when)
-    assert gone(set(nb.descendants()) - set(before))
+    until_ended(set(nb.descendants()) - set(before))
     nb.run("pool, auditor = make(), Auditor()")
     assert is_whole(nb)
 
@@ -136,7 +137,7 @@ readers = lambda: sum(thread.name == "nbrollout_read" for thread in threading.en
         assert notebook.value("readers()") == 0
     finally:
         notebook.run("server.resume()")
-    notebook.run("make(backend='forkserver').close(); wait_for(lambda: not server.children())")
+    notebook.run("make(backend='forkserver').close(); until(lambda: not server.children())")
 
 
 def test_an_interrupted_conversion_is_neither_lost_nor_harmful(nb):

@@ -4,8 +4,10 @@ import os
 
 import psutil
 import pytest
-from fault_tools import gone, linux_only, processes, warnings_in
-from kernels import IMPORTS, TRAINING, Kernel
+from fault_tools import processes, warnings_in
+from support.kernel import IMPORTS, TRAINING, Kernel
+from support.marks import linux_only
+from support.waiting import until_ended
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), linux_only]
 
@@ -85,7 +87,7 @@ def test_warm_up_starts_the_server_that_is_later_used_and_idleness_ends_it():
         (server,) = processes(parents(kernel))
         assert server.pid != kernel.pid
         kernel.run("pool.collect(3); pool.close()")
-        assert gone([server], 10)
+        until_ended([server], 10)
 
 
 def test_a_server_that_is_not_clean_spawns_instead_and_another_serves_other_variables(notebook, tmp_path):
@@ -106,4 +108,4 @@ Auditor().check(other.collect(5), 5, 1)
     assert parents(notebook, "other") == {notebook.pid}
     assert not warnings_in(notebook.run("pool.collect(1); other.close(); pool = make(backend='forkserver')"))
     assert parents(notebook) == {clean}
-    assert gone(set(psutil.Process(notebook.pid).children()) - {psutil.Process(clean)})
+    until_ended(set(psutil.Process(notebook.pid).children()) - {psutil.Process(clean)})

@@ -1,7 +1,7 @@
 """What makes other tools hang or fail to pickle, in a kernel that has already trained a Keras model."""
 
 import pytest
-from fault_tools import linux_only
+from support.marks import linux_only
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

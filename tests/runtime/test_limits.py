@@ -4,7 +4,7 @@ import os
 import types
 
 import pytest
-from fault_tools import linux_only
+from support.marks import linux_only
 
 import nbrollout as nbr
 from nbrollout.runtime import backends, resources

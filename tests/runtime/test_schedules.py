@@ -15,13 +15,14 @@ import time
 import numpy as np
 import psutil
 import pytest
-from fault_tools import BACKENDS, ROOT, gone, linux_only, posix_only
+from fault_tools import BACKENDS, ROOT
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from kernels import eventually
+from support import fault_trial, ledger
+from support.marks import linux_only, posix_only
+from support.waiting import until, until_ended
 
 import nbrollout as nbr
-from benchmarks import ledger, soak
 
 pytestmark = [posix_only, pytest.mark.timeout(300)]
 
@@ -89,7 +90,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
             "collect": lambda: batches.append(pool.collect(3)),
             "stream": lambda: two_batches(pool, batches),
             "episodes": lambda: pool.episodes(2, seed=1),
-            "set_attr": lambda: pool.set_attr("cargo", big_array + point),
+            "set_attr": lambda: pool.set_attr("payload", big_array + point),
         }
         # Inline, the worker's own code adds thousands of points.
         for point in itertools.count(0, {"spawn": 1, "thread": 5, "inline": 11}[backend]):
@@ -105,7 +106,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_the_pool_right(backend, call
                 ledger.check_episodes(again := pool.episodes(2, seed=1), action, 0.0)
                 assert (again.lengths == lengths).all()
             if call == "set_attr":
-                assert np.array_equal(*pool.get_attr("cargo"))
+                assert np.array_equal(*pool.get_attr("payload"))
         assert point > 100
         assert not any(worker.restarts for worker in pool.workers)
 
@@ -123,15 +124,15 @@ def test_an_interrupt_at_any_point_of_starting_or_closing_leaves_nothing():
         if not interrupted_at(point, make, []):
             break
         gc.collect(1)
-        assert gone(set(psutil.Process().children()) - before), point
+        until_ended(set(psutil.Process().children()) - before)
     for point in itertools.count(0, 29):
         pool = make()
         is_interrupted = interrupted_at(point, pool.close, [])
         pool.close()
-        assert gone(set(psutil.Process().children()) - before), point
+        until_ended(set(psutil.Process().children()) - before)
         if not is_interrupted:
             break
-    assert eventually(lambda: len(ours()) <= threads)
+    until(lambda: len(ours()) <= threads)
 
 
 @pytest.mark.slow
@@ -146,7 +147,7 @@ def test_an_interrupt_while_a_dropped_pool_closes_still_stops_the_caller():
     with pytest.raises(KeyboardInterrupt):
         del pool
         time.sleep(30)
-    assert gone([worker])
+    until_ended([worker])
 
 
 @pytest.mark.slow
@@ -169,12 +170,12 @@ def test_a_stuck_thread_times_out_and_is_left_to_run_on(tmp_path):
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def trial(request, tmp_path_factory):
-    trial = soak.Trial(request.param, str(tmp_path_factory.mktemp("trial")), timeout=60)
+    trial = fault_trial.Trial(request.param, str(tmp_path_factory.mktemp("trial")), timeout=60)
     with trial.pool:
         yield trial
 
 
-FAULTS = st.sampled_from([fault for fault in soak.FAULTS if "hang" not in fault])
+FAULTS = st.sampled_from([fault for fault in fault_trial.FAULTS if "hang" not in fault])
 
 
 @pytest.mark.slow
@@ -186,7 +187,7 @@ FAULTS = st.sampled_from([fault for fault in soak.FAULTS if "hang" not in fault]
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(st.lists(st.tuples(st.sampled_from(soak.CALLS), FAULTS, st.floats(0.001, 0.03)), min_size=2, max_size=5))
+@given(st.lists(st.tuples(st.sampled_from(fault_trial.CALLS), FAULTS, st.floats(0.001, 0.03)), min_size=2, max_size=5))
 def test_any_schedule_of_calls_interrupts_and_deaths_gives_right_data(trial, schedule):
     for call, fault, delay in schedule:
         trial.suffer(call, fault, delay)

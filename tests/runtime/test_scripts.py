@@ -8,7 +8,9 @@ import time
 
 import psutil
 import pytest
-from fault_tools import BACKENDS, gone, patience, posix_only, processes
+from fault_tools import BACKENDS, processes
+from support.marks import posix_only
+from support.waiting import patience, until_ended
 
 import nbrollout as nbr
 
@@ -108,7 +110,7 @@ def test_exit_with_open_pools_is_quick_and_silent_and_closes_the_envs(tmp_path, 
             script.kill()
     assert time.monotonic() - began < patience(3)
     assert script.returncode == 0
-    assert gone(family)
+    until_ended(family)
     assert (tmp_path / "closed").exists()
 
 
@@ -127,10 +129,11 @@ def test_dying_with_the_parent_without_linuxs_signals_ends_native_code_and_child
     with subprocess.Popen([sys.executable, "-c", GUARDED], start_new_session=True, **pipes) as worker:
         family = processes([worker.pid, int(worker.stdout.readline())])
         worker.stdin.close()
-        is_gone = gone(family, patience(3))
-        if not is_gone:
+        try:
+            until_ended(family, patience(3))
+        except AssertionError:
             os.killpg(worker.pid, signal.SIGKILL)
-    assert is_gone
+            raise
 
 
 def test_a_dead_worker_is_replaced_and_closing_ends_the_new_one():
@@ -140,4 +143,4 @@ def test_a_dead_worker_is_replaced_and_closing_ends_the_new_one():
         with pytest.warns(nbr.WorkerWarning, match="was replaced"):
             assert (pool.episodes(3, seed=1).lengths == expected).all()
         workers = processes([pool.workers[0].pid])
-    assert gone(workers)
+    until_ended(workers)

@@ -12,8 +12,9 @@ import time
 import gymnasium as gym
 import psutil
 import pytest
-from fault_tools import gone, posix_only
-from kernels import Kernel, eventually
+from support.kernel import Kernel
+from support.marks import posix_only
+from support.waiting import until, until_ended
 
 import nbrollout as nbr
 
@@ -59,7 +60,7 @@ def test_a_worker_over_its_memory_limit_closes_its_envs_first(tmp_path):
     with make(tmp_path, memory_limit="200MB") as pool:
         pool.call("grow")
         with pytest.warns(nbr.WorkerWarning, match="memory_limit"):
-            eventually(lambda: pool.collect(1) and pool.workers[0].restarts, 30)
+            until(lambda: pool.collect(1) and pool.workers[0].restarts, seconds=30)
         assert (tmp_path / "recording").exists()
         (tmp_path / "released").touch()
 
@@ -100,14 +101,14 @@ def test_an_interrupt_kills_the_worker_and_is_raised(tmp_path):
     worker = psutil.Process(pool.workers[0].pid)
 
     def interrupt():
-        eventually((tmp_path / "begun").exists, 60)
+        until((tmp_path / "begun").exists, seconds=60)
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.warns(nbr.WorkerWarning, match="at an interrupt"), pytest.raises(KeyboardInterrupt):
         pool.close()
-    assert gone([worker], 30)
+    until_ended([worker], 30)
 
 
 def test_a_frozen_worker_is_not_waited_for(tmp_path):

@@ -165,7 +165,7 @@ def test_borrowed_streams_depend_on_their_seed_alone_and_leave_no_trace(nb, cell
     nb.worker("""
         seed = np.random.SeedSequence
         streams, twin = RngRegistry(seed(0)), RngRegistry(seed(0))
-        a, b, c = parcel.open(streams), parcel.open(twin), parcel.open(RngRegistry(seed(7)))
+        a, b, c = payload.open(streams), payload.open(twin), payload.open(RngRegistry(seed(7)))
         first = a(), b()
         with streams.borrowed(seed(7)): borrowed = a(), c()
         after = a(), b()

@@ -64,17 +64,12 @@ def _inherited_path():
 
 class Pair:
     def __init__(self, folder, prelude):
-        from jupyter_client import KernelManager
+        from support.kernel import Kernel  # Not at the top, because the other process runs this file too.
 
         self.folder, self.prelude = folder, prelude
         self.worker = Worker(folder)
         self.worker.start(prelude)
-        options = {} if os.name == "nt" else {"transport": "ipc", "ip": str(folder / "k")}
-        self.manager = KernelManager(**options)
-        self.manager.start_kernel(cwd=str(folder), env={**os.environ, "IPYTHONDIR": str(folder / "ipython")})
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(100)
+        self.kernel = Kernel(folder)
         self.cell(prelude)
         self.worker.finish()
 
@@ -83,17 +78,15 @@ class Pair:
         statements, final = _split(code)
         reply = self.folder / "reply"
         code = f"{statements}\n{_REPLY.format(str(reply), final)};"
-        content = self.client.execute_interactive(code, stop_on_error=False, output_hook=lambda _: None)["content"]
-        if content["status"] != "ok":
-            shown = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-            raise Raised(f"{shown}\n{content['ename']}: {content['evalue']}")
+        if (ran := self.kernel.execute(code)).error:
+            raise Raised(f"{ran.traceback}\n{ran.error}: {ran.message}")
         return pickle.loads(reply.read_bytes())
 
     def send(self, name, arguments=""):
         """Give the worker a copy of the notebook's variable, under the same name."""
-        parcel = self.cell(f"pack({name}, {name!r})")
-        self.worker(f"{name} = parcel.open({arguments})", parcel=parcel)
-        return parcel
+        payload = self.cell(f"pack({name}, {name!r})")
+        self.worker(f"{name} = payload.open({arguments})", payload=payload)
+        return payload
 
     def refusal(self, name):
         """The text of the TransferError that packing the variable raises."""
@@ -124,8 +117,7 @@ class Pair:
 
     def close(self):
         self.worker.close()
-        self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        self.kernel.close()
 
 
 def _serve():

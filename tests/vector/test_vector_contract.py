@@ -14,7 +14,8 @@ import pytest
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from vector_envs import Counter, Sampler, assert_same, wait_until
+from support.waiting import until
+from vector_envs import Counter, Sampler, assert_same
 
 import nbrollout as nbr
 
@@ -186,19 +187,19 @@ def test_step_counts_are_exact_and_workers_go_idle(envs):
     seen = []
 
     def look():  # From another thread, where looking doesn't ask the workers to stop.
-        wait_until(lambda: all(worker.state == "idle" for worker in envs.workers))
+        until(lambda: all(worker.state == "idle" for worker in envs.workers))
         seen.append("idle")
 
     (thread := threading.Thread(target=look)).start()
     thread.join()
     assert seen == ["idle"]
-    wait_until(lambda: envs.step(ONES) and any(row["episode_return"] == 3 for row in envs.history()))
+    until(lambda: envs.step(ONES) and any(row["episode_return"] == 3 for row in envs.history()))
 
 
 def test_what_an_env_prints_is_shown(envs, capsys):
     envs.step(np.array([1, 1, Counter.PRINT]))
     shown = []
-    wait_until(lambda: envs.step(ONES) and (shown.append(capsys.readouterr().out) or any(shown)))
+    until(lambda: envs.step(ONES) and (shown.append(capsys.readouterr().out) or any(shown)))
     assert "".join(shown) == "[worker 1] hello from an env\n"
 
 

@@ -14,7 +14,9 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from vector_envs import Counter, wait_until
+from support.marks import linux_only, posix_only
+from support.waiting import until, until_ended
+from vector_envs import Counter
 
 import nbrollout as nbr
 from nbrollout import serialization
@@ -23,8 +25,6 @@ from nbrollout.vector import channel, client, step_session
 
 ONES = np.ones(3, int)
 Endless = partial(Counter, 10**6)
-linux_only = pytest.mark.skipif(not psutil.LINUX, reason="needs memfd and a process's memory maps")
-posix_only = pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 
 
 def started(make=Counter, **settings):
@@ -33,16 +33,9 @@ def started(make=Counter, **settings):
     return envs
 
 
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def kill_worker(envs, index):
     psutil.Process(envs.workers[index].pid).kill()
-    wait_until(lambda: envs.workers[index].state == "failed")
+    until(lambda: envs.workers[index].state == "failed")
 
 
 @pytest.mark.slow
@@ -191,7 +184,7 @@ def test_a_request_that_crosses_with_the_end_of_a_session_runs_once(monkeypatch)
         return size
 
     def until_the_session_has_ended(request):
-        wait_until(lambda: request.done)
+        until(lambda: request.done)
         return False
 
     def check_step(number):
@@ -380,7 +373,7 @@ def test_a_script_needs_no_guard_and_its_workers_die_with_it(tmp_path):
         finally:
             script.kill()
     assert (first, second, len(pids)) == (4, 4, 2)
-    wait_until(lambda: all(map(is_gone, pids)))
+    until_ended(pids, 20)
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """In a real kernel that has already trained a Keras model."""
 
 import pytest
-from kernels import eventually, still_running, trained_kernel  # noqa: F401
+from support.kernel import trained_kernel  # noqa: F401
+from support.waiting import until_ended
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -69,4 +70,4 @@ def test_killing_the_kernel_mid_step_leaves_no_process(kernel):
     processes = kernel.descendants()
     kernel.kill()
     assert len(processes) >= 2
-    assert eventually(lambda: not still_running(processes))
+    until_ended(processes, 10)

@@ -98,10 +98,3 @@ def assert_same(ours, theirs, where="result"):
             assert_same(*pair, f"{where}[{index}]")
     else:
         np.testing.assert_array_equal(ours, theirs, where, strict=True)
-
-
-def wait_until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)

@@ -8,11 +8,12 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+
+from support.waiting import until
 
 CHROMIUM_ARGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PATIENCE = 90
@@ -38,14 +39,6 @@ _ADD_CELL = """source => {
     return index;
 }"""
 _SELECT_CELL = "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }"
-
-
-def until(condition, what, pause=time.sleep):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
-        pause(0.2)
-    return value
 
 
 class Notebook:
@@ -97,7 +90,7 @@ class Notebook:
         return self.output(index).inner_text()
 
     def until(self, condition, what):
-        return until(condition, what, lambda seconds: self.page.wait_for_timeout(1000 * seconds))
+        return until(condition, what, seconds=PATIENCE, sleep=lambda: self.page.wait_for_timeout(200))
 
     def save(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
@@ -166,7 +159,7 @@ def running_lab(home: Path):
     try:
         with playwright.sync_playwright() as driver:
             browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_ARGS)
-            yield Lab(browser, until(address, "JupyterLab to start"), token, folder)
+            yield Lab(browser, until(address, "JupyterLab to start", seconds=PATIENCE), token, folder)
             browser.close()
     finally:
         family = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []

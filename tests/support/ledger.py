@@ -1,4 +1,4 @@
-"""An env whose every step can be checked and that misbehaves on request, and the checks. The tests use it too."""
+"""An env whose every step can be checked and that misbehaves on request, and the checks."""
 
 import contextlib
 import ctypes
@@ -43,7 +43,7 @@ class Ledger(gym.Env):
 
     def __init__(self, trap: str | None = None) -> None:
         self.trap, self.bonus, self.pause = trap, 0.0, 0.0
-        self.cargo: Any = None
+        self.payload: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

@@ -1,6 +1,6 @@
 """A real IPython kernel, driven as a notebook drives it.
 
-from kernels import Kernel, trained_kernel  # noqa: F401
+from support.kernel import Kernel, trained_kernel  # noqa: F401
 
 def test_something(trained_kernel):
     trained_kernel.run("pool = nbr.RolloutPool('CartPole-v1', nbr.Categorical(trained))")
@@ -22,6 +22,8 @@ import psutil
 import pytest
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
+
+from support.waiting import is_running
 
 IMPORTS = (
     "import gc, os, signal, sys, threading, time, warnings\nimport gymnasium as gym, numpy as np, nbrollout as nbr"
@@ -83,7 +85,7 @@ class Kernel:
 
     def descendants(self):
         """Every running process below the kernel."""
-        return still_running(psutil.Process(self.pid).children(recursive=True))
+        return list(filter(is_running, psutil.Process(self.pid).children(recursive=True)))
 
     def start(self, code):
         """Starts a cell and returns at once, with what `wait` and `wait_for_output` take."""
@@ -170,24 +172,6 @@ def _record(cell, message):
     elif kind == "error":
         cell.error, cell.message = content["ename"], content["evalue"]
         cell.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-
-
-def still_running(processes):
-    def is_running(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if is_running(process)]
-
-
-def eventually(condition, seconds=10):
-    """Waits until `condition()` is true, and gives its last value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return value
 
 
 def start_trained(cwd=None, env=None):
