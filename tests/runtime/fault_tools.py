@@ -31,7 +31,8 @@ def restarts(pool):
 
 def go_when(condition):
     "Leaves a file, for the test to press Stop."
-    threading.Thread(target=lambda: (until(condition, sleep=lambda: time.sleep(0.002)), Path("go").touch()), daemon=True).start()
+    wait = functools.partial(until, condition, sleep=lambda: time.sleep(0.002))
+    threading.Thread(target=lambda: (wait(), Path("go").touch()), daemon=True).start()
 """
 )
 

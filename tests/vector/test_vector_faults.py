@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 from support.marks import linux_only, posix_only
-from support.waiting import until, until_ended
+from support.waiting import is_running, until, until_ended
 from vector_envs import Counter
 
 import nbrollout as nbr
@@ -305,7 +305,7 @@ def test_close_lets_envs_finish_unless_told_to_terminate(tmp_path):
         envs.step_async(ONES * Counter.HANG)
         with pytest.warns(UserWarning):
             envs.close(**settings)
-        assert envs.closed and all(map(is_gone, pids))
+        assert envs.closed and not any(map(is_running, pids))
 
 
 def test_closing_from_another_thread_ends_a_wait():
