@@ -1,20 +1,20 @@
-"""`Executor`: any function, run on the same kind of workers as a pool's."""
+"""`Executor`: runs any function from the notebook on the same kind of workers as a pool's."""
 
 import concurrent.futures
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
-from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from nbrollout import serialization, validation
-from nbrollout.display.host import kernel_shell
+from nbrollout.domain import TASK_TERMS
 from nbrollout.owner import WorkerOwner
+from nbrollout.platform.ipython import kernel_shell
 from nbrollout.runtime import backends
 from nbrollout.runtime.executor_queue import Dispatcher, Job
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.runtime.worker_handle import SyncTask
+from nbrollout.task import SyncTask
 from nbrollout.worker import executor_tasks
 
 __all__ = ["Executor"]
@@ -27,19 +27,23 @@ _map_numbers = itertools.count()
 class Executor(WorkerOwner, concurrent.futures.Executor):
     """A `concurrent.futures.Executor` for functions defined in cells, with or without TensorFlow.
 
-    >>> import nbrollout as nbr
     >>> with nbr.Executor(2) as executor:
     ...     list(executor.map(lambda x: x * x, range(4)))
     [0, 1, 4, 9]
 
     Args:
-        max_workers: How many tasks run at once. By default, as many as a pool would have workers.
+        max_workers: How many tasks run at once. The default is the number of CPUs that you were granted, up to 8.
         backend: As for `RolloutPool`. "auto" spawns, and moves to the fork server when a task needs TensorFlow.
-        initializer: Called with `initargs` in each worker, replacements included, before its first task. Tasks see
-            the globals that it assigns or changes.
+        initializer: A function that each worker, replacements included, calls before its first task. Tasks see the
+            globals that it assigns or changes.
+        initargs: The arguments for `initializer`.
         timeout: Seconds that one call may take before its worker is replaced and it fails with `WorkerTimeout`.
-        memory_limit: Bytes, or text such as "2GB", above which a worker is replaced between tasks.
-        gpu: Lets workers use the GPU, which is otherwise hidden from them.
+        memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
+        gpu: Whether workers may see the GPU, which is otherwise hidden from them.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or `initargs` was given without `initializer`.
+        TransferError: The initializer or its arguments can't be sent.
     """
 
     def __init__(
@@ -74,27 +78,36 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             holds_exit=kernel_shell() is None,
             backend=chosen,
             title="Executor",
+            terms=TASK_TERMS,
             timeout=timeout,
             memory_limit=memory_limit,
             gpu=gpu,
         )
-        # Tasks run while the user does other things, and a progress bar would land in the middle of those.
-        self._start(self._dispatcher.supervisor, progress=False, when_dropped=self._dispatcher.finish)
+        with self._starting(self._dispatcher.supervisor, when_dropped=self._dispatcher.finish):
+            pass  # The workers need nothing more until the first task.
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> concurrent.futures.Future[_T]:
         """Schedules `fn(*args, **kwargs)`, with the arguments and the globals that `fn` reads as they are now.
 
-        Raises `TransferError` at once if any of them can't be sent.
+        Args:
+            fn: The function to call in a worker.
+            *args, **kwargs: Its arguments, of which the worker gets copies.
+
+        Returns:
+            A `Future`. If `fn` raises, the future has that exception, with the worker's traceback as its cause.
+
+        Raises:
+            TypeError: `fn` is not callable.
+            TransferError: The function, an argument or a global that it reads can't be sent.
+            RuntimeError: The executor was shut down.
         """
         _check_callable("The first argument of submit", fn)
         self._dispatcher.refuse_if_finishing()
         payload = serialization.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
         environ = self._supervisor.environ.current()
-        job = Job(
-            TaskFuture(self._watch.tick), executor_tasks.Invoke(payload), self._setup, payload.needs_tensorflow, environ
-        )
-        self._dispatcher.add([job])
-        return job.future
+        future, task = TaskFuture(self._observer.tick), executor_tasks.Invoke(payload)
+        self._dispatcher.add([Job(future, task, self._setup, payload.needs_tensorflow, environ)])
+        return future
 
     def map(
         self,
@@ -104,21 +117,31 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """The results of `fn` for each item, in order. `fn` is packed once, and sent once to each worker.
+        """Calls `fn` on each item, like the built-in `map`. `fn` is pickled once, and sent once to each worker.
 
         Args:
+            fn: The function to call in the workers.
+            *iterables: One iterable for each of its arguments.
             timeout: Seconds, from now, after which asking for a result that isn't there raises `TimeoutError`.
-            chunksize: How many items a worker gets at a time.
+            chunksize: How many items a worker gets at a time. Raise it for very short calls.
             buffersize: How many chunks may be ahead of the caller. By default the iterables are read at once.
+
+        Returns:
+            An iterator over the results, in the order of the items. It raises what a call of `fn` raised.
+
+        Raises:
+            TypeError, ValueError: `fn` is not callable, or a size is not a positive whole number.
+            TransferError: The function, an item or a global that it reads can't be sent.
+            RuntimeError: The executor was shut down.
         """
         _check_callable("The first argument of map", fn)
         chunksize = validation.count("chunksize", chunksize)
         buffersize = None if buffersize is None else validation.count("buffersize", buffersize)
         deadline = None if timeout is None else monotonic() + timeout
-        dispatcher, anchor, check_in = self._dispatcher, self._anchor, self._watch.tick
+        dispatcher, anchor, tick = self._dispatcher, self._anchor, self._observer.tick
         dispatcher.refuse_if_finishing()
         function = serialization.pack((anchor, fn), "the task")
-        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.Adopt(function)))
+        sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.LoadMapFunction(function)))
         items, environ = zip(*iterables), self._supervisor.environ.current()
         futures: deque[TaskFuture] = deque()
 
@@ -127,27 +150,19 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
             for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
                 payload = serialization.pack((anchor, {"items": chunk}), "the task")
                 needs_tensorflow = function.needs_tensorflow or payload.needs_tensorflow
-                jobs.append(
-                    Job(
-                        TaskFuture(check_in),
-                        executor_tasks.Chunk(payload),
-                        sync_tasks,
-                        needs_tensorflow,
-                        environ,
-                        len(chunk),
-                    )
-                )
+                task = executor_tasks.Chunk(payload)
+                jobs.append(Job(TaskFuture(tick), task, sync_tasks, needs_tensorflow, environ, len(chunk)))
             if jobs:
                 futures.extend(job.future for job in jobs)
                 dispatcher.add(jobs)
 
-        # While items are still to be read, the results keep this executor from being dropped and so shut down.
-        def results(kept: Executor | None) -> Iterator[_T]:
+        # While items are still to be read, this holds the executor, which would shut down if it were dropped.
+        def results(kept_alive: Executor | None) -> Iterator[_T]:
             try:
                 while futures:
                     chunk = futures[0].result(None if deadline is None else deadline - monotonic())
                     futures.popleft()
-                    if kept is not None:
+                    if kept_alive is not None:
                         add(1)
                     yield from chunk
             except KeyboardInterrupt:
@@ -161,11 +176,19 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         return results(self if buffersize else None)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks, and ends the workers after the last. An interrupt of the wait ends them at once."""
+        """Takes no more tasks, and ends the workers after the last one. The end of `with` does the same.
+
+        Args:
+            wait: Whether to return only once the workers have ended.
+            cancel_futures: Whether to cancel the tasks that have not started yet.
+
+        Raises:
+            KeyboardInterrupt: The wait was interrupted. The workers are then ended at once, as by `close`.
+        """
         try:
             self._dispatcher.finish(cancel_waiting=cancel_futures)
             while wait and not self._dispatcher.wait_for_end(0.1):
-                self._watch.tick()
+                self._observer.tick()
         except BaseException:
             self.close()
             raise
@@ -174,10 +197,8 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         """Ends the workers now. Waiting futures are cancelled, and running ones fail with `CancelledError`."""
         self._dispatcher.close()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+    def __exit__(self, *exception: Any) -> None:
+        self.close() if isinstance(exception[1], KeyboardInterrupt) else self.shutdown()
 
     def __repr__(self) -> str:
         state = ", closed" if self._supervisor.closed else ""

@@ -1,7 +1,7 @@
-"""Stops the workers of pools that only IPython still holds: in its output history (`Out`, `_`, `_7`) or last traceback.
+"""Stops, in the notebook, the workers of pools that only IPython's output history or last traceback still holds.
 
-Showing a pool or interrupting it puts it there, so running its cell again would otherwise leave the old processes.
-The pool itself stays usable: its next call starts new workers.
+Showing a pool puts it in `Out`, `_` and `_7`, and interrupting it puts it in the traceback. Running its cell again
+would then leave the old processes alive. Such a pool stays usable: its next call starts new workers.
 """
 
 import gc
@@ -16,99 +16,103 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from nbrollout.errors import warn
+from nbrollout.platform import ipython
 from nbrollout.runtime import backends
 from nbrollout.runtime.resources import show_bytes
 from nbrollout.runtime.supervisor import Supervisor
 
 _HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
-_PILE = 8
+_MANY_POOLS = 8
 
 
 @dataclass
 class _TrackedOwner:
-    front: "weakref.ref[Any]"
+    """Weak references to a pool, vector env or executor and to its supervisor. It is new until its first cell ends."""
+
+    owner: "weakref.ref[Any]"
     supervisor: "weakref.ref[Supervisor]"
     is_new: bool = True
 
+    def open_supervisor(self) -> Supervisor | None:
+        supervisor = self.supervisor()
+        return supervisor if supervisor and not supervisor.closed and self.owner() is not None else None
+
     def running(self) -> Supervisor | None:
-        supervisor = self.supervisor()
-        return supervisor if supervisor and supervisor.has_workers_running and self.front() is not None else None
-
-    def is_over(self) -> bool:
-        supervisor = self.supervisor()
-        return supervisor is None or supervisor.closed or self.front() is None
+        supervisor = self.open_supervisor()
+        return supervisor if supervisor and supervisor.has_workers_running else None
 
 
-_followed: list[_TrackedOwner] = []
+_tracked: list[_TrackedOwner] = []
 
 
-def follow(front: object, supervisor: Supervisor) -> None:
-    if (shell := _shell()) is not None:
-        _followed.append(_TrackedOwner(weakref.ref(front), weakref.ref(supervisor)))
-        if _sweep not in shell.events.callbacks["post_run_cell"]:
-            shell.events.register("post_run_cell", _sweep)
+def follow(owner: object, supervisor: Supervisor) -> None:
+    """Checks after every cell whether anything but IPython still refers to `owner`. Outside IPython it does nothing."""
+    if (shell := ipython.shell()) is not None:
+        _tracked.append(_TrackedOwner(weakref.ref(owner), weakref.ref(supervisor)))
+        if _after_cell not in shell.events.callbacks["post_run_cell"]:
+            shell.events.register("post_run_cell", _after_cell)
 
 
-def _shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
-
-
-def _sweep(latest: Any = None) -> None:
-    for each in [each for each in _followed if each.is_over()]:
-        _followed.remove(each)
-    if not _followed:
+def _after_cell(cell_result: Any = None) -> None:
+    for each in [each for each in _tracked if not each.open_supervisor()]:
+        _tracked.remove(each)
+    if not _tracked:
         return
-    shell, has_new = _shell(), any(each.is_new for each in _followed)
-    _park_forgotten(shell, latest)
-    if has_new and _nameless(shell):
-        gc.collect()  # An earlier traceback, or a cycle of the user's, can hold a pool until the rare full collection.
-        _park_forgotten(shell, latest)
-    for each in _followed:
+    shell, has_new = ipython.shell(), any(each.is_new for each in _tracked)
+    _suspend_unreferenced(shell, cell_result)
+    if has_new and _has_unnamed_owner(shell):
+        # An old pool may be held only by a reference cycle, such as an earlier traceback, and full collections are
+        # rare.
+        gc.collect()
+        _suspend_unreferenced(shell, cell_result)
+    for each in _tracked:
         each.is_new = False
     if has_new:
-        _warn_of_a_pile()
+        _warn_of_many_pools()
 
 
 def _is_history_name(name: object) -> bool:
     return type(name) is str and _HISTORY_NAME.fullmatch(name) is not None
 
 
-def _nameless(shell: Any) -> bool:
+def _has_unnamed_owner(shell: Any) -> bool:
+    """Returns whether some running pool is not the value of one of the user's global variables."""
     named = {id(value) for name, value in list(shell.user_ns.items()) if not _is_history_name(name)}
-    return any(each.running() and id(each.front()) not in named for each in _followed)
+    return any(each.running() and id(each.owner()) not in named for each in _tracked)
 
 
-def _park_forgotten(shell: Any, latest: Any) -> None:
+def _suspend_unreferenced(shell: Any, cell_result: Any) -> None:
+    """Stops the workers of each pool whose reference count is fully explained by IPython's references."""
     by_ipython = Counter(map(id, _in_history(shell))) + Counter(map(id, _in_last_traceback()))
-    for each in list(_followed):
-        address = id(each.front())
+    for each in list(_tracked):
+        address = id(each.owner())
         # The newest output is spared, so that `pool = _` finds its workers running.
-        is_newest = address == id(getattr(latest, "result", None))
-        # One more reference is the argument of `getrefcount` itself.
-        if not is_newest and sys.getrefcount(each.front()) - 1 <= by_ipython[address] and (running := each.running()):
+        is_newest = address == id(getattr(cell_result, "result", None))
+        # The argument of `getrefcount` is itself one reference, hence the `- 1`.
+        if not is_newest and sys.getrefcount(each.owner()) - 1 <= by_ipython[address] and (running := each.running()):
             running.suspend("was stopped while only IPython's history held its pool")
 
 
-def _warn_of_a_pile() -> None:
-    pile = [running for each in _followed if (running := each.running()) and running.backend not in backends.IN_PROCESS]
-    if len(pile) >= _PILE:
-        workers = [worker for running in pile for worker in running.monitor.workers()]
+def _warn_of_many_pools() -> None:
+    open_pools = [one for each in _tracked if (one := each.running()) and one.backend not in backends.IN_PROCESS]
+    if len(open_pools) >= _MANY_POOLS:
+        workers = [worker for running in open_pools for worker in running.monitor.workers()]
         warn(
-            f"{len(pile)} pools are open in this kernel, and their {len(workers)} workers take "
+            f"{len(open_pools)} pools are open in this kernel, and their {len(workers)} workers take "
             f"{show_bytes(sum(worker.memory_bytes for worker in workers))}. Call close() on those that you are done "
             "with, or delete the variables and lists that hold them."
         )
 
 
 def _in_history(shell: Any) -> Iterator[Any]:
+    """Yields the objects in IPython's output history, once for each reference to them."""
     yield from list(shell.user_ns.get("_oh", {}).values())
     for namespace in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook), vars(sys.modules["builtins"])):
         yield from [value for name, value in list(namespace.items()) if _is_history_name(name)]
 
 
 def _in_last_traceback() -> Iterator[Any]:
-    """What the finished frames that `%debug` would show refer to, once for each reference."""
+    """Yields the objects that the frames of the last traceback refer to, once for each reference to them."""
     waiting: list[Any] = []
     for frame, _ in walk_tb(getattr(sys, "last_traceback", None)):
         if frame.f_locals is not frame.f_globals:

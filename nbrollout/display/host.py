@@ -1,31 +1,20 @@
-"""Where things are shown, and the promise that showing them never stops the work."""
+"""Decides whether the notebook shows progress, and keeps an error in drawing from stopping the work."""
 
 import os
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
-
-
-def kernel_shell() -> Any:
-    """The IPython shell of the Jupyter kernel that this process is, if it is one."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    return shell if getattr(shell, "kernel", None) is not None else None
 
 
 def progress_wanted() -> bool:
     return os.environ.get("NBROLLOUT_PROGRESS") != "0"
 
 
-class SuppressDrawErrors:
-    """Turns the first exception inside it into a warning, and drops the rest. An interrupt passes through."""
+class SuppressDrawErrors(AbstractContextManager[Any]):
+    """A context manager that turns its first exception into a warning and drops later ones. Interrupts pass through."""
 
-    def __init__(self) -> None:
-        self._warned = False
-
-    def __enter__(self) -> None:
-        return None
+    _warned = False
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if not isinstance(error, Exception):

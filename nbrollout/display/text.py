@@ -1,13 +1,13 @@
-"""Figures as people read them."""
+"""Formats numbers, sizes and the workers' status as plain text, for the notebook or a terminal."""
 
 import math
 
 from nbrollout.display.markup import printable
-from nbrollout.runtime.status import StatusReport
+from nbrollout.status import StatusReport
 
 
 def number(value: float) -> str:
-    """Three or four figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
+    """Formats a number with three or four significant figures: 0.25, 41.7, 9,120, 48.2k, 1.31M."""
     size = abs(value)
     if not math.isfinite(value) or size >= 999.5e12:
         return f"{value:.3g}"
@@ -40,7 +40,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends: a traceback says where at its start and what at its end."""
+    """Cuts the middle out of a long text, since a traceback says where at its start and what at its end."""
     return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
 
 
@@ -50,7 +50,7 @@ def limit_name(report: StatusReport) -> str:
 
 
 def facts(report: StatusReport) -> list[str]:
-    """What the workers are, in a few phrases."""
+    """Returns a few phrases that describe the workers, such as "2 workers" and "spawn backend"."""
     envs = sum(worker.envs for worker in report.workers)
     hosts = {worker.host for worker in report.workers if worker.host}
     phrases = [
@@ -64,23 +64,12 @@ def facts(report: StatusReport) -> list[str]:
 
 
 def report_text(report: StatusReport) -> str:
-    """The table of workers, for a terminal."""
+    """Returns the table of workers as plain text."""
     rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
-    rows += [
-        [
-            str(worker.index),
-            str(worker.state),
-            worker.host or "",
-            str(worker.pid or "-"),
-            str(worker.envs or ""),
-            f"{worker.steps:,}",
-            number(worker.steps_per_second),
-            f"{worker.cpu_percent:.0f}%",
-            memory(worker.memory_bytes),
-            str(worker.restarts),
-        ]
-        for worker in report.workers
-    ]
+    for each in report.workers:
+        who = [str(each.index), str(each.state), each.host or "", str(each.pid or "-"), str(each.envs or "")]
+        work = [f"{each.steps:,}", number(each.steps_per_second), f"{each.cpu_percent:.0f}%"]
+        rows.append([*who, *work, memory(each.memory_bytes), str(each.restarts)])
     columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in zip(*rows) if any(column[1:])]
     lines = [f"{report.title}: {', '.join(facts(report))}", *("  ".join(row) for row in zip(*columns))]
     if report.last_error:

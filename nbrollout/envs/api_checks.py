@@ -1,6 +1,6 @@
-"""Gymnasium's env interface, and what to say when an env doesn't keep to it."""
+"""Checks that envs keep to Gymnasium's interface, mostly in a worker, and explains what to change if they don't."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -19,6 +19,7 @@ _OLD_RESET = (
 
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """The env's observation space and action space."""
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(env, name, None), gym.Space):
             raise TypeError(
@@ -28,7 +29,21 @@ def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     return env.observation_space, env.action_space
 
 
+def first_different(spaces: Sequence[gym.Space]) -> int | None:
+    """The index of the first space that differs from the first, or None if all are equal."""
+    return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if type(one).__eq__ is object.__eq__:  # Copies of such a space would never be equal, so it can't be compared.
+        return True
+    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
+    is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
+    return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other
+
+
 def reset(env: Any, **options: Any) -> tuple[Any, Any]:
+    """Calls `env.reset`, and explains the failure if the env follows the old Gym interface."""
     try:
         result = env.reset(**options)
     except (TypeError, ValueError) as error:
@@ -41,8 +56,13 @@ def reset(env: Any, **options: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def reset_with_seed(env: Any, seed: int | None) -> tuple[Any, Any]:
+    """Passes `seed` only if there is one, since not every env's `reset` takes it."""
+    return reset(env) if seed is None else reset(env, seed=seed)
+
+
 def explained(error: BaseException) -> BaseException:
-    """An error from calling `step` and unpacking its result; or a plainer one, if the old interface is its cause."""
+    """Replaces an error from calling `step` or unpacking its result by a clearer one, if its cause is a known one."""
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         plainer = TypeError(_OLD_STEP)
     elif isinstance(error, TypeError) and "unpack non-iterable NoneType" in str(error) and _is_from_wrapper(error):
@@ -55,6 +75,7 @@ def explained(error: BaseException) -> BaseException:
 
 
 def _is_from_wrapper(error: BaseException) -> bool:
+    """Whether the error was raised in Gymnasium's code or ours, and so not by a line of the user's."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next

@@ -332,12 +332,12 @@ class Run:
         if self._log is not None:
             self._log.open()
         # The pool's own progress bar would flicker above the curve, or show up in spite of progress=False.
-        self._pool_had_bar, self._pool._watch.progress = self._pool._watch.progress, False
+        self._pool_had_bar, self._pool._observer.progress = self._pool._observer.progress, False
         self._draw()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        self._pool._watch.progress = self._pool_had_bar
+        self._pool._observer.progress = self._pool_had_bar
         is_interrupt = isinstance(error, KeyboardInterrupt)
         if error is not None:
             self.history.ending = Ending.INTERRUPTED if is_interrupt else Ending.FAILED

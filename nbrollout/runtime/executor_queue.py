@@ -1,9 +1,10 @@
-"""Feeds an `Executor`'s queue to a supervisor, and settles each future with what became of its task.
+"""Runs an `Executor`'s queue in the notebook: sends each job to a free worker, and sets its future's outcome.
 
-    submit ──▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
-    Promise ◀─────────── dispatch thread ◀── a reply, or a death
+    submit ──────▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
+    TaskFuture ◀──────────── dispatch thread ◀── the worker's reply, or its death
 
-The thread lasts only while there is work. No interrupt reaches it, so a future can't be left half settled.
+The thread exists only while there is work. Python delivers interrupts to the main thread alone, so Ctrl-C can't leave a
+future half updated.
 """
 
 import contextlib
@@ -13,22 +14,24 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from nbrollout import serialization
 from nbrollout.errors import WorkerError
 from nbrollout.runtime import backends, worker_errors
-from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.runtime.worker_handle import PendingRequest, SyncTask, WorkerHandle
-from nbrollout.task import Task
+from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
+from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.protocol import PacketKind
 
 
 @dataclass(frozen=True)
 class Job:
+    """One task in the queue, with the future for its result and what a worker needs before it can run it."""
+
     future: TaskFuture
     task: Task
     sync_tasks: Sequence[SyncTask]
@@ -38,27 +41,26 @@ class Job:
     is_second_try: bool = False
 
 
-class _Bell:
-    """Looks like a ticket, so that one wait covers replies and new jobs."""
-
-    done = False
-
-
 class Dispatcher:
-    """Refers to no executor, so that one which is dropped is noticed while its work goes on."""
+    """The queue of an `Executor`, and the thread that empties it.
+
+    It holds no reference to the executor, so an executor that the user drops can be collected while its jobs finish.
+    """
 
     def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Any) -> None:
-        self.supervisor = Supervisor([0] * size, self._sync, unit="tasks", long_tasks=True, **options)
+        """`is_auto` lets a job that needs TensorFlow change the backend. `holds_exit` makes exit wait for the jobs."""
+        self.supervisor = Supervisor([0] * size, self._sync, **options)
         self._is_auto, self._holds_exit = is_auto, holds_exit
         self._queue: deque[Job] = deque()
         self._running: dict[PendingRequest, Job] = {}
         self._free = set(range(size))
-        self._last_beats: dict[int, tuple[WorkerHandle, int]] = {}
+        self._last_heartbeats: dict[int, tuple[WorkerHandle, int]] = {}
         self._sync_tasks: Sequence[SyncTask] = ()
-        self._bell: Any = _Bell()
+        self._wakeup: Any = SimpleNamespace(done=False)
+        """Is waited for along with the requests, so that `Supervisor.wait` also returns when a job is added."""
         self._added = self._settled = 0
-        # Re-entrant, because garbage collection can finish an executor from inside any of these methods.
-        self._lock, self._ending = threading.RLock(), threading.RLock()
+        # These are re-entrant because garbage collection can call `finish` from inside any of these methods.
+        self._lock, self._closing_lock = threading.RLock(), threading.RLock()
         self._thread: threading.Thread | None = None
         self._is_finishing = False
         self._ended = threading.Event()
@@ -73,67 +75,69 @@ class Dispatcher:
                 self.refuse_if_finishing()
                 self._added += sum(job.calls for job in jobs)
                 self._queue.extend(jobs)
-            self._rouse()
+            self._start_dispatching()
         except BaseException:
             self.abandon([job.future for job in jobs])
             raise
 
     def abandon(self, futures: Collection[TaskFuture]) -> None:
-        """Cancels these, and ends the workers of any that are running."""
+        """Cancels the futures, and has the dispatch thread kill the workers of any that are already running."""
         for future in [future for future in futures if not future.cancel()]:
             future.settle(error=CancelledError("The task was stopped while it ran."))
-        self._ring()
+        self._wake()
 
     def finish(self, *, cancel_waiting: bool = False) -> None:
-        """Takes no more jobs, and ends the workers after the last."""
+        """Accepts no more jobs, and stops the workers once the last job is done."""
         with self._lock:
             self._is_finishing = True
-            is_idle = not self._queue and not self._is_working()
+            is_idle = not self._queue and not self._is_dispatching()
         for job in self._queue.copy() if cancel_waiting else ():
             job.future.cancel()
-        self._end() if is_idle else self._rouse()
+        self._close_workers() if is_idle else self._start_dispatching()
 
     def wait_for_end(self, seconds: float) -> bool:
+        """Waits up to `seconds` for the workers to be stopped, and returns whether they are."""
         if self._thread is threading.current_thread():
-            return True  # A future's callback, which would be waiting for itself.
+            return True  # The caller is a future's callback, which runs in this thread and would wait for itself.
         return self._ended.wait(seconds)
 
     def close(self) -> None:
+        """Cancels every job, running or not, and stops the workers now."""
         with self._lock:
             self._is_finishing = True
         try:
             self.abandon([job.future for job in (*self._queue.copy(), *self._running.copy().values())])
         finally:
-            self._end()
+            self._close_workers()
 
-    def _end(self) -> None:
-        with self._ending:
+    def _close_workers(self) -> None:
+        with self._closing_lock:
             self.supervisor.close()
             self._ended.set()
 
-    def _ring(self) -> None:
-        self._bell.done = True
+    def _wake(self) -> None:
+        self._wakeup.done = True
         self.supervisor.wake()
 
-    def _is_working(self) -> bool:
+    def _is_dispatching(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _rouse(self) -> None:
+    def _start_dispatching(self) -> None:
         if self.supervisor.backend == "inline":
-            return self._work()
-        self._ring()
+            return self._dispatch()
+        self._wake()
         with self._lock:
-            if not self._is_working():
-                # Should an interrupt here leave two threads, the supervisor makes them take turns.
+            if not self._is_dispatching():
+                # An interrupt here could leave two threads. That is safe, since `Supervisor.call` admits one at a time.
                 self._thread = threading.Thread(
-                    target=self._work, name="nbrollout_dispatch", daemon=not self._holds_exit
+                    target=self._dispatch, name="nbrollout_dispatch", daemon=not self._holds_exit
                 )
                 self._thread.start()
 
-    def _work(self) -> None:
+    def _dispatch(self) -> None:
         while True:
             try:
-                self.supervisor.call("tasks", self._drain, unit="tasks")
+                self.supervisor.call("tasks", self._drain)
             except BaseException as error:
                 self._fail_all(error)
                 if isinstance(error, KeyboardInterrupt):
@@ -144,7 +148,7 @@ class Dispatcher:
                     was_last = self._is_finishing
                     break
         if was_last:
-            self._end()
+            self._close_workers()
 
     def _fail_all(self, cause: BaseException) -> None:
         jobs = [*self._running.values(), *(self._queue.popleft() for _ in range(len(self._queue)))]
@@ -160,27 +164,28 @@ class Dispatcher:
             job.future.settle(error=error)
 
     def _drain(self) -> None:
+        """Sends jobs and handles replies until none are queued or running."""
         progress, before = self.supervisor.monitor.progress, self._settled
         assert progress is not None
         while self._queue or self._running:
-            self._bell.done = False
+            self._wakeup.done = False
             while self._queue and self._free:
-                self._send_first()
+                self._send_next()
             for request, job in self._running.items():
                 if job.future.done() and not request.done and request.worker.stop_reason is None:
                     request.worker.kill(stop_reason="")
             progress.total, progress.done = self._added - before, self._settled - before
-            for request in self.supervisor.wait([*self._running, self._bell], 1.0) if self._running else ():
-                if request is not self._bell:
-                    self._take(request)
+            for request in self.supervisor.wait([*self._running, self._wakeup], 1.0) if self._running else ():
+                if request is not self._wakeup:
+                    self._finish_job(request)
             if _was_stopped_by_ctrl_c():
                 self.close()
 
     def _sync(self, index: int, synced: Mapping[Any, Any]) -> Sequence[SyncTask]:
         return [sync_task for sync_task in self._sync_tasks if synced.get(sync_task.key) != sync_task.value]
 
-    def _send_first(self) -> None:
-        # It stays in the queue until it is among the running, so that `close` can't miss it.
+    def _send_next(self) -> None:
+        # The job leaves the queue only after it is in `_running`, so `close` always finds it in one of the two.
         job = self._queue[0]
         if not (job.future.running() if job.is_second_try else job.future.claim()):
             self._settled += job.calls
@@ -198,31 +203,35 @@ class Dispatcher:
                 self._sync_tasks = ()
         self._queue.popleft()
 
-    def _take(self, request: PendingRequest) -> None:
+    def _finish_job(self, request: PendingRequest) -> None:
         job, worker = self._running[request], request.worker
-        if request.reply is None and not job.is_second_try and self._never_began(worker):
+        if request.reply is None and not job.is_second_try and self._died_before_task(worker):
             self._queue.appendleft(replace(job, is_second_try=True))
         else:
-            self._last_beats[worker.index] = worker, worker.counters.heartbeat
+            self._last_heartbeats[worker.index] = worker, worker.counters.heartbeat
             self._settled += job.calls
             result, error = self._outcome(request)
             if error is not None and not job.future.done():
                 with contextlib.suppress(Exception):
                     self.supervisor.monitor.last_error = str(error.__cause__ or error)
-            # First, so that what a task printed is in the cell by the time its result is.
+            # The output is shown first, so that what a task printed is in the cell by the time its result is.
             self.supervisor.monitor.output_log.show(last=True)
             job.future.settle(result, error)
         del self._running[request]
         self._free.add(worker.index)
 
-    def _never_began(self, worker: WorkerHandle) -> bool:
-        """Whether the worker was dead before the task reached it. Each task reports as it begins."""
+    def _died_before_task(self, worker: WorkerHandle) -> bool:
+        """Returns whether the worker died before it began the task, in which case the task can safely be sent again.
+
+        Every task sends a heartbeat as it begins, so an unchanged heartbeat count means that it never began.
+        """
         if worker.fatal_error is not None or worker.stop_reason is not None or self.supervisor.backend == "ray":
-            return False  # On Ray that report can be lost with the worker.
-        known, heartbeat = self._last_beats.get(worker.index, (None, 0))
+            return False  # On Ray the heartbeat can be lost with the worker, so its absence proves nothing.
+        known, heartbeat = self._last_heartbeats.get(worker.index, (None, 0))
         return worker.counters.heartbeat == (heartbeat if known is worker else 0)
 
     def _outcome(self, request: PendingRequest) -> tuple[Any, BaseException | None]:
+        """Returns the result and the exception for a request's future, one of which is None."""
         worker, reply = request.worker, request.reply
         try:
             failure = serialization.decode(reply.parts[0]) if reply and reply.kind == PacketKind.FAILURE else None
@@ -230,14 +239,14 @@ class Dispatcher:
                 return self.supervisor.result(request), None
         except Exception as error:
             return None, error
-        if isinstance(worker.link, in_process.InlineLink) and worker.link.server.last_error is not None:
-            return None, worker.link.server.last_error  # With its frames, for %debug.
-        own = worker_errors.original_error(failure)
+        if worker.inline_error is not None:
+            return None, worker.inline_error
+        original = worker_errors.original_error(failure)
         trace = worker_errors.with_cell_names(failure.traceback)
-        own.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
-        return None, own
+        original.__cause__ = WorkerError(f"the task (worker {worker.index}) raised.\n{trace}")
+        return None, original
 
 
 def _was_stopped_by_ctrl_c() -> bool:
-    """Whether a script is only still running because its exit waits for these tasks."""
+    """Returns whether Ctrl-C ended the script, which is now running only because its exit waits for these jobs."""
     return not threading.main_thread().is_alive() and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

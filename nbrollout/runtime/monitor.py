@@ -1,4 +1,4 @@
-"""Samples the workers from a thread of its own, and keeps a bounded history of them."""
+"""Measures the workers from a background thread in the notebook, and keeps a history of bounded size."""
 
 import contextlib
 import dataclasses
@@ -6,26 +6,28 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
+from nbrollout.platform import threads
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.output_log import OutputLog
 from nbrollout.runtime.process_usage import ProcessUsage
-from nbrollout.runtime.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.runtime.watchdog import Watchdog
-from nbrollout.runtime.worker_handle import WorkerHandle, WorkerSlot
+from nbrollout.runtime.worker_handle import WorkerHandle
+from nbrollout.runtime.worker_slot import WorkerSlot
+from nbrollout.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
-_MOST_SAMPLES = 300
+_MAX_SAMPLES = 300
 _ACTIVE_SECONDS = 1.0
 
 
 @dataclasses.dataclass
 class CallProgress:
-    """The call under way. `done` counts finished requests; the workers' own counts are added to it."""
+    """The progress of the user's current call. `done` covers finished requests; `Monitor.report` adds the rest."""
 
     number: int
     name: str
@@ -36,7 +38,10 @@ class CallProgress:
 
 
 class Monitor:
-    """Refers to no pool, so a dashboard that holds it keeps no process alive."""
+    """The thread that measures workers and runs the watchdog, and the source of every status that the user sees.
+
+    It holds no reference to the workers' owner, so a dashboard that holds the monitor keeps no process alive.
+    """
 
     def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
         self.output_log = OutputLog()
@@ -46,56 +51,49 @@ class Monitor:
         self.worked_at = monotonic()
         self.closed = False
         self._slots, self._watchdog = slots, watchdog
-        self._title, self._backend, self._unit = title, backend, unit
+        self._title, self.backend, self._unit = title, backend, unit
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
-        self._spacing = 0.25
-        self._returns: deque[tuple[float, int]] = deque(maxlen=100_000)
-        self._trails: dict[int, deque[tuple[float, int, float]]] = {}
+        self._sample_seconds = 0.25
+        self._scores: deque[tuple[float, int]] = deque(maxlen=100_000)
+        self._recent: dict[int, deque[tuple[float, int, float]]] = {}
         self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
         self._cpus, self._memory = resources.cpus(), resources.memory()
-        self._nudges: SimpleQueue[None] = SimpleQueue()
-        self._resting = False
-        self._thread = threading.Thread(target=self._watch, name="nbrollout_monitor", daemon=True)
-        resources.count_in(self.local_bytes)
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._is_idle = False
+        self._thread = threading.Thread(target=self._run, name="nbrollout_monitor", daemon=True)
+        resources.track_workers(self.local_bytes)
 
     def start(self) -> None:
         self._thread.start()
 
     def wake(self) -> None:
-        """Notes that there is work."""
+        """Notes that there is work, and wakes the thread if it is in its long idle sleep."""
         self.worked_at = monotonic()
-        if self._resting:
-            self._resting = False
-            self._nudges.put(None)
+        if self._is_idle:
+            self._is_idle = False
+            self._wakeups.put(None)
 
     def close(self) -> None:
         if self._active():
             self._sample()
         self.closed = True
-        self._nudges.put(None)
+        self._wakeups.put(None)
 
     def join(self) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(1.0)
+        threads.join(self._thread, 1.0)
 
-    def add_returns(self, returns: Sequence[float] | Any) -> None:
-        if len(returns):
-            self._returns.append((float(sum(returns)), len(returns)))
+    def add_scores(self, scores: Sequence[float] | Any) -> None:
+        """Records scores that the owner wants charted. The next sample holds their mean."""
+        if len(scores):
+            self._scores.append((float(sum(scores)), len(scores)))
 
     def workers(self) -> tuple[WorkerStatus, ...]:
         return tuple(self._status(slot) for slot in self._slots)
 
     def history(self) -> list[dict[str, Any]]:
-        """A row per worker and sample."""
-        rows = []
-        for sample in list(self._samples):
-            for status in sample.workers:
-                fields = dataclasses.asdict(status)
-                spent = {f"{name}_seconds": value for name, value in fields.pop("time_spent").items()}
-                shared = {"kernel_bytes": sample.kernel_bytes, "episode_return": sample.episode_return}
-                rows.append({"time": sample.time, "worker": fields.pop("index"), **fields, **spent, **shared})
-        return rows
+        """Returns one row for each worker in each sample."""
+        return [row for sample in list(self._samples) for row in sample.rows()]
 
     def report(self) -> StatusReport:
         call = None
@@ -105,7 +103,7 @@ class Monitor:
             call = CallStatus(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
         return StatusReport(
             title=self._title,
-            backend=self._backend,
+            backend=self.backend,
             engine=self.engine,
             unit=self._unit,
             workers=self.workers(),
@@ -126,77 +124,71 @@ class Monitor:
             worker.usage = worker.link.poll()
 
     def _active(self) -> bool:
-        if self.closed:
-            return False
-        return any(slot.worker.busy for slot in self._slots) or monotonic() - self.worked_at < _ACTIVE_SECONDS
+        has_just_worked = monotonic() - self.worked_at < _ACTIVE_SECONDS
+        return not self.closed and (has_just_worked or any(slot.worker.busy for slot in self._slots))
 
-    def _watch(self) -> None:
-        looked = monotonic()
+    def _run(self) -> None:
+        checked_at = monotonic()
         while not self.closed:
             workers = [slot.worker for slot in self._slots]
             if any(worker.busy for worker in workers):
                 self.worked_at = monotonic()
-            with contextlib.suppress(OSError):  # With no descriptor left to read with, `timeout` must still hold.
+            with contextlib.suppress(OSError):
+                # If the process has run out of file descriptors, measuring fails, but the watchdog must still run.
                 for worker in workers:
                     self.measure(worker)
                 self._kernel_bytes = self._kernel.read().memory_bytes
                 self._memory = resources.memory(self._kernel_bytes)
             now = monotonic()
-            self._watchdog.inspect(workers, min(now - looked, 0.5), self._memory)
-            looked = now
-            self._follow(now)
+            self._watchdog.inspect(workers, min(now - checked_at, 0.5), self._memory)
+            checked_at = now
+            self._record_counts(now)
             active = self._active()
-            if active and now - self._sampled_at >= self._spacing:
+            if active and now - self._sampled_at >= self._sample_seconds:
                 self._sample()
-            self._resting = not active
-            # With many workers, looking less often keeps this thread's share of a CPU small.
-            _rest(self._nudges.get, max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
+            self._is_idle = not active
+            # With many workers the thread sleeps longer, so that its share of a CPU stays small.
+            with contextlib.suppress(Empty):
+                self._wakeups.get(timeout=max(HEARTBEAT_SECONDS, len(workers) / 100) if active else 1.0)
             if not active:
-                looked = monotonic()
+                checked_at = monotonic()
 
     def local_bytes(self) -> int:
+        """Returns the memory that this monitor's living workers use on the notebook's machine."""
         local = [s.worker for s in self._slots if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
         return sum(worker.usage.memory_bytes for worker in local)
 
-    def _follow(self, now: float) -> None:
+    def _record_counts(self, now: float) -> None:
         for index, slot in enumerate(self._slots):
-            trail = self._trails.setdefault(index, deque(maxlen=10))
-            trail.append((now, _steps(slot), slot.worker.usage.cpu_seconds))
+            recent = self._recent.setdefault(index, deque(maxlen=10))
+            recent.append((now, slot.completed, slot.worker.usage.cpu_seconds))
 
     def _sample(self) -> None:
         now = self._sampled_at = monotonic()
-        ended = [self._returns.popleft() for _ in range(len(self._returns))]
-        mean = sum(total for total, _ in ended) / sum(count for _, count in ended) if ended else None
+        scores = [self._scores.popleft() for _ in range(len(self._scores))]
+        mean = sum(total for total, _ in scores) / sum(count for _, count in scores) if scores else None
         samples = [*self._samples, Sample(now - self._began, self.workers(), self._kernel_bytes, mean)]
-        if len(samples) > _MOST_SAMPLES:
-            samples = [*map(_merged, samples[0:-1:2], samples[1::2]), samples[-1]]
-            self._spacing *= 2
+        if len(samples) > _MAX_SAMPLES:
+            samples = [*map(Sample.merged, samples[0:-1:2], samples[1::2]), samples[-1]]
+            self._sample_seconds *= 2
         self._samples = samples
 
     def _status(self, slot: WorkerSlot) -> WorkerStatus:
         worker, now = slot.worker, monotonic()
-        if worker.pid and not worker.usage.memory_bytes and self._backend not in backends.IN_PROCESS:
+        if worker.pid and not worker.usage.memory_bytes and self.backend not in backends.IN_PROCESS:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
         rate = cpu = 0.0
-        if (trail := self._trails.get(worker.index)) and not gone:
-            points = trail.copy()
-            then, steps, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
-            rate = max(0, _steps(slot) - steps) / max(now - then, HEARTBEAT_SECONDS)
+        if (recent := self._recent.get(worker.index)) and not gone:
+            points = recent.copy()
+            then, completed, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
+            rate = max(0, slot.completed - completed) / max(now - then, HEARTBEAT_SECONDS)
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
-        env, policy, transfer = (a + b for a, b in zip(slot.earlier[3:6], worker.counters[3:6]))
+        memory, host = 0 if gone else worker.usage.memory_bytes, worker.link.host if worker.link else None
+        state, totals = self._state(slot), slot.totals()
+        spent = TimeSpent(totals.work_seconds, totals.model_seconds, totals.transfer_seconds, slot.waited)
         return WorkerStatus(
-            index=worker.index,
-            pid=worker.pid,
-            state=self._state(slot),
-            steps=_steps(slot),
-            steps_per_second=rate,
-            memory_bytes=0 if gone else worker.usage.memory_bytes,
-            restarts=slot.restarts,
-            envs=slot.envs,
-            cpu_percent=cpu,
-            host=worker.link.host if worker.link else None,
-            time_spent=TimeSpent(env, policy, transfer, slot.waited),
+            worker.index, worker.pid, state, slot.completed, rate, memory, slot.restarts, slot.items, cpu, host, spent
         )
 
     def _state(self, slot: WorkerSlot) -> State:
@@ -205,32 +197,8 @@ class Monitor:
             return State.CLOSED
         if worker.how_ended is not None:
             return State.FAILED
-        if worker.pid is None or (worker.busy and worker.in_slow_section and not worker.answered):
+        if worker.pid is None or (worker.busy and worker.in_slow_section and not worker.reply_count):
             return State.RESTARTING if slot.restarts else State.STARTING
         if worker.busy:
             return State.STALLED if self._watchdog.is_stalled(worker) else State.RUNNING
         return State.IDLE
-
-
-def _rest(wait: Callable[..., None], seconds: float) -> None:
-    try:
-        wait(timeout=seconds)
-    except Empty:
-        return
-
-
-def _steps(slot: WorkerSlot) -> int:
-    return slot.earlier.steps + slot.worker.counters.steps
-
-
-def _merged(first: Sample, second: Sample) -> Sample:
-    workers = tuple(
-        dataclasses.replace(
-            b,
-            steps_per_second=(a.steps_per_second + b.steps_per_second) / 2,
-            cpu_percent=(a.cpu_percent + b.cpu_percent) / 2,
-        )
-        for a, b in zip(first.workers, second.workers)
-    )
-    returns = [each.episode_return for each in (first, second) if each.episode_return is not None]
-    return Sample(second.time, workers, second.kernel_bytes, sum(returns) / len(returns) if returns else None)

@@ -1,44 +1,48 @@
-"""What workers printed: kept for the dashboard and for errors, and echoed to the cell at a bounded rate."""
+"""Collects, in the notebook, what workers print: for the dashboard, and to echo in the cell at a bounded rate."""
 
 import contextlib
 import re
 import sys
 from collections import deque
-from time import monotonic
+
+from nbrollout.domain import SIMULATOR_BANNERS
+from nbrollout.platform.rate_limit import RateLimiter
 
 _BURST, _LINES_PER_SECOND = 200, 20
 _STARTUP_NOISE = re.compile(
     r"[IWE]\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|INFO: Created TensorFlow Lite"
-    r"|To enable the following instructions|A\.L\.E: Arcade|\[Powered by Stella\]|\s*$"
+    rf"|To enable the following instructions|{SIMULATOR_BANNERS}|\s*$"
 )
 
 
 def is_startup_noise(line: str) -> bool:
-    """Whether native code printed this only to say that it has loaded."""
+    """Returns whether this is a line that a native library prints only to say that it has loaded."""
     return _STARTUP_NOISE.match(line) is not None
 
 
 class OutputLog:
+    """The latest lines that a set of workers printed, and the lines that are still to be echoed in the cell."""
+
     def __init__(self) -> None:
         self.recent: deque[tuple[int, str]] = deque(maxlen=200)
         self.unshown: deque[str] = deque()
         self._skipped = 0
-        self._allowance, self._allowance_at = float(_BURST), monotonic()
+        self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def add(self, worker: int, line: str, *, skipped: int = 0) -> None:
+        """Records a line, from any thread. `skipped` is how many lines the worker itself dropped before it."""
         self.recent.append((worker, line))
         self._skipped += skipped
-        now = monotonic()
-        self._allowance = min(_BURST, self._allowance + (now - self._allowance_at) * _LINES_PER_SECOND)
-        self._allowance_at = now
-        if self._allowance >= 1 and len(self.unshown) < _BURST:
-            self._allowance -= 1
+        if len(self.unshown) < _BURST and self._limiter.allows():
             self.unshown.append(f"[worker {worker}] {line}\n")
         else:
             self._skipped += 1
 
     def show(self, *, last: bool = False) -> None:
-        """Prints from the caller's thread, which is how a line finds the right cell."""
+        """Prints the waiting lines, and with `last` also how many were dropped.
+
+        Call it from the cell's own thread: what a background thread prints can end up under another cell.
+        """
         lines = []
         with contextlib.suppress(IndexError):
             while True:

@@ -1,79 +1,79 @@
-"""Ends workers, giving their envs time to close."""
+"""Stops workers from the notebook, and gives them time to close what they hold."""
 
 import contextlib
 import math
 from collections.abc import Sequence
 from time import monotonic
 
+from nbrollout.domain import Terms
 from nbrollout.errors import warn
+from nbrollout.runtime.backends.base import Link
 from nbrollout.runtime.worker_handle import WorkerHandle
 
 _BUSY_SECONDS = 0.3
-_ANSWER_SECONDS = 5.0
-"""An idle worker that has not begun to close by then is frozen."""
-_SLICE_SECONDS = 0.05
+_IDLE_SECONDS = 5.0
+"""An idle worker that has not begun to close after this long is taken to be frozen."""
+_POLL_SECONDS = 0.05
 
 
-def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None) -> None:
-    """Asks them to end, and kills those that are still closing after `grace` seconds, or at an interrupt.
+def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None, terms: Terms) -> None:
+    """Asks the workers to stop, and kills those that take over `grace` seconds, or all of them at an interrupt.
 
-    One that doesn't leave the work that it is in the middle of is killed sooner.
+    A worker that is busy and doesn't leave its task is killed much sooner. `reason` becomes each worker's
+    `stop_reason`.
     """
-    left = [worker for worker in workers if worker.link is not None]
+    links = {worker: worker.link for worker in workers if worker.link is not None}
+    left = list(links)
     try:
-        for worker in workers:
-            if worker.how_ended is None and worker.link is not None:
+        for worker, link in links.items():
+            if worker.how_ended is None:
                 worker.stop_reason = reason
                 worker.cancel()
-                # One that is still setting up has nothing to close, and can't be hurried.
-                worker.link.kill() if worker.busy and worker.in_slow_section else worker.link.stop()
+                # A worker that is still starting up has nothing to close, and would not see the request for a while.
+                link.kill() if worker.busy and worker.in_slow_section else link.stop()
         began, cut_short = monotonic(), []
         while left:
             waited = monotonic() - began
-            for worker in [worker for worker in left if waited >= _allowed(worker, grace)]:
-                if worker.link is not None and not worker.link.join(0):
-                    cut_short += [worker] if worker.is_closing and worker.how_ended is None else []
-                    cut_short += [worker] if _is_frozen(worker, waited) else []
-                    worker.link.kill()
+            for worker in [worker for worker in left if waited >= _seconds_allowed(worker, grace)]:
+                if not links[worker].join(0):
+                    if worker.how_ended is None and (worker.is_closing or waited >= _IDLE_SECONDS):
+                        cut_short.append(worker)
+                    links[worker].kill()
                 left.remove(worker)
-            if left and _has_ended(left[0]):
+            if left and _has_ended(links[left[0]]):
                 del left[0]
     except BaseException:
         cut_short = [worker for worker in left if worker.is_closing and worker.how_ended is None]
         for worker in left:
-            if worker.link is not None:
-                worker.link.kill()
-        with contextlib.suppress(Warning):  # Where warnings are errors, this one must not replace the interrupt.
-            _report(cut_short, "at an interrupt", "")
+            links[worker].kill()
+        with contextlib.suppress(Warning):  # Where warnings are errors, this warning must not replace the interrupt.
+            _warn_of_unclosed(cut_short, terms, "at an interrupt", "")
         raise
-    for worker in workers:
-        if worker.link is not None:
-            worker.link.join(2.0)
-    if grace is None or grace > _BUSY_SECONDS:  # Less than that is a request to kill them.
-        _report(cut_short, f"after {monotonic() - began:.0f} s", " If closing takes that long, raise timeout=.")
+    for link in links.values():
+        link.join(2.0)
+    if grace is None or grace > _BUSY_SECONDS:
+        # A shorter grace is a request to kill the workers, which needs no warning.
+        when = f"after {monotonic() - began:.0f} s"
+        _warn_of_unclosed(cut_short, terms, when, " If closing takes that long, raise timeout=.")
 
 
-def _allowed(worker: WorkerHandle, grace: float | None) -> float:
-    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _ANSWER_SECONDS
+def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
+    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _IDLE_SECONDS
     return most if grace is None else min(most, grace)
 
 
-def _is_frozen(worker: WorkerHandle, waited: float) -> bool:
-    return waited >= _ANSWER_SECONDS and not worker.is_closing and worker.how_ended is None
-
-
-def _has_ended(worker: WorkerHandle) -> bool:
-    if worker.link is None or worker.link.join(_SLICE_SECONDS):
+def _has_ended(link: Link) -> bool:
+    if link.join(_POLL_SECONDS):
         return True
     with contextlib.suppress(OSError):
-        worker.link.poll()  # This notices a death while the worker's children hold its connection open.
+        link.poll()  # Polling notices a death even while the worker's children hold its connection open.
     return False
 
 
-def _report(workers: Sequence[WorkerHandle], when: str, advice: str) -> None:
+def _warn_of_unclosed(workers: Sequence[WorkerHandle], terms: Terms, when: str, advice: str) -> None:
     if workers:
         who = " and ".join(f"worker {worker.index}" for worker in workers)
         warn(
-            f"{who} had not finished closing {'its' if len(workers) == 1 else 'their'} envs, and had to be stopped "
-            f"{when}. What an env's close() writes, such as a video, may be incomplete.{advice}"
+            f"{who} had not finished closing {'its' if len(workers) == 1 else 'their'} {terms.held}, and had to be "
+            f"stopped {when}. {terms.written_at_close} may be incomplete.{advice}"
         )

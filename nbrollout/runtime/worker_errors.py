@@ -1,17 +1,17 @@
-"""Words for what went wrong in a worker."""
+"""Builds, in the notebook, the exception for a worker that raised, died or timed out."""
 
-import linecache
 import re
 from typing import Any
 
 from nbrollout import serialization
 from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
 from nbrollout.runtime.worker_handle import WorkerHandle
-from nbrollout.worker.failure import is_plumbing
 from nbrollout.worker.protocol import Failure
 
 
 def with_cell_names(text: str) -> str:
+    """Replaces the temporary file names of cells in a traceback with labels such as "Cell In[4]"."""
+
     def rename(match: re.Match[str]) -> str:
         return serialization.source_label(match[1]) or match[0]
 
@@ -19,7 +19,7 @@ def with_cell_names(text: str) -> str:
 
 
 def original_error(failure: Failure) -> BaseException:
-    """The exception that the worker caught, or one with its text if it can't be rebuilt here."""
+    """Returns the exception that the worker caught, or a `RuntimeError` with its text if it can't be unpickled."""
     try:
         error: Any = serialization.decode(failure.error) if failure.error else None
     except Exception:
@@ -28,9 +28,12 @@ def original_error(failure: Failure) -> BaseException:
 
 
 def raised(failure: Failure, worker: int, live: BaseException | None) -> BaseException:
-    """`live` is the exception itself, with its frames, where the worker ran inline."""
+    """Returns the exception to raise for a task that failed.
+
+    `live` is the original exception, with its frames, if the worker ran inline.
+    """
     original = live or original_error(failure)
-    if failure.is_refusal or isinstance(original, TransferError):
+    if failure.is_caller_error or isinstance(original, TransferError):
         return original
     who = f"{failure.who} (worker {worker})" if failure.who else f"worker {worker}"
     hint = "run %debug" if live else 'make the pool with backend="inline" and run %debug'
@@ -52,20 +55,9 @@ def died(worker: WorkerHandle, tries: int) -> WorkerDied:
 
 
 def timed_out(worker: WorkerHandle, seconds: float) -> WorkerTimeout:
-    stack = with_cell_names(_from_dump(worker.dump) or worker.stack)
+    stack = with_cell_names(worker.dump.user_frames() or worker.stack)
     return WorkerTimeout(
         f"worker {worker.index} made no progress for {seconds:g} s and was replaced. "
         + (f"It stood at:\n{stack}\n" if stack else "It did not say where it stood.\n")
         + "If one call really takes that long, raise timeout=, or pass timeout=None."
-    )
-
-
-def _from_dump(dump: list[str]) -> str:
-    """The serving thread's frames out of faulthandler's dump, oldest first and with their source."""
-    threads = "\n".join(list(dump)).split("Thread 0x")
-    serving = next((thread for thread in threads if " in answer" in thread), "")
-    frames = [frame for frame in re.findall(r'File "(.*)", line (\d+) in (.*)', serving) if not is_plumbing(frame[0])]
-    return "\n".join(
-        f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, int(line)).strip()}'.rstrip()
-        for file, line, name in reversed(frames[:12])
     )

@@ -1,16 +1,10 @@
-"""The text and the names of notebook cells."""
+"""Reads the source lines and labels of cells in the notebook, and makes those lines available in a worker."""
 
 import linecache
 import os
-import sys
 from collections.abc import Mapping
-from typing import Any
 
-
-def shell() -> Any:
-    """The running IPython shell, or None."""
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_ipython() if get_ipython else None
+from nbrollout.platform.ipython import shell
 
 
 def source_label(filename: str) -> str | None:
@@ -21,7 +15,8 @@ def source_label(filename: str) -> str | None:
 
 
 def lines_of(filename: str) -> list[str]:
-    # Unrelated pieces of code share these two names.
+    """The source lines of a cell or a file, or an empty list if they aren't known."""
+    # Unrelated pieces of code share these two file names, so any lines cached under them could be the wrong ones.
     return [] if filename in ("<string>", "<stdin>") else linecache.getlines(filename)
 
 

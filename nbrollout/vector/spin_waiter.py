@@ -1,4 +1,4 @@
-"""Waits for a token, and stays awake for it where that is quicker and costs nobody their CPU."""
+"""Waits on a channel's pipe, in the notebook or in a worker, and spins first where that is quicker."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -6,32 +6,33 @@ from typing import Any
 
 from nbrollout.platform import system
 
-_SHORTEST_WATCH, _LONGEST_WATCH = 200e-6, 2e-3
+_SHORTEST_SPIN, _LONGEST_SPIN = 200e-6, 2e-3
 _MOST_SKIPS = 512
 
 
 class SpinWaiter:
-    """Waking a sleeping CPU can take longer than an env's step, so where tokens follow each other closely this watches
-    for the next: for a little longer than its owner has just worked. It offers its CPU to others all the while, and
-    each time that watching was in vain, it goes without for four times as long.
+    """Polls for a short while before it sleeps, because waking a CPU can take longer than an env's step.
+
+    It spins for a little longer than its owner has just worked, and yields the CPU to others all the while. Each time
+    that spinning was in vain, it goes without for four times as long as the time before.
     """
 
-    def __init__(self, is_ready: Callable[[float], Any], may_watch: bool) -> None:
-        self._is_ready, self._may_watch = is_ready, may_watch
+    def __init__(self, is_ready: Callable[[float], Any], may_spin: bool) -> None:
+        self._is_ready, self._may_spin = is_ready, may_spin
         self._skips_left = self._penalty = 1
         self._woke_at = 0.0
 
     def wait(self, milliseconds: float) -> bool:
-        is_ready = self._watch() or bool(self._is_ready(milliseconds))
+        is_ready = self._spin() or bool(self._is_ready(milliseconds))
         self._woke_at = perf_counter()
         return is_ready
 
-    def _watch(self) -> bool:
+    def _spin(self) -> bool:
         if self._skips_left:
-            self._skips_left -= self._may_watch
+            self._skips_left -= self._may_spin
             return False
         now = perf_counter()
-        deadline = now + min(_SHORTEST_WATCH + (now - self._woke_at), _LONGEST_WATCH)
+        deadline = now + min(_SHORTEST_SPIN + (now - self._woke_at), _LONGEST_SPIN)
         while perf_counter() < deadline:
             if self._is_ready(0):
                 self._penalty -= self._penalty > 0

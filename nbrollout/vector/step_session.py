@@ -1,28 +1,31 @@
-"""The worker's side of the fast route: one task that takes order after order, for as long as they keep coming."""
+"""A worker's end of the shared memory channel: one task that serves requests for as long as they keep coming."""
 
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from nbrollout.envs.tasks import EnvTask
 from nbrollout.task import WorkerContext
-from nbrollout.vector.channel import ANSWER, END, ORDER, ShmChannel
+from nbrollout.vector.channel import END, REPLY, REQUEST
 from nbrollout.vector.spin_waiter import SpinWaiter
+from nbrollout.vector.worker import VectorWorker
 
 IDLE_MILLISECONDS = 50
-"""Well under the least `timeout`, so that waiting is never taken for hanging. Starting again costs about 1% of it."""
+"""A session ends after this long without a request, so that waiting is never mistaken for hanging.
+Starting a new one costs about 1% of this time."""
 
 
 class SharedStep(NamedTuple):
-    """A step whose actions are on the board. It fits in the token, so nothing is pickled."""
+    """A step whose actions are in shared memory. It fits in a `REQUEST`, so nothing is pickled."""
 
     number: int
     delivered: int
-    bank: int
+    slot: int
     action_type: int
 
     def run(self, context: WorkerContext) -> Any:
-        stepper = context.state
-        return stepper.step(self.number, self.delivered, self.bank, stepper.shared_actions(self.action_type))
+        worker = context.state
+        return worker.step(self.number, self.delivered, self.slot, worker.shared_actions(self.action_type))
 
 
 @dataclass(frozen=True)
@@ -33,33 +36,36 @@ class OversizedReply:
 
 
 @dataclass(frozen=True)
-class StepSession:
-    """To the supervisor this is a request like any other, so timeouts, output, errors and restarts work as usual."""
+class StepSession(EnvTask):
+    """Runs the tasks that come through the channel, until it is told to end or none has come for a while.
+
+    To the supervisor this is one request like any other, so timeouts, output, errors and restarts work as usual.
+    """
 
     first: int
-    """Orders with lower numbers were given up on, and may still be in the pipe."""
-    may_watch: bool
+    """Requests with lower numbers were abandoned, and may still be in the pipe."""
+    may_spin: bool
 
-    def run(self, context: WorkerContext) -> OversizedReply | None:
-        line: ShmChannel = context.state.line
-        stats, waiter, due = context.stats, SpinWaiter(line.is_ready, self.may_watch), self.first
+    def run_on(self, worker: VectorWorker) -> OversizedReply | None:
+        channel, context, stats = worker.channel, worker.context, worker.stats
+        waiter, due = SpinWaiter(channel.is_ready, self.may_spin), self.first
         try:
             while waiter.wait(IDLE_MILLISECONDS):
-                number, size, *fields = ORDER.unpack(line.incoming.read(ORDER.size))
+                number, size, *fields = REQUEST.unpack(channel.incoming.read(REQUEST.size))
                 if number < due:
                     continue
                 if size == END:
                     break
                 due = number + 1
-                result = (line.take(size) if size else SharedStep(*fields)).run(context)
+                result = (channel.take(size) if size else SharedStep(*fields)).run(context)
                 if result is None:
-                    line.outgoing.write(ANSWER.pack(number, 0))
+                    channel.outgoing.write(REPLY.pack(number, 0))
                     continue
                 began = perf_counter()
-                if (result_size := line.put(result, "the result")) is None:
+                if (result_size := channel.put(result, "the result")) is None:
                     return OversizedReply(result)
                 stats.transfer_seconds += perf_counter() - began
-                line.outgoing.write(ANSWER.pack(number, result_size))
+                channel.outgoing.write(REPLY.pack(number, result_size))
             return None
         finally:
-            line.outgoing.write(ANSWER.pack(self.first, END))
+            channel.outgoing.write(REPLY.pack(self.first, END))

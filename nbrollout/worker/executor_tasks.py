@@ -1,7 +1,8 @@
-"""The tasks that an `Executor` sends: calls of the user's functions, and the globals that its initializer sets up.
+"""The tasks that an `Executor`'s workers run: its initializer, and calls of the user's functions.
 
-Each parcel opens with a namespace of its own, so a function would never see what the initializer left in another.
-An anchor, an empty function over the notebook's namespace, travels in every parcel and shows where that copy is.
+Each payload is unpickled with its own copy of the notebook's globals, so a function would never see the globals that
+the initializer set in another copy. To find each copy, every payload includes an anchor: an empty function whose
+`__globals__` is the notebook's namespace. The initializer's globals are then written into that copy before each call.
 """
 
 import functools
@@ -24,6 +25,7 @@ Namespace = dict[str, Any]
 
 
 def anchor_for(initializer: Any) -> FunctionType:
+    """Returns an empty function with the same globals as `initializer`, or else those of `__main__`."""
     while issubclass(type(initializer), functools.partial):
         initializer = initializer.func
     namespace = attribute(initializer, "__globals__")
@@ -32,106 +34,119 @@ def anchor_for(initializer: Any) -> FunctionType:
 
 @dataclass
 class ExecutorState:
-    """What one worker keeps between tasks."""
+    """What an `Executor`'s worker keeps between tasks."""
 
-    own: Namespace = field(default_factory=dict)
-    """The globals that the initializer assigned or changed. They stand in for the notebook's."""
-    home: Namespace = field(default_factory=dict)
-    mapped: tuple[Namespace, Callable[..., Any]] | None = None
+    overrides: Namespace = field(default_factory=dict)
+    """The globals that the initializer assigned or changed. Tasks see these instead of the notebook's values."""
+    initializer_globals: Namespace = field(default_factory=dict)
+    map_function: tuple[Namespace, Callable[..., Any]] | None = None
 
     @contextmanager
-    def lent_to(self, *namespaces: Namespace) -> Iterator[None]:
-        for namespace in (self.home, *namespaces):
-            namespace.update(self.own)
+    def applied_to(self, *namespaces: Namespace) -> Iterator[None]:
+        """Writes the overrides into the namespaces, and afterwards keeps any new values that they were given."""
+        for namespace in (self.initializer_globals, *namespaces):
+            namespace.update(self.overrides)
         try:
             yield
         finally:
-            self.own |= {
+            self.overrides |= {
                 name: namespace[name]
-                for namespace in (self.home, *namespaces)
-                for name, value in self.own.items()
+                for namespace in (self.initializer_globals, *namespaces)
+                for name, value in self.overrides.items()
                 if namespace.get(name, value) is not value
             }
 
 
 @dataclass(frozen=True)
-class Initialize:
+class _PayloadTask:
+    """A task that carries the user's objects, pickled with an anchor in front."""
+
     payload: serialization.Payload
-    """The anchor, the initializer and its arguments."""
+
+    def load(self, context: WorkerContext) -> Any:
+        """Unpickles the payload, and returns its copy of the notebook's globals, then what follows the anchor.
+
+        If those globals are an imported module's, all tasks already share them, and an empty dict takes their place.
+        """
+        with context.stats.slow_section():
+            anchor, *rest = self.payload.open()
+        namespace = anchor.__globals__ if anchor else {}
+        is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
+        return {} if is_shared_already else namespace, *rest
+
+
+class Initialize(_PayloadTask):
+    """A task that runs the initializer, and records which globals it assigned or changed.
+
+    Its payload holds the anchor, the initializer and its arguments.
+    """
 
     def run(self, context: WorkerContext) -> None:
         try:
             with context.stats.slow_section():
-                namespace, initializer, arguments = _open(self.payload)
-                before = {name: (value, _contents(value)) for name, value in namespace.items()}
+                namespace, initializer, arguments = self.load(context)
+                before = {name: (value, _digest(value)) for name, value in namespace.items()}
                 initializer(*arguments["initargs"])
-                own = {
+                overrides = {
                     name: value
                     for name, value in namespace.items()
-                    if name not in before or value is not before[name][0] or _contents(value) != before[name][1]
+                    if name not in before or value is not before[name][0] or _digest(value) != before[name][1]
                 }
         except Cancelled:
             raise
         except BaseException as error:
             raise UserCodeError(INITIALIZER) from error
-        context.state = ExecutorState(own, namespace)
+        context.state = ExecutorState(overrides, namespace)
 
 
-@dataclass(frozen=True)
-class Invoke:
-    payload: serialization.Payload
-    """The anchor, a function and its arguments, packed together so that what they share stays shared."""
+class Invoke(_PayloadTask):
+    """A task that makes one call, for `Executor.submit`.
+
+    Its payload holds the anchor, a function and its arguments, packed together so that what they share stays shared.
+    """
 
     def run(self, context: WorkerContext) -> Any:
-        with context.stats.slow_section():
-            namespace, function, arguments = _open(self.payload)
-        with _desk(context).lent_to(namespace):
-            return _counted(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
+        namespace, function, arguments = self.load(context)
+        with _state(context).applied_to(namespace):
+            return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
 
-@dataclass(frozen=True)
-class Adopt:
-    payload: serialization.Payload
-    """The anchor and the function that the following chunks are for."""
+class LoadMapFunction(_PayloadTask):
+    """A task that loads the function of an `Executor.map`, once in each worker.
+
+    Its payload holds the anchor and the function that the following chunks are for.
+    """
 
     def run(self, context: WorkerContext) -> None:
-        desk = _desk(context)
-        desk.mapped = None
-        with context.stats.slow_section():
-            desk.mapped = _open(self.payload)
+        state = _state(context)
+        state.map_function = None
+        state.map_function = self.load(context)
 
 
-@dataclass(frozen=True)
-class Chunk:
-    payload: serialization.Payload
-    """The anchor and the arguments of several calls."""
+class Chunk(_PayloadTask):
+    """A task that calls the function of an `Executor.map` on several items.
+
+    Its payload holds the anchor and the arguments of several calls.
+    """
 
     def run(self, context: WorkerContext) -> Sequence[Any]:
-        desk = _desk(context)
-        assert desk.mapped is not None
-        home, function = desk.mapped
-        with context.stats.slow_section():
-            namespace, arguments = _open(self.payload)
+        state = _state(context)
+        assert state.map_function is not None
+        function_globals, function = state.map_function
+        namespace, arguments = self.load(context)
         results = []
         for item in arguments["items"]:
-            with desk.lent_to(home, namespace):
-                results.append(_counted(context, functools.partial(function, *item)))
+            with state.applied_to(function_globals, namespace):
+                results.append(_timed_call(context, functools.partial(function, *item)))
         return results
 
 
-def _desk(context: WorkerContext) -> ExecutorState:
-    context.state = desk = context.state or ExecutorState()
-    return desk
+def _state(context: WorkerContext) -> ExecutorState:
+    context.state = state = context.state or ExecutorState()
+    return state
 
 
-def _open(payload: serialization.Payload) -> Any:
-    anchor, *rest = payload.open()
-    namespace = anchor.__globals__ if anchor else {}
-    is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
-    return {} if is_shared_already else namespace, *rest
-
-
-def _counted(context: WorkerContext, call: Callable[[], Any]) -> Any:
+def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
     stats = context.stats
     if stats.check_in_requested:
         stats.check_in()
@@ -140,19 +155,23 @@ def _counted(context: WorkerContext, call: Callable[[], Any]) -> Any:
     try:
         return call()
     finally:
-        stats.env_seconds += perf_counter() - began
-        stats.steps += 1
+        stats.work_seconds += perf_counter() - began
+        stats.completed += 1
         stats.done += 1
 
 
-def _contents(value: object) -> bytes | None:
-    """A digest that shows a change made in place. Code is left out, since it would count the globals that it reads."""
+def _digest(value: object) -> bytes | None:
+    """Returns a hash that reveals a change made in place.
+
+    Code has none, as it would cover the globals that it reads.
+    """
     if issubclass(type(value), FunctionType | ModuleType | type):
         return None
     digest = hashlib.sha256()
     try:
         for frame in serialization.encode(value, "a global"):
             digest.update(frame)
-    except Exception:  # It did arrive, so something that can't travel has been put in it since.
+    except Exception:
+        # The value was pickled to get here, so something unpicklable was put in it since. None shows that change.
         return None
     return digest.digest()

@@ -1,4 +1,4 @@
-"""A Ray worker's output, kept in a file on its node, so that its last words can be fetched after it has died."""
+"""Keeps a Ray worker's output in a file on its node, so that its last lines can be fetched after it has died."""
 
 import contextlib
 import json
@@ -9,19 +9,23 @@ from typing import NamedTuple
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind
 
-_MOST_BYTES = 1 << 17
+_MAX_BYTES = 1 << 17
 _MARK = b"\0nbrollout"
 
 
-class Entries(NamedTuple):
+class OutputLines(NamedTuple):
+    """Lines read from a worker's output file, and the offset at which they end."""
+
     lines: list[Packet | str]
-    """What went through `sys.stdout` is a packet, and what went past it is text."""
+    """A line printed through `sys.stdout` is a packet, and one that native code wrote is plain text."""
     end: int
 
 
 class OutputFile:
+    """The file that receives all of this process's output. It is emptied when it has grown large."""
+
     def __init__(self, folder: str) -> None:
-        """Takes over the process's own output."""
+        """Redirects the process's standard output and standard error to a file in `folder`."""
         self._folder, self._end = folder, 0
         self._fd = os.open(_path(folder), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for stream in (1, 2):
@@ -31,25 +35,25 @@ class OutputFile:
         with contextlib.suppress(OSError):  # A full disk must not fail the user's `print`.
             os.write(self._fd, _MARK + json.dumps([packet.number, packet.text]).encode() + b"\n")
 
-    def news(self) -> Entries:
+    def read_new(self) -> OutputLines:
         if os.fstat(self._fd).st_size == self._end:
-            return Entries([], self._end)
+            return OutputLines([], self._end)
         lines, self._end = read(self._folder, self._end)
-        if self._end > 8 * _MOST_BYTES:
+        if self._end > 8 * _MAX_BYTES:
             os.ftruncate(self._fd, 0)
             self._end = 0
-        return Entries(lines, self._end)
+        return OutputLines(lines, self._end)
 
 
-def read(folder: str, start: int, *, is_last: bool = False) -> Entries:
-    """The whole lines after `start`, or the latest of them if there is a flood."""
+def read(folder: str, start: int, *, is_last: bool = False) -> OutputLines:
+    """Returns the complete lines after the offset `start`, or only the latest if there are very many."""
     try:
         with open(_path(folder), "rb") as file:
             size = file.seek(0, os.SEEK_END)
-            first = file.seek(max(start if start <= size else 0, size - _MOST_BYTES))
+            first = file.seek(max(start if start <= size else 0, size - _MAX_BYTES))
             data = file.read(size - first)
     except OSError:
-        return Entries([], start)
+        return OutputLines([], start)
     *whole, unfinished = (data + b"\n" if is_last else data).split(b"\n")
     lines: list[Packet | str] = []
     for line in whole[1:] if first > start else whole:
@@ -59,11 +63,11 @@ def read(folder: str, start: int, *, is_last: bool = False) -> Entries:
         with contextlib.suppress(ValueError):
             skipped, text = json.loads(marked)
             lines.append(Packet(PacketKind.OUTPUT, skipped, text=text))
-    return Entries(lines, size - len(unfinished))
+    return OutputLines(lines, size - len(unfinished))
 
 
-def last_words(folder: str, start: int) -> Entries:
-    """Runs as a Ray task on the node of a worker that has died, and clears up after it."""
+def final_output(folder: str, start: int) -> OutputLines:
+    """Returns a dead worker's last lines and deletes its folder. It runs as a Ray task on that worker's node."""
     entries = read(folder, start, is_last=True)
     shutil.rmtree(folder, ignore_errors=True)
     return entries

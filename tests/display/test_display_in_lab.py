@@ -5,8 +5,8 @@ import re
 
 import psutil
 import pytest
-from lab_browser import running_lab
-from view_reports import HOSTILE
+from fake_reports import HOSTILE
+from support.browser import running_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

@@ -14,17 +14,17 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from vector_envs import Counter, wait_until
+from support.marks import linux_only, posix_only
+from support.waiting import is_running, until, until_ended
+from vector_envs import Counter
 
 import nbrollout as nbr
 from nbrollout import serialization
 from nbrollout.platform import system
-from nbrollout.vector import step_session
+from nbrollout.vector import channel, client, step_session
 
 ONES = np.ones(3, int)
 Endless = partial(Counter, 10**6)
-linux_only = pytest.mark.skipif(not psutil.LINUX, reason="needs memfd and a process's memory maps")
-posix_only = pytest.mark.skipif(not psutil.POSIX, reason="needs POSIX signals")
 
 
 def started(make=Counter, **settings):
@@ -33,16 +33,9 @@ def started(make=Counter, **settings):
     return envs
 
 
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def kill_worker(envs, index):
     psutil.Process(envs.workers[index].pid).kill()
-    wait_until(lambda: envs.workers[index].state == "failed")
+    until(lambda: envs.workers[index].state == "failed")
 
 
 @pytest.mark.slow
@@ -182,11 +175,32 @@ def test_a_step_that_was_given_up_on_does_not_block_the_next_call_for_good():
 
 
 @pytest.mark.slow
-def test_an_order_that_crosses_with_the_end_of_a_session_runs_once():
+def test_a_request_that_crosses_with_the_end_of_a_session_runs_once(monkeypatch):
+    crossings, read_reply = [], client._WorkerConnection._read_reply
+
+    def counting(*arguments):
+        size = read_reply(*arguments)
+        crossings.append(size == channel.END)  # The request was written, and its session ended without running it.
+        return size
+
+    def until_the_session_has_ended(request):
+        until(lambda: request.done)
+        return False
+
+    def check_step(number):
+        assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
+
+    monkeypatch.setattr(client._WorkerConnection, "_read_reply", counting)
     with started(Endless) as envs:
         for number, offset in enumerate(np.linspace(-0.001, 0.002, 60), 1):
             time.sleep(step_session.IDLE_MILLISECONDS / 1000 + offset)
-            assert envs.step(ONES * (number % 10))[0].tolist() == [[number, number % 10, 1]] * 3
+            check_step(number)
+        # Timing alone may never hit the race. This is the last thing asked between finding a session open and writing.
+        monkeypatch.setattr(envs._supervisor, "has_old_environ", until_the_session_has_ended)
+        crossings.clear()
+        for number in range(61, 71):
+            check_step(number)
+        assert any(crossings)
 
 
 @pytest.mark.slow
@@ -195,7 +209,7 @@ def test_after_an_interrupt_at_any_line_the_next_step_gets_its_own_answer(shared
     def interrupt_at(line):
         def trace(frame, event, _):
             nonlocal line
-            if f"nbrollout{os.sep}lockstep" not in frame.f_code.co_filename:
+            if f"nbrollout{os.sep}vector" not in frame.f_code.co_filename:
                 return None
             line -= event == "line"
             if line == 0:
@@ -291,7 +305,7 @@ def test_close_lets_envs_finish_unless_told_to_terminate(tmp_path):
         envs.step_async(ONES * Counter.HANG)
         with pytest.warns(UserWarning):
             envs.close(**settings)
-        assert envs.closed and all(map(is_gone, pids))
+        assert envs.closed and not any(map(is_running, pids))
 
 
 def test_closing_from_another_thread_ends_a_wait():
@@ -359,4 +373,19 @@ def test_a_script_needs_no_guard_and_its_workers_die_with_it(tmp_path):
         finally:
             script.kill()
     assert (first, second, len(pids)) == (4, 4, 2)
-    wait_until(lambda: all(map(is_gone, pids)))
+    until_ended(pids, 20)
+
+
+@pytest.mark.slow
+def test_each_worker_seeds_tensorflow_for_itself():
+    tf = pytest.importorskip("tensorflow")
+
+    class Noisy(Counter):
+        def draw(self):
+            from tensorflow.python.framework import random_seed
+
+            return random_seed.get_seed(None)[0], float(tf.random.uniform(()))
+
+    with nbr.ParallelVectorEnv([Noisy] * 2, num_workers=2) as envs:
+        seeds, numbers = zip(*envs.call("draw"))
+    assert None not in seeds and len(set(seeds)) == len(set(numbers)) == 2

@@ -1,7 +1,11 @@
-"""The forkserver backend (Linux): one server per kernel that has imported TensorFlow forks every pool's workers."""
+"""The notebook's side of the forkserver backend (Linux).
+
+One server process per kernel imports TensorFlow, and the workers of every pool are forked from it.
+"""
 
 import atexit
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -12,16 +16,14 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
-from nbrollout.platform import system
+from nbrollout.domain import PRELOADED_MODULES
+from nbrollout.platform import system, threads
 from nbrollout.runtime.backends import spawn
-from nbrollout.runtime.backends.base import Link, Listener
 from nbrollout.worker.protocol import WorkerConfig
 
 assert sys.platform == "linux"
 
-_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
-"""Whatever the server has imported, no worker spends time or memory on."""
-# Libraries read these as they load, so a server that started with other values would hand out stale ones.
+# Libraries read variables with these prefixes as they are imported, so other values need another server.
 _READ_AT_IMPORT = (
     *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
     *("NPY_", "NUMPY_", "LD_", "PYTHON", "PROTOCOL_BUFFERS_"),
@@ -29,28 +31,32 @@ _READ_AT_IMPORT = (
 
 
 class _ForkServer:
+    """The notebook's handle on a fork server: its process, and the socket on which it takes requests."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.requests, theirs = socket.socketpair()
-        their_lifeline, self._lifeline = spawn.new_lifeline()
+        self.requests, server_socket = socket.socketpair()
+        child_end, self._sentinel = spawn.sentinel_pipe()
         idle_seconds = str(float(environ.get("NBROLLOUT_FORKSERVER_IDLE", 600)))
-        command = [*spawn.ENTRY_POINT, "fork", str(theirs.fileno()), idle_seconds, *_MODULES]
-        with theirs, open(their_lifeline):
-            self.process = system.launch(command, environ, [theirs.fileno()], their_lifeline, subprocess.DEVNULL)
-        threading.Thread(target=self._reap, name="nbrollout_forkserver", daemon=True).start()
+        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *PRELOADED_MODULES]
+        with server_socket, open(child_end):
+            self.process = system.launch(command, environ, [server_socket.fileno()], child_end, subprocess.DEVNULL)
+        threads.start_daemon("forkserver", self._reap)
 
     def _reap(self) -> None:
         self.process.wait()
         with _lock:
             self.requests.close()
-            self._lifeline.close()
+            self._sentinel.close()
 
 
 _lock = threading.RLock()
 _servers: dict[tuple[tuple[str, str], ...], _ForkServer] = {}
 
 
-def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
-    # Importing Keras imports OpenCV, which adds a folder that doesn't exist. That must not waste a warmed-up server.
+def server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServer:
+    """Returns a server that was started with these variables, starting one if needed, and stops unused others."""
+    # Importing Keras imports OpenCV, which adds a folder that doesn't exist to LD_LIBRARY_PATH. Such folders are
+    # ignored, or a server from `warm_up` would no longer match.
     libraries = os.pathsep.join(filter(os.path.isdir, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     settings = {**environ, "LD_LIBRARY_PATH": libraries}
     key = tuple(sorted(item for item in settings.items() if item[0].startswith(_READ_AT_IMPORT)))
@@ -65,10 +71,6 @@ def _server_for(environ: Mapping[str, str], path: tuple[str, ...]) -> _ForkServe
         if key not in _servers:
             _servers[key] = _ForkServer(spawn.start_environment(environ, path))
         return _servers[key]
-
-
-def warm_up(environ: Mapping[str, str], path: tuple[str, ...]) -> None:
-    _server_for(environ, path)
 
 
 def server_pids() -> list[int]:
@@ -86,8 +88,8 @@ def stop_servers() -> None:
 system.in_forked_children(_servers.clear)
 
 
-class _Forked:
-    """A worker that is the server's child. Its exit code comes through a pipe."""
+class _ForkedProcess:
+    """A worker that was forked by the server. Only its parent can wait for it, so its exit code comes by a pipe."""
 
     def __init__(self, pid: int, status: int) -> None:
         self.pid, self._status = pid, status
@@ -114,26 +116,25 @@ def _read_number(status: int) -> int | None:
 
 
 def _launch(
-    config: WorkerConfig, handles: list[int], lifeline: int, output: int, wanted: Callable[[], bool]
-) -> spawn.Child | None:
+    config: WorkerConfig, handles: list[int], sentinel: int, output: int, wanted: Callable[[], bool]
+) -> spawn.ChildProcess | None:
     status, their_status = os.pipe()
     with contextlib.ExitStack() as unless_forked:
         unless_forked.callback(os.close, status)
         with open(their_status, "wb"), _lock, contextlib.suppress(OSError):
-            server = _server_for(config.environ, config.path)
-            socket.send_fds(server.requests, [b"f"], [*handles, lifeline, output, their_status], socket.MSG_DONTWAIT)
+            server = server_for(config.environ, config.path)
+            socket.send_fds(server.requests, [b"f"], [*handles, sentinel, output, their_status], socket.MSG_DONTWAIT)
         answer = select.poll()
         answer.register(status, select.POLLIN)
         while not answer.poll(50):
             if not wanted():
-                return None  # If the server still forks it, the closed lifeline ends it.
+                return None  # If the server still forks this worker, it finds its sentinel pipe closed and dies.
         if pid := _read_number(status):
-            child = _Forked(pid, status)
+            child = _ForkedProcess(pid, status)
             unless_forked.pop_all()
             return child
     os.write(output, b"nbrollout: the fork server could not fork safely, so this worker was spawned.\n")
-    return spawn.launch(config, handles, lifeline, output, wanted)
+    return spawn.launch(config, handles, sentinel, output, wanted)
 
 
-def open_link(config: WorkerConfig, listener: Listener) -> Link:
-    return spawn.ProcessLink(config, listener, _launch)
+open_link = functools.partial(spawn.ProcessLink, launcher=_launch)

@@ -1,7 +1,8 @@
-"""Ends the processes that a worker started in sessions or groups of their own, as simulators' launchers often do.
+"""Kills, from the notebook, the processes that a worker started outside its own process group.
 
-Killing the worker's group misses them, and once the worker is dead nothing shows whose they were. So they are looked
-for while it lives, and each gets a tripwire, which goes off even if this process is killed.
+Simulators' launchers often start such processes. Killing the worker's group misses them, and once the worker is dead
+nothing shows whose they were. So they are looked for while it lives, and each group gets a pipe from
+`system.kill_on_close`, which kills it even if the notebook itself is killed.
 """
 
 import contextlib
@@ -11,39 +12,42 @@ from typing import Any
 
 from nbrollout.platform import system
 
-_SURVEY_SECONDS = 0.3
-_MOST_GROUPS = 64
-"""A tripwire takes two descriptors."""
+_SCAN_SECONDS = 0.3
+_MAX_GROUPS = 64
+"""The number of groups is limited because each takes two of the notebook's file descriptors."""
 
 
 class OrphanTracker:
+    """The process groups that one worker's descendants have made, all of which `close` kills."""
+
     def __init__(self, worker: int) -> None:
         self._worker = worker
-        self._tripwires: dict[int, list[Any]] = {}
+        self._kill_pipes: dict[int, list[Any]] = {}
         self._lock = threading.RLock()
         self._due, self._closed = 0.0, False
 
-    def survey(self, *, now: bool = False) -> None:
+    def scan(self, *, now: bool = False) -> None:
+        """Looks for new groups. Unless `now` is true, it skips most calls, so that scanning takes little CPU."""
         if not now and monotonic() < self._due:
             return
         began = thread_time()
         with self._lock, contextlib.suppress(OSError):
             if self._closed:
                 return
-            for group in [group for group in self._tripwires if not system.group_exists(group)]:
-                self._trip(group)
-            for group in system.groups_below(self._worker) - self._tripwires.keys():
-                if len(self._tripwires) < _MOST_GROUPS:
-                    self._tripwires[group] = system.kill_on_close(group)
-        self._due = monotonic() + min(max(_SURVEY_SECONDS, 500 * (thread_time() - began)), 5.0)
+            for group in [group for group in self._kill_pipes if not system.group_exists(group)]:
+                self._close_pipe(group)
+            for group in system.groups_below(self._worker) - self._kill_pipes.keys():
+                if len(self._kill_pipes) < _MAX_GROUPS:
+                    self._kill_pipes[group] = system.kill_on_close(group)
+        self._due = monotonic() + min(max(_SCAN_SECONDS, 500 * (thread_time() - began)), 5.0)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for group in list(self._tripwires):
+            for group in list(self._kill_pipes):
                 system.kill_group(group)
-                self._trip(group)
+                self._close_pipe(group)
 
-    def _trip(self, group: int) -> None:
-        for end in self._tripwires.pop(group, ()):
+    def _close_pipe(self, group: int) -> None:
+        for end in self._kill_pipes.pop(group, ()):
             end.close()

@@ -1,4 +1,4 @@
-"""The files of the user's own modules, for nodes that don't share the notebook's disk."""
+"""Gathers, in the notebook, the files of the user's own modules for Ray nodes that don't share its disk."""
 
 import contextlib
 import itertools
@@ -14,12 +14,12 @@ from nbrollout import serialization
 from nbrollout.serialization.introspection import namespace_of
 from nbrollout.serialization.modules import reloads
 
-_MOST_BYTES = 20 << 20
-_MOST_FILES = 2000
+_MAX_BYTES = 20 << 20
+_MAX_FILES = 2000
 
 
 class CodeUpload:
-    """The modules that are imported, and those beside the notebook, which a function may import when it runs."""
+    """The files to send: the user's imported modules, and those beside the notebook, which a task may import later."""
 
     def __init__(self) -> None:
         self._state: object = None
@@ -27,18 +27,19 @@ class CodeUpload:
         self._origins: dict[str, Path] = {}
 
     def files(self) -> dict[str, bytes]:
-        """Contents by path from the import root. It is the same object for as long as nothing has changed."""
+        """Returns each file's contents by its path from the import root. It is the same object until a file changes."""
         imported = serialization.local_modules()
         if (state := (tuple(imported), reloads())) != self._state:
-            files = dict(self._files)  # What has since gone from the disk is still wanted by a replacement worker.
+            # A file that has since been deleted is kept, because a replacement worker still needs it.
+            files = dict(self._files)
             for name, path in {**dict(_beside_the_notebook()), **dict(_imported(imported))}.items():
                 with contextlib.suppress(OSError):
                     files[name], self._origins[name] = path.read_bytes(), path
             self._files, self._state = self._files if files == self._files else files, state
         return self._files
 
-    def with_our_paths(self, line: str, copies: str) -> str:
-        """A line of a stack dump, naming the original in place of a file under `copies`, so its source can be shown."""
+    def with_notebook_paths(self, line: str, copies: str) -> str:
+        """Replaces paths under `copies` in a line of a stack dump with the originals, whose source can be shown."""
         return re.sub(f'{re.escape(copies)}([^"]+)', lambda match: str(self._origins.get(match[1], match[0])), line)
 
 
@@ -55,7 +56,7 @@ def _imported(modules: dict[str, ModuleType]) -> Iterator[tuple[str, Path]]:
             if not any(str(member).endswith(tuple(EXTENSION_SUFFIXES)) for member in members):
                 for folder in map(Path, reversed(folders)):
                     used = [Path(member) for member in members if member and Path(member).is_relative_to(folder)]
-                    yield from _named(name, folder, [*_worth_sending(folder), *used])
+                    yield from _named(name, folder, [*_package_files(folder), *used])
         elif str(namespace.get("__file__")).endswith(".py"):
             yield f"{name}.py", Path(namespace["__file__"])
 
@@ -64,7 +65,7 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
     searched = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_script = script and getattr(sys.modules["__main__"], "__spec__", None) is None
-    room = _MOST_BYTES
+    room = _MAX_BYTES
     for folder in [os.getcwd(), *([os.path.dirname(os.path.abspath(str(script)))] if is_script else [])]:
         for path in _listing(folder) if folder in searched else ():
             name = path.name.removesuffix(".py")
@@ -73,19 +74,19 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
             if path.suffix == ".py":
                 found = [(path.name, path)]
             else:
-                found = _named(name, path, _worth_sending(path)) if os.path.isfile(path / "__init__.py") else []
+                found = _named(name, path, _package_files(path)) if os.path.isfile(path / "__init__.py") else []
             if (size := sum(_size(file) for _, file in found)) <= room:
                 room -= size
                 yield from found
 
 
-def _worth_sending(package: Path) -> list[Path]:
-    """All of a package, or only its code if that is too much."""
-    files = list(itertools.islice(_walk(package), _MOST_FILES))
+def _package_files(package: Path) -> list[Path]:
+    """Returns all of a package's files, or only its .py files if that is too much, or none if it has compiled code."""
+    files = list(itertools.islice(_walk(package), _MAX_FILES))
     if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
         return []
     for choice in (files, [file for file in files if file.suffix == ".py"]):
-        if sum(map(_size, choice)) <= _MOST_BYTES:
+        if sum(map(_size, choice)) <= _MAX_BYTES:
             return choice
     return []
 

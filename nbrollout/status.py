@@ -1,0 +1,142 @@
+"""What the notebook knows about a set of workers at one moment, as values that any thread may keep and read."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Protocol
+
+
+class State(StrEnum):
+    """What a worker is doing. A stalled worker is busy, but has made no progress for some seconds."""
+
+    STARTING = "starting"
+    IDLE = "idle"
+    RUNNING = "running"
+    STALLED = "stalled"
+    RESTARTING = "restarting"
+    FAILED = "failed"
+    CLOSED = "closed"
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    """How a worker has spent its time since it was ready, in seconds.
+
+    Attributes:
+        env: Stepping and resetting envs, or in an `Executor`, running the submitted functions.
+        policy: Choosing actions.
+        transfer: Packing and sending results.
+        waiting: Waiting for the notebook's next request. Pauses of over ten seconds are left out.
+    """
+
+    env: float = 0.0
+    policy: float = 0.0
+    transfer: float = 0.0
+    waiting: float = 0.0
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """A snapshot of one worker. Its counts carry on when the worker is replaced.
+
+    Attributes:
+        index: The worker's number, from 0.
+        pid: Its process id, or None until it has started.
+        state: What it is doing, such as "idle" or "running".
+        steps: How many env steps it has taken, or in an `Executor`, how many calls it has made.
+        steps_per_second: The rate of `steps` over about the last second.
+        memory_bytes: Its memory. On Linux a shared page is split between its processes, so a sum counts none twice.
+        restarts: How many times it has been replaced.
+        envs: How many envs it runs.
+        cpu_percent: Its recent CPU use, where 100 is one whole core.
+        host: The machine that it runs on, with `backend="ray"`. Otherwise None.
+        time_spent: Its seconds in `env`, `policy`, `transfer` and `waiting`.
+    """
+
+    index: int
+    pid: int | None
+    state: State
+    steps: int
+    steps_per_second: float
+    memory_bytes: int
+    restarts: int
+    envs: int = 0
+    cpu_percent: float = 0.0
+    host: str | None = None
+    time_spent: TimeSpent = field(default_factory=TimeSpent)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The status of all workers at one moment of the history."""
+
+    time: float
+    """Seconds since the workers were asked to start."""
+    workers: tuple[WorkerStatus, ...]
+    kernel_bytes: int
+    episode_return: float | None
+    """The mean return of the episodes that ended since the previous sample, or None if none did."""
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yields a flat dict for each worker, as `history()` returns them."""
+        shared = {"kernel_bytes": self.kernel_bytes, "episode_return": self.episode_return}
+        for fields in map(asdict, self.workers):
+            spent = {f"{name}_seconds": value for name, value in fields.pop("time_spent").items()}
+            yield {"time": self.time, "worker": fields.pop("index"), **fields, **spent, **shared}
+
+    def merged(self, later: "Sample") -> "Sample":
+        """Returns one sample that stands for this and the next, which is how a full history is halved."""
+        workers = []
+        for a, b in zip(self.workers, later.workers):
+            rate, cpu = (a.steps_per_second + b.steps_per_second) / 2, (a.cpu_percent + b.cpu_percent) / 2
+            workers.append(replace(b, steps_per_second=rate, cpu_percent=cpu))
+        returns = [each.episode_return for each in (self, later) if each.episode_return is not None]
+        return replace(later, workers=tuple(workers), episode_return=sum(returns) / len(returns) if returns else None)
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    """The progress of the call that the user is waiting for, such as `collect`. `done` and `total` are in `unit`."""
+
+    number: int
+    name: str
+    seconds: float
+    done: int
+    total: int | None
+    unit: str
+
+
+@dataclass(frozen=True)
+class StatusReport:
+    """Everything that the dashboard and the progress bar show."""
+
+    title: str
+    backend: str
+    engine: str | None
+    unit: str
+    """What `WorkerStatus.steps` counts: "steps" or "tasks"."""
+    workers: tuple[WorkerStatus, ...]
+    samples: tuple[Sample, ...]
+    """At most a few hundred samples that span the whole run. None are taken while the workers are idle."""
+    cpus: int
+    kernel_bytes: int
+    memory_limit: int
+    memory_limit_source: str
+    """Where the limit comes from: "container", "MEM_LIMIT" or "machine"."""
+    output: tuple[tuple[int, str], ...]
+    """The latest lines that workers printed, each with its worker's index."""
+    last_error: str | None
+    call: CallStatus | None
+    active: bool
+    """Whether the figures can still change without a new call, because work is running or has only just ended."""
+    closed: bool
+
+
+class Observer(Protocol):
+    """Is told, in the thread of the user's call, when to draw a new `StatusReport`. Neither method may raise."""
+
+    def tick(self) -> None:
+        """Is called at most ten times a second while there is work, during a long call or between short ones."""
+
+    def call_ended(self) -> None:
+        """Is called when a call that had a tick returns or raises, and when the workers are closed."""
