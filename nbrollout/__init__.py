@@ -8,14 +8,18 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from nbrollout.data.advantages import gae
     from nbrollout.data.batch import Batch
-    from nbrollout.data.episodes import Episode, Episodes
+    from nbrollout.data.episode import Episode
+    from nbrollout.data.episodes import Episodes
     from nbrollout.envs.factories import Batched
+    from nbrollout.envs.multi_agent import MultiAgent
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
+    from nbrollout.games import TurnBased
     from nbrollout.policy.callables import Unbatched
     from nbrollout.policy.engines.numpy_mlp import NumpyMLP
     from nbrollout.policy.frozen import FrozenPolicy, load_policy
     from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
+    from nbrollout.policy.masks import Random
     from nbrollout.policy.normalization import RunningNorm
     from nbrollout.pool.pool import RolloutPool
     from nbrollout.runtime.backends import warm_up
@@ -32,12 +36,15 @@ __all__ = [
     "Executor",
     "FrozenPolicy",
     "Gaussian",
+    "MultiAgent",
     "NumpyMLP",
     "ParallelVectorEnv",
+    "Random",
     "RolloutPool",
     "RunningNorm",
     "SquashedGaussian",
     "TransferError",
+    "TurnBased",
     "Unbatched",
     "WorkerDied",
     "WorkerError",
@@ -61,8 +68,12 @@ _MODULES = {
     "pool.pool": ["RolloutPool"],
     "data.advantages": ["gae"],
     "data.batch": ["Batch"],
-    "data.episodes": ["Episode", "Episodes"],
+    "data.episode": ["Episode"],
+    "data.episodes": ["Episodes"],
     "envs.factories": ["Batched"],
+    "envs.multi_agent": ["MultiAgent"],
+    "games": ["TurnBased"],
+    "policy.masks": ["Random"],
     "runtime.backends": ["warm_up"],
     "vector.gymnasium_env": ["ParallelVectorEnv", "make_vec"],
 }

@@ -40,6 +40,11 @@ class Leaf:
         size = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
         return (array < start) | (array > start + (size - 1))
 
+    def one_hot_start(self, shape: Sequence[int | None]) -> int | None:
+        """If this is a Discrete and an input of this shape takes it one-hot, the space's first value."""
+        is_one_hot = isinstance(self.space, spaces.Discrete) and self.space.n > 1 and tuple(shape) == (self.space.n,)
+        return int(self.space.start) if is_one_hot else None
+
     def name(self, whole: str) -> str:
         """How an error refers to this leaf of `whole`, such as `observation['goal']`."""
         return whole + "".join(f"[{key!r}]" for key in self.path)

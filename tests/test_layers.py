@@ -12,7 +12,7 @@ ROOT = Path(nbrollout.__file__).parent
 # A part may import from its own row only where that makes no cycle, and from any row below.
 LAYERS = [
     {"__main__", "cli", "learn"},
-    {"sb3", "executor"},
+    {"sb3", "executor", "games"},
     {"pool", "vector"},
     {"owner", "notebook_cleanup"},
     {"display.dashboard", "display.observer", "display.progress", "display.text", "display.learning_curve"},
@@ -22,7 +22,7 @@ LAYERS = [
     {"data"},
     {"policy", "envs"},
     {"serialization", "display"},
-    {"archive", "spaces", "task", "validation", "errors", "platform", "status", "domain"},
+    {"archive", "saved_spaces", "spaces", "task", "validation", "errors", "platform", "status", "domain"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

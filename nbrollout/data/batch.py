@@ -35,15 +35,21 @@ class Batch:
         rewards, terminated, truncated: What the env's `step` returned.
         next_observations: The observation that each step led to. At an episode's end, that is its last one.
         first: True where a row doesn't continue its env's row before, because of a new episode or a gap.
-        extras: A dict with `log_probs`, `values`, `next_values` and `state`, as far as the head has them. For a
-            function as the policy, it has whatever extras that returned.
+        extras: A dict with `log_probs`, `values`, `next_values`, `state`, `mask` and `next_mask`, as far as the
+            head has them. For a function as the policy, it has whatever extras that returned.
         infos: `infos[t][n]` is the info dict of env `n` at step `t`.
         episode_returns, episode_lengths: Those of the whole episodes that ended in this batch, by step and then env.
         policy_version: A number that goes up whenever the pool finds that the policy has changed.
+        agents: With `MultiAgent`, the name of each column's agent. Otherwise None.
+        alive: False in the rows of an agent that is out of its game, which are no transitions. Otherwise true.
     """
 
     def __init__(
-        self, fragments: Sequence[Fragment], flat_spaces: tuple[FlatSpace, FlatSpace], policy_version: int
+        self,
+        fragments: Sequence[Fragment],
+        flat_spaces: tuple[FlatSpace, FlatSpace],
+        policy_version: int,
+        agents: tuple[Any, ...] = (),
     ) -> None:
         flat_space, action_flat_space = flat_spaces
         observations = [[part[:-1] for part in fragment.observations] for fragment in fragments]
@@ -59,7 +65,10 @@ class Batch:
         self.episode_returns: np.ndarray = returns[order]
         self.episode_lengths: np.ndarray = lengths[order]
         self.policy_version = policy_version
-        self._flat_space = flat_space
+        self.agents = agents * (self.num_envs // len(agents)) if agents else None
+        alive = [fragment.alive for fragment in fragments if fragment.alive is not None]
+        self.alive: np.ndarray = np.concatenate(alive, 1) if alive else np.ones(self.rewards.shape, bool)
+        self._flat_space, self._action_flat_space = flat_spaces
         # Kept apart from `observations`, so that changing those first doesn't change their successors.
         self._successors = [(fragment.observations, fragment.finals) for fragment in fragments]
         self._infos = [(fragment.infos, fragment.rewards.shape) for fragment in fragments]
@@ -89,11 +98,13 @@ class Batch:
 
     @property
     def num_envs(self) -> int:
-        """The number of envs, which is the size of each array's second axis."""
+        """The size of each array's second axis: the number of envs, or with `MultiAgent` that of all their agents."""
         return self.rewards.shape[1]
 
     def flatten(self, **more: Any) -> dict[str, Any]:
         """Merges the axes of steps and envs, so that row `t * num_envs + n` is step `t` of env `n`.
+
+        Rows in which `alive` is false are left out.
 
         Args:
             **more: Further arrays of shape `[steps, num_envs, ...]` to include, as in `flatten(advantages=advantages)`.
@@ -107,17 +118,40 @@ class Batch:
         fields = {name: getattr(self, name) for name in _PER_STEP}
         # An extra with a field's name is renamed, whereas an array that the caller passes replaces the field.
         extras = {f"extras_{name}" if name in fields else name: value for name, value in self.extras.items()}
-        lead = self.rewards.shape
+        lead, rows = self.rewards.shape, slice(None) if self.alive.all() else self.alive.ravel()
 
         def merged(name: str, part: Any) -> np.ndarray:
             array = np.array(part, order="C")
             if array.shape[:2] != lead:
                 raise ValueError(f"{name} has shape {array.shape}, but must start with [steps, num_envs] = {lead}.")
-            array = array.reshape(self.rewards.size, *array.shape[2:])
+            array = array.reshape(self.rewards.size, *array.shape[2:])[rows]
             return copy.deepcopy(array) if array.dtype.hasobject else array
 
         more = {name: np.asarray(value) if isinstance(value, list) else value for name, value in more.items()}
         return {name: map_nested(partial(merged, name), value) for name, value in (fields | extras | more).items()}
+
+    def transitions(self) -> list[tuple[Any, Any, float, Any, bool, bool]]:
+        """Lists the transitions in the order of `flatten`'s rows, for a loop such as Q-learning's.
+
+        >>> with nbr.RolloutPool("FrozenLake-v1", num_envs=2, seed=0) as pool:
+        ...     pool.collect(3).transitions()[0]
+        (0, ..., 0.0, ..., False, False)
+
+        Returns:
+            Tuples of `(observation, action, reward, next_observation, terminated, truncated)`. A Discrete part is an
+            int, and a MultiDiscrete or MultiBinary part a tuple of ints, so that they can index a table or key a dict.
+        """
+        rows, observations, actions = self.flatten(), self._flat_space, self._action_flat_space
+        return list(
+            zip(
+                _plain_rows(observations, rows["observations"]),
+                _plain_rows(actions, rows["actions"]),
+                rows["rewards"].tolist(),
+                _plain_rows(observations, rows["next_observations"]),
+                rows["terminated"].tolist(),
+                rows["truncated"].tolist(),
+            )
+        )
 
     def to_dataset(
         self, batch_size: int | None = None, *, shuffle: bool = False, seed: int | None = None, **more: Any
@@ -162,6 +196,15 @@ class Batch:
         rows += [(f"extras[{name!r}]", summaries.shapes(value)) for name, value in self.extras.items()]
         rows += [("ended", summaries.outcome(self.episode_returns)), ("policy_version", str(self.policy_version))]
         return summaries.table(f"Batch of {self.steps:,} steps × {self.num_envs:,} envs", rows)
+
+
+def _plain_rows(flat_space: FlatSpace, value: Any) -> list[Any]:
+    def hashable(row: Any) -> Any:
+        return tuple(map(hashable, row)) if isinstance(row, list) else row
+
+    parts = [(leaf, flat_space.part(value, leaf, "the batch")) for leaf in flat_space.leaves]
+    columns = [map(hashable, part.tolist()) if leaf.is_discrete else part for leaf, part in parts]
+    return list(map(flat_space.nest, zip(*columns)))
 
 
 def _without_lists(nested: Any) -> Any:

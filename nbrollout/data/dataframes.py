@@ -27,12 +27,16 @@ def by_episode(episodes: Any) -> Any:
 
 def by_step(episodes: Any) -> Any:
     tables = []
-    for number, episode in enumerate(episodes):
+    agents: list[tuple[Any, ...]] = [
+        (number, *pair) for number, game in enumerate(episodes) for pair in game.agents.items() or [(None, game)]
+    ]
+    for number, agent, episode in agents:
         step = np.arange(len(episode))
         is_last = step == len(episode) - 1
         tables.append(
             {
                 "episode": np.full(len(step), number),
+                **({} if agent is None else {"agent": np.full(len(step), agent)}),
                 "step": step,
                 **dict(_columns("observation", episode.observations, slice(-1))),
                 **dict(_columns("action", episode.actions, slice(None))),

@@ -1,77 +1,19 @@
-"""Whole episodes, as `pool.episodes` gives them in the notebook."""
+"""`Episodes`, which `pool.episodes` gives in the notebook, and the forms that it can be turned into."""
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
+from nbrollout.data import dataframes, episodes_io, minari_export
+from nbrollout.data.episode import Episode
 from nbrollout.display import summaries
-
-
-@dataclass(eq=False, repr=False)
-class Episode:
-    """One whole episode. If it was rendered, a notebook shows it as an animation.
-
-    Attributes:
-        observations: A row for the reset and one for each step, nested like the space.
-        actions: A row for each step, nested like the space.
-        rewards: A number for each step.
-        terminated: Whether the last step ended the task.
-        truncated: Whether it was cut off by a time limit or by `max_steps`.
-        seed: `env.reset(seed=episode.seed)` starts the same episode again.
-        frames: None, or with `render=True` a uint8 array `[steps + 1, height, width, 3]`.
-        fps: The frames per second that the env asks to be shown at, if it was rendered.
-    """
-
-    observations: Any
-    actions: Any
-    rewards: np.ndarray
-    terminated: bool
-    truncated: bool
-    seed: int
-    frames: np.ndarray | None = None
-    fps: float | None = None
-
-    def __len__(self) -> int:
-        return len(self.rewards)
-
-    def save_gif(self, path: str | os.PathLike[str], *, fps: float | None = None) -> None:
-        """Writes the frames as an animated GIF.
-
-        Args:
-            path: The file to write.
-            fps: Frames per second. By default, the env's own rate.
-
-        Raises:
-            ValueError: The episode was not rendered.
-        """
-        from nbrollout.display.gif import to_gif
-
-        if self.frames is None:
-            raise ValueError("This episode has no frames. Play it with pool.episodes(n, render=True).")
-        Path(path).expanduser().write_bytes(to_gif(self.frames, (self.fps or 30.0) if fps is None else fps))
-
-    def _summary(self) -> str:
-        ending = " and ".join(name for name in ("terminated", "truncated") if getattr(self, name))
-        return f"{len(self):,} steps, return {self.rewards.sum():.4g}, {ending}, seed {self.seed}"
-
-    def __repr__(self) -> str:
-        return f"<Episode of {self._summary()}>"
-
-    def _repr_html_(self) -> str:
-        if self.frames is None:
-            rows = [(name, summaries.shapes(getattr(self, name))) for name in ("observations", "actions", "rewards")]
-            return summaries.table(f"Episode of {self._summary()}", rows)
-        from nbrollout.display.gif import animation_html
-
-        return animation_html(self.frames, self.fps or 30.0, self._summary())
+from nbrollout.spaces import map_nested
 
 
 class Episodes(Sequence[Episode]):
-    """A sequence of `Episode`. A slice of it is again an `Episodes`.
+    """A sequence of `Episode`. A slice of it is again an `Episodes`, and so is `a + b`.
 
     Args:
         episodes: The episodes, in order.
@@ -104,6 +46,46 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, at: int | slice) -> "Episode | Episodes":
         return Episodes(self._episodes[at]) if isinstance(at, slice) else self._episodes[at]
 
+    def __add__(self, other: "Episodes") -> "Episodes":
+        return Episodes([*self, *other]) if isinstance(other, Episodes) else NotImplemented
+
+    def flatten(self) -> dict[str, Any]:
+        """Joins the episodes into one row per transition, in order. A game gives each agent's episode in turn.
+
+        Returns:
+            A dict of copies with the same keys as `batch.flatten()`. It has the extras that all episodes have.
+
+        Raises:
+            ValueError: There is no episode, or the episodes come from different spaces.
+        """
+        rows = [_transitions(own) for episode in self for own in episode.agents.values() or [episode]]
+        if not rows:
+            raise ValueError("There are no episodes, so the arrays would have no shape.")
+        rows[0] = {name: value for name, value in rows[0].items() if all(name in row for row in rows)}
+        try:
+            return map_nested(lambda *parts: np.concatenate(parts), *rows)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError("These episodes come from different spaces, so their steps can't be joined.") from error
+
+    def to_minari(self, dataset_id: str, **options: Any) -> Any:
+        """Writes the episodes as a local Minari dataset, which `minari.load_dataset(dataset_id)` opens.
+
+        Images are stored without loss. It keeps the infos that every step of an episode has, if they are numbers.
+
+        Args:
+            dataset_id: Minari's name for it, such as "cartpole/random-v0".
+            **options: Further arguments of `minari.create_dataset_from_buffers`, such as `author=`. Episodes that
+                were made by hand or loaded from a file of format 1 don't know their spaces, and need `env=`.
+
+        Returns:
+            The `MinariDataset`.
+
+        Raises:
+            ImportError: Minari is missing. It comes with `pip install "nbrollout[minari]"`.
+            ValueError: The dataset exists, the name is malformed, or the spaces are unknown, mixed or not Minari's.
+        """
+        return minari_export.write(self._episodes, dataset_id, options)
+
     def to_dataframe(self, *, steps: bool = False) -> Any:
         """Makes a table of the episodes.
 
@@ -117,23 +99,21 @@ class Episodes(Sequence[Episode]):
             ImportError: pandas is missing.
             ValueError: `steps` is set, and the episodes come from different spaces.
         """
-        from nbrollout.data import dataframes
-
         return dataframes.by_step(self) if steps else dataframes.by_episode(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that all later releases can load. It holds no pickle. After an error, `path` is as it was.
 
+        An info or an extra that only pickle could store is left out, with a warning.
+
         Args:
             path: The file to write, such as "episodes.zip".
 
         Raises:
-            TypeError: An episode holds an object that only pickle could store.
+            TypeError: An observation or an action is an object that only pickle could store.
             OSError: The file can't be written.
         """
-        from nbrollout.data import episodes_io
-
-        episodes_io.write(path, [vars(each) for each in self._episodes])
+        episodes_io.write(path, self._episodes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Episodes":
@@ -148,9 +128,7 @@ class Episodes(Sequence[Episode]):
         Raises:
             ValueError: The file is damaged, of another kind, or from a newer release.
         """
-        from nbrollout.data import episodes_io
-
-        return cls(Episode(**fields) for fields in episodes_io.read(path))
+        return cls(episodes_io.read(path))
 
     def __repr__(self) -> str:
         return f"<Episodes: {summaries.outcome(self.returns)}>"
@@ -164,3 +142,17 @@ class Episodes(Sequence[Episode]):
         if self._episodes[0].frames is not None:
             rows += [("frames", "show one, such as episodes[0], to watch it")]
         return summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
+
+
+def _transitions(episode: Episode) -> dict[str, Any]:
+    step = np.arange(len(episode))
+    fields = {
+        "observations": map_nested(lambda part: part[:-1], episode.observations),
+        "actions": episode.actions,
+        "rewards": episode.rewards,
+        "terminated": (step == len(episode) - 1) & episode.terminated,
+        "truncated": (step == len(episode) - 1) & episode.truncated,
+        "next_observations": map_nested(lambda part: part[1:], episode.observations),
+        "first": step == 0,
+    }
+    return fields | {f"extras_{name}" if name in fields else name: value for name, value in episode.extras.items()}

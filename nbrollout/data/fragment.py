@@ -78,6 +78,8 @@ class Fragment:
     extras: dict[str, Any]
     infos: SerialInfos | BatchedInfos
     ended_episodes: EndedEpisodes
+    alive: np.ndarray | None = None
+    """In multi-agent games, whether each column's agent took each step."""
 
 
 def concatenate_leaves(values: Sequence[Sequence[np.ndarray]], axis: int = 0) -> list[np.ndarray]:

@@ -56,8 +56,10 @@ def reset(env: Any, **options: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def reset_with_seed(env: Any, seed: int | None) -> tuple[Any, Any]:
-    """Passes `seed` only if there is one, since not every env's `reset` takes it."""
+def reset_with_seed(env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
+    """Passes `seed` and `options` only if they are given, since not every env's `reset` takes them."""
+    if options is not None:
+        return reset(env, seed=seed, options=options)
     return reset(env) if seed is None else reset(env, seed=seed)
 
 

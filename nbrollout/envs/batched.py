@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from nbrollout.envs import api_checks, factories, foreign
+from nbrollout.envs.vector_infos import unbatch
 from nbrollout.spaces import FlatSpace
 
 
@@ -30,8 +31,8 @@ class BatchedSimulator:
         self.ignores_seeds = any(cls.__module__.startswith("envpool.") for cls in type(env).__mro__)
         """EnvPool takes its seed only when it is made."""
 
-    def reset(self, *, seed: int | None = None) -> tuple[Any, Any]:
-        return api_checks.reset_with_seed(self.env, None if self.ignores_seeds else seed)
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        return api_checks.reset_with_seed(self.env, None if self.ignores_seeds else seed, options)
 
     def close(self) -> None:
         self.env.close()
@@ -51,15 +52,16 @@ class SingleEnvAdapter:
         self.metadata = getattr(simulator.env, "metadata", {})
         self._observations, self._actions = FlatSpace(simulator.observation_space), FlatSpace(simulator.action_space)
 
-    def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._first(self.simulator.reset(seed=seed)[0]), {}
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        observations, info = self.simulator.reset(seed=seed, options=options)
+        return self._first(observations), unbatch(info, 0, 1)
 
     def step(self, action: Any) -> tuple[Any, ...]:
         parts = self._actions.fit(action, "The action")
         actions = self._actions.nest([np.asarray(part)[None] for part in parts])
         observations, rewards, terminated, truncated, info = self.simulator.env.step(actions)
         observation = info["final_obs"][0] if "final_obs" in info else self._first(observations)
-        return observation, rewards[0], terminated[0], truncated[0], {}
+        return observation, rewards[0], terminated[0], truncated[0], unbatch(info or {}, 0, 1)
 
     def render(self) -> Any:
         return self.simulator.env.render()[0]

@@ -1,5 +1,6 @@
 """The forms that the `env` argument takes. They are checked and pickled in the notebook, and built in a worker."""
 
+import dataclasses
 import difflib
 import importlib
 import importlib.util
@@ -7,6 +8,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from nbrollout import serialization
 from nbrollout.envs import api_checks, foreign
 from nbrollout.envs.instances import InstanceAdvice, is_env
+from nbrollout.envs.multi_agent import MultiAgent, ParallelGame
 
 _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that returns an env, or an env'
 
@@ -70,7 +73,11 @@ class EnvSetup:
 class PackedEnvs:
     """The `env` argument after it was checked and pickled. Envs that are made alike share one pickled factory."""
 
-    def __init__(self, env: Any, count: int) -> None:
+    def __init__(self, env: Any, count: int, kwargs: Mapping[str, Any] | None = None) -> None:
+        if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
+            raise TypeError(
+                f'env_kwargs must be a dict of keyword arguments, such as {{"g": 1.6}}; not {kwargs!r:.80}.'
+            )
         is_list = isinstance(env, list | tuple)
         if is_list and len(env) != count:
             raise ValueError(
@@ -79,11 +86,16 @@ class PackedEnvs:
         sources, ids = env if is_list else [env] * count, dict[int, int]()
         self.is_batched = isinstance(env, Batched)
         self.factories: list[serialization.Payload] = []
+        self.spec: EnvSpec | None = None
+        """The spec that makes every one of the envs, if there is one."""
         for index, source in enumerate(sources):
             if id(source) not in ids:
                 ids[id(source)], name = len(ids), f"env[{index}]" if is_list else "env"
                 with InstanceAdvice([source]).added_to_errors(is_sending_envs=True):
-                    self.factories.append(serialization.pack(env if self.is_batched else _checked(source, name), name))
+                    checked = env if self.is_batched else _checked(source, name)
+                    checked = _with_kwargs(checked, dict(kwargs), name) if kwargs else checked
+                    self.factories.append(serialization.pack(checked, name))
+                self.spec = checked if len(ids) == 1 and isinstance(checked, EnvSpec) else None
         self.factory_ids = tuple(ids[id(source)] for source in sources)
         self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
         self.count, self.title, self.advice = count, title(env), InstanceAdvice(sources)
@@ -116,11 +128,25 @@ def _checked(env: Any, name: str) -> Any:
         return find_spec(env)
     if isinstance(env, gym.vector.VectorEnv | Batched):
         raise TypeError(f"{name} is a vector env. Pass env=nbr.Batched(make), where make(n) returns one of n envs.")
-    if not (isinstance(env, EnvSpec) or is_env(env) or callable(env)):
+    if not (isinstance(env, EnvSpec) or is_env(env) or callable(env) or isinstance(env, MultiAgent)):
         raise TypeError(foreign.describe(env) or f"{name} must be {_FORMS}; not {env!r:.80}.")
     if is_env(env) and not isinstance(env, gym.Env) and foreign.describe(env):
         api_checks.spaces_of(env)  # This raises now, before the copy can fail for some lesser reason.
     return env
+
+
+def _with_kwargs(source: Any, kwargs: dict[str, Any], name: str) -> Any:
+    if isinstance(source, EnvSpec):
+        # `gym.make` takes these itself, and a spec has a field for each.
+        own = {key: kwargs.pop(key) for key in ("max_episode_steps", "disable_env_checker") if key in kwargs}
+        if own.get("max_episode_steps") == -1:
+            own["max_episode_steps"] = None
+        return dataclasses.replace(source, kwargs=source.kwargs | kwargs, **own)
+    if isinstance(source, Batched | MultiAgent):
+        return type(source)(partial(source.make, **kwargs))
+    if is_env(source):
+        raise TypeError(f"{name} is an env that has been made already, so it can't take env_kwargs. Pass its class.")
+    return partial(source, **kwargs)
 
 
 def find_spec(name: str) -> EnvSpec:
@@ -167,9 +193,14 @@ def build(source: Any, *, render: bool = False) -> Any:
     options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
     if isinstance(source, EnvSpec):
         return gym.make(source, **options)
-    if is_env(source):
-        return source
-    env = source(**options) if isinstance(source, type) and takes(source, "render_mode") else source()
+    if isinstance(source, MultiAgent):
+        return ParallelGame(source.make(**options) if takes(source.make, "render_mode") else source.make())
+    takes_mode = isinstance(getattr(source, "func", source), type) and takes(source, "render_mode")
+    env = source if is_env(source) else source(**options) if takes_mode else source()
+    if isinstance(env, MultiAgent):
+        return build(env, render=render)
+    if render and hasattr(type(env), "_render_to_arrays"):
+        env._render_to_arrays()
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("The factory returned a vector env. Pass nbr.Batched(make), where make(n) returns n envs.")
     if not is_env(env):

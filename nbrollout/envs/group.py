@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from nbrollout.envs import api_checks, factories, seeding, tf_seeds
+from nbrollout.envs import api_checks, factories, foreign, seeding, tf_seeds
+from nbrollout.envs.multi_agent import ParallelGame
 from nbrollout.envs.seeding import GlobalRngs, SeedUse
 from nbrollout.errors import TransferError
 from nbrollout.serialization import RngRegistry
@@ -36,6 +37,8 @@ class EnvDescription(NamedTuple):
     render_mode: str | None = None
     statistics_wrappers: Collection[tuple[str, bool]] = ()
     is_seedable: bool = True
+    agents: tuple[Any, ...] = ()
+    """The names of a `MultiAgent` game's agents."""
 
 
 class EnvGroup:
@@ -136,16 +139,23 @@ def close_quietly(env: Any) -> None:
 def wrapper_chain(env: Any) -> list[Any]:
     """An env and the envs that it wraps, outermost first."""
     layers = [env]
-    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
-        layers.append(layers[-1].env)
-    return layers
+    while True:
+        if isinstance(outer := layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
+            layers.append(outer.env)
+        elif (
+            inner := outer.game if hasattr(type(outer), "_render_to_arrays") else foreign.inner_game(outer)
+        ) is not None:
+            layers.append(inner)
+        else:
+            return layers
 
 
 def attribute_owner(env: Any, name: str) -> Any:
     """The outermost of an env and its wrappers that has this attribute."""
-    layers = wrapper_chain(env)
+    layers = wrapper_chain(env.env if isinstance(env, ParallelGame) else env)
     for layer in layers:
-        if hasattr(layer, name):
+        # PettingZoo's wrappers read through to the game, but setting the attribute on them wouldn't reach it.
+        if name in dir(layer) if foreign.inner_game(layer) is not None else hasattr(layer, name):
             return layer
     near = difflib.get_close_matches(name, {each for layer in layers for each in dir(layer)}, 1)
     advice = f" Did you mean {near[0]!r}?" if near else ""

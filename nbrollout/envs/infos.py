@@ -19,7 +19,7 @@ _SCALAR_TYPES: tuple[type, ...] = (
 )
 _STRUCT_CODES = "?qd?efdbhiqBHIQ"
 _TYPE_IDS = {cls: number for number, cls in enumerate(_SCALAR_TYPES)}
-_IMMUTABLE = frozenset([*_SCALAR_TYPES, str, bytes, type(None)])
+IMMUTABLE = frozenset([*_SCALAR_TYPES, str, bytes, type(None)])
 
 
 class InfoTable(NamedTuple):
@@ -47,7 +47,7 @@ PackedInfos = InfoTable | list[dict[Any, Any]] | None
 
 def copied(info: Mapping[str, Any]) -> dict[str, Any]:
     """Copies an info, because an env may go on changing the dict that it returned, and what is in it."""
-    if _IMMUTABLE.issuperset(map(type, info.values())):
+    if IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
     return {
         key: value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)

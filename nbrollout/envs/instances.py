@@ -63,4 +63,6 @@ def _is_copied(source: Any) -> bool:
         for cell in source.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 held.append(cell.cell_contents)
-    return is_env(source) or any(issubclass(type(each), gym.Env) for each in held)
+    # A `TurnBased` makes a new game in each copy, so nothing is lost in copying it.
+    is_instance = is_env(source) and not hasattr(type(source), "_render_to_arrays")
+    return is_instance or any(issubclass(type(each), gym.Env) for each in held)

@@ -54,6 +54,7 @@ class StepLoop:
 
     def __init__(self, step: GradientStep, data: Any, size: int, *, uses_xla: bool) -> None:
         self.uses_xla = uses_xla
+        self._form = _form_of(data)
         self._seconds_per_step = math.inf
         self._lengths = 0, 0
         """XLA compiles for each shape, so the data and the rows are padded to these lengths."""
@@ -76,6 +77,10 @@ class StepLoop:
             index, indices = tf.TensorSpec((), tf.int32), tf.TensorSpec((None, size), tf.int32)
             function = tf.function(loop, jit_compile=uses_xla, autograph=False)
             self._graph = function.get_concrete_function(specs(None), indices, index, index, self._zeros)
+
+    def takes(self, data: Any) -> bool:
+        """Whether the data has the entries that the step was traced for. A callback may have turned a mask on."""
+        return bool(_form_of(data) == self._form)
 
     def run(self, data: Any, rows: np.ndarray) -> dict[str, float]:
         """Runs every minibatch, or none if it is interrupted, and gives the means of the step's figures."""
@@ -147,6 +152,10 @@ def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:
     while not wait([future], 0.1).done:  # On Windows, no interrupt ends a wait that has no time limit.
         pass
     return future.result()
+
+
+def _form_of(data: Any) -> Any:
+    return _each(lambda part: (part.shape[1:], part.dtype.name), data)
 
 
 def _padded(part: np.ndarray, length: int) -> Any:

@@ -118,7 +118,7 @@ def ppo(
 
     def step(rows: dict[str, Any]) -> dict[str, Any]:
         with tf.GradientTape() as tape:
-            pi = policy.distribution(rows["observations"])
+            pi = policy.distribution(rows["observations"], mask=rows.get("mask"))
             log_ratio = pi.log_prob(rows["actions"]) - rows["log_probs"]
             ratio, advantages = tf.exp(log_ratio), rows["advantages"]
             clipped = tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range)
@@ -144,19 +144,18 @@ def ppo(
             ends = batch.terminated, batch.truncated
             if scale_rewards:
                 returns = nbr.gae(rewards, np.zeros_like(values), np.zeros_like(values), *ends, gamma, lam=1)
-                squared_returns.append(float(np.mean(np.square(returns, dtype=float))))
+                squared_returns.append(float(np.mean(np.square(returns[batch.alive], dtype=float))))
                 rewards = rewards / (np.sqrt(np.mean(squared_returns)) or 1)
             advantages = nbr.gae(rewards, values, next_values, *ends, gamma, lam, first=batch.first)
 
-            data = batch.flatten(
-                targets=advantages + values, advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8)
-            )
+            data = batch.flatten(targets=advantages + values, advantages=advantages)
+            data["advantages"] = (data["advantages"] - data["advantages"].mean()) / (data["advantages"].std() + 1e-8)
             del data["next_observations"]
             if isinstance(policy, nbr.SquashedGaussian):
                 # The sample behind an action that was rounded onto a bound can't be recovered. Computing the old
                 # log-probabilities in the same way as the new ones keeps their ratio at 1 before the first step.
                 data["log_probs"] = policy.log_prob(data["observations"], data["actions"])
-            order = np.concatenate([run.rng.permutation(rewards.size) for _ in range(epochs)])
+            order = np.concatenate([run.rng.permutation(len(data["rewards"])) for _ in range(epochs)])
             minibatches = np.resize(order, (max(1, len(order) // minibatch_size), minibatch_size))
             optimizer.learning_rate = learning_rate * (1 - run.done / total_steps if anneal else 1.0)
             figures = update(data, minibatches)

@@ -111,7 +111,7 @@ class Run:
         self._total = validation.count("total_steps" if unit == "steps" else unit, total)
         self._pool, self._callback = pool, callback
         self._max_seconds = validation.seconds("max_seconds", max_seconds) or math.inf
-        self._recent: deque[float] = deque(maxlen=max(_MIN_RECENT_EPISODES, pool.num_envs))
+        self._recent: deque[float] = deque(maxlen=max(_MIN_RECENT_EPISODES, pool._core.columns))
         self._episodes, self._next_frame_at = 0, 0.0
         self._trained_head: Any = None
         self._evaluator = Evaluator(pool, eval_every, eval_episodes)
@@ -180,8 +180,9 @@ class Run:
             )
         head: Any = policy
         if not engine_for(head.net).is_differentiable:
+            kind = "table" if isinstance(head.net, np.ndarray) else type(head.net).__name__
             raise TypeError(
-                f"{name} needs gradients, which a {type(head.net).__name__} doesn't give. Put a Keras model in the "
+                f"{name} needs gradients, which a {kind} doesn't give. Put a Keras model in the "
                 f"nbr.{type(head).__name__}; or use cem or cma_es."
             )
         if head.state is not None:
@@ -211,7 +212,7 @@ class Run:
         Returns:
             The `Batch`. The last one is smaller if little of `total` is left.
         """
-        return self._pool.collect(math.ceil(min(batch_size, self._total - self.done) / self._pool.num_envs))
+        return self._pool.collect(math.ceil(min(batch_size, self._total - self.done) / self._pool._core.columns))
 
     def evaluate(self, candidates: Any, **options: Any) -> np.ndarray:
         """Scores candidates on episodes that are drawn from `rng`.
@@ -231,9 +232,9 @@ class Run:
         pool, seed = self._pool, int(self.rng.integers(2**31))
         self._evaluator.max_steps = options.get("max_steps")
         if pool.policy.normalize is not None:
-            pool.policy.normalize.update(
-                pool.episodes(1, seed=seed, max_steps=options.get("max_steps"))[0].observations
-            )
+            episode = pool.episodes(1, seed=seed, max_steps=options.get("max_steps"))[0]
+            for each in episode.agents.values() or [episode]:
+                pool.policy.normalize.update(each.observations)
         returns = pool.evaluate(candidates, seed=seed, **options)
         if not np.isfinite(returns).all():
             raise FloatingPointError("An episode's return is NaN or infinite, so it can't be ranked. Look at the env.")
@@ -250,7 +251,7 @@ class Run:
         Raises:
             RuntimeError: The callback left another head in the pool than the one that is being trained by gradients.
         """
-        before, self.done = self.done, self.done + (1 if batch is None else batch.rewards.size)
+        before, self.done = self.done, self.done + (1 if batch is None else int(batch.alive.sum()))
         row = {self.history.unit: self.done, "seconds": self._seconds_before + time.monotonic() - self._began}
         if batch is not None:
             self._recent.extend(batch.episode_returns.tolist())

@@ -180,12 +180,13 @@ def sac(
                 run.keep(optimizer=pi_optimizer)
             batch = run.collect(batch_size)
             store(batch.flatten())
+            steps = batch.alive.sum()
             if policy.normalize is not None:
                 policy.normalize.update(batch)
 
             figures = {}
-            if run.done + batch.rewards.size >= learning_starts:
-                count = minibatch_size * max(1, round(updates_per_step * batch.rewards.size))
+            if run.done + steps >= learning_starts:
+                count = minibatch_size * max(1, round(updates_per_step * steps))
                 picks = rng.integers(min(added, capacity), size=count)
                 data = each(lambda stored, picks=picks: stored[picks], buffer)
                 data["noise"], data["next_noise"] = rng.standard_normal((2, count, *box.shape), np.float32)

@@ -44,7 +44,7 @@ def compile_steps(
         data, rows = tf.nest.map_structure(_numbers, data), np.asarray(rows, np.int32)
         _check(data, rows)
         size = rows.shape[1]
-        if size in loops and loops[size].is_outdated():
+        if size in loops and (loops[size].is_outdated() or not loops[size].takes(data)):
             # What a callback changes once, it often changes at every update, and XLA takes seconds to compile.
             jit_compile = False
             loops.clear()

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gymnasium import spaces
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.noise import Draw, Noise
-from nbrollout.policy.samplers import Sampler
+from nbrollout.policy.samplers import Choices, Sampler, pick_allowed
 from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _NOISE_BLOCK = 512
@@ -29,6 +30,8 @@ class Actor:
         self.state: list[np.ndarray] = []
         self.idle_envs: Callable[[], Sequence[int]] = list
         """Gives the envs whose episode is over and whose next action won't be used."""
+        self.masks: np.ndarray | None = None
+        """If the policy has a mask, `masks[t]` holds the legal actions of each env by the time of step `t`."""
         self._flat_space, self._noises, self._capacity = flat_space, noises, capacity
         self._noise = np.empty((0, 0, 0))
         self._drawn = 0
@@ -65,10 +68,12 @@ class Actor:
 
 
 class RandomActor(Actor):
-    """Samples the action space uniformly. It is what a pool without a policy runs."""
+    """Samples the action space, or its legal actions, uniformly. `Random` and a pool without a policy run it."""
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
         space = self._flat_space.space
+        if self.masks is not None:
+            return [self._legal_actions(self.masks[t], t)]
         if type(space) is spaces.Discrete or (type(space) is spaces.Box and _has_finite_width(space)):
             if t == self._drawn:
                 self._fill_block(space)
@@ -80,6 +85,20 @@ class RandomActor(Actor):
             for record, part in zip(self.actions, self._flat_space.fit(noise.space.sample(), "a sampled action")):
                 record[t, env] = part
         return [copy.deepcopy(record[t]) for record in self.actions]
+
+    def _legal_actions(self, masks: np.ndarray, t: int) -> np.ndarray:
+        choices, spans = self._choices
+        if t == self._drawn:
+            self._draw(lambda rng, count: rng.random((count, len(spans))), len(spans))
+        picks = [pick_allowed(masks[:, span], self._noise[t, :, at : at + 1]) for at, span in enumerate(spans)]
+        self.actions[0][t] = choices.actions(np.stack(picks, 1) if choices.shape else picks[0])
+        return self.actions[0][t].copy()
+
+    @cached_property
+    def _choices(self) -> tuple[Choices, list[slice]]:
+        choices = Choices.of(self._flat_space.space)
+        assert choices is not None
+        return choices, choices.spans
 
     def _fill_block(self, space: Any) -> None:
         start, width = self._drawn, int(np.prod(space.shape))
@@ -130,7 +149,10 @@ class HeadActor(Actor):
             output = split_outputs(outputs, [])[0]
         # `argmax` finds the first NaN, several times faster than `isnan` would. `x - x` is 0 only for a finite x.
         highest = output.item(output.argmax())
-        if highest - highest != 0 or output.item(output.argmin()) <= self._floor:
+        is_unusual = highest - highest != 0 or output.item(output.argmin()) <= self._floor
+        if self.masks is not None:
+            output = np.where(self.masks[t], output, self._floor)
+        if is_unusual:
             output = self._checked(output, observations)
         self._outputs.append(output)
         if self._is_noisy:

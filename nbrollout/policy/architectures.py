@@ -8,6 +8,7 @@ import numpy as np
 
 from nbrollout.policy.engines.base import Architecture, NetworkUse
 from nbrollout.policy.engines.registry import engine_for
+from nbrollout.policy.masks import observed_leaves
 from nbrollout.spaces import FlatSpace, leaves_of
 
 _failing_inputs: "weakref.WeakKeyDictionary[Any, list[np.ndarray]]" = weakref.WeakKeyDictionary()
@@ -29,17 +30,18 @@ class ArchitectureCache:
         """Starts on the compilation before the spaces are known, while the workers are still starting."""
         self._prepared = engine_for(net).prepare(net, self.name, self.choice)
 
-    def get(self, net: Any, observations: FlatSpace, state: Any) -> Architecture:
+    def get(self, net: Any, observations: FlatSpace, state: Any, mask: str | None) -> Architecture:
         engine = engine_for(net, "critic" if self._is_critic else "net")
         shapes = None if state is None else [part.shape for part in leaves_of(state)]
-        if self._latest is None or self._latest[0] != (engine.structure(net), shapes):
+        mask_leaves = observed_leaves(mask, observations)
+        if self._latest is None or self._latest[0] != (engine.structure(net), shapes, mask_leaves):
             prepared, self._prepared = self._prepared, None
-            use = NetworkUse(self.name, self.choice, observations, state, self._is_critic)
+            use = NetworkUse(self.name, self.choice, observations, state, self._is_critic, mask_leaves)
             architecture = engine.compile(net, use, prepared)
             # The structure is read again, because a Keras model builds itself when it is first called.
-            self._latest, self._tested = ((engine.structure(net), shapes), architecture), None
+            self._latest, self._tested = ((engine.structure(net), shapes, mask_leaves), architecture), None
         self._net = weakref.ref(net)
-        if _failing_inputs and (inputs := _failing_inputs.get(net)) is not None and inputs is not self._tested:
+        if self._latest[1].traced and (inputs := _failing_inputs.get(net)) is not None and inputs is not self._tested:
             self._tested = inputs
             self.check_on(inputs)
         return self._latest[1]

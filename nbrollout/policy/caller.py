@@ -10,6 +10,7 @@ from nbrollout.errors import WarnOnce
 from nbrollout.policy.actors import check_output, split_outputs
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
+from nbrollout.policy.masks import as_flat_mask, missing_mask
 from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
 
 
@@ -23,10 +24,22 @@ class PolicyCaller:
         self._warn_once = WarnOnce()
 
     def __call__(
-        self, config: HeadConfig, network: Network, observation: Any, deterministic: bool, mask: Any, state: Any
+        self,
+        config: HeadConfig,
+        network: Network,
+        observation: Any,
+        deterministic: bool,
+        mask: Any,
+        state: Any,
+        rng: Any = np.random,
     ) -> Any:
+        """By default it samples from NumPy's global generator, which `np.random.seed` and a pool's seed both set."""
         lead, rows = self._rows(observation)
         sampler, count = config.sampler, len(rows[0])
+        if mask is None and config.mask is not None:
+            if not config.mask.is_observed:
+                raise missing_mask(config.mask.name)
+            mask = observation[config.mask.name]
         if config.scalings:
             rows = [scaling(part) for scaling, part in zip(config.scalings, rows)]
         before = _state_rows(config.state, state, lead)
@@ -35,8 +48,7 @@ class PolicyCaller:
         if mask is not None:
             output = _masked(output, mask, lead, sampler.ruled_out)
         check_output(sampler, output, rows)
-        # NumPy's global generator is used so that `np.random.seed` works here, and a pool's seed inside an env.
-        noise = None if deterministic or not sampler.noise_width else sampler.draw(np.random, count)  # type: ignore[arg-type]
+        noise = None if deterministic or not sampler.noise_width else sampler.draw(rng, count)
         action = self.actions.nest([_with_lead(part, lead) for part in self._clip(sampler.choose(output, noise))])
         if config.state is None:
             return action
@@ -102,10 +114,7 @@ def _state_rows(initial: Any, state: Any, lead: tuple[int, ...]) -> list[np.ndar
 def _masked(output: np.ndarray, mask: Any, lead: tuple[int, ...], ruled_out: float | None) -> np.ndarray:
     if ruled_out is None:
         raise ValueError("mask= is for a policy that picks among Discrete or MultiDiscrete actions by their scores.")
-    # Gymnasium gives a MultiDiscrete's mask as a tuple, with an array for each part.
-    allowed = np.concatenate(mask, -1) if isinstance(mask, tuple) and np.ndim(mask[0]) else np.asarray(mask)
-    if allowed.shape != (shape := (*lead, output.shape[1])):
-        raise ValueError(f"mask has shape {allowed.shape}, but needs {shape}: an entry for each action.")
+    allowed = as_flat_mask(mask, (*lead, output.shape[1]), "mask")
     if allowed.dtype != bool and not ((allowed == 0) | (allowed == 1)).all():
         raise ValueError(f"mask must hold 1 for each legal action and 0 for the others, not {mask!r:.80}.")
     if not allowed.any(-1).all():

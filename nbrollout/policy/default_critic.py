@@ -20,7 +20,7 @@ _arguments: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDi
 
 def arguments_of(net: Any) -> dict[str, Any] | None:
     """What `rebuild` needs, if `build` made this network and it takes no actions."""
-    return _arguments.get(net)
+    return None if isinstance(net, np.ndarray) else _arguments.get(net)
 
 
 def rebuild(observation_space: Any, saved: Any) -> Any:

@@ -4,6 +4,8 @@ import os
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from nbrollout.policy import saved as policy_file
 from nbrollout.policy.caller import PolicyCaller
 from nbrollout.policy.engines.base import Network
@@ -47,7 +49,8 @@ class FrozenPolicy:
         Args:
             observation: One raw observation, or a batch of them with leading axes.
             deterministic: Take the likeliest action, without sampling.
-            mask: For discrete actions, an array with 1 for each legal action and 0 for the others.
+            mask: For discrete actions, an array with 1 for each legal action and 0 for the others. A policy
+                whose `mask=` is a key of the observation finds it there; any other with `mask=` must be given it.
             state: For a recurrent policy, the state that the last call returned. None starts an episode.
 
         Returns:
@@ -70,6 +73,14 @@ class FrozenPolicy:
             OSError: The file can't be written.
         """
         policy_file.write(path, self._saved)
+
+    def _sample(self, observation: Any, mask: Any, state: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+        """An action and the new state, for an env that has a generator of its own and may offer a needless mask."""
+        caller, config, network = self._loaded
+        result = caller(
+            config, network, observation, False, None if config.sampler.ruled_out is None else mask, state, rng
+        )
+        return (result, None) if config.state is None else result
 
     @cached_property
     def _loaded(self) -> tuple[PolicyCaller, HeadConfig, Network]:

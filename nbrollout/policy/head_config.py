@@ -12,8 +12,9 @@ from gymnasium import spaces
 from nbrollout import validation
 from nbrollout.policy import samplers
 from nbrollout.policy.engines.base import Architecture, NetworkOutput
+from nbrollout.policy.masks import MaskSpec, checked_name, mask_spec
 from nbrollout.policy.normalization import Scaling, scalings
-from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
+from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _VALUE_NAME = re.compile(r"value|critic|baseline|^v[f_]?$", re.IGNORECASE)
 _LOG_STD_NAME = re.compile(r"log_?(std|sigma|scale)", re.IGNORECASE)
@@ -35,6 +36,7 @@ class HeadConfig:
     scalings: Sequence[Scaling] | None
     state: Any
     """The initial state of one env, nested as the user gave it."""
+    mask: MaskSpec | None
     actor_id: int = 0
     """Changes when the head gets another network. The envs' recurrent states are then reset, being the old one's."""
     critic_reads_state: bool = False
@@ -72,6 +74,7 @@ def read_epsilon(epsilon: Any) -> float:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "log_std": lambda value: None if isinstance(value, _DefaultLogStd) else read_log_std(value),
     "epsilon": read_epsilon,
+    "mask": checked_name,
     "from_logits": lambda value: None if value is None else bool(value),
 }
 
@@ -107,7 +110,16 @@ def configure(
         raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
     factory = SamplerFactory(type(head).__name__, outputs, actions)
     sampler = factory.make(head._KIND, read_settings(head))
-    return HeadConfig(sampler, scalings(head.normalize, observations), state), factory.assumptions
+    mask = checked_mask(head.mask, sampler, observations, actions)
+    return HeadConfig(sampler, scalings(head.normalize, observations), state, mask), factory.assumptions
+
+
+def checked_mask(name: Any, sampler: samplers.Sampler, observations: FlatSpace, actions: FlatSpace) -> MaskSpec | None:
+    if (mask := mask_spec(name, observations, actions)) and sampler.ruled_out is None:
+        raise ValueError(
+            f"With mask=, the network must give a score for each of the {mask.width} actions, not the action itself."
+        )
+    return mask
 
 
 def check_critic(architecture: Architecture) -> None:
@@ -148,7 +160,7 @@ class SamplerFactory:
                 return self._categorical(settings["from_logits"])
             case "EpsilonGreedy":
                 choices = self._scored_choices(may_be_several=False)
-                return samplers.EpsilonSampler(choices, read_epsilon(settings["epsilon"]))
+                return samplers.EpsilonSampler(choices, read_epsilon(settings["epsilon"]), self._outputs[0].has_ties)
             case "Gaussian" | "SquashedGaussian":
                 return self._gaussian(settings["log_std"], squashed=kind == "SquashedGaussian")
             case "Deterministic":
@@ -201,7 +213,7 @@ class SamplerFactory:
         parts, starts = [], np.cumsum([0, *widths]).tolist()
         for leaf, at in zip(leaves, self._output_for_each_leaf()):
             start, width = starts[at], widths[at]
-            choices, whole = _choices(leaf), (None, *leaf.shape)
+            choices, whole = samplers.Choices.of(leaf.space), (None, *leaf.shape)
             if choices is not None and width != sum(choices.sizes):
                 if width != math.prod(leaf.shape):
                     raise self._wrong_shape(f"{(None, sum(choices.sizes))} for scores, or {whole} for the action")
@@ -239,7 +251,7 @@ class SamplerFactory:
         return None
 
     def _scored_choices(self, *, may_be_several: bool) -> samplers.Choices:
-        choices = _choices(self._flat_space.leaves[0]) if self._flat_space.is_single else None
+        choices = samplers.Choices.of(self._space)
         if choices is None or (choices.shape and not may_be_several):
             raise self._wrong_space("Discrete actions")
         if tuple(self._widths) not in ((sum(choices.sizes),), choices.sizes):
@@ -254,7 +266,7 @@ class SamplerFactory:
         shown = " and ".join(str((None, *output.shape)) for output in self._outputs)
         return ValueError(
             f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. "
-            "Change the size of its last layer."
+            + ("Change the table's shape." if self._outputs[0].has_ties else "Change the size of its last layer.")
         )
 
 
@@ -275,11 +287,3 @@ def _suggestion(space: Any) -> str:
     if isinstance(space, spaces.Box) and space.dtype.kind == "f":
         return "Use nbr.Gaussian or nbr.SquashedGaussian."
     return "Use nbr.Deterministic, or a function that returns the actions."
-
-
-def _choices(leaf: Leaf) -> samplers.Choices | None:
-    space = leaf.space
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return None
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-    return samplers.Choices(tuple(sizes), np.array(space.start, np.int64) if np.any(space.start) else None, leaf.shape)

@@ -13,6 +13,7 @@ from nbrollout.policy.engines.base import assign_flat
 from nbrollout.policy.engines.registry import engine_for
 from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.local_head import LocalHead
+from nbrollout.policy.masks import checked_name
 from nbrollout.policy.normalization import RunningNorm
 
 
@@ -23,6 +24,7 @@ class Head:
     """The name of the built-in head, also in a subclass of it."""
     _SETTINGS: tuple[str, ...]
     """The attributes that only this kind of head has."""
+    mask: str | None = None
 
     def __init__(
         self, net: Any, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
@@ -44,7 +46,8 @@ class Head:
         Args:
             observation: One raw observation, or a batch of them with leading axes.
             deterministic: Take the likeliest action, without sampling.
-            mask: For discrete actions, an array with 1 for each legal action and 0 for the others.
+            mask: For discrete actions, an array with 1 for each legal action and 0 for the others. A policy
+                whose `mask=` is a key of the observation finds it there; any other with `mask=` must be given it.
             state: For a recurrent policy, the state that the last call returned. None starts an episode.
 
         Returns:
@@ -136,6 +139,7 @@ class Head:
             A model with its own copy of the weights, which normalises and clips as the workers do. It takes a batch,
             nested like the observation space but without parts of no fixed shape. For a recurrent head, it maps
             `[observations, *state]` to `[actions, *new_state]`, with an entry for each part of the state.
+            A `mask=` that isn't part of the observation is a further input, which comes last.
 
         Raises:
             ValueError: The head doesn't know its spaces yet.
@@ -202,18 +206,21 @@ class Head:
         return weights
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.net!r})"
+        net = f"a table of shape {self.net.shape}" if isinstance(self.net, np.ndarray) else repr(self.net)
+        return f"{type(self).__name__}({net})"
 
 
 class _StochasticHead(Head):
     """A head that samples its actions. Its methods work in a `GradientTape` and in a `tf.function`."""
 
-    def distribution(self, observations: Any, state: Any = None) -> Any:
+    def distribution(self, observations: Any, state: Any = None, *, mask: Any = None) -> Any:
         """Runs the network once in TensorFlow, for a loss that needs more than one figure from it.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+            mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
+                the observation.
 
         Returns:
             An object with `log_prob(actions)` and `entropy()`. A Gaussian's also has `sample(noise)`, which gives
@@ -225,15 +232,17 @@ class _StochasticHead(Head):
         """
         from nbrollout.policy import tf_heads
 
-        return tf_heads.distribution(self, observations, state)
+        return tf_heads.distribution(self, observations, state, mask)
 
-    def log_prob(self, observations: Any, actions: Any, state: Any = None) -> Any:
+    def log_prob(self, observations: Any, actions: Any, state: Any = None, *, mask: Any = None) -> Any:
         """Computes what `extras["log_probs"]` would be under the present weights.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
             actions: Actions with the same leading axes, such as `batch.actions`.
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+            mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
+                the observation.
 
         Returns:
             A differentiable tensor with those leading axes, summed over the dimensions of an action.
@@ -242,14 +251,16 @@ class _StochasticHead(Head):
             TypeError: The network is not one that TensorFlow can differentiate.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
-        return self.distribution(observations, state).log_prob(actions)
+        return self.distribution(observations, state, mask=mask).log_prob(actions)
 
-    def entropy(self, observations: Any, state: Any = None) -> Any:
+    def entropy(self, observations: Any, state: Any = None, *, mask: Any = None) -> Any:
         """Computes the entropy of the action for each observation, in nats.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+            mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
+                the observation.
 
         Returns:
             A differentiable tensor with the observations' leading axes.
@@ -258,7 +269,7 @@ class _StochasticHead(Head):
             TypeError: The network is not one that TensorFlow can differentiate.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
-        return self.distribution(observations, state).entropy()
+        return self.distribution(observations, state, mask=mask).entropy()
 
 
 class Categorical(_StochasticHead):
@@ -267,8 +278,8 @@ class Categorical(_StochasticHead):
     An action whose logit is -inf, or whose probability is 0, is never taken.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one output per action. For MultiDiscrete, it gives
-            the outputs of each part in turn.
+        net: A Keras model, a `tf.Module`, an `nbr.NumpyMLP` or a NumPy table, with one output per action. For
+            MultiDiscrete, it gives the outputs of each part in turn.
         from_logits: True if the outputs are logits, and False if they are probabilities. By default they count as
             probabilities only if the network ends in a softmax.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
@@ -276,6 +287,8 @@ class Categorical(_StochasticHead):
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+        mask: The name under which the env says which actions are legal, such as "action_mask": a key of a Dict
+            observation, or else a key of `info`, or else a method of the env. No other action is then taken.
 
     Raises:
         TypeError: `net` or `critic` is no network, or another argument has the wrong type.
@@ -288,7 +301,7 @@ class Categorical(_StochasticHead):
         ((5, 2), (5, 2))
     """
 
-    _KIND, _SETTINGS = "Categorical", ("from_logits",)
+    _KIND, _SETTINGS = "Categorical", ("from_logits", "mask")
 
     def __init__(
         self,
@@ -298,11 +311,12 @@ class Categorical(_StochasticHead):
         critic: Any = None,
         state: Any = None,
         normalize: RunningNorm | None = None,
+        mask: str | None = None,
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
         if from_logits not in (None, True, False):
             raise TypeError(f"from_logits must be True, False or None, not {from_logits!r:.80}.")
-        self.from_logits = from_logits
+        self.from_logits, self.mask = from_logits, checked_name(mask)
 
 
 class _GaussianHead(_StochasticHead):
@@ -382,13 +396,16 @@ class EpsilonGreedy(_StochasticHead):
     """A policy that takes the Discrete action with the highest value, but now and then a random one.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one value per action.
+        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one value per action. It may also be a NumPy array
+            of shape `[*observation sizes, actions]`, which you edit in place. Its ties are broken at random.
         epsilon: The probability, from 0 to 1, of a random action. One whose value is -inf is never drawn.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
             `extras["next_values"]`.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+        mask: The name under which the env says which actions are legal, such as "action_mask": a key of a Dict
+            observation, or else a key of `info`, or else a method of the env. No other action is then taken.
 
     Raises:
         TypeError: `net` or `critic` is no network, or another argument has the wrong type.
@@ -401,13 +418,20 @@ class EpsilonGreedy(_StochasticHead):
         >>> policy.epsilon = 0.1  # The pool's next call would explore less.
     """
 
-    _KIND, _SETTINGS = "EpsilonGreedy", ("epsilon",)
+    _KIND, _SETTINGS = "EpsilonGreedy", ("epsilon", "mask")
 
     def __init__(
-        self, net: Any, epsilon: float, *, critic: Any = None, state: Any = None, normalize: RunningNorm | None = None
+        self,
+        net: Any,
+        epsilon: float,
+        *,
+        critic: Any = None,
+        state: Any = None,
+        normalize: RunningNorm | None = None,
+        mask: str | None = None,
     ) -> None:
         super().__init__(net, critic=critic, state=state, normalize=normalize)
-        self.epsilon = epsilon
+        self.epsilon, self.mask = epsilon, checked_name(mask)
         head_config.read_epsilon(epsilon)
 
 
@@ -417,12 +441,15 @@ class Deterministic(Head):
     A pool puts a bare network in this head.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP`. For a Dict or Tuple action, it has an output per part.
+        net: A Keras model, a `tf.Module`, an `nbr.NumpyMLP` or a NumPy table. For a Dict or Tuple action, it has an
+            output per part.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
             `extras["next_values"]`.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
+        mask: The name under which the env says which actions are legal, such as "action_mask": a key of a Dict
+            observation, or else a key of `info`, or else a method of the env. No other action is then taken.
 
     Raises:
         TypeError: `net` or `critic` is no network, or another argument has the wrong type.
@@ -435,4 +462,16 @@ class Deterministic(Head):
         True
     """
 
-    _KIND, _SETTINGS = "Deterministic", ()
+    _KIND, _SETTINGS = "Deterministic", ("mask",)
+
+    def __init__(
+        self,
+        net: Any,
+        *,
+        critic: Any = None,
+        state: Any = None,
+        normalize: RunningNorm | None = None,
+        mask: str | None = None,
+    ) -> None:
+        super().__init__(net, critic=critic, state=state, normalize=normalize)
+        self.mask = checked_name(mask)

@@ -12,9 +12,12 @@ from keras import ops
 from nbrollout import serialization
 from nbrollout.policy import samplers
 from nbrollout.policy.engines.base import Architecture
+from nbrollout.policy.engines.numpy_mlp import MlpGraph
+from nbrollout.policy.engines.table import TableGraph
 from nbrollout.policy.engines.tensorflow import networks, tracing
-from nbrollout.policy.engines.tensorflow.signatures import input_name, without_none
+from nbrollout.policy.engines.tensorflow.signatures import declared_inputs, input_name, without_none
 from nbrollout.policy.local_head import LocalHead
+from nbrollout.policy.masks import observed_leaves
 from nbrollout.policy.normalization import Scaling
 from nbrollout.spaces import Leaf, leaves_of, map_nested
 
@@ -38,14 +41,21 @@ def to_keras(head: Any) -> Any:
     count = len(outputs) - len(state)
     rows = [_reshaped(each, (math.prod(known.shape),)) for each, known in zip(outputs[:count], architecture.outputs)]
     output = rows[0] if count == 1 else ops.concatenate([ops.cast(each, "float32") for each in rows], 1)
+    more = []
+    if config.mask is not None:
+        parts: list[Any] = [inputs[at] for at in observed_leaves(config.mask.name, observations)]
+        more = [] if parts else [keras.Input((config.mask.width,), name="mask")]
+        mask = ops.concatenate([ops.cast(_reshaped(e, (math.prod(e.shape[1:]),)), "float32") for e in parts or more], 1)
+        # Keras's own files can't hold an infinity, and no score is below the lowest float.
+        output = ops.where(ops.not_equal(mask, 0.0), ops.cast(output, "float32"), float(np.finfo(np.float32).min))
     action = actions.nest(list(map(_clipped, _likeliest(config.sampler, output), actions.leaves)))
 
     observation = without_none(observations.nest(inputs))
     if config.state is None:
-        return keras.Model(observation, action, name="policy")
+        return keras.Model([observation, *more] if more else observation, action, name="policy")
     after = [_reshaped(new, old.shape[1:]) for new, old in zip(outputs[count:], state)]
     # An exported model can't have nested outputs.
-    return keras.Model([observation, *state], [*leaves_of(action), *after], name="policy")
+    return keras.Model([observation, *state, *more], [*leaves_of(action), *after], name="policy")
 
 
 class _TracedNetwork(keras.layers.Layer):
@@ -60,8 +70,24 @@ class _TracedNetwork(keras.layers.Layer):
 
 
 def _network_outputs(net: Any, architecture: Architecture, sources: list[Any]) -> list[Any]:
-    if architecture.traced is None:
-        x, weights = _reshaped(sources[0], (net.sizes[0],)), net.get_weights()
+    graph = architecture.graph
+    if isinstance(graph, TableGraph):
+        columns = [
+            ops.cast(_reshaped(sources[at], (math.prod(sources[at].shape[1:]),)), "int32") for at in graph.sources
+        ]
+        strides = np.array([math.prod(graph.sizes[at + 1 :]) for at in range(len(graph.sizes))], np.int32)
+        index = ops.sum(
+            ops.multiply(ops.subtract(ops.concatenate(columns, 1), np.array(graph.starts, np.int32)), strides), 1
+        )
+        table = net.reshape(math.prod(graph.sizes), -1)
+        rows = (layer := keras.layers.Embedding(*table.shape))(index)
+        layer.set_weights([table])
+        return [rows]
+    if isinstance(graph, MlpGraph):
+        x, weights = sources[graph.source], net.get_weights()
+        if graph.one_hot_start is not None:
+            x = ops.one_hot(ops.subtract(ops.cast(x, "int32"), graph.one_hot_start), graph.width)
+        x = _reshaped(x, (graph.width,))
         for at in range(0, len(weights), 2):
             layer = keras.layers.Dense(len(weights[at + 1]), net.activation if at + 2 < len(weights) else None)
             x = layer(ops.cast(x, "float32"))
@@ -70,7 +96,9 @@ def _network_outputs(net: Any, architecture: Architecture, sources: list[Any]) -
     # The normaliser's numbers become constants of the model, so its weights must not go on changing either.
     net, signature = serialization.pack(net, "the network").open(), architecture.traced.signature
     tensors = [_reshaped(ops.cast(sources[feed.source], feed.dtype), feed.shape) for feed in signature.feeds]
-    if hasattr(net, "_inputs_struct") or getattr(net, "_functional", None) is not None:
+    if declared_inputs(net) is not None:
+        for at, start, size, dtype in signature.one_hot:
+            tensors[at] = ops.one_hot(ops.subtract(tensors[at], start), size, dtype=dtype)
         return leaves_of(net(map_nested(tensors.__getitem__, signature.argument), training=False))
     traced = tracing.trace(net, signature, "The network", for_cpu=True)
     return leaves_of(_TracedNetwork(net, traced.function, traced.function.variables)(tensors))

@@ -39,7 +39,7 @@ class LocalHead:
 
     def architecture(self, head: Any, *, is_critic: bool = False) -> Architecture:
         net, state = head.critic if is_critic else head.net, head_config.initial_state(head.state)
-        return self._caches[is_critic].get(net, self.caller.observations, state)
+        return self._caches[is_critic].get(net, self.caller.observations, state, head.mask)
 
     def actor(self, head: Any) -> tuple[HeadConfig, Network]:
         """The head's settings and its network, as they are now."""

@@ -45,9 +45,9 @@ class NetworkSender:
         self._latest: NetworkVersion | None = None
         self._warn_once = WarnOnce()
 
-    def snapshot(self, net: Any, observations: FlatSpace, state: Any) -> NetworkVersion:
+    def snapshot(self, net: Any, observations: FlatSpace, state: Any, mask: str | None) -> NetworkVersion:
         """The network as it is now. If nothing has changed, this is the same object as last time."""
-        architecture = self.architectures.get(net, observations, state)
+        architecture = self.architectures.get(net, observations, state, mask)
         self._report(architecture)
         latest = self._latest if self._latest and self._latest.architecture is architecture else None
         if architecture.graph is None:

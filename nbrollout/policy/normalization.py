@@ -61,6 +61,8 @@ class RunningNorm:
         is_batch = hasattr(batch, "observations")
         lead = np.ndim(batch.rewards) if is_batch else 1
         rows = map_nested(lambda part: _rows(part, lead), _arrays(batch.observations if is_batch else batch))
+        if is_batch and not np.all(alive := getattr(batch, "alive", True)):
+            rows = map_nested(lambda part: part[np.ravel(alive)], rows)
         counts: list[int] = []
         map_nested(lambda part: counts.append(len(part)), rows)
         if not (added := counts[0]):

@@ -13,6 +13,7 @@ from nbrollout.policy.engines.base import LoadedNetwork, Network
 from nbrollout.policy.engines.loaded_graph import LoadedGraph, WeightsUpdate
 from nbrollout.policy.engines.tensorflow.signatures import Signature
 from nbrollout.policy.head_config import HeadConfig
+from nbrollout.policy.masks import MaskSpec
 from nbrollout.policy.noise import Noise
 from nbrollout.spaces import FlatSpace, leaves_of
 from nbrollout.task import WorkerStats
@@ -37,6 +38,7 @@ class PolicyUpdate:
     has_critic: bool
     function: serialization.Update | None
     has_function: bool
+    mask: MaskSpec | None
 
     @property
     def is_heavy(self) -> bool:
@@ -52,6 +54,7 @@ class WorkerPolicy:
         self, observations: FlatSpace, actions: FlatSpace, rngs: serialization.RngRegistry, stats: WorkerStats
     ) -> None:
         self.config: HeadConfig | None = None
+        self.mask: MaskSpec | None = None
         self.actor_network: LoadedNetwork | None = None
         self._critic_network: LoadedNetwork | None = None
         self._observations, self._actions, self._rngs, self._stats = observations, actions, rngs, stats
@@ -59,7 +62,7 @@ class WorkerPolicy:
         self._function: callables.FunctionPolicy | None = None
 
     def apply(self, update: PolicyUpdate) -> None:
-        self.config = update.config
+        self.config, self.mask = update.config, update.mask
         self.actor_network = self._updated(self.actor_network, update.actor) if update.config else None
         self._critic_network = self._updated(self._critic_network, update.critic) if update.has_critic else None
         if not update.has_function:

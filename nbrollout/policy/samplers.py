@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -51,6 +52,14 @@ class Choices:
     sizes: tuple[int, ...]
     start: np.ndarray | None
     shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, space: Any) -> "Choices | None":
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return None
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        start = np.array(space.start, np.int64) if np.any(space.start) else None
+        return cls(tuple(sizes), start, tuple(map(int, space.shape or ())))
 
     @property
     def spans(self) -> list[slice]:
@@ -160,24 +169,38 @@ class EpsilonSampler(Sampler):
 
     choices: Choices
     epsilon: float
+    breaks_ties: bool = False
+    """Whether the greedy action is drawn from all that have the highest value, and is not always the first of them."""
     has_log_probs = True
     ruled_out = -np.inf
     noise_width = 2
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
-        best = output.argmax(1)
-        if noise is not None:
-            if output.item(output.argmin()) > -np.inf:
-                drawn = (noise[:, 1] * output.shape[1]).astype(np.int64)
-            else:
-                allowed_so_far = (output > -np.inf).cumsum(1)
-                drawn = (allowed_so_far > noise[:, 1:] * allowed_so_far[:, -1:]).argmax(1)
-            best = np.where(noise[:, 0] < self.epsilon, drawn, best)
-        return [self.choices.actions(best)]
+        if noise is None:
+            return [self.choices.best(output)]
+        explores = noise[:, 0] < self.epsilon
+        if self.breaks_ties:
+            allowed = np.where(explores[:, None], output > -np.inf, output == output.max(1, keepdims=True))
+            return [self.choices.actions(pick_allowed(allowed, noise[:, 1:]))]
+        if output.item(output.argmin()) > -np.inf:
+            drawn = (noise[:, 1] * output.shape[1]).astype(np.int64)
+        else:
+            drawn = pick_allowed(output > -np.inf, noise[:, 1:])
+        return [self.choices.actions(np.where(explores, drawn, output.argmax(1)))]
 
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        is_best = actions == self.choices.best(output)
-        return np.log(self.epsilon / (output > -np.inf).sum(1) + is_best * (1 - self.epsilon))
+        if self.breaks_ties:
+            is_best, taken = output == output.max(1, keepdims=True), actions - self.choices.actions(np.zeros(1, int))
+            greedy_chance = is_best[np.arange(len(output)), taken] / is_best.sum(1)
+        else:
+            greedy_chance = actions == self.choices.best(output)
+        return np.log(self.epsilon / (output > -np.inf).sum(1) + greedy_chance * (1 - self.epsilon))
+
+
+def pick_allowed(allowed: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """The index of one of each row's allowed entries, chosen by a column of numbers from 0 to 1."""
+    so_far = allowed.cumsum(1)
+    return (so_far > uniform * so_far[:, -1:]).argmax(1)
 
 
 @dataclass(frozen=True)

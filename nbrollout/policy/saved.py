@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout import saved_spaces
 from nbrollout.archive import AnyPath, Decoder, FileFormat, check_fits_in_memory
-from nbrollout.policy import saved_spaces
 from nbrollout.policy.engines.base import CompiledGraph, NetworkOutput
 from nbrollout.policy.engines.registry import graph_from_record
-from nbrollout.policy.head_config import HeadConfig, SamplerFactory, initial_state
+from nbrollout.policy.head_config import HeadConfig, SamplerFactory, checked_mask, initial_state
 from nbrollout.policy.normalization import RunningNorm, scalings
 from nbrollout.spaces import FlatSpace, leaves_of
 
@@ -38,7 +38,7 @@ class SavedNetwork:
     """If `make_critic` built it, the arguments that build it again."""
 
     def to_record(self) -> dict[str, Any]:
-        outputs = [{"shape": output.shape, "name": output.name} for output in self.outputs]
+        outputs = [{"shape": output.shape, "name": output.name, "has_ties": output.has_ties} for output in self.outputs]
         return vars(self) | {"graph": self.graph and self.graph.to_record(), "outputs": outputs}
 
     @classmethod
@@ -46,7 +46,10 @@ class SavedNetwork:
         if record is None:
             return None
         weights = record["weights"]
-        outputs = [NetworkOutput(tuple(map(int, each["shape"])), str(each["name"])) for each in record["outputs"]]
+        outputs = [
+            NetworkOutput(tuple(map(int, each["shape"])), str(each["name"]), has_ties=bool(each["has_ties"]))
+            for each in record["outputs"]
+        ]
         if len(record["names"]) != len(weights) or any(weight.dtype.kind not in "biuf" for weight in weights):
             raise ValueError("its weights are not named arrays of numbers")
         graph = None if record["graph"] is None else graph_from_record(record["graph"])
@@ -71,8 +74,10 @@ class SavedPolicy:
     def config(self) -> HeadConfig:
         """What a worker would be sent for this policy. It needs the actor's graph."""
         outputs = self.actor.outputs[: len(self.actor.outputs) - len(_state_parts(self))]
-        sampler = SamplerFactory(self.kind, outputs, FlatSpace(self.action_space)).make(self.kind, self.settings)
-        return HeadConfig(sampler, scalings(self.normalize, FlatSpace(self.observation_space)), self.state)
+        observations, actions = FlatSpace(self.observation_space), FlatSpace(self.action_space)
+        sampler = SamplerFactory(self.kind, outputs, actions).make(self.kind, self.settings)
+        mask = checked_mask(self.settings.get("mask"), sampler, observations, actions)
+        return HeadConfig(sampler, scalings(self.normalize, observations), self.state, mask)
 
     def to_record(self) -> dict[str, Any]:
         return vars(self) | {

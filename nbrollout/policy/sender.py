@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout import serialization, validation
+from nbrollout import saved_spaces, serialization, validation
 from nbrollout.errors import WarnOnce
-from nbrollout.policy import head_config, heads, saved_spaces
+from nbrollout.policy import head_config, heads
 from nbrollout.policy.callables import Unbatched
 from nbrollout.policy.engines.base import Architecture
 from nbrollout.policy.engines.registry import engine_for, is_bare_network
 from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.head_config import HeadConfig
+from nbrollout.policy.masks import MaskSpec, Random, mask_spec
 from nbrollout.policy.network_sender import NetworkSender, NetworkVersion
 from nbrollout.policy.receiver import PolicyUpdate
 from nbrollout.policy.saved import SavedNetwork
@@ -31,7 +32,9 @@ def as_policy(policy: Any) -> Any:
         return heads.Deterministic(policy)
     if isinstance(policy, type) and issubclass(policy, heads.Head):
         raise TypeError(f"The policy is the class {policy.__name__}. Give it a network: nbr.{policy.__name__}(net).")
-    if policy is None or isinstance(policy, heads.Head | Unbatched) or callable(policy):
+    if policy is Random:
+        raise TypeError("The policy is the class Random. Call it: nbr.Random().")
+    if policy is None or isinstance(policy, heads.Head | Unbatched | Random) or callable(policy):
         return policy
     raise TypeError(
         f"policy must be None, a network, a head such as nbr.Categorical(net), or a function; not {policy!r:.80}."
@@ -48,6 +51,7 @@ class PolicyVersion:
     actor: NetworkVersion | None = None
     critic: NetworkVersion | None = None
     function: serialization.Snapshot | None = None
+    mask: MaskSpec | None = None
 
     @property
     def needs_tensorflow(self) -> bool:
@@ -68,6 +72,7 @@ class PolicyVersion:
             has_critic=self.critic is not None,
             function=self.function.since(known.function) if self.function else None,
             has_function=self.function is not None,
+            mask=self.mask,
         )
 
 
@@ -89,7 +94,9 @@ class PolicySender:
         self._refuse_wrong_engine(policy)
         if isinstance(policy, heads.Head):
             return self._engine == "tensorflow"
-        return not isinstance(policy, FrozenPolicy | None) and self._functions.snapshot(policy).needs_tensorflow
+        return (
+            not isinstance(policy, FrozenPolicy | Random | None) and self._functions.snapshot(policy).needs_tensorflow
+        )
 
     def begin_converting(self, policy: Any) -> None:
         if isinstance(policy, heads.Head):
@@ -106,17 +113,20 @@ class PolicySender:
         """The policy as it is now. If nothing has changed, this is the same object as last time."""
         self._refuse_wrong_engine(policy)
         settings, latest = self._latest or (b"", PolicyVersion(0, ""))
-        parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function"))
+        parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function", "mask"))
         engines = set()
         if isinstance(policy, heads.Head | FrozenPolicy):
             parts |= (self._head if isinstance(policy, heads.Head) else self._frozen)(policy, observations, actions)  # type: ignore[arg-type]
             engines = {parts[role].architecture.engine for role in ("actor", "critic") if parts[role]}
+            parts["mask"] = parts["config"].mask
+        elif isinstance(policy, Random):
+            parts["mask"] = mask_spec(policy.mask, observations, actions)
         elif policy is not None:
             function = self._functions.snapshot(policy)
             is_same = latest.function is not None and function.since(latest.function) is None
             parts["function"] = latest.function if is_same else function
             engines = {"tensorflow"} if function.needs_tensorflow else set()
-        now = pickle.dumps(parts["config"])
+        now = pickle.dumps(parts["config"] or parts["mask"])
         if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
             engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
             self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)
@@ -144,7 +154,7 @@ class PolicySender:
     def _refuse_wrong_engine(self, policy: Any) -> None:
         if isinstance(policy, heads.Head):
             engine_for(policy.net).check_choice(self._engine)
-        if self._engine == "litert" and not isinstance(policy, heads.Head | FrozenPolicy | None):
+        if self._engine == "litert" and not isinstance(policy, heads.Head | FrozenPolicy | Random | None):
             raise ValueError(
                 'engine="litert" runs networks, and this policy is a function. Leave engine out, or put the network '
                 "in a head such as nbr.Categorical(net)."
@@ -152,10 +162,10 @@ class PolicySender:
 
     def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
         state = head_config.initial_state(head.state)
-        actor, critic = self._actor.snapshot(head.net, observations, state), None
+        actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
         config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
         if head.critic is not None:
-            critic = self._critic.snapshot(head.critic, observations, state)
+            critic = self._critic.snapshot(head.critic, observations, state, head.mask)
             head_config.check_critic(critic.architecture)
         for text in assumptions:
             self._warn_once(text)

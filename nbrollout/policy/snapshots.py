@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout import saved_spaces
 from nbrollout.errors import warn
 from nbrollout.platform import interrupts
-from nbrollout.policy import default_critic, head_config, saved_spaces
+from nbrollout.policy import default_critic, head_config
 from nbrollout.policy.engines.base import NetworkOutput, assign, value_of
 from nbrollout.policy.engines.loaded_graph import refuse_nan
 from nbrollout.policy.engines.registry import engine_for
@@ -57,7 +58,7 @@ def _capture_network(head: Any, is_critic: bool, with_graph: bool) -> SavedNetwo
     return dataclasses.replace(
         saved,
         graph=architecture.graph and architecture.graph.frozen(architecture.read_weights(net)),
-        outputs=[NetworkOutput(output.shape, output.name) for output in architecture.outputs],
+        outputs=[NetworkOutput(output.shape, output.name, has_ties=output.has_ties) for output in architecture.outputs],
         reads_state=architecture.reads_state,
         litert_fault=architecture.litert_fault,
     )
@@ -67,7 +68,9 @@ def restore(head: Any, saved: SavedPolicy, source: str) -> None:
     """Checks everything first, so that a mismatch changes nothing. `source` names the file in errors."""
     _check_head(head, saved, source)
     # The checks run on a shallow copy, which has the spaces and the critic that the head is about to get.
-    draft = copy.copy(head)
+    draft, settings = copy.copy(head), head_config.settings_from(saved.settings, head._SETTINGS)
+    if "mask" in settings:  # A head that names a mask keeps it, so that loading never lets it make illegal moves.
+        draft.mask = settings["mask"] = head.mask or settings["mask"]
     if head.observation_space is None or head.action_space is None:
         draft.observation_space, draft.action_space = saved.observation_space, saved.action_space
     saved_spaces.check_fit(saved, draft.observation_space, draft.action_space, f"The policy in {source}", "this head")
@@ -79,7 +82,6 @@ def restore(head: Any, saved: SavedPolicy, source: str) -> None:
         draft.critic = default_critic.rebuild(draft.observation_space, saved.critic)
     pairs = _matched_weights(draft, saved.actor, source, is_critic=False)
     pairs += _matched_weights(draft, saved.critic, source, is_critic=True) if saved.critic else []
-    settings = head_config.settings_from(saved.settings, head._SETTINGS)
     for name, value in settings.items():
         if hasattr(own := getattr(head, name), "assign"):
             pairs.append((own, _fitted(value, tuple(own.shape), name, source)))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nbrollout.policy import head_config, normalization, samplers, tf_distributions
+from nbrollout.policy import head_config, masks, normalization, samplers, tf_distributions
 from nbrollout.policy.architectures import ArchitectureCache
 from nbrollout.policy.engines.base import Architecture
 from nbrollout.policy.engines.registry import engine_for
@@ -50,7 +50,7 @@ def _constants(head: Any, role: str) -> list[Any]:
         _NormVariables.of(head.normalize, FlatSpace(head.observation_space))
     if role == "critic":
         return [head.normalize, None if head.critic is None else _architecture(head, role, head.critic)]
-    settings = [getattr(head, name, None) for name in ("log_std", "epsilon", "from_logits")]
+    settings = [getattr(head, name, None) for name in ("log_std", "epsilon", "from_logits", "mask")]
     return [head.normalize, _architecture(head, role, head.net), *map(_Setting, settings)]
 
 
@@ -66,13 +66,15 @@ class _Setting:
 
 
 @tf.autograph.experimental.do_not_convert
-def distribution(head: Any, observations: Any, state: Any) -> tf_distributions.Distribution:
+def distribution(head: Any, observations: Any, state: Any, mask: Any) -> tf_distributions.Distribution:
     with tf.init_scope():
         architecture, sampler = _architecture_and_sampler(head)
         _note_use(head, "network")
     outputs, lead = _run(head, architecture, observations, state)
     widths = [math.prod(each.shape) for each in architecture.outputs[: len(outputs) - len(_state_shapes(head))]]
     output = tf.concat([tf.reshape(each, [-1, width]) for each, width in zip(outputs, widths)], 1)
+    if mask is not None or head.mask is not None:
+        output = _masked(head, sampler, output, lead, observations, mask)
     if isinstance(sampler, samplers.CategoricalSampler):
         return tf_distributions.Discrete(lead, sampler.choices, output, from_logits=sampler.from_logits)
     if isinstance(sampler, samplers.EpsilonSampler):
@@ -85,6 +87,22 @@ def distribution(head: Any, observations: Any, state: Any) -> tf_distributions.D
     if sampler.bounds is None:
         return tf_distributions.Normal(lead, sampler.shape, mean, log_std)
     return tf_distributions.SquashedNormal(lead, sampler.shape, mean, log_std, sampler.bounds)
+
+
+def _masked(head: Any, sampler: samplers.Sampler, output: Any, lead: Any, observations: Any, mask: Any) -> Any:
+    if sampler.ruled_out is None:
+        raise ValueError("mask= is for a head that picks among Discrete or MultiDiscrete actions.")
+    if mask is None:
+        if not masks.observed_leaves(head.mask, FlatSpace(head.observation_space)):
+            raise masks.missing_mask(head.mask)
+        mask = observations[head.mask]
+    if isinstance(mask, tuple) and all(len(np.shape(part)) > len(lead) for part in mask):
+        mask = tf.concat([tf.cast(part, tf.float32) for part in mask], -1)
+    rows, mask_lead = rows_of(mask, output.shape[1:], "mask", tf.float32)
+    check_same_rows("mask", mask_lead, lead)
+    # An episode's last state may allow nothing. It is left unmasked, so that a loss which ignores it stays finite.
+    is_legal = tf.logical_or(tf.not_equal(rows, 0.0), tf.reduce_all(tf.equal(rows, 0.0), 1, keepdims=True))
+    return tf.where(is_legal, output, sampler.ruled_out)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -120,7 +138,7 @@ def _architecture(head: Any, role: str, net: Any) -> Architecture:
     caches = _networks.setdefault(head, {})
     if role not in caches:
         caches[role] = ArchitectureCache(is_critic=role == "critic", choice="tensorflow")
-    return caches[role].get(net, FlatSpace(observation_space), head_config.initial_state(head.state))
+    return caches[role].get(net, FlatSpace(observation_space), head_config.initial_state(head.state), head.mask)
 
 
 def _state_shapes(head: Any) -> list[tuple[int, ...]]:

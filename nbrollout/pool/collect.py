@@ -3,6 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Generator
+from typing import Any
+
+import numpy as np
 
 from nbrollout import validation
 from nbrollout.data.batch import Batch
@@ -17,6 +20,7 @@ from nbrollout.rollout.collector import ResetState
 from nbrollout.rollout.tasks import Collect
 from nbrollout.runtime import resources
 from nbrollout.runtime.worker_handle import PendingRequest
+from nbrollout.serialization import Payload
 
 _SMALL_BATCH_BYTES = 16 << 20
 """A batch up to this size is collected without asking the system how much memory is free."""
@@ -41,7 +45,7 @@ class CollectScheduler:
         observations, actions = self._core.flat_spaces
         width = config.sampler.noise_width if config else 0
         # The workers' copy, the one that arrives and the batch's own are all there at one moment.
-        step_bytes = self._num_envs * (3 * (observations.nbytes + actions.nbytes) + 32 * width + _BOOKKEEPING_BYTES)
+        step_bytes = self._core.columns * (3 * (observations.nbytes + actions.nbytes) + 32 * width + _BOOKKEEPING_BYTES)
         if steps * step_bytes > _SMALL_BATCH_BYTES and steps * step_bytes > (memory := resources.memory()).free:
             needed, free, limit = map(resources.show_bytes, (steps * step_bytes, memory.free, memory.limit))
             raise ValueError(
@@ -51,14 +55,14 @@ class CollectScheduler:
             )
         return steps
 
-    def reset(self, seed: int | None) -> None:
+    def reset(self, seed: int | None, options: Payload | None) -> None:
         self._is_undelivered = True
         if seed is not None:
             # Dead workers are replaced first, so that their replacements give the same data as a new pool's workers.
             run_on_all(self._supervisor, EnvTask())
             restarts = tuple(worker.restarts for worker in self._supervisor.monitor.workers())
             self._reset_state = ResetState(seed, self._reset_state.seed_count + 1, restarts, 0)
-        self._supervisor.gather(self._submit(0))
+        self._supervisor.gather(self._submit(0, options))
         self._is_undelivered = False
 
     def collect(self, steps: int) -> Batch:
@@ -93,17 +97,17 @@ class CollectScheduler:
     def _request(self, steps: int) -> tuple[PolicyVersion, list[PendingRequest]]:
         return self._core.snapshot_policy(), self._submit(steps)
 
-    def _submit(self, steps: int) -> list[PendingRequest]:
+    def _submit(self, steps: int, options: Payload | None = None) -> list[PendingRequest]:
         reset_state = self._reset_state
         if self._is_undelivered or self.has_lost_batch:
             reset_state = dataclasses.replace(reset_state, gaps=reset_state.gaps + 1)
         self._reset_state, self._is_undelivered, self.has_lost_batch = reset_state, True, False
-        task = Collect(reset_state, steps)
+        task = Collect(reset_state, steps, options)
         return [self._supervisor.submit(index, task) for index in range(self._supervisor.size)]
 
     def _receive(self, version: PolicyVersion, requests: list[PendingRequest]) -> Batch:
         fragments = [fragment for reply in self._supervisor.gather(requests) for fragment in reply]
-        batch = Batch(fragments, self._core.flat_spaces, version.number)
+        batch = Batch(fragments, self._core.flat_spaces, version.number, self._core.agents)
         self._supervisor.monitor.add_scores(batch.episode_returns.tolist())
         self._check(batch, fragments)
         self._is_undelivered = False
@@ -111,11 +115,12 @@ class CollectScheduler:
 
     def _check(self, batch: Batch, fragments: list[Fragment]) -> None:
         """Checks the engine on real observations, and warns of rewards and observations that can't be right."""
-        flat_space, envs, warn_once = self._core.flat_spaces[0], range(self._num_envs), self._core.warnings.warn_once
+        flat_space, warn_once = self._core.flat_spaces[0], self._core.warnings.warn_once
+        envs: Any = np.arange(batch.num_envs) // (len(self._core.agents) or 1)
         self._core.sender.check_engine(batch.observations, batch.extras.get("state"), flat_space)
         warn_once(anomalies.in_rewards(batch.rewards, envs))
         for fragment in fragments if any(leaf.is_discrete for leaf in flat_space.leaves) else ():
             finals = [part[None] for part in fragment.finals.observations]
             warn_once(anomalies.in_observations(flat_space, fragment.observations, envs))
-            warn_once(anomalies.in_observations(flat_space, finals, fragment.finals.envs + envs.start))
+            warn_once(anomalies.in_observations(flat_space, finals, envs[fragment.finals.envs]))
             envs = envs[fragment.rewards.shape[1] :]

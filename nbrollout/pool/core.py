@@ -23,9 +23,9 @@ T = TypeVar("T")
 class PoolCore:
     """Sets up a pool's workers, keeps the policy that they should have, and runs each call of the user's."""
 
-    def __init__(self, env: Any, num_envs: int, policy: Any, engine: str, seed: int) -> None:
+    def __init__(self, envs: PackedEnvs, policy: Any, engine: str, seed: int) -> None:
         self.policy, self.sender, self.seed = as_policy(policy), PolicySender(engine), seed
-        self.envs = PackedEnvs(env, num_envs)
+        self.envs = envs
         self.open_stream: object | None = None
         """Identifies the stream for which the workers are collecting, if there is one."""
         self._assignment = object()
@@ -48,6 +48,13 @@ class PoolCore:
                 raise ValueError(
                     f"All envs must have the same {name} space. Env 0 has {spaces[0]}; env {index} has {spaces[index]}."
                 )
+        self.agents = envs[0].agents
+        """The names of each game's agents. It is empty unless the env is `MultiAgent`."""
+        if any(env.agents != self.agents for env in envs):
+            raise ValueError(
+                f"All envs must have the same agents, unlike {list(dict.fromkeys(env.agents for env in envs))}."
+            )
+        self.columns = len(envs) * (len(self.agents) or 1)
         self.warnings = PoolWarnings({wrapper for env in envs for wrapper in env.statistics_wrappers})
         if not all(env.is_seedable for env in envs):
             warn(

@@ -9,15 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nbrollout import validation
-from nbrollout.data.episodes import Episode, Episodes
+from nbrollout.data.episode import Episode, EpisodeOrigin
+from nbrollout.data.episodes import Episodes
 from nbrollout.envs import seeding
 from nbrollout.envs.tasks import EnvTask
+from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.heads import Head
 from nbrollout.pool.core import PoolCore
 from nbrollout.pool.sync import run_on_all
 from nbrollout.rollout.episode_runner import EpisodeOptions, NoRoomForFrames
 from nbrollout.rollout.tasks import RunEpisodes
 from nbrollout.runtime import resources
+from nbrollout.serialization import Payload
 from nbrollout.spaces import leaves_of
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ _CHUNK_SECONDS = 0.25
 """A chunk should be long enough to make a message's cost small, and short enough that an interrupt loses little."""
 _LARGEST_CHUNK = 512
 _EPISODE_OBJECT_BYTES = 600
-_MOST_KEPT_FREE = 768 << 20
+_MAX_KEPT_FREE = 768 << 20
 
 
 class EpisodeScheduler:
@@ -43,7 +46,17 @@ class EpisodeScheduler:
 
     def episodes(self, n: int, **settings: Any) -> Episodes:
         n = validation.count("n", n, most=_MAX_EPISODES)
-        return self._call("episodes", n, None, lambda found: Episodes(found[job] for job in sorted(found)), settings)
+        core = self._core
+        spec = None if core.sync.log.changes else core.envs.spec
+        origin = EpisodeOrigin(core.flat_spaces[0].space, core.flat_spaces[1].space, spec)
+
+        def in_order(found: dict[int, Episode]) -> Episodes:
+            for episode in found.values():
+                for each in (episode, *episode.agents.values()):
+                    each._origin = origin
+            return Episodes(found[job] for job in sorted(found))
+
+        return self._call("episodes", n, None, in_order, settings)
 
     def evaluate(self, candidates: Any, episodes: int, **settings: Any) -> np.ndarray:
         if not isinstance(policy := self._core.policy, Head):
@@ -82,7 +95,13 @@ class EpisodeScheduler:
         return result
 
     def _options(
-        self, episodes: int, seed: int | None, max_steps: int | None, deterministic: bool, render: bool = False
+        self,
+        episodes: int,
+        seed: int | None,
+        max_steps: int | None,
+        deterministic: bool,
+        render: bool = False,
+        options: Payload | None = None,
     ) -> EpisodeOptions:
         core, deterministic = self._core, bool(deterministic)
         max_steps = None if max_steps is None else validation.count("max_steps", max_steps)
@@ -91,10 +110,22 @@ class EpisodeScheduler:
             self.unseeded_calls += 1
         else:
             first_seed = seeding.first_seed(validation.count("seed", seed, least=0), seeding.SeedUse.EPISODES)
-        core.warnings.before_episodes(ignores_deterministic=deterministic and not isinstance(core.policy, Head))
+        core.warnings.before_episodes(
+            ignores_deterministic=deterministic and not isinstance(core.policy, Head | FrozenPolicy)
+        )
         is_invariant = core.snapshot_policy().is_batch_invariant and not core.envs.needs_tensorflow
         max_bytes = resources.memory().free // (4 * self._supervisor.size)
-        return EpisodeOptions(first_seed, episodes, max_steps, deterministic, bool(render), is_invariant, max_bytes)
+        return EpisodeOptions(
+            first_seed,
+            episodes,
+            max_steps,
+            deterministic,
+            bool(render),
+            is_invariant,
+            max_bytes,
+            max_bytes // 2,
+            options,
+        )
 
     def _run_jobs(
         self, options: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
@@ -109,7 +140,7 @@ class EpisodeScheduler:
             self._supervisor.cancel()
             run_on_all(self._supervisor, EnvTask())  # This waits until the workers have freed their frames.
         # The watchdog ends a worker before memory is quite gone, so frames must stop short of that.
-        room = max(3 * memory.free // 4, memory.free - min(memory.limit // 10, _MOST_KEPT_FREE))
+        room = max(3 * memory.free // 4, memory.free - min(memory.limit // 10, _MAX_KEPT_FREE))
         self._one_at_a_time(options, count, room - sum(map(_bytes_of, results.values())), results)
 
     def _one_at_a_time(self, options: EpisodeOptions, count: int, room: int, results: dict[int, Any]) -> None:
@@ -124,13 +155,18 @@ class EpisodeScheduler:
     def _in_parallel(
         self, options: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
     ) -> None:
-        supervisor, held = self._supervisor, 0
+        supervisor, held, held_by_infos = self._supervisor, 0, 0
         settings = options.max_steps, options.render, candidates is None
         self._pace = self._pace if self._pace[0] == settings else (settings, math.inf)
 
         def task(jobs: range) -> tuple[range, RunEpisodes]:
             rows = slice(jobs[0] // options.episodes, jobs[-1] // options.episodes + 1)
-            return jobs, RunEpisodes(options, jobs, None if candidates is None else candidates[rows])
+            own = (
+                dataclasses.replace(options, max_info_bytes=options.max_info_bytes - held_by_infos // supervisor.size)
+                if held_by_infos
+                else options
+            )
+            return jobs, RunEpisodes(own, jobs, None if candidates is None else candidates[rows])
 
         rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:
@@ -140,7 +176,9 @@ class EpisodeScheduler:
                 self._pace = settings, seconds / len(jobs)
                 if not options.render:  # Rendered episodes are often cut short, which would mislead on the chart.
                     supervisor.monitor.add_scores([e.rewards.sum() for e in found] if candidates is None else found)
-                held += sum(map(_bytes_of, found)) if candidates is None else 0
+                if candidates is None:
+                    held += sum(map(_bytes_of, found))
+                    held_by_infos += sum(map(_bytes_of_infos, found))
                 if held > options.max_bytes * supervisor.size and len(results) < count:
                     raise (NoRoomForFrames if options.render else ValueError)(
                         f"{len(results):,} of {count:,} episodes already take {resources.show_bytes(held)}, which is "
@@ -173,6 +211,12 @@ class EpisodeScheduler:
 def _bytes_of(episode: Episode) -> int:
     arrays = leaves_of((episode.observations, episode.actions, episode.rewards, episode.frames))
     return _EPISODE_OBJECT_BYTES + sum(each.nbytes for each in arrays if each is not None)
+
+
+def _bytes_of_infos(episode: Episode) -> int:
+    """An estimate, from the arrays in the last info."""
+    own = episode.agents.values() or [episode]
+    return sum(len(each) * getattr(value, "nbytes", 0) for each in own for value in each.infos[-1].values())
 
 
 def _checked_candidates(candidates: Any, width: int) -> np.ndarray:

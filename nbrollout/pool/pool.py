@@ -1,7 +1,7 @@
 """`RolloutPool`: the public interface, in the notebook, to workers that run a policy on envs."""
 
 import secrets
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ import numpy as np
 from nbrollout import serialization, validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.episodes import Episodes
+from nbrollout.envs.factories import PackedEnvs
 from nbrollout.envs.tasks import AttrOperation, one_per_env
 from nbrollout.owner import WorkerOwner
 from nbrollout.pool.collect import CollectScheduler
@@ -26,6 +27,12 @@ class _DefaultCount(int):
 
 
 _EIGHT = _DefaultCount(8)
+
+
+def _pack_options(options: Any) -> serialization.Payload | None:
+    if not (options is None or isinstance(options, Mapping)):
+        raise TypeError(f"options must be a dict for the env's reset, not {options!r:.80}.")
+    return None if options is None else serialization.pack(options, "options")
 
 
 def _check_name(name: Any) -> None:
@@ -50,9 +57,9 @@ class RolloutPool(WorkerOwner):
 
     Args:
         env: An id such as "CartPole-v1", an `EnvSpec`, an env class, a function that returns an env, or an instance,
-            which is copied. It may also be a list of these with one per env, or `Batched`.
-        policy: None for random actions, a head such as `Categorical(net)`, a bare network, a function of a batch of
-            observations, or `Unbatched`.
+            which is copied. It may also be a list of these with one per env, `Batched` or `MultiAgent`.
+        policy: None for random actions, a head such as `Categorical(net)`, a bare network or table, a
+            `FrozenPolicy`, `Random`, a function of a batch of observations, or `Unbatched`.
         num_envs: How many envs `collect` steps, at most 65,536. With a list of envs, the default is its length.
         num_workers: How many workers share the envs. The default is the number of CPUs that you were granted, up
             to 8. There are never more workers than envs.
@@ -65,6 +72,8 @@ class RolloutPool(WorkerOwner):
         memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
         gpu: Whether workers may see the GPU, which is otherwise hidden from them.
         progress: Whether a long call shows a progress bar when no dashboard is on show.
+        env_kwargs: Keyword arguments for making each env, as `gym.make(id, **env_kwargs)` would take them. A class, a
+            function, `Batched` and `MultiAgent` get them too.
 
     Raises:
         TypeError, ValueError: An argument is wrong, the envs' spaces differ, or the policy doesn't fit them.
@@ -86,12 +95,13 @@ class RolloutPool(WorkerOwner):
         memory_limit: float | str | None = None,
         gpu: bool = False,
         progress: bool = True,
+        env_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         num_envs = len(env) if num_envs is _EIGHT and isinstance(env, list | tuple) else num_envs
         num_envs = validation.count("num_envs", num_envs, most=_MAX_ENVS)
         seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
         tensorflow_backend = backends.resolve(backend, needs_tensorflow=True)
-        self._core = core = PoolCore(env, num_envs, policy, engine, seed)
+        self._core = core = PoolCore(PackedEnvs(env, num_envs, env_kwargs), policy, engine, seed)
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
         # Whether LiteRT can run the network is known only once the spaces are. If it can't, the workers start again.
         for needs_tensorflow in (core.sender.will_need_tensorflow(core.policy), True):
@@ -158,7 +168,7 @@ class RolloutPool(WorkerOwner):
         self._core.call("stream", lambda: None)  # A closed or busy pool must raise now, and not at the first batch.
         return self._collect_scheduler.stream(self._collect_scheduler.checked_steps(steps), self)
 
-    def reset(self, seed: int | None = None) -> None:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Starts new episodes in `collect`'s envs.
 
         With a seed, the envs' resets and the sampled actions start over as they would in a new pool with that seed.
@@ -168,17 +178,19 @@ class RolloutPool(WorkerOwner):
 
         Args:
             seed: The pool's new seed. With None, all random generators carry on.
+            options: Given to each env's `reset`. As in Gymnasium, later episodes start without them.
 
         Raises:
             TypeError, ValueError: `seed` is not a whole number from 0.
             WorkerError: An env's `reset` raised.
         """
         seed = None if seed is None else validation.count("seed", seed, least=0)
+        packed = _pack_options(options)
 
         def reset() -> None:
             if seed is not None:
                 self._core.seed, self._episode_scheduler.unseeded_calls = seed, 0
-            self._collect_scheduler.reset(seed)
+            self._collect_scheduler.reset(seed, packed)
 
         self._core.call("reset", reset)
 
@@ -190,6 +202,7 @@ class RolloutPool(WorkerOwner):
         max_steps: int | None = None,
         deterministic: bool = False,
         render: bool = False,
+        options: dict[str, Any] | None = None,
     ) -> Episodes:
         """Runs exactly `n` whole episodes. They run on copies of the envs, so `collect` is not disturbed.
 
@@ -205,6 +218,7 @@ class RolloutPool(WorkerOwner):
             max_steps: Truncates an episode after this many steps. An env that has no time limit needs it.
             deterministic: Takes a head's likeliest action and doesn't sample. With any other policy, it only warns.
             render: Keeps a frame for each observation, so that an episode shows itself as an animation.
+            options: Given to `reset` at the start of every episode.
 
         Returns:
             `Episodes`, in order from episode 0, whichever finished first.
@@ -215,7 +229,14 @@ class RolloutPool(WorkerOwner):
             WorkerError: An env or the policy raised, hung or kept killing its worker.
         """
         scheduler = self._episode_scheduler
-        return scheduler.episodes(n, seed=seed, max_steps=max_steps, deterministic=deterministic, render=render)
+        return scheduler.episodes(
+            n,
+            seed=seed,
+            max_steps=max_steps,
+            deterministic=deterministic,
+            render=render,
+            options=_pack_options(options),
+        )
 
     def evaluate(
         self,

@@ -8,10 +8,12 @@ import numpy as np
 from nbrollout.data.fragment import BatchedInfos, EndedEpisodes, FinalObservations, Fragment
 from nbrollout.envs import api_checks, infos, seeding
 from nbrollout.envs.group import user_code
-from nbrollout.rollout import loop
+from nbrollout.envs.vector_infos import unbatch
+from nbrollout.rollout.batched_masks import BatchedMaskReader, merged_infos
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.collector import Collector
 from nbrollout.rollout.worker_state import PoolWorkerState
+from nbrollout.serialization import Payload
 from nbrollout.spaces import map_nested
 from nbrollout.task import UserCodeError
 
@@ -20,20 +22,32 @@ class BatchedEnvStepper:
     """Steps a simulator until every env has `wanted` real transitions.
 
     With `AutoresetMode.NEXT_STEP`, the step after an episode's end only resets that env, and is not a transition.
-    `resetting` marks the envs whose next step is such a reset.
+    `resetting` marks the envs whose next step is such a reset. `latest_info` is what the simulator last gave.
     """
 
-    def __init__(self, worker: PoolWorkerState, buffer: RolloutBuffer, wanted: int, resetting: np.ndarray) -> None:
+    def __init__(
+        self, worker: PoolWorkerState, buffer: RolloutBuffer, wanted: int, resetting: np.ndarray, info: Any
+    ) -> None:
         simulator, stats, indices = worker.simulator, worker.stats, worker.setup.indices
         self.buffer, self.running, self.is_finished = buffer, simulator.count, False
         self.rewards = np.empty(buffer.flags.shape[1:])
         self.infos: dict[int, dict[str, Any]] = {}
         self._simulator, self._stats, self._indices, self._wanted = simulator, stats, indices, wanted
         self._flat_space, self._action_flat_space = worker.flat_spaces
-        self._convert_actions = loop.action_converter(self._action_flat_space)
+        self._clip = self._action_flat_space.clipper()
         self._resets_take_a_step = simulator.mode is gym.vector.AutoresetMode.NEXT_STEP
         self._resetting_at_start, self.resetting = resetting, resetting
         self._reset_steps = np.zeros(simulator.count, np.intp)
+        self.latest_info, spec = info, worker.policy.mask
+        self.mask_reader = None if spec is None else BatchedMaskReader(spec, len(self.rewards), simulator)
+        if self.mask_reader:
+            with user_code(self._who, "before its first step"):
+                self.mask_reader.masks[0] = self._read_masks(0, info, ~resetting)
+            self._check_masks(0)
+
+    @property
+    def _who(self) -> str:
+        return f"the simulator of envs {self._indices[0]} to {self._indices[-1]}"
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
         buffer, stats = self.buffer, self._stats
@@ -41,19 +55,29 @@ class BatchedEnvStepper:
         if stats.check_in_requested:
             stats.check_in()
         try:
-            result = self._simulator.env.step(self._action_flat_space.nest(self._convert_actions(actions)))
+            result = self._simulator.env.step(self._action_flat_space.nest(self._clip(actions)))
             observations, self.rewards[t], buffer.flags[0, t], buffer.flags[1, t], info = result
             self._write(observations, t + 1, slice(None))
             if info:
                 self.infos[t] = infos.copied(info)
             ended = buffer.flags[0, t] | buffer.flags[1, t]
-            if not self._resets_take_a_step:
-                self.is_finished = t + 1 == self._wanted
-                return self._handle_resets(ended, info, t) if ended.any() else None
+            self.latest_info = info
+            if self._resets_take_a_step or not ended.any():
+                if self.mask_reader:
+                    self.mask_reader.masks[t + 1] = self.mask_reader.next_masks[t] = self._read_masks(
+                        t + 1, info, ~ended
+                    )
+            else:
+                self._handle_resets(ended, info, t)
         except (Exception, SystemExit) as error:
-            who = f"the simulator of envs {self._indices[0]} to {self._indices[-1]}"
-            raise UserCodeError(who, f"at step {t}") from api_checks.explained(error)
-        restarted, self.resetting = self.resetting, ended
+            raise UserCodeError(self._who, f"at step {t}") from api_checks.explained(error)
+        restarted = self.resetting
+        self.resetting = ended if self._resets_take_a_step else restarted
+        if self.mask_reader:
+            self._check_masks(t + 1)
+        if not self._resets_take_a_step:
+            self.is_finished = t + 1 == self._wanted
+            return ended if ended.any() else None
         if t + 1 >= self._wanted:
             self._reset_steps = self.is_reset(t + 1).sum(0) if t + 1 == self._wanted else self._reset_steps + restarted
             self.is_finished = t + 1 - self._reset_steps.max() >= self._wanted
@@ -72,20 +96,40 @@ class BatchedEnvStepper:
         for array, part in zip(self.buffer.observations, parts):
             array[t, envs] = part[envs]
 
-    def _handle_resets(self, ended: np.ndarray, info: Any, t: int) -> np.ndarray:
+    def _handle_resets(self, ended: np.ndarray, info: Any, t: int) -> None:
         """For `SAME_STEP` and `DISABLED`: keeps the final observations, and leaves the new episodes' in the buffer."""
-        buffer = self.buffer
+        buffer, reader, envs = self.buffer, self.mask_reader, np.flatnonzero(ended).tolist()
         if self._simulator.mode is gym.vector.AutoresetMode.DISABLED:
-            for env in np.flatnonzero(ended).tolist():
+            for env in envs:
                 buffer.keep_final(t, env)
-            self._write(self._simulator.env.reset(options={"reset_mask": ended.copy()})[0], t + 1, ended)
-            return ended
+            if reader:
+                reader.next_masks[t] = self._read_masks(t + 1, info, ~ended)
+            observations, reset_info = self._simulator.env.reset(options={"reset_mask": ended.copy()})
+            self._write(observations, t + 1, ended)
+            self.latest_info = merged_infos(self.infos.get(t, {}), reset_info, ended)
+            if reader:
+                reader.masks[t + 1] = self._read_masks(t + 1, self.latest_info, np.ones_like(ended))
+            return
+        if reader:
+            reader.masks[t + 1] = reader.next_masks[t] = self._read_masks(t + 1, info, np.ones_like(ended))
         following = buffer.row(t + 1)
-        for env in np.flatnonzero(ended).tolist():
+        for env in envs:
             write_leaves(buffer.observations, (t + 1, env), self._flat_space.fit(info["final_obs"][env], "final_obs"))
             buffer.keep_final(t, env)
+            if reader:
+                reader.next_masks[t, env] = reader.read(
+                    None, info["final_obs"][env], unbatch(info, env, len(ended)), has_ended=True
+                )
         write_leaves(buffer.observations, t + 1, following)
-        return ended
+
+    def _read_masks(self, row: int, info: Any, needed: np.ndarray) -> np.ndarray:
+        assert self.mask_reader is not None
+        observations = self._flat_space.nest([array[row] for array in self.buffer.observations])
+        return self.mask_reader.read_all(observations, info or {}, needed)
+
+    def _check_masks(self, t: int) -> None:
+        assert self.mask_reader is not None
+        self.mask_reader.check(t, lambda env: (f"env {self._indices[env]}", f"at step {t}"), self.idle())
 
 
 class BatchedCollector(Collector):
@@ -103,9 +147,11 @@ class BatchedCollector(Collector):
         self._has_been_reset = True
         return super()._seed(seed, salt)
 
-    def _reset_envs(self, seeds: list[Any]) -> None:
+    def _reset_envs(self, seeds: list[Any], options: Payload | None) -> None:
         with user_code(self._worker.setup.indices[0], "in reset"):
-            observations, _ = self._worker.simulator.reset(seed=seeds[0])
+            observations, self._info = self._worker.simulator.reset(
+                seed=seeds[0], options=self._worker.unpack_options(options)
+            )
             parts = self._flat_space.fit(observations, "The simulator's observations", (self._count,))
         self._observations = [part.copy() for part in parts]
         self._resetting = np.zeros(self._count, bool)
@@ -114,10 +160,10 @@ class BatchedCollector(Collector):
     def collect(self, steps: int) -> list[Fragment]:
         max_steps = 2 * steps + 1  # At worst, every real step ends an episode and is followed by a reset.
         buffer = RolloutBuffer(self._flat_space, max_steps, self._observations)
-        envs = BatchedEnvStepper(self._worker, buffer, steps, self._resetting)
+        envs = BatchedEnvStepper(self._worker, buffer, steps, self._resetting, self._info)
         taken, actor, finals, extras = self._run(envs, max_steps, slice(None))
         self._stats.completed -= (taken - steps) * self._count
-        self._resetting = envs.resetting
+        self._resetting, self._info = envs.resetting, envs.latest_info
         is_real, columns = ~envs.is_reset(taken), np.arange(self._count)
         # For each env, these are the numbers of its first `steps` real transitions.
         source_steps = np.argsort(~is_real, axis=0, kind="stable")[:steps]

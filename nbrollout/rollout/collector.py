@@ -15,6 +15,7 @@ from nbrollout.policy.noise import Noise
 from nbrollout.rollout import loop
 from nbrollout.rollout.buffer import write_leaves
 from nbrollout.rollout.worker_state import PoolWorkerState
+from nbrollout.serialization import Payload
 
 _MANY_ROWS = 8192
 """For more transitions than this, the critic may take longer than a short `timeout` allows."""
@@ -39,7 +40,12 @@ class Collector(abc.ABC):
     """Keeps what lasts from one `collect` to the next: observations, action noise and the policy's recurrent state."""
 
     def __init__(self, worker: PoolWorkerState) -> None:
-        self._worker, self._stats, self._count = worker, worker.stats, len(worker.setup.indices)
+        self._worker, self._stats, self._count = (
+            worker,
+            worker.stats,
+            len(worker.setup.indices) * worker.columns_per_env,
+        )
+        """The number of columns. In a game, each agent has one."""
         self._flat_space = worker.flat_spaces[0]
         self._reset_state: ResetState | None = None
         self._observations = self._flat_space.empty(self._count)
@@ -54,18 +60,18 @@ class Collector(abc.ABC):
         self._has_new_envs = True
         self._rebuilds += 1
 
-    def reset_if_needed(self, reset_state: ResetState) -> None:
+    def reset_if_needed(self, reset_state: ResetState, options: Payload | None) -> None:
         if reset_state == self._reset_state and not self._has_new_envs:
             return
         context, before = self._worker.context, self._reset_state
-        seeds: list[Any] = [None] * self._count
+        seeds: list[Any] = [None] * len(self._worker.setup.indices)
         if is_new_seed := before is None or before.seed_count != reset_state.seed_count:
             self._rebuilds = 0
         if is_new_seed or self._has_new_envs:
             # The salt is 0 until a worker is replaced or its envs are rebuilt, and keeps those from repeating data.
             salt = context.restarts - reset_state.restarts[context.index] + self._rebuilds * _SALT_PER_REBUILD
             seeds = self._seed(reset_state.seed, salt)
-        self._reset_envs(seeds)
+        self._reset_envs(seeds, options)
         self._reset_state, self._recurrent_state, self._has_new_envs = reset_state, (None, []), False
         self._first = np.ones(self._count, bool)
 
@@ -74,13 +80,14 @@ class Collector(abc.ABC):
         """Takes `steps` steps with every env."""
 
     @abc.abstractmethod
-    def _reset_envs(self, seeds: list[Any]) -> None:
+    def _reset_envs(self, seeds: list[Any], options: Payload | None) -> None:
         """Resets every env, with its seed unless that is None, and keeps the observations."""
 
     def _seed(self, seed: int, salt: int) -> list[int]:
         """Seeds the action noise and all generators, and returns the seed for each env's next reset."""
         worker, indices = self._worker, self._worker.setup.indices
-        self._noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, index, salt)) for index in indices]
+        columns = range(indices.start * worker.columns_per_env, indices.stop * worker.columns_per_env)
+        self._noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, column, salt)) for column in columns]
         worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS, worker.context.index, salt))
         worker.policy_rngs.reseed(seeding.sequence(seed, SeedUse.POLICY_GENERATORS, worker.context.index, salt))
         for index, entry in worker.entries.items():
@@ -112,10 +119,13 @@ class Collector(abc.ABC):
         is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
         with self._worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
             observations = [array[: steps + 1] for array in buffer.observations]
-            return steps, actor, finals, actor.extras(steps) | actor.values(observations, finals, steps)
+            extras = actor.extras(steps) | actor.values(observations, finals, steps)
+        return steps, actor, finals, extras | (envs.mask_reader.extras(steps) if envs.mask_reader else {})
 
-    def _mark_first(self, flags: np.ndarray, columns: slice) -> None:
-        """Fills in `first`, the third of the flags, which is true in the step after an episode's end."""
-        ended = flags[0] | flags[1]
+    def _mark_first(self, flags: np.ndarray, columns: slice, alive: np.ndarray | None = None) -> None:
+        """Fills in `first`, the third of the flags, which is true in the first step after an episode's end."""
+        ended = flags[0] | flags[1] if alive is None else flags[0] | flags[1] | ~alive
         flags[2, 0], flags[2, 1:] = self._first[columns], ended[:-1]
         self._first[columns] = ended[-1]
+        if alive is not None:
+            flags[2] &= alive

@@ -9,20 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.data.episodes import Episode
+from nbrollout.data.episode import Episode, game_episode
 from nbrollout.data.fragment import concatenate_leaves
 from nbrollout.envs import seeding
 from nbrollout.envs.group import EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
+from nbrollout.policy.actors import Actor
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.noise import Noise
 from nbrollout.rollout import anomalies, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
+from nbrollout.rollout.episode_record import EpisodeRecord, InfoCopier
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
-from nbrollout.rollout.serial import EnvEpisode, SerialEnvStepper
+from nbrollout.rollout.multi_agent import GameEpisode
+from nbrollout.rollout.serial_collector import new_episode, stepper_type
+from nbrollout.rollout.stepper import EnvEpisode, EpisodeStepper
 from nbrollout.rollout.worker_state import PoolWorkerState
-from nbrollout.serialization import RngRegistry
+from nbrollout.serialization import Payload, RngRegistry
+from nbrollout.spaces import map_nested
 from nbrollout.task import CallerError
 
 LONGEST_EPISODE = 200_000
@@ -48,20 +53,25 @@ class EpisodeOptions:
     """Whether an episode is the same however many others run beside it."""
     max_bytes: int
     """How much memory the results of one task may take."""
+    max_info_bytes: int
+    """How much more their infos may take."""
+    reset_options: Payload | None
 
 
-@dataclass(eq=False, kw_only=True)
-class _RunningEpisode(EnvEpisode):
-    """An episode that is under way. `rewards`, `observations` and `actions` get an entry per block of steps."""
+@dataclass(eq=False)
+class _RunningJob:
+    """An episode that is under way. The lists and the rows of the arrays have an entry for each of its columns."""
 
     job: int
+    seed: int
     entry: EnvEntry
-    noise: Noise
-    current: list[Any] = field(default_factory=list)
+    episode: EnvEpisode
+    noises: list[Noise]
+    records: list[EpisodeRecord]
+    current: list[np.ndarray] = field(default_factory=list)
     state: list[np.ndarray] = field(default_factory=list)
     rewards: list[np.ndarray] = field(default_factory=list)
-    observations: list[list[np.ndarray]] = field(default_factory=list)
-    actions: list[list[np.ndarray]] = field(default_factory=list)
+    """For each block, the sum over the columns at each step."""
 
 
 class EpisodeRunner:
@@ -71,20 +81,21 @@ class EpisodeRunner:
         self._worker, self._stats, self._eval_envs = worker, worker.stats, eval_envs
         self._shares_a_generator: set[bool] = set()
         """The values of `policy.is_function` for which episodes were seen to draw from a shared generator."""
-        self._bytes = 0
+        self._bytes, self._copier = 0, InfoCopier(0)
         self.anomalies: dict[str, str] = {}
         """Warnings about the data of the last `run`, by topic."""
 
     def run(self, options: EpisodeOptions, jobs: range, candidates: np.ndarray | None) -> list[Any]:
         """Gives an `Episode` per job. With `candidates`, which start at the first job's, it gives each job's return."""
         worker, results = self._worker, dict[int, Any]()
-        self._bytes, self.anomalies = 0, {}
+        self._bytes, self._copier, self.anomalies = 0, InfoCopier(options.max_info_bytes), {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(worker.global_rngs.restoring_with_torch())
             for rngs in self._shared_rngs():
                 stack.enter_context(rngs.borrowed(seeding.sequence(options.first_seed, SeedUse.EPISODES)))
             if candidates is None:
                 self._run_jobs(options, jobs, None, results)
+                self.anomalies |= self._copier.warnings
                 return [results[job] for job in jobs]
             network, episodes = worker.policy.actor_network, options.episodes
             assert network is not None
@@ -105,48 +116,51 @@ class EpisodeRunner:
         Episodes that draw from a shared generator would depend on each other. Once that is seen, they start again,
         and from then on run one at a time, with the generators seeded for each.
         """
-        worker, waiting, running = self._worker, deque(jobs), list[_RunningEpisode]()
+        worker, waiting, running = self._worker, deque(jobs), list[_RunningJob]()
         max_parallel = self._eval_envs.max_parallel
         try:
             while waiting or running:
                 one_at_a_time = len(jobs) == 1 or worker.policy.is_function in self._shares_a_generator
                 # The limit is read each time, because it rises once a copy has proved quick to build.
                 while waiting and len(running) < (1 if one_at_a_time else max_parallel(options.is_batch_invariant)):
-                    running.append(self._new_episode(options, waiting.popleft()))
-                rngs = [*self._shared_rngs(), *[episode.entry.rngs for episode in running]]
+                    running.append(self._new_job(options, waiting.popleft()))
+                rngs = [*self._shared_rngs(), *[each.entry.rngs for each in running]]
                 before = None if one_at_a_time else worker.global_rngs.fingerprint(rngs)
                 torch_generator = worker.global_rngs.torch_generator()
-                for episode in running:
-                    if not episode.current:
-                        self._reset(episode, options, one_at_a_time=one_at_a_time)
+                for each in running:
+                    if not each.current:
+                        self._reset(each, options, one_at_a_time=one_at_a_time, keeps_infos=networks is None)
                 ended = self._run_block(running, options, networks)
                 # If these steps were the first to import PyTorch, they ran before it could be seeded.
                 was_unseeded = worker.global_rngs.torch_generator() is not torch_generator
                 if was_unseeded or (before is not None and worker.global_rngs.fingerprint(rngs) != before):
                     if not was_unseeded:
                         self._shares_a_generator.add(worker.policy.is_function)
-                    waiting.extendleft(episode.job for episode in reversed(running))
-                    ended = dict.fromkeys(running)
-                for episode, flags in ended.items():
-                    if flags is not None:
-                        results[episode.job] = self._result(episode, *flags) if networks is None else _total(episode)
+                    waiting.extendleft(each.job for each in reversed(running))
+                    ended = list(running)
+                else:
+                    for each in ended:
+                        results[each.job] = (
+                            self._result(each, options) if networks is None else float(_rewards(each).sum())
+                        )
                         self._stats.done += 1
-                    self._eval_envs.release(episode.entry)
-                running = [episode for episode in running if episode not in ended]
+                for each in ended:
+                    self._eval_envs.release(each.entry)
+                running = [each for each in running if each not in ended]
         finally:
-            for episode in running:
-                self._eval_envs.release(episode.entry)
-                if isinstance(episode.env, FrameRecorder):
-                    episode.env.discard()  # The error's traceback would keep the frames in memory.
+            for each in running:
+                self._eval_envs.release(each.entry)
+                if isinstance(each.episode.env, FrameRecorder):
+                    each.episode.env.discard()  # The error's traceback would keep the frames in memory.
 
-    def _new_episode(self, options: EpisodeOptions, job: int) -> _RunningEpisode:
-        number = job % options.episodes
-        index, seed = number % len(self._worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
+    def _new_job(self, options: EpisodeOptions, job: int) -> _RunningJob:
+        worker, number = self._worker, job % options.episodes
+        index, seed = number % len(worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
         entry = self._eval_envs.acquire(index, seed, render=options.render)
         env = FrameRecorder(entry.env, partial(self._reserve_frame, options, seed)) if options.render else entry.env
-        return _RunningEpisode(
-            env, index, seed, job=job, entry=entry, noise=Noise(seeding.sequence(seed, SeedUse.NOISE))
-        )
+        keys: list[tuple[int, ...]] = [(column,) for column in range(len(worker.agents))] or [()]
+        noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, *key)) for key in keys]
+        return _RunningJob(job, seed, entry, new_episode(worker, env, index), noises, [EpisodeRecord() for _ in keys])
 
     def _reserve_frame(self, options: EpisodeOptions, seed: int, size: int, compressed_size: int) -> None:
         self._bytes += size + 2 * compressed_size  # Both processes may hold a compressed copy beside the frame.
@@ -159,87 +173,130 @@ class EpisodeRunner:
                 )
             )
 
-    def _reset(self, episode: _RunningEpisode, options: EpisodeOptions, *, one_at_a_time: bool) -> None:
-        worker, seed = self._worker, episode.seed
-        assert seed is not None
+    def _reset(self, job: _RunningJob, options: EpisodeOptions, *, one_at_a_time: bool, keeps_infos: bool) -> None:
+        worker, seed = self._worker, job.seed
         self._stats.heartbeat += 1
         if one_at_a_time:
             worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS))
-            for rngs in (*self._shared_rngs(), episode.entry.rngs):
+            for rngs in (*self._shared_rngs(), job.entry.rngs):
                 use = SeedUse.POLICY_GENERATORS if rngs is worker.policy_rngs else SeedUse.ENV_GENERATORS
                 rngs.reseed(seeding.sequence(seed, use))
-        seeding.seed_spaces(episode.entry.env, seed)
-        episode.current = worker.flat_spaces[0].empty(1)
-        write_leaves(episode.current, 0, episode.reset(worker.flat_spaces[0], seed))
-        episode.state = worker.policy.initial_state(1)
-        episode.observations.append(episode.current)
+        seeding.seed_spaces(job.entry.env, seed)
+        rows = job.episode.reset(worker.flat_spaces[0], seed, worker.unpack_options(options.reset_options))
+        job.current, job.state = worker.flat_spaces[0].empty(len(rows)), worker.policy.initial_state(len(rows))
+        for column, (parts, info) in enumerate(zip(rows, job.episode.infos)):
+            write_leaves(job.current, column, parts)
+            if info and keeps_infos:
+                job.records[column].infos[0] = self._copier(info)
 
-    def _run_block(
-        self, running: list[_RunningEpisode], options: EpisodeOptions, networks: Any
-    ) -> dict[_RunningEpisode, Any]:
-        """Runs one block of steps, and returns `terminated` and `truncated` for each episode that ended in it."""
-        worker, (observation_space, action_space) = self._worker, self._worker.flat_spaces
-        steps_that_fit = max(1, _BLOCK_BYTES // (len(running) * observation_space.nbytes or 1))
+    def _run_block(self, running: list[_RunningJob], options: EpisodeOptions, networks: Any) -> list[_RunningJob]:
+        """Runs one block of steps, and returns the jobs that ended in it."""
+        worker, flat_space, width = self._worker, self._worker.flat_spaces[0], self._worker.columns_per_env
+        episodes, keeps_data = [each.episode for each in running], networks is None
+        steps_that_fit = max(1, _BLOCK_BYTES // (len(running) * width * flat_space.nbytes or 1))
         block_steps = min(steps_that_fit, 16 if options.render else _BLOCK_STEPS)
         if options.max_steps:
-            block_steps = min(block_steps, options.max_steps - max(episode.length for episode in running))
-        buffer = RolloutBuffer(observation_space, block_steps, concatenate_leaves([each.current for each in running]))
-        stepper = SerialEnvStepper(running, buffer, worker.flat_spaces, self._stats, autoreset=False)
-        noises, state = [each.noise for each in running], concatenate_leaves([each.state for each in running])
-        network = networks and networks([each.job for each in running])
-        actor = worker.policy.actor(noises, block_steps, state, deterministic=options.deterministic, network=network)
+            block_steps = min(block_steps, options.max_steps - max(episode.length for episode in episodes))
+        buffer = RolloutBuffer(flat_space, block_steps, concatenate_leaves([each.current for each in running]))
+        stepper = stepper_type(worker)(worker, episodes, buffer, self._copier if keeps_data else None, autoreset=False)
+        actor = worker.policy.actor(
+            [noise for each in running for noise in each.noises],
+            block_steps,
+            concatenate_leaves([each.state for each in running]),
+            deterministic=options.deterministic,
+            network=networks and networks([each.job for each in running for _ in range(width)]),
+            with_critic=keeps_data,
+        )
         steps = loop.run(stepper, actor, block_steps, self._stats, counts_progress=False)
         with user_code("the policy", "during an episode"):
-            actor.extras(steps)  # The result is not needed, but computing it checks the sampled actions.
-        rewards, endings = stepper.finish(steps), {column: (t + 1, length) for t, column, _, length in stepper.ended}
-        indices, seen = [each.index for each in running], [array[: steps + 1] for array in buffer.observations]
-        found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(observation_space, seen, indices)
-        self.anomalies, ended = found | self.anomalies, {}
-        for column, episode in enumerate(running):
-            taken, length = endings.get(column, (steps, episode.length))
-            episode.rewards.append(rewards[:taken, column])
-            episode.current = [array[taken, column : column + 1].copy() for array in buffer.observations]
-            episode.state = [part[column : column + 1] for part in actor.state]
-            if networks is None:
-                episode.observations.append([array[1 : taken + 1, column].copy() for array in buffer.observations])
-                episode.actions.append([array[:taken, column].copy() for array in actor.actions])
-                self._bytes += taken * (observation_space.nbytes + action_space.nbytes + 8)
-            if column in endings or length == options.max_steps:
-                terminated, truncated = buffer.flags[:2, taken - 1, column].tolist()
-                ended[episode] = terminated, truncated or length == options.max_steps
+            extras = actor.extras(steps)  # Even where they aren't kept, computing them checks the sampled actions.
+        rewards, seen = stepper.finish(steps), [array[: steps + 1] for array in buffer.observations]
+        indices = [episode.index for episode in episodes for _ in range(width)]
+        found = anomalies.in_rewards(rewards, indices) | anomalies.in_observations(flat_space, seen, indices)
+        self.anomalies, ended = found | self.anomalies, []
+        if keeps_data:
+            self._record(running, stepper, actor, rewards, extras | self._more_extras(stepper, actor, seen))
+        for position, job in enumerate(running):
+            taken, columns = stepper.finished.get(position, steps), slice(position * width, (position + 1) * width)
+            job.rewards.append(rewards[:taken, position] if width == 1 else rewards[:taken, columns].sum(1))
+            job.current = [array[taken, columns].copy() for array in buffer.observations]
+            job.state = [part[columns] for part in actor.state]
+            if position in stepper.finished or job.episode.length == options.max_steps:
+                ended.append(job)
             else:
-                self._refuse_endless(episode, options)
+                self._refuse_endless(job, options)
         return ended
 
-    def _refuse_endless(self, episode: _RunningEpisode, options: EpisodeOptions) -> None:
-        has_limit = options.max_steps or getattr(getattr(episode.entry.env, "spec", None), "max_episode_steps", None)
+    def _more_extras(self, stepper: EpisodeStepper, actor: Actor, seen: list[np.ndarray]) -> dict[str, Any]:
+        steps = len(seen[0]) - 1
+        extras = stepper.mask_reader.extras(steps) if stepper.mask_reader else {}
+        try:
+            with self._worker.slow_section_if(seen[0].nbytes > 1 << 22):
+                return actor.values(seen, stepper.buffer.finals(), steps) | extras
+        except Exception as error:  # The episodes are right without the critic.
+            self._copier.leave_out("extras['values']", f"the critic failed: {error}")
+            return extras
+
+    def _record(
+        self, running: list[_RunningJob], stepper: EpisodeStepper, actor: Actor, rewards: np.ndarray, extras: Any
+    ) -> None:
+        """Adds to each column's record the steps of the block that were its own."""
+        buffer, (steps, columns) = stepper.buffer, rewards.shape
+        step_bytes = sum(space.nbytes for space in self._worker.flat_spaces) + 8
+        for column, record in enumerate(record for job in running for record in job.records):
+            if stepper.alive is None:
+                start, stop = 0, stepper.finished.get(column) or int(steps)
+            elif len(own := np.flatnonzero(stepper.alive[:steps, column])):
+                start, stop = own[0], own[-1] + 1
+            else:
+                start = stop = steps
+            # The info of the step in which an agent joined takes the place of a reset's.
+            for t in range(max(0, start - 1), stop) if stepper.infos else ():
+                if info := stepper.infos.get(t * columns + column):
+                    record.infos[record.length + t + 1 - start] = info
+            if start == stop:
+                continue
+            rows = slice(start, stop), column
+            first = start + 1 if record.length else start
+            record.observations.append([array[first : stop + 1, column].copy() for array in buffer.observations])
+            record.actions.append([array[rows].copy() for array in actor.actions])
+            record.rewards.append(rewards[rows])
+            record.extras.append(map_nested(lambda array, rows=rows: array[rows].copy(), extras))
+            record.length += stop - start
+            record.flags = tuple(buffer.flags[:2, stop - 1, column].tolist())
+            self._bytes += (stop - start) * step_bytes
+
+    def _refuse_endless(self, job: _RunningJob, options: EpisodeOptions) -> None:
+        has_limit = options.max_steps or getattr(getattr(job.entry.env, "spec", None), "max_episode_steps", None)
         if self._bytes > options.max_bytes and not options.render:  # When rendering, `_reserve_frame` raises.
             limit = f"its worker has reached the limit of {options.max_bytes / 2**20:,.0f} MB that free memory sets"
-        elif episode.length >= LONGEST_EPISODE and not has_limit:
+        elif job.episode.length >= LONGEST_EPISODE and not has_limit:
             limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
         else:
             return
         raise CallerError(
             ValueError(
-                f"The episode with seed {episode.seed} has not ended after {episode.length:,} steps, and {limit}. "
+                f"The episode with seed {job.seed} has not ended after {job.episode.length:,} steps, and {limit}. "
                 f"Pass {'a lower ' if options.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
             )
         )
 
-    def _result(self, episode: _RunningEpisode, terminated: bool, truncated: bool) -> Episode:
-        observations, actions = self._worker.flat_spaces
-        recorder = episode.env if isinstance(episode.env, FrameRecorder) else None
-        assert episode.seed is not None
-        return Episode(
-            observations.nest(concatenate_leaves(episode.observations)),
-            actions.nest(concatenate_leaves(episode.actions)),
-            np.concatenate(episode.rewards),
-            terminated,
-            truncated,
-            episode.seed,
-            recorder.finish() if recorder else None,
-            recorder.fps if recorder else None,
-        )
+    def _result(self, job: _RunningJob, options: EpisodeOptions) -> Episode:
+        worker, rewards = self._worker, _rewards(job)
+        records = {name: each for name, each in zip(worker.agents or [None], job.records) if each.length}
+        agents = {name: record.episode(worker.flat_spaces, job.seed, self._copier) for name, record in records.items()}
+        if worker.agents:
+            terminated, truncated = (
+                all(e.terminated for e in agents.values()),
+                any(e.truncated for e in agents.values()),
+            )
+            episode = game_episode(Episode(None, None, rewards, terminated, truncated, job.seed), agents)
+        else:
+            episode = agents[None]
+        episode.truncated |= len(rewards) == options.max_steps
+        if isinstance(recorder := job.episode.env, FrameRecorder):
+            episode.frames, episode.fps = recorder.finish(), recorder.fps
+        return episode
 
 
 def _network_for(
@@ -248,5 +305,7 @@ def _network_for(
     return choose([job // episodes - first_candidate for job in jobs])
 
 
-def _total(episode: _RunningEpisode) -> float:
-    return float(np.concatenate(episode.rewards).sum())
+def _rewards(job: _RunningJob) -> np.ndarray:
+    """In a game, each step's rewards are summed and divided by the number of agents that took part."""
+    rewards, episode = np.concatenate(job.rewards), job.episode
+    return rewards / sum(agent.length > 0 for agent in episode.agents) if isinstance(episode, GameEpisode) else rewards

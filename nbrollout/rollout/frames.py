@@ -26,7 +26,7 @@ class FrameRecorder:
 
     def __init__(self, env: Any, reserve: Callable[[int, int], None]) -> None:
         self.fps = float((getattr(env, "metadata", None) or {}).get("render_fps") or 30)
-        self._env, self._reserve = env, reserve
+        self.recorded, self._reserve = env, reserve
         self._compressor, self._compressed = zlib.compressobj(1), bytearray()
         self._count = self._overexposed = 0
         self._shape: tuple[int, ...] = ()
@@ -34,10 +34,13 @@ class FrameRecorder:
         """The float that stands for full brightness. It holds for the whole episode, so dark frames stay dark."""
 
     def reset(self, **options: Any) -> Any:
-        return self._record(self._env.reset(**options))
+        return self._record(self.recorded.reset(**options))
 
     def step(self, action: Any) -> Any:
-        return self._record(self._env.step(action))
+        return self._record(self.recorded.step(action))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.recorded, name)
 
     def finish(self) -> Any:
         """Returns an object that turns into the array of all frames when it is unpickled."""
@@ -50,7 +53,7 @@ class FrameRecorder:
         self._compressed = bytearray()
 
     def _record(self, result: Any) -> Any:
-        frame = self._as_bytes(_without_alpha(self._env.render()))
+        frame = self._as_bytes(_without_alpha(self.recorded.render()))
         shape = (*frame.shape[:2], 3)
         if self._shape not in ((), shape):
             raise ValueError(f"render() gave a frame of shape {shape} after one of {self._shape}. Keep to one size.")

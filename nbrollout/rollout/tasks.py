@@ -20,7 +20,7 @@ from nbrollout.rollout.change_applier import ChangeApplier
 from nbrollout.rollout.collector import ResetState
 from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
 from nbrollout.rollout.eval_envs import EvalEnvCache
-from nbrollout.rollout.serial import SerialCollector
+from nbrollout.rollout.serial_collector import SerialCollector
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.task import Isolation
 
@@ -70,7 +70,7 @@ class LoadPolicy(EnvTask):
                 is_thread = worker.context.isolation is Isolation.THREAD
                 muted = contextlib.nullcontext() if is_thread else contextlib.redirect_stdout(io.StringIO())
                 with worker.global_rngs.restoring(), muted:
-                    worker.policy.probe(self.update, len(worker.setup.indices))
+                    worker.policy.probe(self.update, len(worker.setup.indices) * worker.columns_per_env)
             worker.policy.apply(self.update)
             if self.is_new:
                 worker.policy.load()
@@ -102,9 +102,10 @@ class Collect(EnvTask):
 
     reset_state: ResetState
     steps: int
+    options: serialization.Payload | None = None
 
     def run_on(self, worker: PoolWorker) -> list[Fragment]:
-        worker.collector.reset_if_needed(self.reset_state)
+        worker.collector.reset_if_needed(self.reset_state, self.options)
         return worker.collector.collect(self.steps) if self.steps else []
 
 

@@ -8,6 +8,7 @@ from nbrollout.envs import api_checks, factories, running_statistics, seeding
 from nbrollout.envs.batched import BatchedSimulator, sub_envs
 from nbrollout.envs.changes import EnvChange, OldValue
 from nbrollout.envs.group import EnvDescription, EnvEntry, EnvGroup, attribute_owner, close_quietly, user_code
+from nbrollout.envs.multi_agent import ParallelGame
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.receiver import WorkerPolicy
 from nbrollout.serialization import Payload, RngRegistry
@@ -35,7 +36,9 @@ class PoolWorkerState(EnvGroup):
 
     def open(self) -> None:
         super().open()
-        observations, actions = api_checks.spaces_of(self.entries[self.setup.indices[0]].env)
+        observations, actions = api_checks.spaces_of(env := self.entries[self.setup.indices[0]].env)
+        self.agents = _agents_of(env)
+        self.columns_per_env = len(self.agents) or 1
         self.flat_spaces = FlatSpace(observations), FlatSpace(actions)
         self.policy_rngs = RngRegistry(seeding.sequence(self.setup.seed, SeedUse.POLICY_GENERATORS, self.context.index))
         self.policy = WorkerPolicy(*self.flat_spaces, self.policy_rngs, self.stats)
@@ -70,7 +73,16 @@ class PoolWorkerState(EnvGroup):
     def describe(self, env: Any) -> EnvDescription:
         wrappers = running_statistics.find_wrappers([env])
         is_seedable = not self.setup.is_batched or env.takes_seed or not env.ignores_seeds
-        return EnvDescription(*api_checks.spaces_of(env), statistics_wrappers=wrappers, is_seedable=is_seedable)
+        return EnvDescription(
+            *api_checks.spaces_of(env), statistics_wrappers=wrappers, is_seedable=is_seedable, agents=_agents_of(env)
+        )
+
+    def unpack_options(self, options: Payload | None) -> Any:
+        """A copy of a reset's `options` for one env, which may keep or change it."""
+        if options is None:
+            return None
+        with self.slow_section_if(options.needs_tensorflow):
+            return options.open(refill=False)
 
     def live_envs(self) -> Mapping[int, Any]:
         return dict(zip(self.setup.indices, [env for entry in self.entries.values() for env in sub_envs(entry.env)]))
@@ -111,6 +123,10 @@ class PoolWorkerState(EnvGroup):
             result = _called(getattr(owner, name), name, value, undo)
             entry.is_unique |= global_rngs.fingerprint([entry.rngs]) != before
         return result
+
+
+def _agents_of(env: Any) -> tuple[Any, ...]:
+    return env.agents if isinstance(env, ParallelGame) else ()
 
 
 def _called(method: Any, name: str, arguments: tuple[Any, Any], undo: UndoLog) -> Any:

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from nbrollout.envs import api_checks, infos, seeding
 from nbrollout.envs.group import EnvDescription, EnvGroup, user_code
+from nbrollout.envs.multi_agent import ParallelGame
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.task import Isolation, UserCodeError
 from nbrollout.vector.buffers import SharedBuffers, pack_rows
@@ -61,6 +62,8 @@ class VectorWorker(EnvGroup):
         super().open()
 
     def describe(self, env: Any) -> EnvDescription:
+        if isinstance(env, ParallelGame):
+            raise TypeError("A vector env has one agent per env. nbr.MultiAgent is for nbr.RolloutPool.")
         metadata, render_mode = dict(getattr(env, "metadata", {})), getattr(env, "render_mode", None)
         return EnvDescription(env.observation_space, env.action_space, metadata, render_mode)
 

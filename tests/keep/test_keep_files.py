@@ -18,7 +18,7 @@ from kept_policies import ACTIONS, BOX, CASES, NESTED, dense, make_head, pool_fo
 from samples import record
 
 import nbrollout as nbr
-from nbrollout.policy import saved_spaces
+from nbrollout import saved_spaces
 
 SAMPLES = Path(__file__).with_name("samples")
 

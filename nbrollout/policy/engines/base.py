@@ -55,6 +55,8 @@ class NetworkOutput:
     last_operation: str = ""
     sample: np.ndarray | None = field(default=None, repr=False)
     """Its values for some samples of the observation space."""
+    has_ties: bool = False
+    """Whether equal values are to be expected, as in a table that starts as zeros."""
 
 
 class CompiledGraph(Protocol):
@@ -103,6 +105,12 @@ class NetworkUse:
     state: Any
     """One env's initial recurrent state, or None."""
     is_critic: bool
+    mask_leaves: tuple[int, ...] = ()
+    """The leaves of the observation that are the head's mask. The network may take them, but need not."""
+
+    @property
+    def needed_leaves(self) -> tuple[int, ...]:
+        return tuple(at for at in range(len(self.observations.leaves)) if at not in self.mask_leaves)
 
 
 @dataclass(frozen=True, eq=False)

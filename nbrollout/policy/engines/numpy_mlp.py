@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nbrollout import validation
+from nbrollout.archive import check_fits_in_memory
 from nbrollout.policy.engines.base import Architecture, Network, NetworkChooser, NetworkInput, NetworkOutput, NetworkUse
 
 
@@ -94,9 +95,15 @@ class MlpGraph:
     engine: ClassVar[str] = "python"
     width: int
     activation: str
+    source: int = 0
+    """The leaf of the observation that it takes."""
+    one_hot_start: int | None = None
+    """If that is a Discrete which it takes one-hot, its first value."""
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
-        return partial(self._run, NetworkInput(0, (1, self.width), "float32"), list(zip(weights[::2], weights[1::2])))
+        return partial(
+            self._run, NetworkInput(self.source, (1, self.width), "float32"), list(zip(weights[::2], weights[1::2]))
+        )
 
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser:
         stacks = [np.stack([np.atleast_2d(each) for each in matching]) for matching in zip(*weights)]
@@ -106,17 +113,22 @@ class MlpGraph:
         return self
 
     def to_record(self) -> dict[str, Any]:
-        return {"engine": "numpy", "width": self.width, "activation": self.activation}
+        return {"engine": "numpy", **vars(self)}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MlpGraph":
-        return cls(int(record["width"]), validation.choice("activation", record["activation"], ("tanh", "relu")))
+        activation = validation.choice("activation", record["activation"], ("tanh", "relu"))
+        check_fits_in_memory(8 * record["width"], "its network's input")
+        return cls(int(record["width"]), activation, int(record["source"]), record["one_hot_start"])
 
     def _run(
         self, feed: NetworkInput, layers: list[tuple[np.ndarray, np.ndarray]], leaves: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         # Each row is multiplied as a matrix of its own, because BLAS rounds a row differently in a larger batch.
-        rows = feed.take(leaves)
+        if self.one_hot_start is None:
+            rows = feed.take(leaves)
+        else:
+            rows = (leaves[self.source][:, None, None] - self.one_hot_start == np.arange(self.width)).astype(np.float32)
         for number, (kernel, bias) in enumerate(layers, 1):
             rows = rows @ kernel
             rows += bias
@@ -157,12 +169,15 @@ class NumpyEngine:
             raise ValueError(
                 "NumpyMLP isn't recurrent, so it can't take state=. Use a Keras model with a recurrent cell."
             )
-        width, leaf, space = net.weights[0].shape[0], use.observations.leaves[0], use.observations.space
-        if not use.observations.is_single or leaf.is_ragged or math.prod(leaf.shape) != width:
+        (source, *others), width, space = use.needed_leaves or (0,), net.weights[0].shape[0], use.observations.space
+        leaf = use.observations.leaves[source]
+        start = leaf.one_hot_start((width,))
+        if others or leaf.is_ragged or (start is None and math.prod(leaf.shape) != width):
             raise ValueError(
                 f"{use.name}'s input has shape {(None, width)}, but an observation from {space} has shape "
-                f"{space.shape}. Change sizes[0], or wrap the env in gymnasium.wrappers.FlattenObservation."
+                f"{space.shape or leaf.shape}. Change sizes[0], or wrap the env in "
+                "gymnasium.wrappers.FlattenObservation."
             )
-        outputs, graph = [NetworkOutput(net.weights[-1].shape)], MlpGraph(width, net.activation)
+        outputs, graph = [NetworkOutput(net.weights[-1].shape)], MlpGraph(width, net.activation, source, start)
         trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
         return Architecture("python", outputs, graph, lambda net: net.get_weights(), trainable)

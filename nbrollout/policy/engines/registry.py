@@ -6,10 +6,11 @@ from typing import Any
 from nbrollout.policy.engines.base import CompiledGraph, Engine
 from nbrollout.policy.engines.litert.runner import LiteGraph
 from nbrollout.policy.engines.numpy_mlp import MlpGraph, NumpyEngine
+from nbrollout.policy.engines.table import TableEngine, TableGraph
 from nbrollout.policy.engines.tensorflow.engine import TensorFlowEngine
 
-_ENGINES: tuple[Engine, ...] = (NumpyEngine(), TensorFlowEngine())
-_GRAPHS: dict[str, Any] = {"numpy": MlpGraph, "litert": LiteGraph}
+_ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TensorFlowEngine())
+_GRAPHS: dict[str, Any] = {"numpy": MlpGraph, "table": TableGraph, "litert": LiteGraph}
 
 FOR_TORCH = (
     "To use PyTorch, make the policy a function from a NumPy batch of observations to NumPy actions, such as: "
@@ -25,8 +26,8 @@ def engine_for(net: Any, argument: str = "net") -> Engine:
     if is_torch_module(net):
         raise TypeError(f"{argument} is a torch.nn.Module, and a head takes Keras, tf.Module or NumpyMLP. {FOR_TORCH}")
     raise TypeError(
-        f"{argument} must be a Keras model, a tf.Module with __call__, or an nbr.NumpyMLP; not {net!r:.80}. "
-        "A function that chooses actions itself needs no head: pass it as the policy."
+        f"{argument} must be a Keras model, a tf.Module with __call__, an nbr.NumpyMLP or a NumPy table; not "
+        f"{net!r:.80}. A function that chooses actions itself needs no head: pass it as the policy."
     )
 
 

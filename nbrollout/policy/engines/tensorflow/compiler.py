@@ -40,7 +40,7 @@ def convert_early(net: Any, signature: Signature, name: str) -> EarlyTrace | Non
 
 def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Architecture:
     tracing.refuse_stateful(net, use.name)
-    options = list(signatures(net, use.name, use.observations, use.state, state_is_optional=use.is_critic))
+    options = list(signatures(net, use))
     samples = _samples(use)
     traced, expected = _first_that_runs(net, use, options, samples, early)
     if any(each.shape[:1] != (_SAMPLE_ROWS,) for each in expected):

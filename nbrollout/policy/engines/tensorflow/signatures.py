@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.policy.engines.base import NetworkInput
+from nbrollout.policy.engines.base import NetworkInput, NetworkUse
 from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
 
 
@@ -19,6 +19,8 @@ class Signature:
     argument: Any
     """The network's one argument, nested as the network takes it, with an index into `feeds` for each tensor."""
     feeds: tuple[NetworkInput, ...]
+    one_hot: tuple[tuple[int, int, int, str], ...] = ()
+    """For each Discrete feed that the network takes one-hot: its index, first value, size, and the type to give."""
     assumption: str | None = field(default=None, compare=False)
     """A warning, where the inputs might have been meant for other keys."""
 
@@ -43,16 +45,15 @@ def input_name(leaf: Leaf) -> str | None:
     return re.sub(r"\W", "_", "_".join(map(str, leaf.path))) if _has_key(leaf) else None
 
 
-def signatures(
-    net: Any, name: str, flat_space: FlatSpace, state: Any, *, state_is_optional: bool
-) -> Iterator[Signature]:
+def signatures(net: Any, use: NetworkUse) -> Iterator[Signature]:
     """The ways that the network may want to be called, likeliest first. Parts of no fixed shape are left out."""
+    name, flat_space, state, state_is_optional = use.name, use.observations, use.state, use.is_critic
     fixed = [at for at, leaf in enumerate(flat_space.leaves) if not leaf.is_ragged]
     if not fixed:
         raise _no_fixed_shape(name, flat_space.leaves[0])
     state_shapes = [] if state is None else [part.shape for part in leaves_of(state)]
     if (inputs := declared_inputs(net)) is not None:
-        yield _matched(inputs, name, flat_space, state_shapes, state_is_optional)
+        yield _matched(inputs, use, state_shapes)
         return
     positions = iter(range(len(fixed) + len(state_shapes)))
     alone = without_none(flat_space.nest([None if leaf.is_ragged else next(positions) for leaf in flat_space.leaves]))
@@ -67,6 +68,8 @@ def signatures(
                     NetworkInput(at, shape, "float32") for at, shape in enumerate(state_shapes, len(flat_space.leaves))
                 ]
             yield Signature(argument, tuple(feeds))
+    if use.mask_leaves and state is None and len(needed := [at for at in fixed if at not in use.mask_leaves]) == 1:
+        yield Signature(0, (NetworkInput(needed[0], flat_space.leaves[needed[0]].shape, "float32"),))
 
 
 def without_none(nested: Any) -> Any:
@@ -102,10 +105,9 @@ def _named_leaf(path: tuple[Any, ...], name: str, flat_space: FlatSpace) -> int 
     return None
 
 
-def _sources(
-    inputs: Any, name: str, flat_space: FlatSpace, state_shapes: list[tuple[int, ...]], state_is_optional: bool
-) -> tuple[list[int], str | None]:
+def _sources(inputs: Any, use: NetworkUse, state_shapes: list[tuple[int, ...]]) -> tuple[list[int], str | None]:
     """For each input, the index of the leaf that feeds it, with the state's leaves last; and any warning."""
+    name, flat_space, state_is_optional = use.name, use.observations, use.is_critic
     tensors, paths, leaves = leaves_of(inputs), _paths(inputs), flat_space.leaves
     labels = [path[-1] if path and isinstance(path[-1], str) else each.name for path, each in zip(paths, tensors)]
     sources = [_named_leaf(path, tensor.name, flat_space) for path, tensor in zip(paths, tensors)]
@@ -123,9 +125,13 @@ def _sources(
         if source is not None and source < len(leaves) and leaves[source].is_ragged:
             raise _no_fixed_shape(name, leaves[source])
 
+    if len(unnamed) < len(free):
+        free = [at for at in free if at not in use.mask_leaves]
     is_guess = False
     if len(unnamed) == 1 and len(free) > 1 and all(_has_key(leaves[at]) for at in free):
-        free = [at for at in free if _squeezed(leaves[at].shape) == _squeezed(tensors[unnamed[0]].shape[1:])]
+        shape = tuple(tensors[unnamed[0]].shape[1:])
+        alike = [at for at in free if _squeezed(leaves[at].shape) == _squeezed(shape)]
+        free = alike or [at for at in free if leaves[at].one_hot_start(shape) is not None]
         is_guess = True
     has_wrong_keys = isinstance(inputs, Mapping) and _has_key(leaves[0])
     if len(tensors) <= len(state_shapes) or (unnamed and (len(unnamed) != len(free) or has_wrong_keys)):
@@ -160,27 +166,30 @@ def _ends_in_state(tensors: list[Any], sources: list[int | None], state_shapes: 
     )
 
 
-def _matched(
-    inputs: Any, name: str, flat_space: FlatSpace, state_shapes: list[tuple[int, ...]], state_is_optional: bool
-) -> Signature:
-    tensors = leaves_of(inputs)
-    sources, assumption = _sources(inputs, name, flat_space, state_shapes, state_is_optional)
+def _matched(inputs: Any, use: NetworkUse, state_shapes: list[tuple[int, ...]]) -> Signature:
+    name, flat_space, tensors = use.name, use.observations, leaves_of(inputs)
+    sources, assumption = _sources(inputs, use, state_shapes)
     shapes = [*(leaf.shape for leaf in flat_space.leaves), *state_shapes]
-    feeds = []
+    feeds: list[NetworkInput] = []
+    one_hot = []
     for tensor, source in zip(tensors, sources):
         wanted, given_shape = tuple(tensor.shape[1:]), shapes[source]
+        leaf = flat_space.leaves[source] if source < len(flat_space.leaves) else None
+        if leaf and (start := leaf.one_hot_start(wanted)) is not None:
+            one_hot.append((len(feeds), start, wanted[0], tensor.dtype))
+            feeds.append(NetworkInput(source, (), "int32"))
+            continue
         if len(wanted) == len(given_shape) and all(a in (b, None) for a, b in zip(wanted, given_shape)):
             wanted = given_shape
         elif None in wanted or _squeezed(wanted) != _squeezed(given_shape):
-            leaf = flat_space.leaves[source] if source < len(flat_space.leaves) else None
             what = f"{leaf.name('an observation')} from {leaf.space}" if leaf else "state"
             advice = "Make them the same"
-            if leaf and math.prod(size or 1 for size in wanted) == getattr(leaf.space, "n", math.prod(given_shape)):
+            if leaf and math.prod(size or 1 for size in wanted) == math.prod(given_shape):
                 advice = "Wrap the env in gymnasium.wrappers.FlattenObservation, or change the input"
             raise ValueError(f"{name}'s input has shape {tensor.shape}, but {what} has shape {given_shape}. {advice}.")
         feeds.append(NetworkInput(source, wanted, tensor.dtype))
     positions = iter(range(len(feeds)))
-    return Signature(map_nested(lambda _: next(positions), inputs), tuple(feeds), assumption)
+    return Signature(map_nested(lambda _: next(positions), inputs), tuple(feeds), tuple(one_hot), assumption)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

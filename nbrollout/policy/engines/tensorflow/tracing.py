@@ -72,7 +72,10 @@ def _trace(net: Any, signature: Signature, batch: int | None) -> Traced:
     options = {"training": False} if _takes_training(net) else {}
     names: list[Any] = []
 
-    def call(tensors: Sequence[Any]) -> Any:
+    def call(feeds: Sequence[Any]) -> Any:
+        tensors = list(feeds)
+        for at, start, size, dtype in signature.one_hot:
+            tensors[at] = tf.cast(tf.equal(tensors[at][:, None], tf.range(start, start + size)), dtype)
         return net(map_nested(lambda at: None if at is None else tensors[at], signature.argument), **options)
 
     def forward(*tensors: Any) -> list[Any]:

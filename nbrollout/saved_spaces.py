@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data for a policy file, and the comparison of a file's spaces with the notebook's."""
+"""Gymnasium spaces as plain data for saved files, and the comparison of a file's spaces with the notebook's."""
 
 from typing import Any
 
