@@ -119,6 +119,8 @@ class CollectScheduler:
         envs: Any = np.arange(batch.num_envs) // (len(self._core.agents) or 1)
         self._core.sender.check_engine(batch.observations, batch.extras.get("state"), flat_space)
         warn_once(anomalies.in_rewards(batch.rewards, envs))
+        if "mask" not in batch.extras:
+            warn_once(anomalies.in_actions(batch.observations, batch.actions, self._core.flat_spaces[1], batch.alive))
         for fragment in fragments if any(leaf.is_discrete for leaf in flat_space.leaves) else ():
             finals = [part[None] for part in fragment.finals.observations]
             warn_once(anomalies.in_observations(flat_space, fragment.observations, envs))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from nbrollout.spaces import FlatSpace
 
@@ -31,3 +32,18 @@ def in_observations(flat_space: FlatSpace, parts: Sequence[np.ndarray], envs: An
                 "widen observation_space."
             }
     return {}
+
+
+def in_actions(observations: Any, actions: Any, flat_space: FlatSpace, alive: np.ndarray) -> dict[str, str]:
+    """A warning if the observations have an "action_mask" that forbade one of these `[steps, envs]` actions."""
+    if not (isinstance(observations, dict) and isinstance(space := flat_space.space, spaces.Discrete)):
+        return {}
+    masks: Any = observations.get("action_mask")
+    if not isinstance(masks, np.ndarray) or masks.shape[2:] != (space.n,):
+        return {}
+    if np.take_along_axis(masks, (actions - space.start)[..., None], 2)[alive].all():
+        return {}
+    return {
+        "actions": "The policy took an action that the observation's action_mask forbids. To keep to legal actions, "
+        'give the head mask="action_mask", or use nbr.Random(mask="action_mask").'
+    }

@@ -211,8 +211,8 @@ def test_foreign_empty_missing_and_newer_files_are_told_apart(saved, tmp_path):
             nbr.Episodes.load(tmp_path / name)
     with pytest.raises(FileNotFoundError):
         nbr.Episodes.load(tmp_path / "missing")
-    rewrite(saved, "manifest.json", lambda text: json.dumps(json.loads(text) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"format 2, from a newer nbrollout.*--upgrade"):
+    rewrite(saved, "manifest.json", lambda text: json.dumps(json.loads(text) | {"version": 99}))
+    with pytest.raises(ValueError, match=r"format 99, from a newer nbrollout.*--upgrade"):
         nbr.Episodes.load(saved)
 
 

@@ -1,12 +1,9 @@
 """Errors from copied env instances, and from the envs of other libraries, say what to do."""
 
 import os
-import re
 import sys
 import types
-from pathlib import Path
 
-import gymnasium as gym
 import pytest
 from pool_envs import Counter, inline
 
@@ -102,52 +99,14 @@ def games():
 @pytest.mark.parametrize("kind", ["AEC", "parallel"])
 def test_a_pettingzoo_env_is_named(games, kind, front):
     make = games[kind].env if kind == "AEC" else games[kind].parallel_env
+    wrapper = "nbr.TurnBased" if kind == "AEC" else "nbr.MultiAgent"
     for env in (make(), make, type(make().unwrapped)):
-        with pytest.raises((TypeError, nbr.WorkerError), match=f"PettingZoo .*{kind}.* one agent"):
+        with pytest.raises((TypeError, nbr.WorkerError), match=f"PettingZoo .*{kind}.*{wrapper}"):
             FRONTS[front](env)
     with pytest.raises(nbr.WorkerError, match="PettingZoo"):
         inline(nbr.Batched(lambda n: make()))
     with pytest.raises(TypeError, match="PettingZoo"):
         FRONTS[front](games[kind])
-
-
-def test_the_manual_s_wrapper_plays_a_pettingzoo_env():
-    pettingzoo = pytest.importorskip("pettingzoo")
-
-    class Matching(pettingzoo.ParallelEnv):
-        metadata, possible_agents, render_mode = {"name": "matching", "is_parallelizable": True}, ["a", "b"], None
-        spaces = {name: gym.spaces.Discrete(4) for name in possible_agents}
-
-        def observation_space(self, agent):
-            return self.spaces[agent]
-
-        action_space = observation_space
-
-        def reset(self, seed=None, options=None):
-            self.agents, self.t = ["a", "b"], 0
-            return self.each(0), self.each({})
-
-        def step(self, actions):
-            self.t += 1
-            self.agents = self.agents if self.t < 3 else []
-            return self.each(self.t), dict(actions), self.each(self.t == 3), self.each(False), self.each({})
-
-        def each(self, value):
-            return dict.fromkeys(self.possible_agents, value)
-
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text("utf-8")
-    names = {"__name__": "manual"}
-    exec(re.search(r"## From PettingZoo.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
-    one_agent = names["OneAgent"]  # Capturing `names` would send `__builtins__`, and all that other tests put there.
-    for agent in "ab":
-
-        def make(agent=agent):
-            return one_agent(pettingzoo.utils.parallel_to_aec(Matching()), agent)
-
-        with inline(make, backend="spawn", num_workers=1) as pool:
-            for episode in pool.episodes(3):
-                assert episode.observations.tolist() == [0, 1, 2, 3] and episode.terminated
-                assert episode.rewards.tolist() == episode.actions.tolist()
 
 
 @pytest.fixture

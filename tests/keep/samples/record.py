@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import nbrollout as nbr
+from nbrollout.data import episodes_io
 
 OBSERVATIONS = np.linspace(-2, 2, 12).reshape(4, 3)
 
@@ -40,6 +41,15 @@ def train(name, rows, folder):
         return getattr(nbr.learn, name)(pool, checkpoint=folder, progress=False, **options)
 
 
+def episodes_by_hand():
+    """An ordinary episode with infos and extras, and a game."""
+    infos = [{"mask": np.int8([1, 0])}, {"mask": np.int8([0, 1]), "lives": 3, "note": "é"}, {"lives": 2}]
+    extras = {"log_probs": np.float32([-0.5, -1]), "state": [np.ones((2, 1), "f4")]}
+    one = nbr.Episode(np.arange(3), np.arange(2), np.array([0.5, 2.0]), True, False, 7, infos=infos, extras=extras)
+    game = nbr.Episode({"a": one.observations}, {"a": one.actions}, one.rewards, True, False, 7, agents={"a": one})
+    return nbr.Episodes([one, game])
+
+
 if __name__ == "__main__":
     here, version, actions = Path(__file__).parent, sys.argv[1], {}
     for name, make in HEADS.items():
@@ -50,6 +60,7 @@ if __name__ == "__main__":
         head.save(here / f"policy_{version}_{name}.zip")
         actions[name] = head(OBSERVATIONS, deterministic=True)
     np.savez(here / f"policy_{version}_actions.npz", **actions)
+    episodes_by_hand().save(here / f"episodes_{episodes_io.FORMAT.version}.zip")
     for name in LEARNERS:
         with tempfile.TemporaryDirectory() as folder:
             train(name, 2, folder)
