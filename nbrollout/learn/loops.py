@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from nbrollout.platform import interrupts
 from nbrollout.policy import tf_heads
+from nbrollout.policy.engines.tensorflow.tracing import operation_kinds
 
 T = TypeVar("T")
 GradientStep = Callable[[Any], dict[str, Any]]
@@ -25,6 +26,8 @@ _SECONDS_PER_CALL = 0.25
 _TRIAL_STEPS, _TRIAL_REPEATS, _TRIAL_SECONDS = 4, 4, 0.2
 _FAST_ENOUGH = 1e-3
 """Below this many seconds per step, XLA is kept untested: a plain graph takes as long just to call its operations."""
+_SMALL_WORK, _COSTLY_OPERATIONS = 3e7, ("Conv", "Pool", "While", "BatchMatMul", "Einsum")
+"""A step is small if its variables' size times its rows is below the first, and it has none of the second."""
 _CLEARLY_SLOWER = 1.25
 """XLA and a plain graph round differently. If small differences in time chose between them, runs wouldn't repeat."""
 
@@ -43,7 +46,7 @@ def choose_loop(step: GradientStep, data: Any, rows: np.ndarray, *, try_xla: boo
             raise
         warnings.warn("XLA can't compile this training step, so it runs as a plain graph.", RuntimeWarning, 3)
         return StepLoop(step, data, rows.shape[1], uses_xla=False)
-    if xla_seconds < _FAST_ENOUGH:
+    if xla.is_small or xla_seconds < _FAST_ENOUGH:
         return xla
     plain = StepLoop(step, data, rows.shape[1], uses_xla=False)
     return plain if xla_seconds > _CLEARLY_SLOWER * plain.trial(data, rows) else xla
@@ -72,6 +75,10 @@ class StepLoop:
         with interrupts.never_lost():
             with tf_heads.watching() as self.is_outdated:
                 traced = tf.function(step, jit_compile=uses_xla, autograph=False).get_concrete_function(specs(size))
+            work = size * sum(math.prod(variable.shape) for variable in traced.variables)
+            is_costly = any(word in kind for kind in operation_kinds(traced) for word in _COSTLY_OPERATIONS)
+            self.is_small = work < _SMALL_WORK and not is_costly
+            """XLA wins on such a step. On a busy machine, timing it could choose wrongly and change a seeded run."""
             self._zeros = dict.fromkeys(traced.structured_outputs, tf.zeros(()))
             index, indices = tf.TensorSpec((), tf.int32), tf.TensorSpec((None, size), tf.int32)
             function = tf.function(loop, jit_compile=uses_xla, autograph=False)

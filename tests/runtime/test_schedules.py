@@ -209,7 +209,7 @@ def test_the_soaks_auditor_notices_wrong_data(spoil):
 @linux_only
 @pytest.mark.slow
 def test_the_soak_command_runs():
-    command = [sys.executable, "-m", "benchmarks.soak", "--faults=5", "--backends=spawn", "--pools=2", "--timeout=5"]
+    command = [sys.executable, "tests/soak.py", "--faults=5", "--backends=spawn", "--pools=2", "--timeout=5"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "spawn: 5 faults" in done.stdout
