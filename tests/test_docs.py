@@ -54,3 +54,10 @@ def test_troubleshooting_quotes_real_messages():
     quotes = [quote for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for quote in cell.split("`")[1::2]]
     assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_architecture_names_real_files():
+    paths = [path.as_posix() + "/" * path.is_dir() for path in (ROOT / "nbrollout").rglob("*")]
+    named = re.findall(r"(?<![\w/])[\w/]+(?:\.py\b|/(?=`))", text_of("docs/architecture.md"))
+    assert len(named) > 50
+    assert [name for name in named if "test" not in name and not any(path.endswith(f"/{name}") for path in paths)] == []
