@@ -12,7 +12,19 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
-SUITES = ("collect", "start", "evaluate", "dashboard", "growth", "vector", "cluster", "learn", "networks")
+SUITES = (
+    "collect",
+    "start",
+    "evaluate",
+    "dashboard",
+    "growth",
+    "vector",
+    "cluster",
+    "learn",
+    "networks",
+    "keep",
+    "games",
+)
 
 
 def shown(value: float) -> str:

@@ -37,6 +37,8 @@ class Series:
     color: str | None = None
     dashed: bool = False
     faint: bool = False
+    band: ArrayLike | None = None
+    """How far a shaded band reaches above and below each point. All points must then be finite."""
 
 
 def line_chart(
@@ -59,8 +61,9 @@ def line_chart(
     axis covers the values in `x_cover` as well as the data.
     """
     lines = _points(series, stacked)
+    bands = [_outline(one) for one in series]
     xs = np.concatenate([x_cover, *(x for x, _ in lines)])
-    ys = np.concatenate([[0.0] * stacked, [limit[1]] if limit else [], *(y for _, y in lines)])
+    ys = np.concatenate([[0.0] * stacked, [limit[1]] if limit else [], *(y for _, y in lines + bands)])
     x_axis, y_axis = _Axis.over(xs, max(4, width // 80), snap=False), _Axis.over(ys, max(3, height // 55), snap=True)
     colors = [escape(one.color or PALETTE[index % len(PALETTE)]) for index, one in enumerate(series)]
 
@@ -91,6 +94,9 @@ def line_chart(
         f'<svg x="{left:.1f}%" y="{top}" width="{span:.1f}%" height="{tall}" viewBox="0 0 {_GRID} {_GRID}" '
         'preserveAspectRatio="none" overflow="visible" fill="none" stroke-linejoin="round" stroke-linecap="round">'
     )
+    for color, (x, y) in zip(colors, bands):
+        if outline := _pairs(x_axis.share(x) * _GRID, (1 - y_axis.share(y)) * _GRID):
+            parts.append(f'<path d="M{" ".join(outline)}z" fill="{color}" opacity="0.22"/>')
     floor = f"{_GRID},{_GRID} 0,{_GRID}"
     for one, color, (x, y) in zip(series, colors, lines):
         points = _pairs(*_thinned(x_axis.share(x) * _GRID, (1 - y_axis.share(y)) * _GRID))
@@ -184,6 +190,14 @@ def _points(series: Sequence[Series], stacked: bool) -> list[tuple[np.ndarray, n
             kept = np.isfinite(x) & np.isfinite(y)
             lines.append((x[kept].clip(-_HUGE, _HUGE), y[kept].clip(-_HUGE, _HUGE)))
     return lines
+
+
+def _outline(one: Series) -> tuple[np.ndarray, np.ndarray]:
+    """The points along the top of a series' band and back along its bottom."""
+    if one.band is None:
+        return np.empty(0), np.empty(0)
+    x, y, band = (np.asarray(each, float) for each in (one.x, one.y, one.band))
+    return np.concatenate([x, x[::-1]]), np.concatenate([y + band, (y - band)[::-1]]).clip(-_HUGE, _HUGE)
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

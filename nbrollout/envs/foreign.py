@@ -52,7 +52,7 @@ def describe_id(env_id: str) -> str | None:
 
 def game_factory(make: Any, wrapper: str) -> Any:
     """Checks the argument of `TurnBased` or `MultiAgent`, as far as can be done without calling it."""
-    example = "tictactoe_v3.env" if wrapper == "TurnBased" else "simple_spread_v3.parallel_env"
+    example = "tictactoe_v3.env" if wrapper == "TurnBased" else "simple_spread_v4.parallel_env"
     if hasattr(type(make), "step"):
         check_game(make, wrapper)
     if not callable(make):

@@ -13,14 +13,14 @@ class MultiAgent:
     `batch.alive` is false in the rows of an agent that is out. All agents must have the same spaces.
 
     Args:
-        make: A function that returns the parallel env, such as `simple_spread_v3.parallel_env`.
+        make: A function that returns the parallel env, such as `simple_spread_v4.parallel_env`.
 
     Raises:
         TypeError: `make` is not callable, or is a turn-based game or an ordinary env.
 
     Example:
-        >>> from mpe2 import simple_spread_v3
-        >>> with nbr.RolloutPool(nbr.MultiAgent(simple_spread_v3.parallel_env), num_envs=2) as pool:
+        >>> from mpe2 import simple_spread_v4
+        >>> with nbr.RolloutPool(nbr.MultiAgent(simple_spread_v4.parallel_env), num_envs=2) as pool:
         ...     batch = pool.collect(10)
         >>> batch.rewards.shape, batch.agents[:3]
         ((10, 6), ('agent_0', 'agent_1', 'agent_2'))

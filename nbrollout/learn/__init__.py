@@ -3,6 +3,7 @@
 Importing this imports neither TensorFlow nor `cma`: each learner does that when it is called.
 """
 
+from nbrollout.learn.comparison import compare
 from nbrollout.learn.critics import make_critic
 from nbrollout.learn.gradients import trainable_variables
 from nbrollout.learn.history import History
@@ -16,4 +17,15 @@ from nbrollout.learn.cma_es import cma_es
 from nbrollout.learn.ppo import ppo
 from nbrollout.learn.sac import sac
 
-__all__ = ["History", "Run", "cem", "cma_es", "compile_steps", "make_critic", "ppo", "sac", "trainable_variables"]
+__all__ = [
+    "History",
+    "Run",
+    "cem",
+    "cma_es",
+    "compare",
+    "compile_steps",
+    "make_critic",
+    "ppo",
+    "sac",
+    "trainable_variables",
+]

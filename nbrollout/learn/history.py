@@ -105,11 +105,11 @@ class History(Sequence[dict[str, float]]):
 class Picture:
     """A chart that a notebook shows as HTML."""
 
-    def __init__(self, html: str) -> None:
-        self._html = html
+    def __init__(self, html: str, text: str = "<A chart: show it in a notebook>") -> None:
+        self._html, self._text = html, text
 
     def __repr__(self) -> str:
-        return "<A chart: show it in a notebook>"
+        return self._text
 
     def _repr_html_(self) -> str:
         return self._html

@@ -16,9 +16,11 @@ import nbrollout as nbr
 from nbrollout.envs import seeding
 from nbrollout.rollout import episode_runner
 
+simple_spread = pytest.importorskip("mpe2.simple_spread_v4")
+
 
 def spread():
-    return pytest.importorskip("mpe2.simple_spread_v3").parallel_env(max_cycles=7)
+    return simple_spread.parallel_env(max_cycles=7)
 
 
 def head(inputs=2, actions=3, **options):
@@ -39,7 +41,7 @@ def test_a_batch_holds_what_a_plain_loop_gives(name):
         env, owed, seen = make(), {}, set()
         observations, _ = env.reset(seed=seeding.env_seed(0, number, 0))
         columns = {agent: number * len(names) + at for at, agent in enumerate(names)}
-        for batch, t in [(batch, t) for batch in batches for t in range(batch.steps)]:
+        for batch, t in [(each, t) for each in batches for t in range(each.steps)]:
             actions = {agent: batch.actions[t, columns[agent]] for agent in env.agents}
             following, rewards, terminations, truncations, infos = env.step(actions)
             for agent, column in columns.items():
@@ -138,7 +140,8 @@ def test_games_are_the_same_on_any_workers_and_survive_a_kill_and_stop():
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 pool.collect(100_000)
-            assert next(stream := pool.stream(2)).first[0].all()
+            stream = pool.stream(2)
+            assert next(stream).first[0].all()
             stream.close()
             assert sum(worker.envs for worker in pool.workers) == 3
     np.testing.assert_equal(*found)
@@ -162,9 +165,8 @@ def test_mistakes_in_games_are_named():
         ("vanishes", "without being terminated"),
         ("stays", "an action for an agent|after its episode ended"),
     ]:
-        with inline(nbr.MultiAgent(Relay), env_kwargs={"fault": fault}) as pool:
-            with pytest.raises(nbr.WorkerError, match=rf"(?s)env \d .*at step \d.*({text})"):
-                pool.collect(20)
+        with pytest.raises(nbr.WorkerError, match=rf"(?s)env \d .*at step \d.*({text})"):
+            inline(nbr.MultiAgent(Relay), env_kwargs={"fault": fault}).collect(20)
 
 
 @pytest.mark.slow

@@ -133,9 +133,8 @@ def test_mistakes_name_the_right_wrapper_or_the_cause():
         nbr.TurnBased(game(), head)
     with pytest.raises(ValueError, match="The opponent is for the observation space Box"):
         nbr.TurnBased(game(), head.frozen())
-    with inline(nbr.TurnBased(game(), lambda observation: 0, seat=1), LEGAL) as pool:
-        with pytest.raises(nbr.WorkerError, match="opponent played 0 as 'player_1', but the legal moves are"):
-            pool.collect(3)
+    with pytest.raises(nbr.WorkerError, match="opponent played 0 as 'player_1', but the legal moves are"):
+        inline(nbr.TurnBased(game(), lambda observation: 0, seat=1), LEGAL).collect(3)
     with inline(nbr.TurnBased(game())) as pool, pytest.warns(nbr.WorkerWarning, match='mask="action_mask"'):
         pool.collect(20)
 

@@ -1,5 +1,7 @@
 """Episodes' infos, extras and options, `env_kwargs=`, and what episodes can be turned into."""
 
+import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -113,7 +115,7 @@ def test_what_cannot_be_kept_is_left_out_with_a_warning(tmp_path, monkeypatch):
     assert_same(nbr.Episodes.load(tmp_path / "episodes.zip"), episodes)
 
     memory = resources.memory()
-    monkeypatch.setattr(resources, "memory", lambda: memory._replace(free=40 << 20))
+    monkeypatch.setattr(resources, "memory", lambda: dataclasses.replace(memory, used=memory.limit - (40 << 20)))
     large = {"goal": 50, "more": lambda: {"image": np.zeros(1 << 20, "u1")}}
     with inline(Walk, env_kwargs=large) as pool, pytest.warns(nbr.WorkerWarning, match="memory is running short"):
         assert "half" in (last := pool.episodes(1)[0].infos[-1]) and "image" not in last
@@ -154,7 +156,7 @@ def test_episodes_add_up_and_flatten_into_transitions():
 
 @pytest.mark.parametrize("is_batched", [False, True])
 def test_reset_s_options_hold_for_that_reset_alone(is_batched):
-    env = nbr.Batched(lambda n, **kwargs: gym.make_vec("CartPole-v1", n, **kwargs)) if is_batched else "CartPole-v1"
+    env = nbr.Batched(functools.partial(gym.make_vec, "CartPole-v1")) if is_batched else "CartPole-v1"
     with inline(env, env_kwargs={"max_episode_steps": 2}) as pool:
         pool.reset(options={"low": 0.125, "high": 0.125})
         batch = pool.collect(3)

@@ -17,7 +17,7 @@ WITH_AN_EXAMPLE = {
     *("learn.sac", "learn.Run", "learn.compile_steps"),
 }
 # Only pools and learners make these, so their docstrings list attributes and not arguments.
-MADE_BY_US = {"Batch", "Episode", "learn.History"}
+MADE_BY_US = {"Batch", "Episode", "FrozenPolicy", "learn.History"}
 
 
 def section(text, title):
@@ -57,8 +57,8 @@ def test_each_argument_result_and_error_is_explained(with_sb3):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, each in public_objects().items() if ">>>" in (each.__doc__ or "")])
 def test_the_example_runs_and_prints_what_it_says(name, tmp_path, monkeypatch):
-    if "cma" in name:
-        pytest.importorskip("cma")
+    if package := {"learn.cma_es": "cma", "TurnBased": "pettingzoo", "MultiAgent": "mpe2"}.get(name):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(public_objects()[name].__doc__, {"nbr": nbr}, name, None, None)
     outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
