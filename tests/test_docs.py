@@ -19,9 +19,20 @@ def text_of(name):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/data.md", "docs/learning.md", "docs/dashboard.md"]
+    "page",
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/data.md",
+        "docs/learning.md",
+        "docs/dashboard.md",
+        "docs/keeping.md",
+        "docs/games.md",
+    ],
 )
 def test_the_page_s_code_runs(page, tmp_path):
+    if "games" in page:
+        pytest.importorskip("mpe2")
     blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)
     assert blocks
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
@@ -41,8 +52,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_public_name():
     names = [*nbr.__all__, *nbr.learn.__all__, *inspect.signature(nbr.RolloutPool).parameters]
-    for kind in (nbr.RolloutPool, nbr.Batch, nbr.Episode, nbr.Categorical, nbr.NumpyMLP, nbr.RunningNorm):
-        names += [name for name in dir(kind) if not name.startswith("_")]
+    for kind in (
+        nbr.RolloutPool,
+        nbr.Batch,
+        nbr.Episode,
+        nbr.Episodes,
+        nbr.Categorical,
+        nbr.FrozenPolicy,
+        nbr.NumpyMLP,
+        nbr.RunningNorm,
+    ):
+        names += [name for name in dir(kind) if not name.startswith("_") and name not in ("count", "index")]
     reference = text_of("docs/reference.md")
     assert [name for name in names if not re.search(rf"(`|## |\.){name}\b", reference)] == []
 

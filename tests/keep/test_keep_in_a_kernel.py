@@ -10,7 +10,8 @@ import keras
 from nbrollout.learn import checkpoints
 checkpoints.SECONDS_BETWEEN_SAVES = 0
 checkpoints._MAX_SHARE_OF_TIME = float("inf")
-net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(64, "tanh"), keras.layers.Dense(64, "tanh"), keras.layers.Dense(2)])
+hidden = [keras.layers.Dense(64, "tanh"), keras.layers.Dense(64, "tanh")]
+net = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(2)])
 pool = nbr.RolloutPool("CartPole-v1", nbr.Categorical(net, normalize=nbr.RunningNorm()), num_workers=1, seed=0)
 history = nbr.learn.ppo(pool, total_steps=102_400, checkpoint="run", eval_every=20_480, eval_episodes=3)
 """

@@ -1,4 +1,4 @@
-"""A NumPy array as a head's network: a table with a row for each discrete observation. It needs no TensorFlow."""
+"""A NumPy array as a head's network, in the notebook and in workers: a table with a row for each observation."""
 
 import math
 from collections.abc import Sequence
