@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
-from keras import layers
 from mpe2 import simple_spread_v4
 from pettingzoo.classic import tictactoe_v3
 
@@ -35,6 +33,9 @@ class WatchedGame(nbr.TurnBased):
 
 def tic_tac_toe(seed: int) -> float:
     """The share of games that the likeliest moves lose to random play, from either seat."""
+    import keras  # Not at the top, because the workers import this file for `WatchedGame`.
+    from keras import layers
+
     keras.utils.set_random_seed(seed)
     hidden = [layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(128, "relu")]
     policy = nbr.Categorical(keras.Sequential([keras.Input((3, 3, 2)), *hidden, layers.Dense(9)]), mask="action_mask")
