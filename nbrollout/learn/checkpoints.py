@@ -40,6 +40,8 @@ class RunState:
     best: SavedPolicy | None
     variables: dict[str, list[np.ndarray]]
     """The values of what the learner gave to `Run.keep`, by its keyword."""
+    buffers: dict[str, dict[str, Any]]
+    """The contents of the replay buffers that it gave to `Run.keep`."""
     state: dict[str, Any]
     """The learner's `Run.state`."""
 

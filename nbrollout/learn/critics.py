@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from nbrollout.policy import default_critic
+from nbrollout.policy.head_config import initial_state
 
 
 def make_critic(
     pool: Any,
     *,
     with_actions: bool = False,
+    with_state: bool = False,
     hidden: Sequence[int] = (64, 64),
     activation: str = "tanh",
     seed: int | np.random.Generator | None = None,
@@ -24,6 +26,7 @@ def make_critic(
     Args:
         pool: The pool whose spaces the critic is for.
         with_actions: Make a Q-function, which takes `[observations, actions]`. It scales the actions to ±1.
+        with_state: For a recurrent head, also take its state, which is all that the policy remembers.
         hidden: The widths of the dense layers.
         activation: The name of their Keras activation.
         seed: A number or a NumPy generator that seeds the initial weights.
@@ -33,10 +36,13 @@ def make_critic(
 
     Raises:
         ValueError: No part of the observation has a fixed shape, or `with_actions` is set and the action space is not
-            a Box with finite bounds.
+            a Box with finite bounds, or `with_state` is set and the head has no state.
     """
     box, is_normalized = (
         pool.action_space if with_actions else None,
         getattr(pool.policy, "normalize", None) is not None,
     )
-    return default_critic.build(pool.observation_space, box, list(hidden), activation, is_normalized, seed)
+    state = initial_state(getattr(pool.policy, "state", None)) if with_state else None
+    if with_state and (state is None or with_actions):
+        raise ValueError("with_state is for the value critic of a head that has state=.")
+    return default_critic.build(pool.observation_space, box, state, list(hidden), activation, is_normalized, seed)

@@ -26,6 +26,8 @@ def ppo(
     entropy_coef: float = 0.0,
     max_grad_norm: float = 0.5,
     scale_rewards: bool = True,
+    target_kl: float | None = None,
+    sequence_length: int = 16,
     jit_compile: bool = True,
     seed: int | None = None,
     max_seconds: float | None = None,
@@ -54,6 +56,8 @@ def ppo(
         entropy_coef: The weight of the entropy bonus, which keeps the policy exploring.
         max_grad_norm: Gradients are scaled down to at most this global norm.
         scale_rewards: Divide rewards by the usual size of a return, so that the critic's values are of order 1.
+        target_kl: Skip a batch's remaining epochs once one has a mean KL divergence above this.
+        sequence_length: For a recurrent policy, how many steps back its gradients reach.
         jit_compile: Compile the gradient step with XLA, unless a short trial finds a plain graph clearly faster.
         seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
         max_seconds: Stop after the first update that ends past this time.
@@ -72,7 +76,7 @@ def ppo(
 
     Raises:
         TypeError: The policy has another head, or a network that gives no gradients.
-        ValueError: A setting is out of range, or the policy is recurrent.
+        ValueError: A setting is out of range.
 
     Example:
         >>> import keras
@@ -96,16 +100,16 @@ def ppo(
         eval_episodes=eval_episodes,
         tensorboard=tensorboard,
     )
-    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian)
+    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian, recurrent=True)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, epochs=epochs, learning_rate=learning_rate)
     run.check(gamma=gamma, lam=lam, clip_range=clip_range, max_grad_norm=max_grad_norm)
-    run.check(value_coef=value_coef, entropy_coef=entropy_coef)
+    run.check(value_coef=value_coef, entropy_coef=entropy_coef, target_kl=target_kl, sequence_length=sequence_length)
     import keras
     import tensorflow as tf
 
-    policy = pool.policy
+    policy, is_recurrent = pool.policy, pool.policy.state is not None
     if policy.critic is None:
-        policy.critic = make_critic(pool, seed=run.rng)
+        policy.critic = make_critic(pool, with_state=is_recurrent, seed=run.rng)
     pool.policy = policy  # Checks the critic, and builds it if it has no weights yet.
 
     def adam(variables: list[Any]) -> Any:
@@ -116,22 +120,40 @@ def ppo(
 
     optimizer = adam(variables := trainable_variables(policy, policy.critic))
 
+    def distribution(rows: dict[str, Any]) -> Any:
+        state, first = (rows["state"], rows["first"]) if is_recurrent else (None, None)
+        return policy.distribution(rows["observations"], state, mask=rows.get("mask"), first=first)
+
     def step(rows: dict[str, Any]) -> dict[str, Any]:
+        if is_recurrent:  # A minibatch is [sequences, steps], and the head takes [steps, sequences].
+            rows = tf.nest.map_structure(lambda part: tf.experimental.numpy.swapaxes(part, 0, 1), rows)
+
+        def mean(x: Any) -> Any:
+            if not is_recurrent:
+                return tf.reduce_mean(x)
+            return tf.reduce_sum(tf.where(rows["alive"], x, 0.0)) / tf.reduce_sum(tf.cast(rows["alive"], tf.float32))
+
         with tf.GradientTape() as tape:
-            pi = policy.distribution(rows["observations"], mask=rows.get("mask"))
+            pi = distribution(rows)
             log_ratio = pi.log_prob(rows["actions"]) - rows["log_probs"]
+            if is_recurrent:
+                log_ratio = tf.where(rows["alive"], log_ratio, 0.0)
             ratio, advantages = tf.exp(log_ratio), rows["advantages"]
             clipped = tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range)
-            policy_loss = -tf.reduce_mean(tf.minimum(ratio * advantages, clipped * advantages))
-            value_loss = tf.reduce_mean(tf.square(policy.value(rows["observations"]) - rows["targets"]))
-            entropy = tf.reduce_mean(pi.entropy())
+            policy_loss = -mean(tf.minimum(ratio * advantages, clipped * advantages))
+            value_loss = mean(tf.square(pi.value() - rows["targets"]))
+            entropy = mean(pi.entropy())
             loss = policy_loss + value_coef * value_loss - entropy_coef * entropy
         optimizer.apply(tape.gradient(loss, variables), variables)
-        kl = tf.reduce_mean(ratio - 1 - log_ratio)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+        return {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "kl": mean(ratio - 1 - log_ratio),
+        }
 
     update = compile_steps(step, jit_compile=jit_compile)
-    minibatch_size = min(minibatch_size, batch_size)
+    minibatch_size, length = min(minibatch_size, batch_size), 0
     squared_returns = run.state.setdefault("squared_returns", [])
 
     with run:
@@ -148,19 +170,40 @@ def ppo(
                 rewards = rewards / (np.sqrt(np.mean(squared_returns)) or 1)
             advantages = nbr.gae(rewards, values, next_values, *ends, gamma, lam, first=batch.first)
 
-            data = batch.flatten(targets=advantages + values, advantages=advantages)
-            data["advantages"] = (data["advantages"] - data["advantages"].mean()) / (data["advantages"].std() + 1e-8)
-            del data["next_observations"]
+            real = advantages[batch.alive]
+            more = {"targets": advantages + values, "advantages": (advantages - real.mean()) / (real.std() + 1e-8)}
             if isinstance(policy, nbr.SquashedGaussian):
                 # The sample behind an action that was rounded onto a bound can't be recovered. Computing the old
                 # log-probabilities in the same way as the new ones keeps their ratio at 1 before the first step.
-                data["log_probs"] = policy.log_prob(data["observations"], data["actions"])
-            order = np.concatenate([run.rng.permutation(len(data["rewards"])) for _ in range(epochs)])
-            minibatches = np.resize(order, (max(1, len(order) // minibatch_size), minibatch_size))
+                more["log_probs"] = policy.log_prob(batch.observations, batch.actions, batch.extras.get("state"))
+            if is_recurrent:
+                length = length or min(sequence_length, batch.steps, minibatch_size)
+                data, size = _sequences(batch, more, length), minibatch_size // length
+            else:
+                data, size = batch.flatten(**more), minibatch_size
+                del data["next_observations"]
+
+            order = np.concatenate([run.rng.permutation(len(data["first"])) for _ in range(epochs)])
+            minibatches = np.resize(order, (max(1, len(order) // size), size))
             optimizer.learning_rate = learning_rate * (1 - run.done / total_steps if anneal else 1.0)
-            figures = update(data, minibatches)
+            for part in np.array_split(minibatches, 1 if target_kl is None else min(epochs, len(minibatches))):
+                figures = update(data, part)
+                if target_kl is not None and figures["kl"] > target_kl:
+                    break
 
             if policy.normalize is not None:  # Only now, because the batch was sampled under the old statistics.
                 policy.normalize.update(batch)
             run.record(batch, **figures)
     return run.history
+
+
+def _sequences(batch: nbr.Batch, more: dict[str, Any], length: int) -> dict[str, Any]:
+    """Cuts each env's steps into arrays of `[sequences, length, ...]`. `alive` is false in the rows that pad them."""
+    import tensorflow as tf
+
+    steps = np.arange(-(-batch.steps // length) * length).reshape(-1, length)
+    alive = batch.alive[np.minimum(steps, batch.steps - 1)] & (steps < batch.steps)[..., None]
+    start, env = np.nonzero(alive.any(1))
+    rows = np.minimum(steps[start], batch.steps - 1), env[:, None]
+    fields = {"observations": batch.observations, "actions": batch.actions, "first": batch.first} | batch.extras | more
+    return tf.nest.map_structure(lambda part: np.asarray(part)[rows], fields) | {"alive": alive[start, :, env]}

@@ -11,6 +11,7 @@ import numpy as np
 from nbrollout.errors import warn
 from nbrollout.learn.checkpoints import CheckpointFolder, RunState
 from nbrollout.learn.history import History
+from nbrollout.learn.replay_buffer import ReplayBuffer
 from nbrollout.policy import snapshots
 from nbrollout.policy.engines.base import assign, value_of
 from nbrollout.policy.engines.registry import engine_for
@@ -25,6 +26,7 @@ class Resumer:
         self, history: History, seed: int | None, head: Any, resume: History | None, folder: CheckpointFolder | None
     ) -> None:
         self._kept: dict[str, list[Any]] = {}
+        self._buffers: dict[str, ReplayBuffer] = {}
         given, saved = _state_of(resume), folder and folder.read()
         if given:
             _check_learner(given, history, _HISTORY, "Leave resume out to start a new run from the present weights.")
@@ -50,19 +52,30 @@ class Resumer:
 
     def keep(self, things: Mapping[str, Any]) -> None:
         """See `Run.keep`. All shapes are checked first, so that a mismatch changes nothing."""
-        named = {name: list(_variables(name, thing)) for name, thing in things.items()}
+        buffers = {name: thing for name, thing in things.items() if isinstance(thing, ReplayBuffer)}
+        named = {name: list(_variables(name, thing)) for name, thing in things.items() if name not in buffers}
         if self.earlier is not None:
             new = [name for name in named if name not in self._kept]
             for variable, value in [pair for name in new for pair in self._matched(name, named[name], self.earlier)]:
                 assign(variable, value)
+            for name in buffers.keys() - self._buffers.keys():
+                buffers[name]._restore(self._saved(self.earlier.buffers, name))
+        self._buffers |= buffers
         self._kept |= {name: [variable for _, variable in pairs] for name, pairs in named.items()}
 
     def values(self) -> dict[str, list[np.ndarray]]:
         return {name: list(map(value_of, variables)) for name, variables in self._kept.items()}
 
-    def _matched(self, name: str, named: list[tuple[str, Any]], earlier: RunState) -> list[tuple[Any, np.ndarray]]:
-        if (values := earlier.variables.get(name)) is None:
+    def buffer_records(self) -> dict[str, dict[str, Any]]:
+        return {name: buffer._to_record() for name, buffer in self._buffers.items()}
+
+    def _saved(self, entries: Mapping[str, Any], name: str) -> Any:
+        if name not in entries:
             raise ValueError(f"{_capital(self._source)} has no {name}, so it is from another version of this learner.")
+        return entries[name]
+
+    def _matched(self, name: str, named: list[tuple[str, Any]], earlier: RunState) -> list[tuple[Any, np.ndarray]]:
+        values = self._saved(earlier.variables, name)
         return snapshots.matched(named, [name] * len(values), values, f"the learner's {name}", self._source)
 
 

@@ -19,6 +19,7 @@ from nbrollout.errors import warn
 from nbrollout.learn.checkpoints import CheckpointFolder, RunState
 from nbrollout.learn.evaluation import Evaluator
 from nbrollout.learn.history import Ending, History
+from nbrollout.learn.replay_buffer import ReplayBuffer
 from nbrollout.learn.resuming import Resumer
 from nbrollout.learn.settings import CHECKS
 from nbrollout.learn.tensorboard import TensorBoardLog
@@ -30,6 +31,10 @@ from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.head_config import read_log_std
 
 _MIN_RECENT_EPISODES = 20
+_LEARNERS_OF = dict.fromkeys(["Categorical", "Gaussian"], "ppo or trpo; or ") | {
+    "SquashedGaussian": "sac, ppo or trpo; or ",
+    "EpsilonGreedy": "dqn; or ",
+}
 _SECONDS_PER_FRAME = 0.25
 
 
@@ -139,13 +144,17 @@ class Run:
         The policy is kept without being named. Naming a keyword again replaces what is kept, and restores nothing.
 
         Args:
-            **things: Networks, built Keras optimizers, variables and NumPy arrays, or lists and dicts of them. They
-                must be changed in place. An optimizer keeps the learning rate that it was given.
+            **things: Networks, built Keras optimizers, variables and NumPy arrays, or lists and dicts of them, which
+                must be changed in place; or a `ReplayBuffer`. An optimizer keeps its present learning rate.
 
         Raises:
             TypeError: One of them is something else.
-            ValueError: One isn't built yet, or has another shape than in the earlier run. Nothing is changed.
+            ValueError: One isn't built yet, or has another shape than in the earlier run; or a replay buffer can't fit
+                in memory.
         """
+        for thing in things.values():
+            if isinstance(thing, ReplayBuffer):
+                thing._check_room(sum(space.nbytes for space in self._pool._core.flat_spaces))
         self._resumer.keep(things)
 
     def check(self, **settings: Any) -> None:
@@ -161,11 +170,12 @@ class Run:
             if name in CHECKS:
                 CHECKS[name](name, value)
 
-    def require_gradients(self, *heads: type) -> None:
-        """Checks that the policy can be trained by gradients on shuffled steps.
+    def require_gradients(self, *heads: type, recurrent: bool = False) -> None:
+        """Checks that the policy can be trained by gradients.
 
         Args:
             *heads: The classes of head that the learner can train.
+            recurrent: Whether it can train a head that has `state=`.
 
         Raises:
             TypeError: The policy has another head, or a network that gives no gradients.
@@ -176,7 +186,8 @@ class Run:
             expected = " or ".join(f"nbr.{head.__name__}" for head in heads)
             raise TypeError(
                 f"{name} needs the head {expected}, and the policy's is {type(policy).__name__}, over "
-                f"{self._pool.action_space}. Change pool.policy; or use cem or cma_es, which train any head."
+                f"{self._pool.action_space}. Change pool.policy; or use {_LEARNERS_OF.get(policy._KIND, '')}cem or cma_es, "
+                "which train any head."
             )
         head: Any = policy
         if not engine_for(head.net).is_differentiable:
@@ -185,10 +196,10 @@ class Run:
                 f"{name} needs gradients, which a {kind} doesn't give. Put a Keras model in the "
                 f"nbr.{type(head).__name__}; or use cem or cma_es."
             )
-        if head.state is not None:
+        if head.state is not None and not recurrent:
             raise ValueError(
                 f"{name} trains on shuffled steps, so it can't train a recurrent policy. Use an "
-                f"nbr.{type(head).__name__} without state=, on stacked frames if need be; or use cem or cma_es."
+                f"nbr.{type(head).__name__} without state=, on stacked frames; or use ppo, cem or cma_es."
             )
         require_tensorflow_backend()
         self._trained_head = head
@@ -315,6 +326,7 @@ class Run:
             policy=policy,
             best=None if history.best is None else history.best._saved,
             variables=variables,
+            buffers=self._resumer.buffer_records(),
             state=self.state,
         )
 

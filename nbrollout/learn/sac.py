@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbrollout as nbr
-from nbrollout.learn import History, Run, compile_steps, make_critic, trainable_variables
+from nbrollout.learn import History, ReplayBuffer, Run, compile_steps, make_critic, trainable_variables
 
 
 def sac(
@@ -68,7 +68,7 @@ def sac(
 
     Raises:
         TypeError: The policy has another head, or a network that gives no gradients.
-        ValueError: A setting is out of range, or the policy is recurrent.
+        ValueError: A setting is out of range, the policy is recurrent, or the replay buffer can't fit in memory.
 
     Example:
         >>> import keras
@@ -96,6 +96,7 @@ def sac(
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
     run.check(gamma=gamma, tau=tau, target_entropy=target_entropy, critics=critics)
+    run.keep(buffer=(buffer := ReplayBuffer(min(buffer_size, total_steps + pool.num_envs))))
     import keras
     import tensorflow as tf
 
@@ -152,25 +153,6 @@ def sac(
         return {"policy_loss": policy_loss, "q_loss": q_loss, "entropy": entropy, "alpha": alpha}
 
     update = compile_steps(step, jit_compile=jit_compile)
-    each = tf.nest.map_structure
-    capacity, buffer, added = min(buffer_size, total_steps + pool.num_envs), None, 0
-
-    def store(new: Any) -> None:
-        """Adds transitions to the replay buffer, over its oldest ones once it is full."""
-        nonlocal buffer, added
-        buffer = buffer or each(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), new)
-        start, added = added, added + len(new["rewards"])
-        for stored, part in zip(tf.nest.flatten(buffer), tf.nest.flatten(new)):
-            stored[np.arange(start, added) % capacity] = part
-        run.state |= {"buffer": each(lambda stored: stored[:added], buffer), "added": added}
-
-    if "buffer" in run.state:
-        old, count, size = run.state["buffer"], run.state["added"], len(run.state["buffer"]["rewards"])
-        if size == capacity:
-            buffer, added = old, count
-        else:
-            store(each(lambda part: np.roll(part, -count, 0)[-capacity:], old))
-        del old
 
     with run:
         while run.going:
@@ -179,7 +161,7 @@ def sac(
                 pi_variables, pi_optimizer = now, adam([*now, log_alpha])
                 run.keep(optimizer=pi_optimizer)
             batch = run.collect(batch_size)
-            store(batch.flatten())
+            buffer.add(batch)
             steps = batch.alive.sum()
             if policy.normalize is not None:
                 policy.normalize.update(batch)
@@ -187,8 +169,7 @@ def sac(
             figures = {}
             if run.done + steps >= learning_starts:
                 count = minibatch_size * max(1, round(updates_per_step * steps))
-                picks = rng.integers(min(added, capacity), size=count)
-                data = each(lambda stored, picks=picks: stored[picks], buffer)
+                data = buffer.sample(count, rng)
                 data["noise"], data["next_noise"] = rng.standard_normal((2, count, *box.shape), np.float32)
                 normalize = policy.normalize or (lambda observations: observations)
                 data["q_inputs"] = normalize(data["observations"])

@@ -29,15 +29,17 @@ def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
 
 
 _KINDS: dict[Callable[[str, Any], Any], str] = {
-    validation.count: "generations total_steps episodes epochs batch_size minibatch_size buffer_size",
+    validation.count: "generations total_steps episodes epochs batch_size minibatch_size buffer_size n_step "
+    "cg_steps line_search_steps sequence_length",
     _optional(partial(validation.count, least=0)): "learning_starts",
     partial(validation.count, least=2, most=100_000): "population",
     _optional(validation.count): "max_steps",
-    _positive: "init_std learning_rate clip_range max_grad_norm updates_per_step",
-    partial(_positive, most=1): "elite_fraction tau",
-    partial(validation.number, least=0): "extra_std entropy_coef value_coef",
-    partial(validation.number, least=0, most=1): "gamma lam",
+    _positive: "init_std learning_rate clip_range max_grad_norm updates_per_step max_kl",
+    partial(_positive, most=1): "elite_fraction tau exploration_fraction",
+    partial(validation.number, least=0): "extra_std entropy_coef value_coef damping",
+    partial(validation.number, least=0, most=1): "gamma lam initial_epsilon final_epsilon",
     _optional(validation.number): "target_entropy",
+    _optional(_positive): "target_kl",
     _optional(_critics): "critics",
 }
 CHECKS = {name: check for check, names in _KINDS.items() for name in names.split()}

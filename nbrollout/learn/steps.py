@@ -58,7 +58,7 @@ def compile_steps(
 
 def _numbers(part: Any) -> np.ndarray:
     array = np.asarray(part)
-    return np.zeros((len(array), 0), np.float32) if array.dtype.kind in "OUS" and array.ndim else array
+    return np.zeros((*array.shape, 0), np.float32) if array.dtype.kind in "OUS" and array.ndim else array
 
 
 def _check(data: Any, rows: np.ndarray) -> None:
@@ -70,5 +70,5 @@ def _check(data: Any, rows: np.ndarray) -> None:
         for part in leaves_of(value):
             if lowest < 0 or not part.ndim or highest >= len(part):
                 raise ValueError(f"rows holds indices from {lowest} to {highest}, but {name} has shape {part.shape}.")
-            if not np.isfinite(part).all():
+            if part.dtype.kind in "fc" and not np.isfinite(part).all():
                 raise FloatingPointError(f"There is NaN or infinity in {name}, so nothing was trained on this batch.")

@@ -17,6 +17,7 @@ from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
 _NOISE_BLOCK = 512
 _CRITIC_BYTES = 1 << 19
+_NAN_VALUE = "The critic gave NaN. Look for NaN in its weights, or in the observations."
 
 
 class Actor:
@@ -135,17 +136,22 @@ class HeadActor(Actor):
         self._is_noisy = not deterministic and config.sampler.noise_width > 0
         self._floor = -np.inf if config.sampler.ruled_out is None else config.sampler.ruled_out
         self._outputs: list[np.ndarray] = []
+        self._values: list[np.ndarray] = []
+        self._restarted = np.zeros((capacity if state and config.value_at is not None else 0, len(noises)), bool)
         self._states_before: list[list[np.ndarray]] = []
         self._states_after: list[list[np.ndarray]] = []
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
         if self._config.scalings:
             observations = self._scaled(observations)
+        outputs = self._network(observations + self.state if self.state else observations)
+        if self._config.value_at is not None:
+            self._values.append(outputs.pop(self._config.value_at))
         if self.state:
             self._states_before.append(self.state)
-            output, self.state = split_outputs(self._network(observations + self.state), self.state)
+            output, self.state = split_outputs(outputs, self.state)
             self._states_after.append(self.state)
-        elif (output := (outputs := self._network(observations))[0]).ndim != 2 or len(outputs) > 1:
+        elif (output := outputs[0]).ndim != 2 or len(outputs) > 1:
             output = split_outputs(outputs, [])[0]
         # `argmax` finds the first NaN, several times faster than `isnan` would. `x - x` is 0 only for a finite x.
         highest = output.item(output.argmax())
@@ -174,6 +180,8 @@ class HeadActor(Actor):
         return output
 
     def restart(self, envs: Any) -> None:
+        if len(self._restarted):
+            self._restarted[len(self._outputs) - 1, envs] = True
         if self.state:
             self.state = [part.copy() for part in self.state]
             for part, initial in zip(self.state, leaves_of(self._config.state)):
@@ -198,6 +206,8 @@ class HeadActor(Actor):
 
     def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
         """Runs the critic over all steps at once, which is much faster than running it at each step."""
+        if self._values:
+            return self._own_values(observations, finals, steps)
         if self._critic is None:
             return {}
         envs = len(self._noises)
@@ -212,20 +222,41 @@ class HeadActor(Actor):
             following[finals.steps, finals.envs] = self._critic_values(finals.observations)
         return {"values": values[:-1], "next_values": following}
 
+    def _own_values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
+        """For a network that is its own critic. It is run again only on the successors that no step started from."""
+        values = np.array(self._values, np.float32).reshape(steps, -1)
+        following, is_unseen = np.roll(values, -1, 0), np.zeros(values.shape, bool)
+        is_unseen[-1] = is_unseen[finals.steps, finals.envs] = True
+        if len(self._restarted):
+            is_unseen |= self._restarted[:steps]
+        order = np.cumsum(is_unseen).reshape(values.shape)[finals.steps, finals.envs] - 1
+        rows = [part[1:][is_unseen] for part in observations]
+        for part, final in zip(rows, finals.observations):
+            part[order] = final
+        states = [np.stack(each)[is_unseen] for each in zip(*self._states_after)]
+        following[is_unseen] = self._run_critic(self._network, self._config.value_at, rows, states, values.shape[1])
+        if np.isnan(values).any():
+            raise FloatingPointError(_NAN_VALUE)
+        return {"values": values, "next_values": following}
+
     def _critic_values(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
-        """Runs the critic in batches of one fixed size, because it is slow for an engine to change that size."""
-        assert self._critic is not None
-        state = [np.concatenate(each) for each in zip(*states)]
-        count, size = len(rows[0]), max(1, min(128, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
+        size = max(1, min(128, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
+        return self._run_critic(self._critic, 0, rows, [np.concatenate(each) for each in zip(*states)], size)
+
+    def _run_critic(
+        self, critic: Any, at: Any, rows: list[np.ndarray], state: list[np.ndarray], size: int
+    ) -> np.ndarray:
+        """Gives the output `at`. It runs batches of one fixed size, because it is slow for an engine to change that."""
+        count = len(rows[0])
         values = np.empty(count, np.float32)
         for start in range(0, count, size):
             chosen: Any = (
                 slice(start, start + size) if start + size <= count else np.arange(start, start + size) % count
             )
             batch = self._scaled([part[chosen] for part in rows]) + [part[chosen] for part in state]
-            values[start : start + size] = self._critic(batch)[0].reshape(-1)[: count - start]
+            values[start : start + size] = critic(batch)[at].reshape(-1)[: count - start]
         if np.isnan(values).any():
-            raise FloatingPointError("The critic gave NaN. Look for NaN in its weights, or in the observations.")
+            raise FloatingPointError(_NAN_VALUE)
         return values
 
     def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:

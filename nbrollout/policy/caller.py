@@ -44,7 +44,8 @@ class PolicyCaller:
             rows = [scaling(part) for scaling, part in zip(config.scalings, rows)]
         before = _state_rows(config.state, state, lead)
         with self._lock:
-            output, after = split_outputs(network(rows + before), before)
+            outputs = network(rows + before)
+        output, after = split_outputs([each for at, each in enumerate(outputs) if at != config.value_at], before)
         if mask is not None:
             output = _masked(output, mask, lead, sampler.ruled_out)
         check_output(sampler, output, rows)

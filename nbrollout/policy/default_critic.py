@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from nbrollout.policy.engines.tensorflow.networks import require_tensorflow_backend
 from nbrollout.policy.engines.tensorflow.signatures import input_name
-from nbrollout.spaces import FlatSpace, Leaf
+from nbrollout.spaces import FlatSpace, Leaf, leaves_of
 
 _SMALLEST_IMAGE = 36
 """Anything less would leave nothing after the three convolutions."""
@@ -23,18 +23,21 @@ def arguments_of(net: Any) -> dict[str, Any] | None:
     return None if isinstance(net, np.ndarray) else _arguments.get(net)
 
 
-def rebuild(observation_space: Any, saved: Any) -> Any:
+def rebuild(observation_space: Any, state: Any, saved: Any) -> Any:
     """A new critic with the layers of a `SavedNetwork` that has `default_critic`."""
     # The widths are taken from the saved biases, so that a file can't ask for more memory than it holds.
     arguments = saved.default_critic
     hidden = [weight.size for weight in saved.weights[1::2]][-arguments["depth"] - 1 : -1]
-    return build(observation_space, None, hidden, str(arguments["activation"]), bool(arguments["is_normalized"]), 0)
+    state = state if arguments["with_state"] else None
+    return build(
+        observation_space, None, state, hidden, str(arguments["activation"]), bool(arguments["is_normalized"]), 0
+    )
 
 
 def build(
-    observation_space: Any, box: Any, hidden: Sequence[int], activation: Any, is_normalized: bool, seed: Any
+    observation_space: Any, box: Any, state: Any, hidden: Sequence[int], activation: Any, is_normalized: bool, seed: Any
 ) -> Any:
-    """`box` is the action space for a critic that takes actions too, and otherwise None."""
+    """`box` is the action space and `state` the initial state, each for a critic that takes those too, or None."""
     import keras
 
     require_tensorflow_backend()
@@ -76,10 +79,19 @@ def build(
         every = [keras.Input((0,)) if leaf.is_ragged else next(fixed) for leaf in flat_space.leaves]
         parts += [each for each, leaf in zip(every, flat_space.leaves) if leaf.is_ragged]
         argument = [flat_space.nest(every), actions]
+    if state is not None:
+        memory = [keras.Input(part.shape) for part in leaves_of(state)]
+        parts += [keras.layers.Flatten()(each) for each in memory]
+        argument = [*inputs, *memory]
     x = parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
     for size in hidden:
         x = keras.layers.Dense(size, activation, **seeded())(x)
     critic = keras.Model(argument, keras.layers.Dense(1, **seeded())(x))
     if box is None and isinstance(activation, str):
-        _arguments[critic] = {"depth": len(hidden), "activation": activation, "is_normalized": is_normalized}
+        _arguments[critic] = {
+            "depth": len(hidden),
+            "activation": activation,
+            "is_normalized": is_normalized,
+            "with_state": state is not None,
+        }
     return critic

@@ -37,6 +37,8 @@ class HeadConfig:
     state: Any
     """The initial state of one env, nested as the user gave it."""
     mask: MaskSpec | None
+    value_at: int | None
+    """If the network is its own critic, which of its outputs is the value."""
     actor_id: int = 0
     """Changes when the head gets another network. The envs' recurrent states are then reset, being the old one's."""
     critic_reads_state: bool = False
@@ -104,14 +106,15 @@ def configure(
 ) -> tuple[HeadConfig, list[str]]:
     """Checks a head against its compiled network and the spaces. It also gives warnings about what it assumed."""
     state = initial_state(head.state)
-    outputs = _without_state(architecture, state)
+    value_at = value_position(head, architecture)
+    outputs = action_outputs(architecture.outputs, value_at, state)
     names = architecture.traced and architecture.traced.names
     if names and not (isinstance(actions.space, spaces.Dict) and names == list(actions.space.keys())):
         raise ValueError(f"The network returns a dict with the keys {names}. Return a tensor, or a list of them.")
     factory = SamplerFactory(type(head).__name__, outputs, actions)
     sampler = factory.make(head._KIND, read_settings(head))
     mask = checked_mask(head.mask, sampler, observations, actions)
-    return HeadConfig(sampler, scalings(head.normalize, observations), state, mask), factory.assumptions
+    return HeadConfig(sampler, scalings(head.normalize, observations), state, mask, value_at), factory.assumptions
 
 
 def checked_mask(name: Any, sampler: samplers.Sampler, observations: FlatSpace, actions: FlatSpace) -> MaskSpec | None:
@@ -127,8 +130,24 @@ def check_critic(architecture: Architecture) -> None:
         raise ValueError(f"The critic's output has shape {(None, *shape)}, but a value needs (None, 1).")
 
 
-def _without_state(architecture: Architecture, state: Any) -> list[NetworkOutput]:
-    outputs = list(architecture.outputs)
+def value_position(head: Any, architecture: Architecture) -> int | None:
+    """With `critic=net`, the index of the value among the outputs: the last, or the last before the new state."""
+    sizes = [math.prod(output.shape) for output in architecture.outputs]
+    state = [] if head.state is None else [part.size for part in leaves_of(initial_state(head.state))]
+    if head.critic is not head.net or len(sizes) < len(state) + 2:
+        return None
+    at = len(sizes) - 1 if sizes[-1 - len(state) :] == [*state, 1] else len(sizes) - 1 - len(state)
+    if sizes[at] != 1:
+        shape = (None, *architecture.outputs[at].shape)
+        raise ValueError(
+            f"With critic=net, the network's last output must be the value, of shape (None, 1), not {shape}."
+        )
+    return at
+
+
+def action_outputs(all_outputs: Sequence[NetworkOutput], value_at: int | None, state: Any) -> list[NetworkOutput]:
+    """The outputs that are neither the value nor the new state."""
+    outputs = [output for at, output in enumerate(all_outputs) if at != value_at]
     if state is None:
         return outputs
     shapes, given = [part.shape for part in leaves_of(state)], [output.shape for output in outputs]
@@ -236,7 +255,7 @@ class SamplerFactory:
         first, last = self._outputs[0], self._outputs[-1]
         if first is not last:
             if _VALUE_NAME.search(last.name):
-                return f"it is named {last.name!r}. For a value, give the head a model of its own as critic=."
+                return f"it is named {last.name!r}. For a value, pass the same network as critic= too."
             if _DEVIATION_NAME.search(first.name) and not _DEVIATION_NAME.search(last.name):
                 return f"it is the first that is named {first.name!r}. Return [mean, log_std], in that order."
             if _DEVIATION_NAME.search(last.name) and not _LOG_STD_NAME.search(last.name):
@@ -246,7 +265,7 @@ class SamplerFactory:
         if own_log_std is not None:
             return (
                 "log_std was given too, and is ignored. Leave log_std out; or, to use it, make the network give "
-                "only the mean. A value belongs in a model of its own, as critic=."
+                "only the mean. If that output is a value, pass the same network as critic= too."
             )
         return None
 
@@ -264,9 +283,11 @@ class SamplerFactory:
 
     def _wrong_shape(self, needed: str) -> ValueError:
         shown = " and ".join(str((None, *output.shape)) for output in self._outputs)
+        advice = "Change the table's shape." if self._outputs[0].has_ties else "Change the size of its last layer."
+        if len(self._widths) > 1 and self._widths[-1] == 1:
+            advice = f"If its last output is the value, make it the critic too: nbr.{self._name}(net, critic=net)."
         return ValueError(
-            f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. "
-            + ("Change the table's shape." if self._outputs[0].has_ties else "Change the size of its last layer.")
+            f"The network's output has shape {shown}, but {self._name} over {self._space} needs {needed}. {advice}"
         )
 
 

@@ -148,12 +148,14 @@ class Head:
 
         return keras_export.to_keras(self)
 
-    def value(self, observations: Any, state: Any = None) -> Any:
+    def value(self, observations: Any, state: Any = None, *, first: Any = None) -> Any:
         """Runs the critic in TensorFlow, as the workers do for `extras["values"]`.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+            first: For a recurrent head, `batch.first`. The observations must then be `[steps, num_envs, ...]`. The
+                state starts as the first step's and is carried along, so that gradients reach back in time.
 
         Returns:
             A differentiable tensor with the observations' leading axes.
@@ -164,7 +166,7 @@ class Head:
         """
         from nbrollout.policy import tf_heads
 
-        return tf_heads.value(self, observations, state)
+        return tf_heads.value(self, observations, state, first)
 
     def get_flat(self) -> np.ndarray:
         """Copies the network's trainable weights into one vector. The critic and `log_std` are not in it.
@@ -213,7 +215,7 @@ class Head:
 class _StochasticHead(Head):
     """A head that samples its actions. Its methods work in a `GradientTape` and in a `tf.function`."""
 
-    def distribution(self, observations: Any, state: Any = None, *, mask: Any = None) -> Any:
+    def distribution(self, observations: Any, state: Any = None, *, mask: Any = None, first: Any = None) -> Any:
         """Runs the network once in TensorFlow, for a loss that needs more than one figure from it.
 
         Args:
@@ -221,10 +223,12 @@ class _StochasticHead(Head):
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
             mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
                 the observation.
+            first: For a recurrent head, `batch.first`. The observations must then be `[steps, num_envs, ...]`. The
+                state starts as the first step's and is carried along, so that gradients reach back in time.
 
         Returns:
-            An object with `log_prob(actions)` and `entropy()`. A Gaussian's also has `sample(noise)`, which gives
-            differentiable actions and their log-probabilities.
+            An object with `log_prob(actions)`, `entropy()`, `kl(other)` and the critic's `value()`. A Gaussian's also
+            has `sample(noise)`, which gives differentiable actions and their log-probabilities.
 
         Raises:
             TypeError: The network is not one that TensorFlow can differentiate.
@@ -232,9 +236,11 @@ class _StochasticHead(Head):
         """
         from nbrollout.policy import tf_heads
 
-        return tf_heads.distribution(self, observations, state, mask)
+        return tf_heads.distribution(self, observations, state, mask, first)
 
-    def log_prob(self, observations: Any, actions: Any, state: Any = None, *, mask: Any = None) -> Any:
+    def log_prob(
+        self, observations: Any, actions: Any, state: Any = None, *, mask: Any = None, first: Any = None
+    ) -> Any:
         """Computes what `extras["log_probs"]` would be under the present weights.
 
         Args:
@@ -243,6 +249,8 @@ class _StochasticHead(Head):
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
             mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
                 the observation.
+            first: For a recurrent head, `batch.first`. The observations must then be `[steps, num_envs, ...]`. The
+                state starts as the first step's and is carried along, so that gradients reach back in time.
 
         Returns:
             A differentiable tensor with those leading axes, summed over the dimensions of an action.
@@ -251,9 +259,9 @@ class _StochasticHead(Head):
             TypeError: The network is not one that TensorFlow can differentiate.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
-        return self.distribution(observations, state, mask=mask).log_prob(actions)
+        return self.distribution(observations, state, mask=mask, first=first).log_prob(actions)
 
-    def entropy(self, observations: Any, state: Any = None, *, mask: Any = None) -> Any:
+    def entropy(self, observations: Any, state: Any = None, *, mask: Any = None, first: Any = None) -> Any:
         """Computes the entropy of the action for each observation, in nats.
 
         Args:
@@ -261,6 +269,8 @@ class _StochasticHead(Head):
             state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
             mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
                 the observation.
+            first: For a recurrent head, `batch.first`. The observations must then be `[steps, num_envs, ...]`. The
+                state starts as the first step's and is carried along, so that gradients reach back in time.
 
         Returns:
             A differentiable tensor with the observations' leading axes.
@@ -269,7 +279,7 @@ class _StochasticHead(Head):
             TypeError: The network is not one that TensorFlow can differentiate.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
-        return self.distribution(observations, state, mask=mask).entropy()
+        return self.distribution(observations, state, mask=mask, first=first).entropy()
 
 
 class Categorical(_StochasticHead):
@@ -283,7 +293,7 @@ class Categorical(_StochasticHead):
         from_logits: True if the outputs are logits, and False if they are probabilities. By default they count as
             probabilities only if the network ends in a softmax.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
-            `extras["next_values"]`.
+            `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
@@ -344,7 +354,7 @@ class Gaussian(_GaussianHead):
         log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
             its own, either as a second output or as the second half of an output that is twice as wide as the action.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
-            `extras["next_values"]`.
+            `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
@@ -372,7 +382,7 @@ class SquashedGaussian(_GaussianHead):
         log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
             its own, either as a second output or as the second half of an output that is twice as wide as the action.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
-            `extras["next_values"]`.
+            `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
@@ -400,7 +410,7 @@ class EpsilonGreedy(_StochasticHead):
             of shape `[*observation sizes, actions]`, which you edit in place. Its ties are broken at random.
         epsilon: The probability, from 0 to 1, of a random action. One whose value is -inf is never drawn.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
-            `extras["next_values"]`.
+            `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.
@@ -434,6 +444,28 @@ class EpsilonGreedy(_StochasticHead):
         self.epsilon, self.mask = epsilon, checked_name(mask)
         head_config.read_epsilon(epsilon)
 
+    def action_values(self, observations: Any, state: Any = None, *, mask: Any = None, first: Any = None) -> Any:
+        """Runs the network in TensorFlow, on observations as the workers would give them to it.
+
+        Args:
+            observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
+            state: For a recurrent head, each row's state before its step, which is `batch.extras["state"]`.
+            mask: Each row's legal actions, `batch.extras["mask"]`. A head with `mask=` needs it, unless it is a key of
+                the observation.
+            first: For a recurrent head, `batch.first`. The observations must then be `[steps, num_envs, ...]`. The
+                state starts as the first step's and is carried along, so that gradients reach back in time.
+
+        Returns:
+            A differentiable tensor with the observations' leading axes and a value per action, or -inf if it is masked.
+
+        Raises:
+            TypeError: The network is not one that TensorFlow can differentiate.
+            ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
+        """
+        from nbrollout.policy import tf_heads
+
+        return tf_heads.action_values(self, observations, state, mask, first)
+
 
 class Deterministic(Head):
     """A policy that takes the best-scoring discrete action, or takes a network's output as the action itself.
@@ -444,7 +476,7 @@ class Deterministic(Head):
         net: A Keras model, a `tf.Module`, an `nbr.NumpyMLP` or a NumPy table. For a Dict or Tuple action, it has an
             output per part.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
-            `extras["next_values"]`.
+            `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.
         state: For a recurrent network, one env's initial state, such as `np.zeros(32)`. The network then maps
             `[observations, state]` to `[output, new_state]`.
         normalize: An `nbr.RunningNorm` that scales observations before the network and the critic see them.

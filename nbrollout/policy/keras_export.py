@@ -38,6 +38,7 @@ def to_keras(head: Any) -> Any:
     scaled = list(map(_scaled, inputs, config.scalings)) if config.scalings else inputs
 
     outputs = _network_outputs(head.net, architecture, scaled + state)
+    outputs = [each for at, each in enumerate(outputs) if at != config.value_at]
     count = len(outputs) - len(state)
     rows = [_reshaped(each, (math.prod(known.shape),)) for each, known in zip(outputs[:count], architecture.outputs)]
     output = rows[0] if count == 1 else ops.concatenate([ops.cast(each, "float32") for each in rows], 1)

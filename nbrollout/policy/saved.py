@@ -14,7 +14,7 @@ from nbrollout import saved_spaces
 from nbrollout.archive import AnyPath, Decoder, FileFormat, check_fits_in_memory
 from nbrollout.policy.engines.base import CompiledGraph, NetworkOutput
 from nbrollout.policy.engines.registry import graph_from_record
-from nbrollout.policy.head_config import HeadConfig, SamplerFactory, checked_mask, initial_state
+from nbrollout.policy.head_config import HeadConfig, SamplerFactory, action_outputs, checked_mask, initial_state
 from nbrollout.policy.normalization import RunningNorm, scalings
 from nbrollout.spaces import FlatSpace, leaves_of
 
@@ -70,14 +70,16 @@ class SavedPolicy:
     normalize: RunningNorm | None
     actor: SavedNetwork
     critic: SavedNetwork | None
+    value_at: int | None
+    """If the actor is its own critic, which of its outputs is the value."""
 
     def config(self) -> HeadConfig:
         """What a worker would be sent for this policy. It needs the actor's graph."""
-        outputs = self.actor.outputs[: len(self.actor.outputs) - len(_state_parts(self))]
+        outputs = action_outputs(self.actor.outputs, self.value_at, self.state)
         observations, actions = FlatSpace(self.observation_space), FlatSpace(self.action_space)
         sampler = SamplerFactory(self.kind, outputs, actions).make(self.kind, self.settings)
         mask = checked_mask(self.settings.get("mask"), sampler, observations, actions)
-        return HeadConfig(sampler, scalings(self.normalize, observations), self.state, mask)
+        return HeadConfig(sampler, scalings(self.normalize, observations), self.state, mask, self.value_at)
 
     def to_record(self) -> dict[str, Any]:
         return vars(self) | {
@@ -102,7 +104,17 @@ class SavedPolicy:
         )
         check_fits_in_memory(8 * (FlatSpace(observations).nbytes + FlatSpace(actions).nbytes), "its spaces")
         state = initial_state(record["state"])
-        saved = cls(record["kind"], dict(record["settings"]), observations, actions, state, normalize, actor, critic)
+        saved = cls(
+            record["kind"],
+            dict(record["settings"]),
+            observations,
+            actions,
+            state,
+            normalize,
+            actor,
+            critic,
+            record["value_at"],
+        )
         scalings(normalize, FlatSpace(saved.observation_space))
         for network in (actor, critic):
             if network is not None and network.graph is not None:

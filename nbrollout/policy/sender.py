@@ -101,7 +101,7 @@ class PolicySender:
     def begin_converting(self, policy: Any) -> None:
         if isinstance(policy, heads.Head):
             self._actor.architectures.prepare(policy.net)
-            if policy.critic is not None:
+            if policy.critic is not None and policy.critic is not policy.net:
                 self._critic.architectures.prepare(policy.critic)
 
     def worker_imports(self, policy: Any) -> tuple[str, ...]:
@@ -164,7 +164,7 @@ class PolicySender:
         state = head_config.initial_state(head.state)
         actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
         config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
-        if head.critic is not None:
+        if head.critic is not None and config.value_at is None:
             critic = self._critic.snapshot(head.critic, observations, state, head.mask)
             head_config.check_critic(critic.architecture)
         for text in assumptions:

@@ -30,14 +30,18 @@ def capture(head: Any, *, with_graphs: bool = True) -> SavedPolicy:
         sampler = LocalHead.of(head).actor(head)[0].sampler
         if isinstance(sampler, CategoricalSampler):
             settings["from_logits"] = sampler.from_logits
-    actor, critic = (_capture_network(head, is_critic, with_graphs) for is_critic in (False, True))
+    value_at = (
+        head_config.value_position(head, LocalHead.of(head).architecture(head)) if head.critic is head.net else None
+    )
+    actor = _capture_network(head, False, with_graphs)
+    critic = _capture_network(head, True, with_graphs) if value_at is None else None
     assert actor is not None
     normalize = None
     if head.normalize is not None:
         normalize = RunningNorm()
         _copy_statistics(head.normalize, normalize)
     state = head_config.initial_state(head.state)
-    return SavedPolicy(head._KIND, settings, observations, actions, state, normalize, actor, critic)
+    return SavedPolicy(head._KIND, settings, observations, actions, state, normalize, actor, critic, value_at)
 
 
 def _capture_network(head: Any, is_critic: bool, with_graph: bool) -> SavedNetwork | None:
@@ -74,12 +78,16 @@ def restore(head: Any, saved: SavedPolicy, source: str) -> None:
     if head.observation_space is None or head.action_space is None:
         draft.observation_space, draft.action_space = saved.observation_space, saved.action_space
     saved_spaces.check_fit(saved, draft.observation_space, draft.action_space, f"The policy in {source}", "this head")
+    if saved.value_at is not None:
+        if not (head.critic is None or head.critic is head.net):
+            raise ValueError(f"The network in {source} is its own critic, and this head has another. Pass critic=net.")
+        draft.critic = head.net
     if saved.critic is not None and head.critic is None:
         if saved.critic.default_critic is None:
             raise ValueError(
                 f"The policy in {source} has a critic, and this head has none. Give it one of the same shape: critic=."
             )
-        draft.critic = default_critic.rebuild(draft.observation_space, saved.critic)
+        draft.critic = default_critic.rebuild(draft.observation_space, saved.state, saved.critic)
     pairs = _matched_weights(draft, saved.actor, source, is_critic=False)
     pairs += _matched_weights(draft, saved.critic, source, is_critic=True) if saved.critic else []
     for name, value in settings.items():

@@ -1,7 +1,7 @@
 """Each stochastic head's arithmetic in TensorFlow, for losses in the notebook. `samplers` has the workers' version."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Distribution:
 
     def __init__(self, lead: Sequence[Any], action_shape: tuple[int, ...]) -> None:
         self._lead, self._action_shape = list(lead), action_shape
+        self._value: Callable[[], Any]
 
     def log_prob(self, actions: Any) -> Any:
         """The log-probability of each action, summed over its dimensions like `extras["log_probs"]`."""
@@ -47,6 +48,20 @@ class Distribution:
 
     def entropy(self) -> Any:
         return self._shaped(self._entropy())
+
+    def kl(self, other: "Distribution") -> Any:
+        """The KL divergence from this distribution to another of the same head, for the same observations."""
+        if type(other) is not type(self):
+            raise TypeError(f"kl takes another result of the same head's distribution(), not {other!r:.80}.")
+        check_same_rows("the other distribution", other._lead, self._lead)
+        return self._shaped(self._kl(other))
+
+    def value(self) -> Any:
+        """The critic's values for the same observations. A network that is its own critic isn't run again."""
+        return self._value()
+
+    def _kl(self, other: Any) -> Any:
+        raise NotImplementedError
 
     def _shaped(self, rows: Any, *shape: int) -> Any:
         return tf.reshape(rows, [*self._lead, *shape])
@@ -81,6 +96,10 @@ class Discrete(Distribution):
     def _entropy(self) -> Any:
         return -sum(tf.reduce_sum(tf.exp(part) * tf.maximum(part, -1e4), 1) for part in self._parts)
 
+    def _kl(self, other: Any) -> Any:
+        pairs = [(p, tf.maximum(p, -1e4) - tf.maximum(q, -1e4)) for p, q in zip(self._parts, other._parts)]
+        return sum(tf.reduce_sum(tf.exp(p) * difference, 1) for p, difference in pairs)
+
 
 class Normal(Distribution):
     """The distribution of `Gaussian`."""
@@ -110,6 +129,11 @@ class Normal(Distribution):
 
     def _entropy(self) -> Any:
         return tf.reduce_sum(self._log_std + 0.5 + _HALF_LOG_TWO_PI, 1)
+
+    def _kl(self, other: Any) -> Any:
+        """Squashing both through the same tanh doesn't change it."""
+        log_ratio, distance = self._log_std - other._log_std, (self._mean - other._mean) * tf.exp(-other._log_std)
+        return tf.reduce_sum(0.5 * (tf.exp(2 * log_ratio) + tf.square(distance) - 1) - log_ratio, 1)
 
 
 class SquashedNormal(Normal):

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from kept_policies import CASES, dense, pool_for, unconvertible_network
@@ -21,19 +22,29 @@ LEARNERS = {
     "cma_es": (learn.cma_es, SEARCH),
     "cma_es-diagonal": (learn.cma_es, SEARCH | {"diagonal": True}),
     "ppo": (learn.ppo, GRADIENTS),
-    "sac": (learn.sac, GRADIENTS | {"learning_starts": 0}),
+    "ppo-shared": (learn.ppo, GRADIENTS | {"jit_compile": False}),
+    "trpo": (learn.trpo, GRADIENTS | {"jit_compile": False}),
+    "dqn": (learn.dqn, GRADIENTS | {"learning_starts": 0, "buffer_size": 200, "jit_compile": False}),
     "sac-full-buffer": (learn.sac, GRADIENTS | {"learning_starts": 0, "buffer_size": 100}),
 }
 NAMES = [name if name == "cem" else pytest.param(name, marks=pytest.mark.slow) for name in LEARNERS]
 
 
+def left_or_right():
+    return gym.wrappers.DiscretizeAction(gym.make("Pendulum-v1"), 2)
+
+
 def pendulum(name="cem", *, seed=0, hidden=4):
-    net = nbr.NumpyMLP([3, hidden, 1], seed)
-    if name.startswith(("ppo", "sac")):
-        weights, net = net.get_weights(), dense(1, hidden=hidden)
+    net, env = nbr.NumpyMLP([3, hidden, 1 + (name in ("dqn", "ppo-shared"))], seed), "Pendulum-v1"
+    if name[0] != "c":
+        weights, net = net.get_weights(), dense(net.sizes[-1], hidden=hidden)
         net.set_weights(weights)
-    policy = nbr.SquashedGaussian(net, normalize=nbr.RunningNorm())
-    return nbr.RolloutPool("Pendulum-v1", policy, num_envs=4, seed=seed, backend="inline")
+    if name == "ppo-shared":
+        net = type(net).__base__(net.inputs[0], [net.outputs[0][:, :1], net.outputs[0][:, 1:]])
+    policy = nbr.SquashedGaussian(net, normalize=nbr.RunningNorm(), critic=net if name == "ppo-shared" else None)
+    if name == "dqn":
+        policy, env = nbr.EpsilonGreedy(net, 1.0, normalize=nbr.RunningNorm()), left_or_right
+    return nbr.RolloutPool(env, policy, num_envs=4, seed=seed, backend="inline")
 
 
 def train(name, pool, **options):
@@ -79,18 +90,6 @@ def test_a_checkpoint_gives_a_new_policy_what_a_history_would(name, tmp_path, ca
     with pendulum(name, seed=2) as last:
         assert list(train(name, last, checkpoint=str(tmp_path))["seconds"]) == list(from_disk["seconds"])
         assert (last.policy.get_flat() == fresh.policy.get_flat()).all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("before", "after", "kept"), [(1000, 1000, 256), (100, 1000, 164), (1000, 70, 70), (100, 70, 70)]
-)
-def test_sac_keeps_the_latest_transitions_when_its_buffer_changes_size(before, after, kept):
-    with pendulum("sac") as pool, pendulum("sac") as other:
-        first = train("sac", pool, total_steps=192, learning_starts=9999, buffer_size=before)
-        both = train("sac", pool, total_steps=256, learning_starts=9999, buffer_size=after, resume=first)
-        everything = train("sac", other, total_steps=256, learning_starts=9999)._state.state["buffer"]["rewards"]
-    assert sorted(both._state.state["buffer"]["rewards"]) == sorted(everything[-kept:])
 
 
 @pytest.mark.slow

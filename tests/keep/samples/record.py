@@ -14,10 +14,10 @@ from nbrollout.data import episodes_io
 OBSERVATIONS = np.linspace(-2, 2, 12).reshape(4, 3)
 
 
-def keras_network(outputs):
+def keras_network(outputs, inputs=3):
     import keras
 
-    return keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(outputs)])
+    return keras.Sequential([keras.Input((inputs,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(outputs)])
 
 
 HEADS = {
@@ -28,14 +28,19 @@ LEARNERS = {
     "cem": lambda rows: {"generations": rows, "population": 4, "episodes": 1, "max_steps": 5, "eval_every": 1},
     "cma_es": lambda rows: {"generations": rows, "population": 4, "episodes": 1, "max_steps": 5},
     "ppo": lambda rows: {"total_steps": 16 * rows, "batch_size": 16, "jit_compile": False},
+    "trpo": lambda rows: {"total_steps": 16 * rows, "batch_size": 16, "jit_compile": False},
+    "dqn": lambda rows: {"total_steps": 16 * rows, "batch_size": 16, "learning_starts": 0, "jit_compile": False},
     "sac": lambda rows: {"total_steps": 16 * rows, "batch_size": 16, "learning_starts": 0, "jit_compile": False},
 }
 
 
 def train(name, rows, folder):
     options = LEARNERS[name](rows)
-    policy = nbr.SquashedGaussian(keras_network(1), critic=keras_network(1) if name == "ppo" else None)
-    with nbr.RolloutPool("Pendulum-v1", policy, num_envs=2, backend="inline") as pool:
+    policy = nbr.SquashedGaussian(keras_network(1), critic=keras_network(1) if "po" in name else None)
+    policy = nbr.EpsilonGreedy(keras_network(3, 2), 1.0) if name == "dqn" else policy
+    with nbr.RolloutPool(
+        "MountainCar-v0" if name == "dqn" else "Pendulum-v1", policy, num_envs=2, backend="inline"
+    ) as pool:
         if name == "sac":
             options["critics"] = [nbr.learn.make_critic(pool, with_actions=True, hidden=[4]) for _ in range(2)]
         return getattr(nbr.learn, name)(pool, checkpoint=folder, progress=False, **options)
