@@ -111,6 +111,15 @@ class SavedPolicy:
             saved.config()
         return saved
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker keeps a generator for every space that it is sent, and self-play sends new policies without end.
+        names = ("observation_space", "action_space")
+        return _unpickled, (vars(self) | {name: saved_spaces.to_record(getattr(self, name)) for name in names}, names)
+
+
+def _unpickled(fields: dict[str, Any], spaces: Sequence[str]) -> SavedPolicy:
+    return SavedPolicy(**fields | {name: saved_spaces.from_record(fields[name]) for name in spaces})
+
 
 def write(path: AnyPath, saved: SavedPolicy) -> None:
     FORMAT.write(path, lambda encode: {"policy": encode(saved.to_record(), "The policy")})

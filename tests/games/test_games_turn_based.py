@@ -1,6 +1,7 @@
 """`TurnBased`, against plain PettingZoo loops."""
 
 import copy
+import gc
 import importlib
 import sys
 
@@ -115,6 +116,18 @@ def test_the_seat_the_opponent_and_the_game_s_own_attributes_can_be_set():
         for name, value, text in [("seat", "d", "seat must be one of"), ("opponent", 3, "opponent must be")]:
             with pytest.raises(nbr.WorkerError, match=text):
                 pool.set_attr(name, value)
+
+
+def test_new_opponents_leave_nothing_behind_in_a_worker():
+    policy = nbr.Categorical(nbr.NumpyMLP([18, 9]), mask="action_mask")
+    with inline(nbr.TurnBased(game()), policy) as pool:
+        counts = []
+        for _ in range(4):
+            pool.set_attr("opponent", policy.frozen())
+            pool.collect(2)
+            gc.collect()
+            counts.append(sum(isinstance(each, nbr.FrozenPolicy | np.random.SeedSequence) for each in gc.get_objects()))
+    assert counts[3] <= counts[1]
 
 
 def test_mistakes_name_the_right_wrapper_or_the_cause():
