@@ -25,8 +25,9 @@ class TimeSpent:
     Attributes:
         env: Stepping and resetting envs, or in an `Executor`, running the submitted functions.
         policy: Choosing actions.
-        transfer: Packing and sending results.
-        waiting: Waiting for the notebook's next request. Pauses of over ten seconds are left out.
+        transfer: Loading what the notebook sends, and packing and sending results.
+        waiting: Waiting for the next request while a cell runs. Time between cells is left out, and so is the time
+            before its first work.
     """
 
     env: float = 0.0
@@ -76,6 +77,8 @@ class Sample:
     kernel_bytes: int
     episode_return: float | None
     """The mean return of the episodes that ended since the previous sample, or None if none did."""
+    other_bytes: int = 0
+    """The memory of the other processes that the kernel has started, such as another pool's workers."""
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yields a flat dict for each worker, as `history()` returns them."""
@@ -107,9 +110,22 @@ class CallStatus:
 
 
 @dataclass(frozen=True)
+class ErrorStatus:
+    """The latest error of a set of workers."""
+
+    text: str
+    time: float
+    """When it happened, in seconds since the epoch."""
+    has_recovered: bool
+    """Whether the workers have made progress on a request that was sent after it."""
+
+
+@dataclass(frozen=True)
 class StatusReport:
     """Everything that the dashboard and the progress bar show."""
 
+    time: float
+    """When the report was taken, in seconds since the epoch."""
     title: str
     backend: str
     engine: str | None
@@ -117,15 +133,17 @@ class StatusReport:
     """What `WorkerStatus.steps` counts: "steps" or "tasks"."""
     workers: tuple[WorkerStatus, ...]
     samples: tuple[Sample, ...]
-    """At most a few hundred samples that span the whole run. None are taken while the workers are idle."""
+    """At most a few hundred samples that span the whole run. None are kept from times when the workers were idle,
+    except that the last one is of this moment, or of the moment when they were closed."""
     cpus: int
     kernel_bytes: int
+    other_bytes: int
     memory_limit: int
     memory_limit_source: str
     """Where the limit comes from: "container", "MEM_LIMIT" or "machine"."""
     output: tuple[tuple[int, str], ...]
     """The latest lines that workers printed, each with its worker's index."""
-    last_error: str | None
+    last_error: ErrorStatus | None
     call: CallStatus | None
     active: bool
     """Whether the figures can still change without a new call, because work is running or has only just ended."""

@@ -15,7 +15,7 @@ LAYERS = [
     {"sb3", "executor"},
     {"pool", "vector"},
     {"owner", "notebook_cleanup"},
-    {"display.dashboard", "display.observer", "display.progress", "display.text", "display.learning_curve"},
+    {f"display.{name}" for name in ("dashboard", "observer", "progress", "text", "learning_curve", "ageing")},
     {"runtime"},
     {"worker"},
     {"rollout"},

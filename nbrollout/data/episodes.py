@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from nbrollout.display import summaries
+from nbrollout.display import gif, summaries
 
 
 @dataclass(eq=False, repr=False)
@@ -48,11 +48,9 @@ class Episode:
         Raises:
             ValueError: The episode was not rendered.
         """
-        from nbrollout.display.gif import to_gif
-
         if self.frames is None:
             raise ValueError("This episode has no frames. Play it with pool.episodes(n, render=True).")
-        Path(path).write_bytes(to_gif(self.frames, (self.fps or 30.0) if fps is None else fps))
+        Path(path).write_bytes(gif.to_gif(self.frames, (self.fps or 30.0) if fps is None else fps))
 
     def _summary(self) -> str:
         ending = " and ".join(name for name in ("terminated", "truncated") if getattr(self, name))
@@ -65,9 +63,7 @@ class Episode:
         if self.frames is None:
             rows = [(name, summaries.shapes(getattr(self, name))) for name in ("observations", "actions", "rewards")]
             return summaries.table(f"Episode of {self._summary()}", rows)
-        from nbrollout.display.gif import animation_html
-
-        return animation_html(self.frames, self.fps or 30.0, self._summary())
+        return gif.animation_html(self.frames, self.fps or 30.0, self._summary())
 
 
 class Episodes(Sequence[Episode]):
@@ -161,6 +157,6 @@ class Episodes(Sequence[Episode]):
         cut_short = sum(each.truncated for each in self._episodes)
         rows = [("return", summaries.spread(self.returns)), ("length", summaries.spread(self.lengths))]
         rows += [("truncated", f"{cut_short:,} of {len(self):,}")]
-        if self._episodes[0].frames is not None:
-            rows += [("frames", "show one, such as episodes[0], to watch it")]
-        return summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
+        table = summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
+        films = [(each.frames, each.fps or 30.0, each._summary()) for each in self if each.frames is not None]
+        return table * (len(self) > 1) + gif.animations_html(films) if films else table

@@ -18,6 +18,12 @@ from nbrollout.display.markup import escape
 # Okabe and Ito's colour-blind-safe hues, with indigo and wine after Paul Tol in place of their yellow and black.
 PALETTE = ("#1f83c4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7566d6", "#a8456b")
 INK = "#757c86"
+PICTURE_WIDTH = 640
+# An image can't take the page's text colour, so it is brightened in the dark themes of JupyterLab, VS Code and Colab.
+_DARK_THEME = (
+    '<style>:is([data-jp-theme-light="false"],.vscode-dark,html[theme="dark"]) .nbr-picture img'
+    "{filter:brightness(1.35)}</style>"
+)
 _FONT = "system-ui,-apple-system,Segoe UI,Helvetica,Arial,sans-serif"
 _LETTER = 6.4
 """A generous width for one letter, in pixels."""
@@ -126,6 +132,13 @@ def image_html(svg: str, alt: str, *, style: str = "max-width:100%") -> str:
     """Wraps a chart in an `<img>` with a data URI. An untrusted notebook keeps that, but strips inline SVG."""
     data = base64.b64encode(svg.encode()).decode()
     return f'<img src="data:image/svg+xml;base64,{data}" alt="{escape(alt)}" style="{escape(style)}">'
+
+
+def picture_html(series: Sequence[Series], alt: str, *, x_label: str, y_label: str) -> str:
+    """Returns a chart as an image that fits any column up to `PICTURE_WIDTH`, while its text keeps its size."""
+    chart = line_chart(series, x_label=x_label, y_label=y_label, width=320, height=280, fluid=True)
+    image = image_html(chart, alt, style="display:block;margin:0;width:100%;height:280px")
+    return f'<div class="nbr-picture" style="max-width:{PICTURE_WIDTH}px">{_DARK_THEME}{image}</div>'
 
 
 def sparkline(values: Sequence[float], top: float, color: str, *, standalone: bool) -> str:

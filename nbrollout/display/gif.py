@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ _LONGEST_DELAY = 65_535
 _INLINE_FRAMES = 500
 _INLINE_SIDE = 480
 _INLINE_BYTES = 2_000_000
+_MOST_ANIMATIONS = 4
 
 
 def to_gif(frames: np.ndarray, fps: float) -> bytes:
@@ -22,23 +24,38 @@ def to_gif(frames: np.ndarray, fps: float) -> bytes:
     return _encode(frames, fps, len(frames), max(frames.shape[1:3]))
 
 
-def animation_html(frames: np.ndarray, fps: float, caption: str) -> str:
-    """Returns HTML with an embedded GIF. A large one loses frames and pixels to fit 2 MB, but lasts just as long."""
+def animations_html(films: Sequence[tuple[np.ndarray, float, str]]) -> str:
+    """Returns the first few of some animations side by side. Each is given as its frames, their rate and a caption."""
+    shown = films[:_MOST_ANIMATIONS]
+    pictures = "".join(animation_html(*film, among=len(shown)) for film in shown)
+    note = f"These are the first {len(shown)} of {len(films):,}. To watch another, show it by its index."
+    return (
+        f'<div style="display:flex;flex-wrap:wrap;column-gap:12px;row-gap:8px">{pictures}</div>'
+        + f'<div style="font-size:12px;opacity:0.7;padding-top:6px">{note}</div>' * (len(films) > len(shown))
+    )
+
+
+def animation_html(frames: np.ndarray, fps: float, caption: str, *, among: int = 1) -> str:
+    """Returns HTML with an embedded GIF. A large one loses frames and pixels to fit 2 MB, but lasts just as long.
+
+    One that is `among` several is drawn smaller, and shares the 2 MB with the others.
+    """
+    most_bytes, most_side = _INLINE_BYTES // among, _INLINE_SIDE if among == 1 else _INLINE_SIDE * 2 // 3
     frames = _checked(frames, fps)
     height, width = frames.shape[1:3]
-    count, side = min(len(frames), _INLINE_FRAMES), min(max(height, width), _INLINE_SIDE)
+    count, side = min(len(frames), _INLINE_FRAMES), min(max(height, width), most_side)
     shown_width = max(1, round(width * max(side, 240) / max(height, width)))
 
     # The size is first estimated from a few frames, which saves encoding a large episode twice.
     trial = frames[:: max(1, len(frames) // 8)]
     size = len(_encode(trial, 1, len(trial), side)) * count / len(trial)
     while True:
-        if size > _INLINE_BYTES:
-            shrink = (0.9 * _INLINE_BYTES / size) ** (1 / 3)
+        if size > most_bytes:
+            shrink = (0.9 * most_bytes / size) ** (1 / 3)
             count, side = max(2, int(count * shrink)), max(16, int(side * shrink))
         gif = _encode(frames, fps, count, side)
         size = len(gif)
-        if size <= _INLINE_BYTES:
+        if size <= most_bytes:
             break
     return (
         f'<div><img src="data:image/gif;base64,{base64.b64encode(gif).decode()}" alt="{escape(caption)}" '

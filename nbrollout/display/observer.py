@@ -1,4 +1,4 @@
-"""Shows the workers' progress in the notebook: the dashboard if the user asked for it, or else a progress bar."""
+"""Shows the workers' progress in the notebook: the dashboard if the user asked for it, and a progress bar."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nbrollout.display.host import SuppressDrawErrors, progress_wanted
 from nbrollout.display.progress import ProgressBar
 from nbrollout.display.text import report_text
+from nbrollout.platform import cells
 from nbrollout.platform.ipython import kernel_shell
 from nbrollout.status import StatusReport
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class DisplayObserver:
-    """The `Observer` that draws the dashboard or the progress bar. `report` must be callable from any thread."""
+    """The `Observer` that draws the dashboard and the progress bar. `report` must be callable from any thread."""
 
     def __init__(self, report: Callable[[], StatusReport], *, progress: bool = True) -> None:
         self.progress = progress
@@ -26,12 +27,14 @@ class DisplayObserver:
     @property
     def widget(self) -> Any:
         """The dashboard's widget. Once made, it is always updated, since it may be shown inside another widget."""
-        return self._get_renderer().widget
+        with cells.clock.paused():
+            return self._get_renderer().widget
 
     def display(self) -> None:
         """Shows the dashboard in the running cell, or prints its figures where it can't be drawn."""
         if kernel_shell() is not None:
-            with self._suppress_errors:
+            # Drawing is our own work, so the workers are not said to have waited for the user's code meanwhile.
+            with self._suppress_errors, cells.clock.paused():
                 self._get_renderer().show()
                 return
         print(report_text(self._report()))
@@ -40,7 +43,8 @@ class DisplayObserver:
         with self._suppress_errors:
             if self._renderer is not None:
                 self._renderer.tick()
-            if self._wants_bar():
+            # The dashboard doesn't replace the bar, because the kernel can't know whether it is still on show.
+            if self.progress and progress_wanted():
                 self._bar.tick()
 
     def call_ended(self) -> None:
@@ -49,10 +53,6 @@ class DisplayObserver:
         if self._renderer is not None:
             with self._suppress_errors:
                 self._renderer.call_ended()
-
-    def _wants_bar(self) -> bool:
-        on_show = self._renderer is not None and self._renderer.in_notebook
-        return self.progress and not on_show and progress_wanted()
 
     def _get_renderer(self) -> "Renderer":
         if self._renderer is None:

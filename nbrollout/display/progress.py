@@ -2,25 +2,36 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from nbrollout.display import ageing
+from nbrollout.display.charts import PALETTE
+from nbrollout.display.markup import literal, printable
+from nbrollout.display.outputs import CellOutput
+from nbrollout.display.text import duration, number
+from nbrollout.platform import cells
+from nbrollout.platform.ipython import kernel_shell
 from nbrollout.platform.rate_limit import RateLimiter
-from nbrollout.status import StatusReport
+from nbrollout.status import CallStatus, StatusReport
 
 DELAY_SECONDS = 2.0
 """Seconds that a call may last before it gets a bar."""
+FIRST_MOVE_SECONDS = 8.0
+"""Seconds after which a cell's bar first moves to a new output."""
+_DRAWS_PER_SECOND = 4
 
 
 class ProgressBar:
-    """Opens a tqdm bar once the current call has lasted `DELAY_SECONDS`, and updates it on each tick."""
+    """Shows a bar once the current call has lasted `DELAY_SECONDS`, and updates it on each tick."""
 
     def __init__(self, report: Callable[[], StatusReport]) -> None:
         self._report = report
-        self._bar: Any = None
+        self._bar: _CellBar | _TerminalBar | None = None
         self._number = -1
-        self._limiter = RateLimiter(per_second=4)
+        self._limiter = RateLimiter(per_second=_DRAWS_PER_SECOND)
 
     def tick(self) -> None:
         if not self._limiter.allows():
@@ -30,17 +41,78 @@ class ProgressBar:
             self.close()
         if call is None or call.seconds < DELAY_SECONDS:
             return
-        if (bar := self._bar) is None:
-            self._number = call.number
-            options = {"file": sys.stderr, "leave": False, "delay": DELAY_SECONDS}
-            self._bar = bar = open_bar(call.name, call.total, f" {call.unit}", call.seconds, **options)
-        bar.total, bar.n = call.total, call.done
-        bar.refresh()
+        if self._bar is None:
+            self._number, self._bar = call.number, _TerminalBar(call) if kernel_shell() is None else _cell_bar
+        self._bar.draw(call)
 
     def close(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.close()
+
+
+class _TerminalBar:
+    """A tqdm bar on standard error, which is wiped when it closes."""
+
+    def __init__(self, call: CallStatus) -> None:
+        options = {"file": sys.stderr, "leave": False, "delay": DELAY_SECONDS}
+        self._bar = open_bar(call.name, call.total, f" {call.unit}", call.seconds, **options)
+
+    def draw(self, call: CallStatus) -> None:
+        self._bar.total, self._bar.n = call.total, call.done
+        self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class _CellBar:
+    """The bar of the running cell, as HTML. Text on standard error would leave a red strip behind.
+
+    A cell's calls share one output, since an output can be emptied but not removed. The kernel isn't told when the user
+    clears it, so the bar moves to a new output now and then: at doubling intervals, which leaves few empty ones.
+    """
+
+    def __init__(self) -> None:
+        self._output: CellOutput | None = None
+        self._run_id: str | None = None
+        self._moves_at = self._interval = 0.0
+
+    def draw(self, call: CallStatus) -> None:
+        now, run_id = time.monotonic(), cells.clock.run_id
+        if run_id != self._run_id or now >= self._moves_at or self._output is None:
+            self.close()
+            self._interval = 2 * self._interval if run_id == self._run_id and self._output else FIRST_MOVE_SECONDS
+            self._output, self._run_id, self._moves_at = CellOutput(kernel_shell()), run_id, now + self._interval
+        amount = f"{call.done:,} of {call.total:,}" if call.total else f"{call.done:,}"
+        text = f"{call.name} · {amount} {call.unit} · {duration(call.seconds)}"
+        outlook = [f"{number(call.done / call.seconds)} {call.unit}/s"] if call.done else []
+        if call.total and 0 < call.done < call.total:
+            outlook.append(f"about {duration(call.seconds * (call.total - call.done) / call.done)} to go")
+        html = (
+            f'<div class="nbr-fades">{bar_html(call.done / call.total if call.total else 0)}</div>'
+            '<div style="display:flex;flex-wrap:wrap;justify-content:space-between;column-gap:12px;padding-top:4px">'
+            f"<div>{literal(text)}</div>{ageing.status_html(literal(' · '.join(outlook)), time.time())}</div>"
+        )
+        self._output.send(
+            f'<div class="nbr-saved nbr-progress" style="max-width:640px;padding-top:6px;font-size:12px">'
+            f"<style>{ageing.RULES}</style>{ageing.live_frame(html, 1 / _DRAWS_PER_SECOND)}</div>",
+            printable(text),
+        )
+
+    def close(self) -> None:
+        if self._output is not None:
+            self._output.send("", "")
+
+
+_cell_bar = _CellBar()
+
+
+def bar_html(share: float) -> str:
+    return (
+        '<div style="height:4px;background-color:rgba(128,128,128,0.25)">'
+        f'<div style="height:4px;width:{100 * min(max(share, 0), 1):.0f}%;background-color:{PALETTE[0]}"></div></div>'
+    )
 
 
 def open_bar(title: str, total: int | None, unit: str, elapsed: float, **options: Any) -> Any:
@@ -54,7 +126,6 @@ def open_bar(title: str, total: int | None, unit: str, elapsed: float, **options
 
 @cache
 def bar_class() -> Any:
-    # This is tqdm's text bar even in notebooks, because its widget shows "model not found" in a reopened notebook.
     from tqdm import tqdm
 
     class Bar(tqdm):

@@ -29,6 +29,8 @@ def outcome(returns: np.ndarray) -> str:
 
 
 def spread(values: np.ndarray) -> str:
+    if values.min() == values.max():
+        return f"{values[0]:.4g}{' in each' * (len(values) > 1)}"
     return f"{values.mean():.4g} ± {values.std():.3g} (from {values.min():.4g} to {values.max():.4g})"
 
 

@@ -1,6 +1,7 @@
 """Formats numbers, sizes and the workers' status as plain text, for the notebook or a terminal."""
 
 import math
+import time
 
 from nbrollout.display.markup import printable
 from nbrollout.status import StatusReport
@@ -35,6 +36,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def moment(seconds: float) -> str:
+    """Formats seconds since the epoch. The zone is named, because a hub's kernel may be in another than its user."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -64,6 +70,16 @@ def facts(report: StatusReport) -> list[str]:
 
 
 def report_text(report: StatusReport) -> str:
+    """Returns the table of workers and the last error as plain text."""
+    return f"{workers_text(report)}\n{error_text(report)}".rstrip()
+
+
+def error_text(report: StatusReport) -> str:
+    error = report.last_error
+    return printable(f"Last error, at {moment(error.time)}:\n{error.text.rstrip()}") if error else ""
+
+
+def workers_text(report: StatusReport) -> str:
     """Returns the table of workers as plain text."""
     rows = [["worker", "state", "host", "pid", "envs", report.unit, f"{report.unit}/s", "CPU", "memory", "restarts"]]
     for each in report.workers:
@@ -72,6 +88,4 @@ def report_text(report: StatusReport) -> str:
         rows.append([*who, *work, memory(each.memory_bytes), str(each.restarts)])
     columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in zip(*rows) if any(column[1:])]
     lines = [f"{report.title}: {', '.join(facts(report))}", *("  ".join(row) for row in zip(*columns))]
-    if report.last_error:
-        lines += ["Last error:", report.last_error.rstrip()]
     return printable("\n".join(lines))

@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from nbrollout import serialization
-from nbrollout.envs import api_checks, foreign
+from nbrollout.envs import api_checks, foreign, titles
 from nbrollout.envs.instances import InstanceAdvice, is_env
 
 _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that returns an env, or an env'
@@ -86,7 +86,13 @@ class PackedEnvs:
                     self.factories.append(serialization.pack(env if self.is_batched else _checked(source, name), name))
         self.factory_ids = tuple(ids[id(source)] for source in sources)
         self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
-        self.count, self.title, self.advice = count, title(env), InstanceAdvice(sources)
+        self.count, self.advice = count, InstanceAdvice(sources)
+        self._names = [titles.given_name(env.make if self.is_batched else source) for source in sources]
+        self.title = titles.title(self._names)
+
+    def title_from(self, built_names: Sequence[str]) -> str:
+        """The title once the envs are built, when an env whose factory has no telling name gives its own."""
+        return titles.title([given or built for given, built in zip(self._names, built_names)])
 
     def shares(self, workers: int) -> list[range]:
         """The indices of each worker's envs."""
@@ -95,19 +101,6 @@ class PackedEnvs:
     def setup(self, indices: range, seed: int, imports: Mapping[str, frozenset[str]]) -> EnvSetup:
         own = {self.factory_ids[index]: self.factories[self.factory_ids[index]] for index in indices}
         return EnvSetup(seed, indices, self.factory_ids, own, self.is_batched, imports)
-
-
-def title(env: Any) -> str:
-    """A short name for the envs, for the dashboard."""
-    if isinstance(env, list | tuple):
-        titles = list(dict.fromkeys(map(title, env)))
-        return ", ".join(titles[:2]) + (", …" if len(titles) > 2 else "")
-    if isinstance(env, gym.Env):
-        return env.spec.id if env.spec else type(env.unwrapped).__name__
-    if isinstance(env, str | EnvSpec):
-        return env if isinstance(env, str) else env.id
-    name = getattr(env.make if isinstance(env, Batched) else env, "__name__", "<lambda>")
-    return "envs" if name == "<lambda>" else str(name)
 
 
 def _checked(env: Any, name: str) -> Any:

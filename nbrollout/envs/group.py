@@ -36,6 +36,7 @@ class EnvDescription(NamedTuple):
     render_mode: str | None = None
     statistics_wrappers: Collection[tuple[str, bool]] = ()
     is_seedable: bool = True
+    name: str = ""
 
 
 class EnvGroup:

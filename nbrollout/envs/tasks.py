@@ -10,6 +10,7 @@ import gymnasium as gym
 from nbrollout import serialization
 from nbrollout.envs.factories import EnvSetup
 from nbrollout.envs.group import EnvDescription, EnvGroup, user_code, wrapper_chain
+from nbrollout.envs.titles import name_of
 from nbrollout.task import WorkerContext
 
 Encoded = tuple[bytes, ...]
@@ -50,7 +51,7 @@ class DescribeEnvs(EnvTask):
     """Returns a description of each env. The envs of a batched simulator all have the simulator's."""
 
     def run_on(self, worker: EnvGroup) -> list[EnvDescription]:
-        descriptions = worker.each("as it was described", worker.describe)
+        descriptions = worker.each("as it was described", lambda env: worker.describe(env)._replace(name=name_of(env)))
         return descriptions * len(worker.setup.indices) if worker.setup.is_batched else descriptions
 
 

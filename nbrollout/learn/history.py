@@ -8,6 +8,7 @@ import numpy as np
 
 from nbrollout.data.dataframes import dataframe
 from nbrollout.display.learning_curve import curve_html
+from nbrollout.platform import cells
 
 
 class Ending(StrEnum):
@@ -31,6 +32,9 @@ class History(Sequence[dict[str, float]]):
         unit: The name of the column that counts progress: "steps" or "generations".
         ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
     """
+
+    _drawn_in: str | None = None
+    """The run of the cell that shows this history's live curve."""
 
     def __init__(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
@@ -92,8 +96,8 @@ class History(Sequence[dict[str, float]]):
     def __repr__(self) -> str:
         return f"<History of {self._summary()}>"
 
-    def _repr_html_(self) -> str:
-        return self.plot()._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return None if cells.is_running(self._drawn_in) else self.plot()._repr_html_()
 
 
 class Picture:

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from nbrollout.platform import interrupts
 from nbrollout.policy import tf_heads
+from nbrollout.policy.engines.litert.convert import quietly
 
 T = TypeVar("T")
 GradientStep = Callable[[Any], dict[str, Any]]
@@ -115,7 +116,8 @@ class StepLoop:
         return self._seconds_per_step
 
     def _compile(self, graph: Any, tensors: tuple[Any, Any]) -> None:
-        _open_to_interrupts(self._timed, graph, tensors, 0)
+        with quietly():  # XLA logs as it compiles, whatever TensorFlow's log level is.
+            _open_to_interrupts(self._timed, graph, tensors, 0)
         self._compiled_for = self._lengths
 
     def _timed(self, graph: Any, tensors: tuple[Any, Any], count: int) -> float:

@@ -262,3 +262,4 @@ class Run:
                 total=self._total,
                 note=", ".join(notes),
             )
+            history._drawn_in = self._curve.run_id

@@ -43,6 +43,7 @@ class PoolCore:
         self.sender.begin_converting(self.policy)  # This overlaps with the start of the workers.
         with self.envs.advice.added_to_errors(is_sending_envs=True):
             envs = [env for reply in self.supervisor.gather(requests) for env in reply]
+        self.supervisor.monitor.title = self.envs.title_from([env.name for env in envs])
         for name, spaces in zip(("observation", "action"), zip(*envs)):
             if (index := first_different(spaces)) is not None:
                 raise ValueError(

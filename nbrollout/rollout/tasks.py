@@ -74,7 +74,8 @@ class LoadPolicy(EnvTask):
             worker.policy.apply(self.update)
             if self.is_new:
                 worker.policy.load()
-        worker.stats.transfer_seconds += perf_counter() - began
+        if not self.is_new:  # A new policy's imports and trial are set-up, and would swamp the time of a short run.
+            worker.stats.transfer_seconds += perf_counter() - began
 
 
 @dataclass(frozen=True)

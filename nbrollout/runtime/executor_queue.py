@@ -213,7 +213,7 @@ class Dispatcher:
             result, error = self._outcome(request)
             if error is not None and not job.future.done():
                 with contextlib.suppress(Exception):
-                    self.supervisor.monitor.last_error = str(error.__cause__ or error)
+                    self.supervisor.monitor.record_error(str(error.__cause__ or error))
             # The output is shown first, so that what a task printed is in the cell by the time its result is.
             self.supervisor.monitor.output_log.show(last=True)
             job.future.settle(result, error)

@@ -8,17 +8,18 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from nbrollout.platform import threads
 from nbrollout.runtime import backends, resources
+from nbrollout.runtime.child_memory import children
 from nbrollout.runtime.output_log import OutputLog
 from nbrollout.runtime.process_usage import ProcessUsage
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
-from nbrollout.status import CallStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
+from nbrollout.status import CallStatus, ErrorStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 _MAX_SAMPLES = 300
@@ -46,36 +47,41 @@ class Monitor:
     def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
         self.output_log = OutputLog()
         self.engine: str | None = None
-        self.last_error: str | None = None
         self.progress: CallProgress | None = None
         self.worked_at = monotonic()
         self.closed = False
         self._slots, self._watchdog = slots, watchdog
-        self._title, self.backend, self._unit = title, backend, unit
+        self.title, self.backend, self._unit = title, backend, unit
+        self._error: tuple[str, float, dict[int, int]] | None = None
+        """The last error's text and time, and by worker, its `completed` count when it next got a request."""
         self._began = self._sampled_at = monotonic()
         self._samples: list[Sample] = []
         self._sample_seconds = 0.25
         self._scores: deque[tuple[float, int]] = deque(maxlen=100_000)
+        self._score_sum = 0.0, 0
+        """The sum and the count of the scores that have left `_scores` and are in no sample yet."""
         self._recent: dict[int, deque[tuple[float, int, float]]] = {}
         self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
         self._cpus, self._memory = resources.cpus(), resources.memory()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._is_idle = False
         self._thread = threading.Thread(target=self._run, name="nbrollout_monitor", daemon=True)
-        resources.track_workers(self.local_bytes)
+        children.track(self.bytes_by_pid)
 
     def start(self) -> None:
         self._thread.start()
 
-    def wake(self) -> None:
-        """Notes that there is work, and wakes the thread if it is in its long idle sleep."""
+    def note_request(self, slot: WorkerSlot) -> None:
+        """Notes that a worker is given work, and wakes the thread if it is in its long idle sleep."""
+        if (error := self._error) is not None:
+            error[2].setdefault(slot.worker.index, slot.completed)
         self.worked_at = monotonic()
         if self._is_idle:
             self._is_idle = False
             self._wakeups.put(None)
 
     def close(self) -> None:
-        if self._active():
+        if not self.closed:
             self._sample()
         self.closed = True
         self._wakeups.put(None)
@@ -87,6 +93,10 @@ class Monitor:
         """Records scores that the owner wants charted. The next sample holds their mean."""
         if len(scores):
             self._scores.append((float(sum(scores)), len(scores)))
+
+    def record_error(self, text: str, when: float | None = None) -> None:
+        """Keeps an error for the dashboard. `when` is in seconds since the epoch, and by default is now."""
+        self._error = text, when or time(), {}
 
     def workers(self) -> tuple[WorkerStatus, ...]:
         return tuple(self._status(slot) for slot in self._slots)
@@ -101,19 +111,22 @@ class Monitor:
             under_way = sum(slot.worker.counters.done for slot in self._slots if slot.worker.busy)
             done = min(p.done + under_way, p.total or sys.maxsize)
             call = CallStatus(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
+        now = self._current_sample(self._score_sum, *self._scores.copy())
         return StatusReport(
-            title=self._title,
+            time=time(),
+            title=self.title,
             backend=self.backend,
             engine=self.engine,
             unit=self._unit,
-            workers=self.workers(),
-            samples=tuple(self._samples),
+            workers=now.workers,
+            samples=tuple(self._samples) if self.closed else (*self._samples, now),
             cpus=self._cpus,
-            kernel_bytes=self._kernel_bytes,
+            kernel_bytes=now.kernel_bytes,
+            other_bytes=now.other_bytes,
             memory_limit=self._memory.limit,
             memory_limit_source=self._memory.source,
             output=tuple(self.output_log.recent.copy()),
-            last_error=self.last_error,
+            last_error=self._error_status(),
             call=call,
             active=self._active(),
             closed=self.closed,
@@ -122,6 +135,13 @@ class Monitor:
     def measure(self, worker: WorkerHandle) -> None:
         if worker.link is not None and worker.how_ended is None:
             worker.usage = worker.link.poll()
+
+    def _error_status(self) -> ErrorStatus | None:
+        if self._error is None:
+            return None
+        text, when, completed = self._error
+        has_recovered = any(self._slots[index].completed > count for index, count in completed.copy().items())
+        return ErrorStatus(text, when, has_recovered)
 
     def _active(self) -> bool:
         has_just_worked = monotonic() - self.worked_at < _ACTIVE_SECONDS
@@ -138,11 +158,13 @@ class Monitor:
                 for worker in workers:
                     self.measure(worker)
                 self._kernel_bytes = self._kernel.read().memory_bytes
+                children.measure_if_due()
                 self._memory = resources.memory(self._kernel_bytes)
             now = monotonic()
             self._watchdog.inspect(workers, min(now - checked_at, 0.5), self._memory)
             checked_at = now
             self._record_counts(now)
+            self._add_up_scores()
             active = self._active()
             if active and now - self._sampled_at >= self._sample_seconds:
                 self._sample()
@@ -153,21 +175,36 @@ class Monitor:
             if not active:
                 checked_at = monotonic()
 
-    def local_bytes(self) -> int:
-        """Returns the memory that this monitor's living workers use on the notebook's machine."""
+    def bytes_by_pid(self) -> dict[int, int]:
+        """Returns the memory of each of this monitor's living workers that is on the notebook's machine."""
         local = [s.worker for s in self._slots if s.worker.link and not s.worker.link.host and not s.worker.how_ended]
-        return sum(worker.usage.memory_bytes for worker in local)
+        return {worker.pid: worker.usage.memory_bytes for worker in local if worker.pid}
 
     def _record_counts(self, now: float) -> None:
         for index, slot in enumerate(self._slots):
             recent = self._recent.setdefault(index, deque(maxlen=10))
             recent.append((now, slot.completed, slot.worker.usage.cpu_seconds))
 
+    def _add_up_scores(self) -> None:
+        """Keeps `_scores` short, since every report reads all of it."""
+        total, count = self._score_sum
+        with contextlib.suppress(IndexError):  # The thread that closes the workers may be emptying it too.
+            for _ in range(len(self._scores)):
+                score, number = self._scores.popleft()
+                total, count = total + score, count + number
+        self._score_sum = total, count
+
+    def _current_sample(self, *scores: tuple[float, int]) -> Sample:
+        """Returns the status now, with the mean of `scores`, each of which is a sum and a count."""
+        total, count = map(sum, zip(*scores))
+        workers = self.workers()
+        others = max(0, children.total() - sum(self.bytes_by_pid().values()))
+        return Sample(monotonic() - self._began, workers, self._kernel_bytes, total / count if count else None, others)
+
     def _sample(self) -> None:
-        now = self._sampled_at = monotonic()
-        scores = [self._scores.popleft() for _ in range(len(self._scores))]
-        mean = sum(total for total, _ in scores) / sum(count for _, count in scores) if scores else None
-        samples = [*self._samples, Sample(now - self._began, self.workers(), self._kernel_bytes, mean)]
+        self._sampled_at = monotonic()
+        self._add_up_scores()
+        samples, self._score_sum = [*self._samples, self._current_sample(self._score_sum)], (0.0, 0)
         if len(samples) > _MAX_SAMPLES:
             samples = [*map(Sample.merged, samples[0:-1:2], samples[1::2]), samples[-1]]
             self._sample_seconds *= 2

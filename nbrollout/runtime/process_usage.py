@@ -2,10 +2,16 @@
 
 import contextlib
 from time import monotonic
+from typing import NamedTuple
 
 import psutil
 
-from nbrollout.runtime.backends.base import Usage
+
+class Usage(NamedTuple):
+    """A process's current memory, and the CPU time that it has used so far."""
+
+    memory_bytes: int = 0
+    cpu_seconds: float = 0.0
 
 
 class ProcessUsage:

@@ -5,17 +5,17 @@ import functools
 import math
 import os
 import re
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from nbrollout.runtime.child_memory import children
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
-_worker_memory_readers: "set[weakref.WeakMethod[Callable[[], int]]]" = set()
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,6 @@ def worker_cap() -> int | None:
     return int(text)
 
 
-def track_workers(workers_bytes: Callable[[], int]) -> None:
-    """Registers a method that returns some workers' memory, to count against `MEM_LIMIT` while its object lives.
-
-    The operating system doesn't know JupyterHub's `MEM_LIMIT`, so what is used of it has to be added up here.
-    """
-    _worker_memory_readers.add(weakref.WeakMethod(workers_bytes, _worker_memory_readers.discard))
-
-
 def memory(kernel_bytes: int | None = None) -> Memory:
     """Returns the lowest memory limit, and the least that is free under any limit.
 
@@ -74,8 +66,9 @@ def memory(kernel_bytes: int | None = None) -> Memory:
     with contextlib.suppress(ValueError):
         limit = parse_bytes(os.environ.get("MEM_LIMIT", ""), "MEM_LIMIT")
         ours = psutil.Process().memory_info().rss if kernel_bytes is None else kernel_bytes
-        ours += sum(count() for each in _worker_memory_readers.copy() if (count := each()))
-        found.append(Memory(limit, "MEM_LIMIT", limit - ours))
+        # The operating system doesn't know JupyterHub's `MEM_LIMIT`, so what is used of it has to be added up here.
+        children.measure_if_due()
+        found.append(Memory(limit, "MEM_LIMIT", limit - ours - children.total()))
     tightest = min(found, key=lambda each: each.limit)
     return Memory(tightest.limit, tightest.source, max(0, min(each.free for each in found)))
 

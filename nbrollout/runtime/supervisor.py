@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from nbrollout import serialization
 from nbrollout.errors import WarnOnce, WorkerError
+from nbrollout.platform import cells
 from nbrollout.runtime import worker_errors, worker_set
 from nbrollout.runtime.monitor import CallProgress
 from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
@@ -35,7 +36,6 @@ refer to the workers' owner, which could then never be garbage collected."""
 
 DEFAULT_TIMEOUT = worker_set.DEFAULT_TIMEOUT
 TRIES = 3
-_MAX_WAIT_COUNTED = 10.0
 
 
 class Supervisor(worker_set.WorkerSet):
@@ -66,7 +66,7 @@ class Supervisor(worker_set.WorkerSet):
                 for slot in self._slots:
                     slot.worker.cancel_and_ensure_reply()
                 if isinstance(error, WorkerError):
-                    monitor.last_error = f"{type(error).__name__}: {error}"
+                    monitor.record_error(f"{type(error).__name__}: {error}")
                 raise
             finally:
                 monitor.progress = None
@@ -107,11 +107,12 @@ class Supervisor(worker_set.WorkerSet):
         number = next(self._numbers)
         packet = Packet(PacketKind.REQUEST, number, parts)
         request = PendingRequest(worker, task, number, sync_tasks, packet, environ)
-        if worker.replied_at is not None and (waited := monotonic() - worker.replied_at) < _MAX_WAIT_COUNTED:
-            slot.waited += waited
+        # The time before a worker's first work is spent setting up, and is not counted as waiting.
+        if worker.replied_at is not None and slot.completed:
+            slot.waited += max(0.0, cells.clock.seconds() - worker.replied_at)
         worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
         worker.seconds_without_progress = worker.seconds_since_cancel = 0.0
-        self.monitor.wake()
+        self.monitor.note_request(slot)
         assert worker.link is not None
         worker.request = request
         worker.link.send(packet)

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import monotonic
+from time import time
 from typing import Any
 
 from nbrollout.display.markup import for_terminal
-from nbrollout.runtime.backends.base import Link, LinkFactory, Usage
+from nbrollout.platform import cells
+from nbrollout.runtime.backends.base import Link, LinkFactory
 from nbrollout.runtime.backends.in_process import InlineLink
 from nbrollout.runtime.crash_report import StackDump, is_crash_noise
 from nbrollout.runtime.output_log import OutputLog, is_startup_noise
+from nbrollout.runtime.process_usage import Usage
 from nbrollout.task import SyncTask, Task
 from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
 
@@ -51,6 +53,7 @@ class WorkerHandle:
         """What this worker is known to have: the key and value of each `SyncTask` that it has run."""
         self.reply_count = 0
         self.replied_at: float | None = None
+        """When it last replied, by the clock that runs only during cells."""
         self.counters = Counters()
         self.usage = Usage()
         self.baseline_memory: int | None = None
@@ -63,6 +66,8 @@ class WorkerHandle:
         self.last_lines: deque[str] = deque(maxlen=25)
         self.how_ended: str | None = None
         """None while it lives, and then words such as "exited with code 1"."""
+        self.ended_at: float | None = None
+        """When it ended, in seconds since the epoch."""
         self.fatal_error: Exception | None = None
         """If set, this error is raised instead of sending the worker's task again."""
         self.stop_reason: str | None = None
@@ -129,7 +134,7 @@ class WorkerHandle:
         for sync_task in request.sync_tasks[reply.finished : reply.finished + 1]:
             self.synced.pop(sync_task.key, None)  # This task may have been applied in part, so it must be sent again.
         self.reply_count += 1
-        self.replied_at = monotonic()
+        self.replied_at = cells.clock.seconds()
         self.request, self.seconds_since_cancel = None, 0.0
         request.reply = reply
         self._wake(None)
@@ -142,7 +147,7 @@ class WorkerHandle:
 
     def ended(self, how: str, error: Exception | None = None) -> None:
         self.fatal_error = self.fatal_error or error
-        self.how_ended = for_terminal(how)
+        self.ended_at, self.how_ended = time(), for_terminal(how)
         self._wake(None)
 
     def kill(self, *, fatal_error: Exception | None = None, stop_reason: str | None = None) -> None:

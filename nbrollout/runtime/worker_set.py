@@ -10,7 +10,7 @@ from time import monotonic
 from nbrollout import validation
 from nbrollout.domain import Terms
 from nbrollout.errors import warn
-from nbrollout.platform import interrupts
+from nbrollout.platform import cells, interrupts
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.environ import EnvironTracker
 from nbrollout.runtime.monitor import Monitor
@@ -77,6 +77,7 @@ class WorkerSet:
         return not self.closed and any(slot.worker.how_ended is None for slot in self._slots)
 
     def start(self) -> None:
+        cells.clock.follow_cells()
         with interrupts.put_off():  # An interrupt here could leave a process running that no link refers to.
             self.monitor.start()
             for slot in self._slots:
@@ -166,7 +167,7 @@ class WorkerSet:
         if not old.reported and old.stop_reason != "":
             how = old.stop_reason or old.how_ended
             what = str(old.fatal_error or "") or f"worker {old.index} {how}, and was replaced."
-            self.monitor.last_error = "\n".join([what, *list(old.last_lines)])
+            self.monitor.record_error("\n".join([what, *list(old.last_lines)]), old.ended_at)
             warn(what)
         return worker
 

@@ -18,7 +18,7 @@ class WorkerSlot:
     earlier_counters: Counters = field(default_factory=Counters)
     """The sum of the counters of the workers that had this index before."""
     waited: float = 0.0
-    """Seconds between one request and the next, without the pauses that are long enough to be the user's own."""
+    """Seconds between one request and the next during which a cell was running, since the first work was done."""
 
     @property
     def completed(self) -> int:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from nbrollout.platform import cells
 from nbrollout.runtime.supervisor import TRIES, Supervisor
 from nbrollout.runtime.worker_handle import PendingRequest
 from nbrollout.task import Task
@@ -86,7 +87,7 @@ class StepClient:
             connection.send(tasks[connection.index], now)
         # The dashboard shows how long workers wait for the caller. The supervisor sees that only between sessions.
         if self._connections[0].session:
-            self._waited += min(now - self._received_at, IDLE_MILLISECONDS / 1000)
+            self._waited += min(cells.clock.seconds() - self._received_at, IDLE_MILLISECONDS / 1000)
             if self._waited > _LEAST_WAIT_REPORTED:
                 self._supervisor.count_waiting(self._waited)
                 self._waited = 0.0
@@ -109,7 +110,7 @@ class StepClient:
                 raise failure
             finally:
                 failure = None  # Its traceback holds this frame, and that cycle would keep the vector env alive.
-        self._pending, self._received_at = [], monotonic()
+        self._pending, self._received_at = [], cells.clock.seconds()
         return results
 
 

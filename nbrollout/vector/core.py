@@ -33,6 +33,7 @@ class VectorCore:
         envs = PackedEnvs(env_fns, len(env_fns))
         self.supervisor, self._sync = supervise_envs(envs, partial(VectorSync, envs, deferred), **settings)
         self._advice, self._client = envs.advice, StepClient(self.supervisor)
+        self._title_from = envs.title_from
         self.stepper = VectorStepper(self.supervisor, self._client, self._sync)
         self._owner_pid, self._calling_thread = os.getpid(), 0
 
@@ -57,7 +58,9 @@ class VectorCore:
 
     def describe(self) -> list[EnvDescription]:
         replies = self._client.run(dict.fromkeys(range(self.supervisor.size), DescribeEnvs()))
-        return [env for reply in replies for env in reply]
+        envs = [env for reply in replies for env in reply]
+        self.supervisor.monitor.title = self._title_from([env.name for env in envs])
+        return envs
 
     def access(self, operation: AttrOperation, name: str, arguments: Sequence[tuple[int, Encoded]]) -> list[Any]:
         """Runs `EnvAttr` on the envs in `arguments`, and returns their results in that order."""

@@ -68,8 +68,11 @@ class _PayloadTask:
 
         If those globals are an imported module's, all tasks already share them, and an empty dict takes their place.
         """
+        began, modules = perf_counter(), len(sys.modules)
         with context.stats.slow_section():
             anchor, *rest = self.payload.open()
+        if len(sys.modules) == modules:  # Imports happen only once, and would swamp the time of short tasks.
+            context.stats.transfer_seconds += perf_counter() - began
         namespace = anchor.__globals__ if anchor else {}
         is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
         return {} if is_shared_already else namespace, *rest

@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from nbrollout.status import Sample, State, StatusReport, TimeSpent, WorkerStatus
+from nbrollout.status import ErrorStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 
 MIB = 2**20
+TIME = 1_800_000_000.0
 HOSTILE = '</div></svg><img src=x onerror="window.pwned=1"><script>window.pwned=1</script> $a^2$ &amp;'
 
 
@@ -27,6 +28,7 @@ def report(workers=2, samples=40, *, spacing=0.5, memory=lambda index, seconds: 
             worker(
                 index,
                 steps=int(10_000 * seconds),
+                time_spent=TimeSpent(0.6 * seconds, 0.35 * seconds, 0.05 * seconds, 0),
                 steps_per_second=generator.normal(10_000, 600),
                 cpu_percent=generator.uniform(88, 100),
                 memory_bytes=int(memory(index, seconds)),
@@ -36,6 +38,7 @@ def report(workers=2, samples=40, *, spacing=0.5, memory=lambda index, seconds: 
         score = 20 + 480 / (1 + np.exp(5 - 10 * number / samples)) * generator.uniform(0.8, 1)
         history.append(Sample(seconds, statuses, 400 * MIB, float(score)))
     usual = StatusReport(
+        time=TIME,
         title="CartPole-v1",
         backend="spawn",
         engine="litert",
@@ -44,6 +47,7 @@ def report(workers=2, samples=40, *, spacing=0.5, memory=lambda index, seconds: 
         samples=tuple(history),
         cpus=max(2, workers),
         kernel_bytes=400 * MIB,
+        other_bytes=0,
         memory_limit=16 * 1024 * MIB,
         memory_limit_source="machine",
         output=(),
@@ -53,6 +57,10 @@ def report(workers=2, samples=40, *, spacing=0.5, memory=lambda index, seconds: 
         closed=False,
     )
     return dataclasses.replace(usual, **changes)
+
+
+def error(text, *, has_recovered=False):
+    return ErrorStatus(text, TIME - 60, has_recovered)
 
 
 def with_worker(base, index, **changes):

@@ -84,6 +84,18 @@ def test_live_curve_keeps_one_output_that_ends_on_the_last_update(published):
     assert len(lines(last["text/html"])[0]) == 500
 
 
+def test_resumed_run_counts_its_time_to_go_from_where_it_resumed(published, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
+    monkeypatch.setattr(learning_curve, "time", clock)
+    monkeypatch.setattr(learning_curve, "RateLimiter", lambda **_: SimpleNamespace(allows=lambda: True))
+    with LiveCurve("PPO", x_label="steps", y_label="return") as live:
+        live.update([], {}, done=900, total=1000)
+        clock.monotonic = lambda: 5
+        live.update([], {}, done=910, total=1000)
+    assert "about 45 s to go · as of 19" in published[1][0]["text/plain"]
+    assert "as of" not in published[2][0]["text/plain"]
+
+
 def test_live_curve_is_a_bar_in_a_terminal(capsys, monkeypatch):
     monkeypatch.delenv("NBROLLOUT_PROGRESS", raising=False)
     with LiveCurve("CEM", x_label="generation", y_label="return") as live:

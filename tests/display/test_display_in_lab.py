@@ -1,11 +1,14 @@
 """The dashboard of a real pool, in JupyterLab, as Chromium shows it."""
 
+import io
 import json
 import re
 
+import numpy as np
 import psutil
 import pytest
 from fake_reports import HOSTILE
+from PIL import Image
 from support.browser import running_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -72,7 +75,7 @@ def steps(text):
 
 
 def is_live(notebook):
-    return notebook.output(0).locator(".nbr-root.jupyter-widgets svg").count() > 0
+    return notebook.output(0).locator(".nbr-fresh").is_visible()
 
 
 def is_at_rest(notebook):
@@ -85,7 +88,7 @@ def cell_of(notebook, worker, column):
 
 
 def see_it_move(notebook, cell):
-    notebook.until(lambda: is_live(notebook), "the widget")
+    notebook.until(lambda: is_live(notebook), "a live frame")
     for _ in range(3):
         before = steps(notebook.text(0))
         notebook.until(lambda before=before: steps(notebook.text(0)) > before, "more steps")
@@ -100,13 +103,14 @@ def assert_hostile_text_is_text(page, dashboard):
 
 def assert_shows_picture(page, total):
     dashboard = page.locator(".nbr-still")
+    assert "Still picture, taken 20" in dashboard.inner_text()
     chart = dashboard.locator("img[alt=Throughput]")
     chart.evaluate("image => image.decode()")
     assert chart.bounding_box()["width"] > 200 and chart.bounding_box()["height"] > 150
     assert dashboard.locator("img[alt=Memory]").bounding_box()["y"] == chart.bounding_box()["y"]
     assert steps(dashboard.inner_text()) == total and dashboard.locator("tbody tr").count() == 2
     assert "model not found" not in page.locator("body").inner_text()
-    assert_hostile_text_is_text(page, dashboard)
+    assert_hostile_text_is_text(page, page.locator(".nbr-logs"))
 
 
 def test_figures_move_during_one_blocking_call(notebook):
@@ -115,7 +119,7 @@ def test_figures_move_during_one_blocking_call(notebook):
         see_it_move(notebook, cell)
         notebook.until(lambda: "of 400,000 steps" in notebook.text(0), "the call's progress")
         assert cell_of(notebook, 0, "state") == "running"
-        assert notebook.text(cell) == ""
+        notebook.until(lambda: "of 400,000 steps" in notebook.text(cell), "the progress bar")
     finally:
         notebook.interrupt(cell)
     notebook.until(lambda: is_at_rest(notebook), "a still after the interrupt")
@@ -150,12 +154,13 @@ def test_killed_worker_shows_as_failed_and_then_as_restarted(notebook):
     assert cell_of(notebook, 1, "pid") != str(pid)
 
 
-def test_hostile_output_and_traceback_stay_text_in_the_widget(notebook):
+def test_hostile_output_and_traceback_stay_text_while_live(notebook):
     cell = notebook.start(f"{MISBEHAVE}\n    pool.collect(100_000)")
     try:
         notebook.until(lambda: is_live(notebook) and "Last error" in notebook.text(0), "the error")
         notebook.until(lambda: "Workers' output" in notebook.text(0), "the output")
         assert_hostile_text_is_text(notebook.page, notebook.output(0))
+        notebook.until(lambda: "the workers have gone on since" in notebook.text(0), "the error to fade")
     finally:
         notebook.interrupt(cell)
 
@@ -171,6 +176,126 @@ def test_idle_dashboard_sends_nothing(notebook):
     notebook.run("time.sleep(1.5)")
     notebook.page.wait_for_timeout(2500)
     assert updates() == rested
+
+
+def test_finished_progress_bar_leaves_nothing_to_see(notebook):
+    cell = notebook.start("pool.collect(600);")
+    notebook.until(lambda: "of 2,400 steps" in notebook.text(cell), "the bar")
+    notebook.finish(cell)
+    notebook.until(lambda: notebook.text(cell).strip() == "", "the bar to go")
+    assert notebook.output(cell).locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+    assert notebook.output(cell).bounding_box()["height"] < 10
+
+
+@pytest.mark.parametrize("width", [768, 1000, 1200])
+@pytest.mark.parametrize("sidebar", [False, True])
+def test_table_keeps_its_last_column(notebook, width, sidebar):
+    notebook.until(lambda: is_at_rest(notebook), "the pool to rest")
+    try:
+        notebook.resize(width, sidebar=sidebar)
+        whole = notebook.output(0).locator(".nbr-still").bounding_box()
+        last = notebook.output(0).locator("th", has_text="restarts").bounding_box()
+        assert last["x"] + last["width"] <= whole["x"] + whole["width"] + 1 <= width
+    finally:
+        notebook.resize(1200)
+
+
+def label_ink(picture):
+    """The height in pixels of the label in a chart's top left corner, and its contrast with the background."""
+    pixels = np.asarray(Image.open(io.BytesIO(picture.screenshot())).convert("RGB"))[1:17, 1:60] / 255
+    luminance = ((pixels + 0.055) / 1.055) ** 2.4 @ [0.2126, 0.7152, 0.0722] + 0.05
+    rows = np.flatnonzero(np.ptp(luminance, axis=1) > 0.03)
+    return np.ptp(rows) + 1, luminance.max() / luminance.min()
+
+
+def test_curve_labels_keep_their_size_in_a_narrow_window_and_are_bright_in_the_dark_theme(notebook):
+    cell = notebook.run("""
+        searched = nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2])), backend="inline", seed=0)
+        nbr.learn.cem(searched, generations=3, population=8, max_steps=20)
+    """)
+    notebook.until(lambda: "History of cem, finished" in notebook.text(cell), "the history")
+    picture = notebook.output(cell).locator("img")
+    assert picture.count() == 1
+    try:
+        wide, _ = label_ink(picture)
+        notebook.resize(768, sidebar=True)
+        notebook.set_theme(dark=True)
+        narrow, contrast = label_ink(picture)
+        assert picture.bounding_box()["width"] < 400
+        assert narrow >= wide - 1 >= 8 and contrast > 5.5
+    finally:
+        notebook.set_theme(dark=False)
+        notebook.resize(1200)
+
+
+def test_rendered_episodes_show_their_animation(notebook):
+    cell = notebook.run("pool.episodes(1, render=True, max_steps=5)")
+    animation = notebook.output(cell).locator("img[src^='data:image/gif']")
+    animation.evaluate("image => image.decode()")
+    assert animation.bounding_box()["width"] > 200 and "±" not in notebook.text(cell)
+
+
+def test_widget_in_a_layout_moves_and_ages_when_the_kernel_restarts(lab):
+    opened = lab.create("layout.ipynb")
+    opened.run(f"{MAKE_POOL}\n    import ipywidgets\n    ipywidgets.VBox([pool.dashboard])")
+    opened.output(0).locator(".nbr-root.jupyter-widgets svg").first.wait_for()
+    see_it_move(opened, opened.start("pool.collect(1_000_000)"))
+    opened.restart_kernel()
+    opened.until(lambda: "Not live since 20" in opened.text(0) and not is_live(opened), "the widget to age")
+    opened.close()
+
+
+def test_dashboard_and_bar_say_since_when_they_are_not_live_after_a_restart(lab):
+    opened = lab.create("restarted.ipynb")
+    opened.run(MAKE_POOL)
+    cell = opened.start("pool.collect(1_000_000)")
+    see_it_move(opened, cell)
+    opened.until(lambda: "to go" in opened.text(cell), "the bar")
+    # Killing the kernel first keeps it from drawing a last picture as it shuts down.
+    psutil.Process(int(cell_of(opened, 0, "pid"))).parent().kill()
+    opened.until(lambda: "Not live since 20" in opened.text(0), "the dashboard to age")
+    assert "2 running" not in opened.text(0)
+    assert opened.output(0).locator("table").evaluate("table => getComputedStyle(table).filter") == "grayscale(1)"
+    opened.until(
+        lambda: "Not live since 20" in opened.text(cell) and "to go" not in opened.text(cell), "the bar to age"
+    )
+    opened.close()
+
+
+def test_notebook_saved_during_a_run_shows_it_after_a_reload_as_a_copy_and_as_an_export(lab):
+    from nbconvert import HTMLExporter
+
+    opened = lab.create("running.ipynb")
+    opened.run(MAKE_POOL)
+    see_it_move(opened, opened.start("pool.collect(1_000_000)"))
+    seen = steps(opened.text(0))
+    saved = opened.save()
+    assert WIDGET not in json.dumps(saved["cells"])
+
+    page = lab.browser.new_page()
+    page.route("**/*", lambda route: route.abort())
+    page.set_content(HTMLExporter().from_filename(str(opened.path))[0])
+    exported = page.locator(".nbr-root").inner_text()
+    assert steps(exported) >= seen and "Not live since 20" in exported and "2 running" not in exported
+    page.close()
+
+    opened.reload()
+    opened.until(lambda: "Not live since 20" in opened.text(0), "the saved frame")
+    assert steps(opened.text(0)) >= seen and "model not found" not in opened.page.locator("body").inner_text()
+    opened.command("notebook:interrupt-kernel")
+    opened.page.wait_for_function("() => jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'")
+    for step in ("after the reload", "after Clear Outputs"):
+        cell = opened.start("pool.collect(100_000)")
+        opened.until(lambda cell=cell: "of 400,000 steps" in opened.text(cell), f"a bar {step}")
+        opened.interrupt(cell)
+        opened.command("notebook:clear-all-cell-outputs")
+    opened.close()
+
+    (lab.folder / "untrusted.ipynb").write_text(json.dumps(saved).replace("seed=0", "seed=1"))
+    copy = lab.open("untrusted.ipynb")
+    assert copy.output(0).locator("style").count() == 0 and copy.output(0).locator("img[alt=Throughput]").is_visible()
+    assert steps(copy.text(0)) >= seen and "Not live since 20" in copy.text(0) and "2 running" not in copy.text(0)
+    copy.close()
 
 
 def test_executor_closed_in_the_middle_of_its_cell_leaves_a_picture(notebook):
@@ -224,6 +349,7 @@ def test_notebook_run_headless_keeps_its_pictures(tmp_path):
     ran = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in (MAKE_POOL, learn)])
     nbclient.execute(ran, cwd=str(tmp_path), kernel_name="python3")
     dashboard, curve = ([out.data for out in cell.outputs if "data" in out] for cell in ran.cells)
-    assert len(dashboard) == len(curve) == 1 and WIDGET not in dashboard[0]
+    curve = [data for data in curve if data["text/html"]]
+    assert len(dashboard) == 2 and len(curve) == 1 and "Still picture" in dashboard[0]["text/html"]
     assert steps(dashboard[0]["text/html"]) == 1600
     assert "3 of 3" in curve[0]["text/html"] and "data:image/svg+xml" in curve[0]["text/html"]

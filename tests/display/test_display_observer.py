@@ -12,12 +12,11 @@ import pytest
 from fake_reports import report, with_worker
 from support.waiting import until
 
-from nbrollout.display import observer
+from nbrollout.display import observer, progress
 from nbrollout.display.dashboard import renderer
 from nbrollout.display.dashboard.page import Page
+from nbrollout.platform import cells
 from nbrollout.status import CallStatus, State
-
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class FakeKernel:
@@ -30,7 +29,18 @@ class FakeKernel:
         self.events = SimpleNamespace(
             register=lambda *hook: self.hooks.append(hook), unregister=lambda *hook: self.hooks.remove(hook)
         )
-        self.display_pub = SimpleNamespace(publish=lambda bundle, *_, **__: self.sent.append(bundle))
+        self.display_pub, self.outputs, self.cell_id = self, {}, None
+
+    def publish(self, bundle, metadata, *, transient, update):
+        assert update == (transient["display_id"] in self.outputs) and set(bundle) == {"text/plain", "text/html"}
+        self.outputs[transient["display_id"]] = bundle["text/html"]
+        self.sent.append(bundle)
+
+    def get_parent(self):
+        return {"metadata": {"cellId": self.cell_id}}
+
+    def html(self, index=0):
+        return list(self.outputs.values())[index]
 
     def look(self):
         self.looks += 1
@@ -43,6 +53,7 @@ class FakeKernel:
         self.report = with_worker(dataclasses.replace(self.report, active=True), 0, steps=steps, state=State.RUNNING)
 
     def fire(self, event):
+        cells.clock.cell_began() if event == "pre_run_cell" else cells.clock.cell_ended()
         for name, hook in list(self.hooks):
             if name == event:
                 hook(None)
@@ -60,6 +71,8 @@ def terminal(monkeypatch):
     monkeypatch.delenv("NBROLLOUT_PROGRESS", raising=False)
     monkeypatch.setattr(renderer, "SHORTEST_PAUSE", 0.01)
     monkeypatch.setattr(renderer, "SHARE_OF_A_CORE", 1)
+    monkeypatch.setattr(cells, "clock", cells.CellClock())
+    monkeypatch.setattr(progress, "_cell_bar", progress._CellBar())
     fake = FakeKernel()
     yield fake
     fake.close()
@@ -68,6 +81,7 @@ def terminal(monkeypatch):
 @pytest.fixture
 def kernel(terminal, monkeypatch):
     monkeypatch.setattr(observer, "kernel_shell", lambda: terminal)
+    monkeypatch.setattr(progress, "kernel_shell", lambda: terminal)
     return terminal
 
 
@@ -84,22 +98,54 @@ def test_the_observer_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_output_is_the_widget_during_a_cell_and_a_snapshot_after_it(kernel):
+def test_output_is_live_during_work_and_a_still_as_soon_as_the_cell_ends(kernel):
     kernel.observer.display()
-    assert kernel.sent[-1][WIDGET]["model_id"] == kernel.observer.widget.model_id
-    kernel.fire("post_run_cell")
-    assert WIDGET not in kernel.sent[-1]
-
-    kernel.fire("pre_run_cell")
     kernel.work(111_111)
-    until(lambda: WIDGET in kernel.sent[-1], "the widget")
-    kernel.work(222_222)
+    until(lambda: "111,111" in kernel.html() and "Still picture" not in kernel.html(), "a live frame")
+    kernel.report = with_worker(kernel.report, 0, steps=222_222, state=State.IDLE)
     kernel.fire("post_run_cell")
-    assert WIDGET not in kernel.sent[-1] and "222,222" in kernel.sent[-1]["text/html"]
+    assert "222,222" in kernel.html() and "Still picture" in kernel.html()
 
     kernel.work(333_333)
-    until(lambda: "333,333" in kernel.sent[-1]["text/html"], "work between cells to show")
-    assert WIDGET not in kernel.sent[-1]
+    until(lambda: "333,333" in kernel.html() and "Still picture" not in kernel.html(), "work between cells to show")
+
+
+def test_each_showing_has_its_own_display_id_and_all_follow_the_work(kernel):
+    kernel.observer.display()
+    kernel.observer.display()
+    kernel.work(111_111)
+    assert len(kernel.outputs) == 4
+    until(lambda: "111,111" in kernel.html(0) and "111,111" in kernel.html(2), "both to move")
+
+
+def test_running_one_cell_many_times_does_not_crowd_out_another_cells_showing(kernel):
+    for kernel.cell_id in ["first", *["second"] * 20]:
+        kernel.fire("pre_run_cell")
+        kernel.observer.display()
+        kernel.fire("post_run_cell")
+    kernel.work(111_111)
+    until(lambda: "111,111" in kernel.html(0) and "111,111" in kernel.html(-2), "both cells to move")
+    assert sum("111,111" in html for html in kernel.outputs.values()) == 2
+
+
+def test_logs_are_not_sent_again_while_the_figures_change(kernel):
+    kernel.change(output=((0, "hello"),))
+    kernel.observer.display()
+    kernel.work(111_111)
+    until(lambda: "111,111" in kernel.html(), "a redraw")
+    assert sum("hello" in bundle["text/html"] for bundle in kernel.sent) == 1
+
+
+def test_memory_that_a_cell_takes_shows_on_an_idle_dashboard_but_later_drift_sends_nothing(kernel, monkeypatch):
+    monkeypatch.setattr(renderer, "_SETTLING_SECONDS", 0)
+    kernel.observer.display()
+    kernel.change(kernel_bytes=2**33)
+    until(lambda: "50% of the" in kernel.html(), "the memory to show")
+    kernel.fire("post_run_cell")
+    sent, looks = len(kernel.sent), kernel.looks
+    kernel.change(kernel_bytes=2**32)
+    until(lambda: kernel.looks > looks + 2, "the thread to look")
+    assert len(kernel.sent) == sent
 
 
 def test_ticks_draw_in_the_calling_thread(kernel):
@@ -115,6 +161,7 @@ def test_ticks_draw_in_the_calling_thread(kernel):
 
 
 def test_slow_drawing_is_done_less_often(kernel, monkeypatch):
+    kernel.widget_html()
     monkeypatch.setattr(renderer, "SHARE_OF_A_CORE", 1e-9)
     kernel.observer.display()
     kernel.work(111_111)
@@ -128,15 +175,16 @@ def test_slow_drawing_is_done_less_often(kernel, monkeypatch):
 
 def test_idle_dashboard_sends_nothing_until_a_worker_dies(kernel):
     kernel.observer.display()
+    kernel.widget_html()
     kernel.fire("post_run_cell")
     sent, widget_html, looks = len(kernel.sent), kernel.widget_html(), kernel.looks
-    kernel.change(kernel_bytes=2**33)
+    kernel.change(kernel_bytes=kernel.report.kernel_bytes + 2**25, time=kernel.report.time + 9)
     kernel.fire("pre_run_cell")
     kernel.fire("post_run_cell")
     until(lambda: kernel.looks > looks + 2, "the thread to look")
     assert (len(kernel.sent), kernel.widget_html()) == (sent, widget_html)
     kernel.report = with_worker(kernel.report, 0, state=State.FAILED)
-    until(lambda: "failed" in kernel.sent[-1]["text/html"], "the death to show")
+    until(lambda: "failed" in kernel.html(), "the death to show")
 
 
 def test_closing_leaves_a_snapshot_and_releases_thread_hooks_and_comms(kernel):
@@ -145,15 +193,17 @@ def test_closing_leaves_a_snapshot_and_releases_thread_hooks_and_comms(kernel):
     known = widget._instances if hasattr(widget, "_instances") else widget.Widget.widgets
     threads, models = dashboard_threads(), set(known)
     kernel.observer.display()
+    assert set(known) <= models
+    kernel.widget_html()
     assert dashboard_threads() > threads and set(known) > models and kernel.hooks
     kernel.close()
-    assert WIDGET not in kernel.sent[-1] and "peak memory" in kernel.sent[-1]["text/html"]
+    assert "peak memory" in kernel.html()
     until(lambda: dashboard_threads() <= threads, "the thread to end")
     assert set(known) <= models and not kernel.hooks
 
     kernel.sent.clear()
     kernel.observer.widget._ipython_display_()
-    assert [set(bundle) for bundle in kernel.sent] == [{"text/plain", "text/html"}]
+    assert len(kernel.sent) == 2 and "peak memory" in kernel.html(2)
     dashboard = weakref.ref(kernel.observer.widget)
     kernel.observer = observer.DisplayObserver(kernel.look)
     gc.collect()
@@ -161,16 +211,16 @@ def test_closing_leaves_a_snapshot_and_releases_thread_hooks_and_comms(kernel):
 
 
 def test_closing_in_the_middle_of_a_redraw_still_ends_on_a_snapshot(kernel, monkeypatch):
-    def page_that_closes(shown, earlier):
+    def page_that_closes(shown, *others):
         if not kernel.report.closed:
             kernel.close()
-        return Page(shown, earlier)
+        return Page(shown, *others)
 
     kernel.observer.display()
     monkeypatch.setattr(renderer, "Page", page_that_closes)
     kernel.work(1)
     until(lambda: not kernel.hooks, "the release")
-    assert WIDGET not in kernel.sent[-1] and "peak memory" in kernel.sent[-1]["text/html"]
+    assert "peak memory" in kernel.html()
 
 
 def test_fault_in_drawing_warns_once_and_never_raises(kernel, monkeypatch, capsys):
@@ -209,12 +259,27 @@ def test_long_call_gets_a_bar(terminal, capsys):
     assert "collect:  25%" in shown and "250/1000" in shown and shown.endswith("\r")
 
 
-@pytest.mark.parametrize("reason", ["short call", "argument", "variable", "dashboard"])
+@pytest.mark.parametrize("reason", ["short call", "argument", "variable"])
 def test_bar_stays_away(kernel, capsys, monkeypatch, reason):
     kernel.change(call=CallStatus(1, "collect", 0.5 if reason == "short call" else 3.0, 250, 1000, "steps"))
     kernel.observer.progress = reason != "argument"
     monkeypatch.setenv("NBROLLOUT_PROGRESS", "0" if reason == "variable" else "1")
-    if reason == "dashboard":
-        kernel.observer.display()
     kernel.observer.tick()
-    assert not capsys.readouterr().err
+    assert not capsys.readouterr().err and not kernel.sent
+
+
+def test_long_call_gets_a_bar_beside_the_dashboard_and_leaves_nothing(kernel, capsys):
+    kernel.observer.display()
+    kernel.change(call=CallStatus(1, "collect", 3.0, 250, 1000, "steps"))
+    kernel.observer.tick()
+    assert "collect · 250 of 1,000 steps" in kernel.html(2) and "about 9 s to go" in kernel.html(2)
+    kernel.observer.call_ended()
+    assert kernel.html(2) == "" and not capsys.readouterr().err
+
+
+def test_bars_of_a_long_cell_come_back_in_a_new_output_but_use_few(kernel, monkeypatch):
+    now = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now.seconds, time=time.time))
+    for now.seconds in range(0, 3600, 3):
+        progress._cell_bar.draw(CallStatus(now.seconds, "collect", 3.0, 250, 1000, "steps"))
+    assert 5 < len(kernel.outputs) < 12 and sum(map(bool, kernel.outputs.values())) == 1

@@ -7,16 +7,17 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from fake_reports import HOSTILE, MIB, report, with_worker
+from fake_reports import HOSTILE, MIB, TIME, error, report, with_worker, worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbrollout.display import summaries
+from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.series import SampleSeries, binned
-from nbrollout.display.text import duration, memory, number, report_text
-from nbrollout.status import CallStatus, State, TimeSpent
+from nbrollout.display.text import duration, memory, moment, number, report_text
+from nbrollout.status import CallStatus, Sample, State, TimeSpent
 
 
 class Parsed(HTMLParser):
@@ -60,16 +61,20 @@ class Parsed(HTMLParser):
         return [element.get("d") for element in self.images[chart].iterfind(".//{*}path")]
 
 
+def whole(page):
+    return page.figures_html() + page.logs_html()
+
+
 def snapshot(shown):
-    return Parsed(Page(shown).snapshot())
+    return Parsed(whole(Page(shown)))
 
 
 def test_each_worker_has_a_row_of_its_figures():
-    shown = with_worker(report(3), 1, state=State.STALLED, steps=1234567, steps_per_second=48210, cpu_percent=51.2)
+    shown = with_worker(report(3), 1, state=State.STALLED, steps=1234567, cpu_percent=51.2)
     page = snapshot(with_worker(shown, 1, memory_bytes=1536 * MIB, restarts=2))
     assert len(page.rows) == 4
     expected = {"worker": "1", "state": "stalled", "pid": "4101", "envs": "4", "steps": "1,234,567"}
-    expected |= {"steps/s": "48.2k", "CPU": "51%", "memory": "1.5 GiB", "restarts": "2"}
+    expected |= {"steps/s": "10k", "CPU": "51%", "memory": "1.5 GiB", "restarts": "2"}
     assert page.row(1).items() >= expected.items()
     assert "host" not in page.row(1)
     assert "2 running" in page.text and "1 stalled" in page.text
@@ -78,14 +83,14 @@ def test_each_worker_has_a_row_of_its_figures():
 
 @pytest.mark.parametrize("state", State)
 def test_every_state_is_named(state):
-    assert snapshot(with_worker(report(samples=2), 0, state=state)).row(0)["state"] == state.value
+    assert snapshot(with_worker(report(samples=2, active=False), 0, state=state)).row(0)["state"] == state.value
 
 
-def test_worker_between_two_short_calls_is_running_in_the_widget():
+def test_worker_between_two_short_calls_is_running_while_the_page_is_live():
     shown = with_worker(with_worker(report(), 0, state=State.IDLE), 1, state=State.IDLE, steps_per_second=0)
-    table = Parsed(Page(shown).parts(snapshot=False)["workers"])
+    table = Parsed(Page(shown).parts(as_images=False)["workers"])
     assert [table.row(0)["state"], table.row(1)["state"]] == ["running", "idle"]
-    assert snapshot(shown).row(0)["state"] == "idle"
+    assert snapshot(dataclasses.replace(shown, active=False)).row(0)["state"] == "idle"
 
 
 def test_charts_have_units_and_stack_the_workers():
@@ -146,8 +151,90 @@ def test_a_pause_neither_squeezes_the_charts_nor_lowers_the_mean():
 
 
 def test_brief_run_is_timed_by_its_workers():
-    shown = with_worker(report(1, 2), 0, time_spent=TimeSpent(0.1, 0.1, 0.05, 0))
+    shown = with_worker(report(1, 2), 0, time_spent=TimeSpent(0.1, 0.1, 0.05, 9))
     assert SampleSeries(shown).mean_rate == pytest.approx([40_000])
+
+
+def run_of(rows, **changes):
+    """Each row is a time and then, for each worker, the changes to its status."""
+    base = report(len(rows[0]) - 1, 0, cpus=64)
+    samples = [
+        Sample(seconds, tuple(worker(index, **each) for index, each in enumerate(workers)), 400 * MIB, None)
+        for seconds, *workers in rows
+    ]
+    return dataclasses.replace(base, samples=tuple(samples), workers=samples[-1].workers, **changes)
+
+
+def worked(steps, seconds, state=State.IDLE, waiting=0):
+    return {"steps": steps, "time_spent": TimeSpent(seconds, 0, 0, waiting), "state": state}
+
+
+@pytest.mark.parametrize("active", [True, False])
+def test_throughput_of_short_calls_with_pauses_is_that_of_the_workers_clocks(active):
+    rows = [(3 * call + n / 4, *[worked(700 * call, 0.1 * call)] * 2) for call in range(1, 8) for n in range(4)]
+    shown = run_of(rows, active=active)
+    assert "14k steps/s" in snapshot(shown).text
+    assert SampleSeries(shown).rate == pytest.approx(np.full((28, 2), 7000))
+
+
+def test_throughput_with_a_straggler_is_what_both_make_together():
+    shown = run_of([(n, worked(1000 * n, 0.1 * n, waiting=0.4 * n), worked(1000 * n, 0.5 * n)) for n in range(1, 5)])
+    series = SampleSeries(shown)
+    assert series.rate[-1].sum() == pytest.approx(4000) == series.mean_rate.sum()
+    assert "waiting for the learner 0%waiting for other workers 40%" in snapshot(shown).text
+
+
+def test_throughput_holds_through_a_long_step_and_falls_to_nothing_in_a_stall():
+    slow = [(n, *[worked((n + lag) // 4, (n + lag) // 4 * 4, State.RUNNING) for lag in (0, 2)]) for n in range(4, 20)]
+    assert SampleSeries(run_of(slow)).rate[-1] == pytest.approx([0.25, 0.25])
+    stalled = [(n, worked(4, 16, State.STALLED), worked(5, 20, State.STALLED)) for n in range(20, 24)]
+    assert SampleSeries(run_of(slow + stalled)).rate[-1].tolist() == [0, 0]
+
+
+def test_memory_counts_other_processes_and_its_chart_ends_on_its_headline():
+    shown = report(2, 300, memory=lambda index, seconds: (200 if seconds < 150 else 50) * MIB, memory_limit=1000 * MIB)
+    samples = tuple(dataclasses.replace(sample, other_bytes=300 * MIB) for sample in shown.samples)
+    page = snapshot(dataclasses.replace(shown, samples=samples, other_bytes=300 * MIB))
+    assert "800 MiB80% of the machine's" in page.text and "other pools and processes" in page.text
+    top_of_axis = max(float(text.text) for text in page.images["Memory"].iterfind(".//{*}text[@dx]"))
+    height = 1000 - int(re.search(r"\b1000,(\d+)", page.paths("Memory")[-1])[1])
+    assert top_of_axis * height / 1000 == pytest.approx(800 / 1024, rel=0.01)
+
+
+def test_still_says_that_it_is_one_and_a_live_frame_can_say_that_it_has_aged():
+    still, live = snapshot(report(active=False)).text, snapshot(report()).text
+    assert f"Still picture, taken {moment(TIME)}" in still and "Not live" not in still
+    assert f"Not live since {moment(TIME)}" in live and "Still picture" not in live
+
+
+def test_slowly_drawn_frame_stays_fresh_until_its_successor_is_late():
+    assert float(re.search(r"--nbr-life:(\d+)s", Page(report(), None, 20).figures_html())[1]) > 20
+
+
+@pytest.mark.parametrize("has_recovered", [False, True])
+def test_last_error_has_its_time_and_is_red_only_until_work_goes_on(has_recovered):
+    html = Page(report(last_error=error("boom", has_recovered=has_recovered))).logs_html()
+    assert f"Last error {moment(TIME - 60)}" in Parsed(html).text
+    assert (style.ERROR_TINT in html) != has_recovered == ("gone on since" in html)
+
+
+def leaking(*indices, workers=2, after=0, samples=40):
+    return report(
+        workers, samples, memory=lambda i, seconds: (60 + 10 * max(0, seconds - after) * (i in indices)) * MIB
+    )
+
+
+def test_leak_is_paced_by_the_real_time_when_calls_have_pauses():
+    rows = [(3 * call + n / 4, {"memory_bytes": (60 + 20 * call) * MIB}) for call in range(1, 16) for n in range(4)]
+    pace = int(re.search(r"by (\d+) MiB a minute", snapshot(run_of(rows)).text)[1])
+    assert pace == pytest.approx(400, rel=0.1)
+
+
+def in_state(state, *indices, workers=4, base=None):
+    shown = base or report(workers)
+    for index in indices:
+        shown = with_worker(shown, index, state=state)
+    return shown
 
 
 def test_many_workers_share_eight_bands():
@@ -158,18 +245,18 @@ def test_many_workers_share_eight_bands():
 
 
 def test_page_built_on_an_earlier_one_is_the_same_page():
-    whole = report()
-    start = dataclasses.replace(whole, samples=whole.samples[:10])
-    thinned = dataclasses.replace(whole, samples=whole.samples[::2])
-    for earlier, later in [(start, whole), (whole, start), (start, thinned), (report(samples=0), whole)]:
-        assert Page(later, Page(earlier)).snapshot() == Page(later).snapshot()
+    full = report()
+    start = dataclasses.replace(full, samples=full.samples[:10])
+    thinned = dataclasses.replace(full, samples=full.samples[::2])
+    for earlier, later in [(start, full), (full, start), (start, thinned), (report(samples=0), full)]:
+        assert whole(Page(later, Page(earlier))) == whole(Page(later))
 
 
 @pytest.mark.parametrize("is_snapshot", [False, True])
 def test_hostile_text_stays_text(is_snapshot):
-    names = dict.fromkeys(["backend", "engine", "last_error", "memory_limit_source"], HOSTILE)
+    names = dict.fromkeys(["backend", "engine", "memory_limit_source"], HOSTILE) | {"last_error": error(HOSTILE)}
     shown = report(title=HOSTILE[:70], output=((0, HOSTILE),), call=CallStatus(1, HOSTILE, 5, 1, 2, HOSTILE), **names)
-    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(snapshot=is_snapshot).values()))
+    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(as_images=is_snapshot).values()))
     assert "script" not in page.tags and "onerror" not in page.attributes
     assert page.text.count(HOSTILE) == 8 and page.text.startswith(HOSTILE[:70])
     assert ("svg" in page.tags) != is_snapshot
@@ -177,7 +264,7 @@ def test_hostile_text_stays_text(is_snapshot):
 
 def test_floods_and_unprintable_output_are_tamed():
     output = tuple((0, f"\x1b[31mline {n}\x00\ud800" + "x" * 100_000) for n in range(200))
-    html = Page(report(output=output, last_error="start" + "y" * 10**6 + "end")).snapshot()
+    html = whole(Page(report(output=output, last_error=error("start" + "y" * 10**6 + "end"))))
     assert len(html.encode()) < 100_000
     assert "line 199\ufffd\ufffd" in html and "starty" in html and "yend" in html and "\x1b" not in html
 
@@ -199,6 +286,7 @@ def test_any_returns_and_worker_count_can_be_drawn(workers, returns, active):
 def test_binning_keeps_means_and_peaks():
     values = np.array([[1.0], [3], [5], [9], [4]])
     assert binned(values, 3).tolist() == [[2], [7], [4]]
+    assert binned(values[:4], 3).tolist() == [[2], [5], [9]]
     assert binned(values, 3, peak=True).tolist() == [[3], [9], [4]]
 
 
@@ -212,9 +300,17 @@ def spending(*seconds, **changes):
         (with_worker(report(), 1, state=State.FAILED), "Worker 1 has died"),
         (with_worker(report(), 1, state=State.STALLED), "Worker 1 has stopped"),
         (report(memory_limit=560 * MIB, memory_limit_source="MEM_LIMIT"), "93% of the 560 MiB MEM_LIMIT"),
-        (report(memory=lambda index, seconds: (60 + 10 * seconds * index) * MIB), "Worker 1's memory.*600 MiB a min"),
+        (report(memory=lambda index, seconds: (60 + 10 * seconds * index) * MIB), "memory of worker 1 .*600 MiB a min"),
+        (in_state(State.FAILED, 0, 1, 2, 3), "All 4 workers have died"),
+        (in_state(State.STALLED, 0, 1, workers=2), "Both workers have stopped"),
+        (in_state(State.STALLED, 1, base=in_state(State.FAILED, 0, 3)), "Workers 0 and 3 have died.*Worker 1 has stop"),
+        (in_state(State.FAILED, *range(9), workers=12), "Workers 0, 1, 2, 3 and 5 more have died"),
+        (leaking(0, 1, 2, workers=3), "memory of all 3 workers keeps growing, by 1.76 GiB a minute between them"),
+        (leaking(0, 2, workers=3), "memory of workers 0 and 2 keeps growing"),
+        (leaking(1, after=50, samples=130), "memory of worker 1 keeps growing, by 600 MiB a minute"),
+        (run_of([(9, *[worked(90, seconds) for seconds in (3, 9, 3, 6)])]), "Workers 1 and 3 take up to 3.0 times"),
         (report(4, cpus=2), "4 workers share 2 CPUs"),
-        (with_worker(report(3), 2, time_spent=TimeSpent(18, 3, 0, 0)), "Worker 2 takes 3.0 times"),
+        (with_worker(report(3), 2, time_spent=TimeSpent(36, 3, 0, 0)), "Worker 2 takes 3.0 times"),
         (spending(1, 9, 0, 0, engine="tensorflow"), "policy takes 90%.*LiteRT"),
         (spending(3, 1, 6, 0), "Moving data takes 60%"),
         (spending(3, 1, 0, 36), "wait for the notebook 90%.*stream"),
@@ -231,12 +327,25 @@ def test_advice_names_what_stands_out(shown, said):
         report(samples=0),
         report(memory=lambda index, seconds: (900 if seconds > 10 else 60) * MIB),
         report(memory=lambda index, seconds: (60 + seconds / 10) * MIB),
-        with_worker(report(3), 2, time_spent=TimeSpent(18, 3, 0, 0), steps=600_000),
+        with_worker(report(3), 2, time_spent=TimeSpent(36, 3, 0, 0), steps=600_000),
+        report(2, 200, memory=lambda index, seconds: (60 + 10 * min(seconds, 30)) * MIB),
+        report(2, 200, memory=lambda index, seconds: (60 + 50 * (seconds % 3)) * MIB),
         spending(1, 9, 0, 0),
         spending(0.1, 0.9, 0, 0, engine="tensorflow"),
         spending(0.1, 0.1, 0, 30),
     ],
-    ids=["healthy", "new", "one allocation", "drift", "given more", "fast engine", "too soon", "typing"],
+    ids=[
+        "healthy",
+        "new",
+        "one allocation",
+        "drift",
+        "given more",
+        "filled",
+        "freed",
+        "fast engine",
+        "too soon",
+        "typing",
+    ],
 )
 def test_advice_is_silent_when_nothing_stands_out(shown):
     assert advise(shown, SampleSeries(shown)) is None
@@ -250,10 +359,10 @@ def test_figures_read_well():
 
 
 def test_text_form_has_a_line_per_worker_and_the_last_error():
-    title, heading, _, second, *error = report_text(report(last_error="\x1b[2Jboom")).splitlines()
+    title, heading, _, second, *rest = report_text(report(last_error=error("\x1b[2Jboom"))).splitlines()
     assert title == "CartPole-v1: 2 workers, 8 envs, spawn backend, litert engine"
     assert dict(zip(heading.split(), second.split())).items() >= {"pid": "4101", "steps": "200,000"}.items()
-    assert error == ["Last error:", "boom"]
+    assert rest == [f"Last error, at {moment(TIME - 60)}:", "boom"]
 
 
 def test_summary_table_shows_names_and_values_as_text():

@@ -1,13 +1,17 @@
 """The CPUs and memory that a container or a hub really grants."""
 
 import os
+import subprocess
+import sys
 import types
 
 import pytest
 from support.marks import linux_only
+from support.waiting import until
 
 import nbrollout as nbr
 from nbrollout.runtime import backends, resources
+from nbrollout.runtime.child_memory import children
 
 GB, MB = 1 << 30, 1 << 20
 
@@ -110,9 +114,17 @@ def test_free_memory_is_read_from_either_version_of_cgroups(machine, membership,
 @pytest.mark.parametrize("text", ["2G", "2147483648", "2 GiB", "2048mb"])
 def test_the_hubs_memory_limit_counts(machine, monkeypatch, text):
     monkeypatch.setenv("MEM_LIMIT", text)
-    memory = resources.memory(500 * MB)
-    assert (memory.limit, memory.source) == (2 * GB, "MEM_LIMIT")
-    assert GB < memory.free <= 2 * GB - 500 * MB
+    monkeypatch.setattr(children, "total", lambda: 100 * MB)
+    assert resources.memory(500 * MB) == resources.Memory(2 * GB, "MEM_LIMIT", 2 * GB - 600 * MB)
+
+
+def test_any_process_that_the_kernel_started_counts_against_the_hubs_memory_limit(machine, monkeypatch):
+    monkeypatch.setenv("MEM_LIMIT", "64G")
+    with subprocess.Popen([sys.executable, "-c", f"kept = b'x' * {300 * MB}; input()"], stdin=subprocess.PIPE) as child:
+        until(lambda: resources.memory(0).free < 64 * GB - 300 * MB, "the child to be counted", seconds=30)
+        while_running = resources.memory(0).free
+        child.communicate(b"\n")
+    until(lambda: resources.memory(0).free > while_running + 250 * MB, "the child to be dropped", seconds=30)
 
 
 def test_open_pools_count_against_the_hubs_memory_limit(machine, monkeypatch):

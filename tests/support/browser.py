@@ -19,7 +19,6 @@ CHROMIUM_ARGS = ["--disable-background-networking", "--disable-component-update"
 PATIENCE = 90
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
     "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
 }
@@ -96,6 +95,28 @@ class Notebook:
         self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
         return json.loads(self.path.read_text(encoding="utf-8"))
 
+    def restart_kernel(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+    def reload(self):
+        """Reloads the tab, and doesn't wait for the kernel, which may be busy."""
+        self.page.reload()
+        self.page.wait_for_function("() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def resize(self, width, *, sidebar=False):
+        """`sidebar` is whether the file browser is open, as it is for a new user."""
+        self.page.set_viewport_size({"width": width, "height": self.page.viewport_size["height"]})
+        self.page.evaluate(f"() => jupyterapp.shell.{'expandLeft' if sidebar else 'collapseLeft'}()")
+        self.page.evaluate("() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def set_theme(self, *, dark):
+        """Changes the theme for every later tab too, because it is a setting."""
+        theme = f"JupyterLab {'Dark' if dark else 'Light'}"
+        self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme)
+        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for()
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
     def close(self):
         """Ends the kernel too, so that nothing can be fetched from it when the file is next opened."""
         self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
@@ -114,10 +135,9 @@ class Lab:
         nbformat.write(notebook, self.folder / name)
         return self.open(name, **options)
 
-    def open(self, name, *, width=1200, height=1100, dark=False, scale=1):
+    def open(self, name, *, width=1200, height=1100, scale=1):
         page = self.browser.new_page(
             viewport={"width": width, "height": height},
-            color_scheme="dark" if dark else "light",
             device_scale_factor=scale,
         )
         page.set_default_timeout(1000 * PATIENCE)

@@ -1,17 +1,26 @@
 """Chooses the one sentence of advice that the dashboard shows in the notebook when something stands out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
-from nbrollout.display.dashboard.series import SampleSeries, is_remote, local_bytes, parts, time_spent
+from nbrollout.display.dashboard.leaks import find_leak
+from nbrollout.display.dashboard.series import (
+    SampleSeries,
+    is_remote,
+    local_bytes,
+    parts,
+    time_spent,
+    waiting_for_notebook,
+)
 from nbrollout.display.text import counted, limit_name, memory
 from nbrollout.status import State, StatusReport
 
 _MIN_SECONDS_MEASURED = 3.0
 """Timings are too noisy to judge until each worker has worked this long."""
-_LEAST_GROWTH = 48 * 2**20
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -31,43 +40,64 @@ def advise(report: StatusReport, series: SampleSeries) -> Advice | None:
     return None
 
 
+def _named(indices: Sequence[int], report: StatusReport) -> str:
+    """Names some workers, as in "worker 2", "workers 0 and 3" or "all 4 workers"."""
+    if len(indices) == 1:
+        return f"worker {indices[0]}"
+    if len(indices) == len(report.workers):
+        return "both workers" if len(indices) == 2 else f"all {len(indices)} workers"
+    names = [str(index) for index in indices]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED - 1 :] = [f"{len(names) - _MOST_NAMED + 1} more"]
+    return f"workers {', '.join(names[:-1])} and {names[-1]}"
+
+
 def _failed_or_stalled(report: StatusReport) -> str | None:
-    for worker in report.workers:
-        if worker.state == State.FAILED:
-            return f"Worker {worker.index} has died; a new one will take its place when there is work for it."
-    for worker in report.workers:
-        if worker.state == State.STALLED:
-            return f"Worker {worker.index} has stopped making progress; if it is stuck, interrupt the kernel."
-    return None
+    failed, stalled = ([w.index for w in report.workers if w.state == state] for state in (State.FAILED, State.STALLED))
+    sentences = []
+    if failed:
+        what = "has died; a new one will take its place when there is work for it"
+        if len(failed) > 1:
+            what = "have died; new ones will take their places when there is work for them"
+        sentences.append(f"{_named(failed, report).capitalize()} {what}.")
+    if stalled:
+        has, it_is = ("has", "it is") if len(stalled) == 1 else ("have", "they are")
+        who = _named(stalled, report).capitalize()
+        sentences.append(f"{who} {has} stopped making progress; if {it_is} stuck, interrupt the kernel.")
+    return " ".join(sentences) or None
 
 
 def _nearly_full(report: StatusReport) -> str | None:
     share = local_bytes(report) / max(report.memory_limit, 1)
     if report.closed or share < 0.85:
         return None
+    others = "close other pools, " if report.other_bytes > report.memory_limit / 10 else ""
     return (
         f"Memory is at {share:.0%} of {limit_name(report)}: "
-        "use fewer workers, or keep less data in the notebook, before something is killed."
+        f"{others}use fewer workers, or keep less data in the notebook, before something is killed."
     )
 
 
 def _growing(report: StatusReport, series: SampleSeries) -> str | None:
-    if len(series) < 20 or series.seconds[-1] < 15:
+    if (leak := find_leak(series.times, np.column_stack([series.memory, series.kernel]))) is None:
         return None
-    # The run is cut into fifths, and the first is ignored as warm-up. A leak raises the minimum of every later fifth,
-    # which a single large allocation doesn't.
-    fifths = np.arange(1, 5) * len(series) // 5
-    floors = np.minimum.reduceat(np.column_stack([series.memory, series.kernel]), fifths)
-    growth = floors[-1] - floors[0]
-    steady = (np.diff(floors, axis=0) > growth / 8).all(axis=0) & (growth > np.maximum(_LEAST_GROWTH, floors[0] / 10))
-    if not steady.any():
-        return None
-    worst = int((growth * steady).argmax())
-    minutes = (series.seconds[fifths[-1]] - series.seconds[fifths[0]]) / 60
-    pace = f"keeps growing, by {memory(growth[worst] / max(minutes, 1e-3))} a minute"
-    if worst == len(report.workers):
-        return f"The kernel's memory {pace}: unless a buffer is still filling, look for results that pile up in a list."
-    return f"Worker {report.workers[worst].index}'s memory {pace}: look for a list or a cache that is never emptied."
+    paces = dict(leak.bytes_per_minute)
+    kernel_pace, sentences = paces.pop(len(report.workers), 0), []
+    if paces:
+        who = _named([report.workers[column].index for column in paces], report)
+        pace = f"{memory(sum(paces.values()))} a minute{' between them' * (len(paces) > 1)}"
+        # A worker fills its buffer for as long as a call lasts.
+        is_one_call = report.call is not None and report.call.seconds > leak.seconds / 2
+        unless = "unless that is this long call's results, " if is_one_call else ""
+        sentences.append(
+            f"The memory of {who} keeps growing, by {pace}: {unless}look for a list or a cache that is never emptied."
+        )
+    if kernel_pace:
+        sentences.append(
+            f"The kernel's memory keeps growing, by {memory(kernel_pace)} a minute: "
+            "unless a buffer is still filling, look for results that pile up in a list."
+        )
+    return " ".join(sentences)
 
 
 def _too_many_workers(report: StatusReport) -> str | None:
@@ -82,18 +112,24 @@ def _too_many_workers(report: StatusReport) -> str | None:
 def _straggler(report: StatusReport) -> str | None:
     if report.unit != "steps" or len(report.workers) < 2 or not all(worker.steps for worker in report.workers):
         return None
-    *others, slowest = sorted(report.workers, key=lambda worker: worker.time_spent.env)
-    spent = slowest.time_spent.env
-    pace = median(worker.time_spent.env / worker.steps for worker in others)
+    faster_half = sorted(report.workers, key=lambda worker: worker.time_spent.env)[: len(report.workers) // 2]
+    usual = median(worker.time_spent.env for worker in faster_half)
+    if not (pace := median(worker.time_spent.env / worker.steps for worker in faster_half)):
+        return None
     # A straggler takes longer in total, so it holds the others up, and also longer per step, so the cause isn't just
     # that it was given more to do.
-    if spent < max(_MIN_SECONDS_MEASURED, 1.5 * median(worker.time_spent.env for worker in others)) or not pace:
+    ratios = {
+        worker.index: ratio
+        for worker in report.workers
+        if worker.time_spent.env >= max(_MIN_SECONDS_MEASURED, 1.5 * usual)
+        and (ratio := worker.time_spent.env / worker.steps / pace) >= 1.5
+    }
+    if not ratios:
         return None
-    if (ratio := spent / slowest.steps / pace) < 1.5:
-        return None
+    takes, it, its = ("takes", "it", "its") if len(ratios) == 1 else ("take up to", "them", "their")
     return (
-        f"Worker {slowest.index} takes {ratio:.1f} times as long over a step as the others, which wait for it: "
-        "check its envs, or what else uses its CPU."
+        f"{_named(list(ratios), report).capitalize()} {takes} {max(ratios.values()):.1f} times as long over a step as "
+        f"the others, which wait for {it}: check {its} envs, or what else uses {its} CPU."
     )
 
 
@@ -113,10 +149,11 @@ def _bottleneck(report: StatusReport) -> str | None:
             f"Moving data takes {spent.transfer / total:.0%} of the time: "
             "ask for more steps in each call, or make the observations smaller."
         )
-    # Workers also wait between cells that are run by hand, so this needs several seconds of real work.
-    if report.engine and spent.waiting > 2 * total / 3 and working > _MIN_SECONDS_MEASURED * len(report.workers):
+    # Workers also wait during cells that have nothing to do with them, so this needs some real work.
+    waiting = waiting_for_notebook(report)
+    if report.engine and waiting > 2 * total / 3 and working > len(report.workers):
         return (
-            f"The workers wait for the notebook {spent.waiting / total:.0%} of the time, so more of them won't help: "
+            f"The workers wait for the notebook {waiting / total:.0%} of the time, so more of them won't help: "
             "speed up the learner, or overlap the two with pool.stream()."
         )
     return None

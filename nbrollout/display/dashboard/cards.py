@@ -46,18 +46,22 @@ class Cards:
         ends = self._time[[0, -1]].tolist() if len(series) else ()
         self._chart = partial(_small_chart, x_label=x_label, x_cover=ends)
         third = self._returns() if np.isfinite(series.returns).any() else self._cpu()
+        # Remote workers don't share the kernel's limit, so what else runs beside the kernel is not piled under them.
+        self._has_others = bool(series.others.any()) and not is_remote(report)
         self._cards = [self._throughput(), self._memory(), third]
 
-    def html(self, *, snapshot: bool) -> str:
+    def html(self, *, as_images: bool) -> str:
         size = f"display:block;margin:0;width:100%;height:{_HEIGHT}px"
         cards = "".join(
             f'<div style="flex-grow:1;flex-basis:250px;min-width:0;padding:10px 12px 6px 12px;border-radius:8px;'
             f'background-color:{style.TINT}"><div style="font-weight:600">{title}</div>{figure}'
-            f'<div style="height:{_HEIGHT}px">{image_html(chart, title, style=size) if snapshot else chart}</div></div>'
+            f'<div style="height:{_HEIGHT}px">{image_html(chart, title, style=size) if as_images else chart}</div>'
+            "</div>"
             for title, figure, chart in self._cards
         )
         names = [f"{style.swatch(color)}{label}" for color, label in zip(self._bands.colors, self._bands.labels)]
         key = [style.dim("workers" if len(names) > 1 else "worker"), *names, f"{style.swatch(style.KERNEL)}kernel"]
+        key += [f"{style.swatch(style.OTHERS)}other pools and processes"] * self._has_others
         return (
             f'<div style="display:flex;flex-wrap:wrap;column-gap:10px;row-gap:10px">{cards}</div>'
             f"{style.row(key, gap=12, style='font-size:12px;padding:7px 2px 0 2px')}"
@@ -65,16 +69,17 @@ class Cards:
 
     def _throughput(self) -> tuple[str, str, str]:
         report, series = self._report, self._series
-        rate = sum(worker.steps_per_second for worker in report.workers) if report.active else series.mean_rate.sum()
+        rate = series.shown_rates(report).sum()
         unit = f"{report.unit}/s"
-        total = f"{sum(worker.steps for worker in report.workers):,} {report.unit} in all"
+        total = f"while working · {sum(worker.steps for worker in report.workers):,} {report.unit} in all"
         figure = _figure(number(rate), unit if report.active else f"{unit} on average", total)
         return "Throughput", figure, self._chart(self._layers(series.rate), y_label=unit, stacked=True)
 
     def _memory(self) -> tuple[str, str, str]:
         report, series = self._report, self._series
-        totals = series.kernel + series.memory.sum(axis=1)
+        totals = series.kernel + series.memory.sum(axis=1) + series.others * self._has_others
         now = report.kernel_bytes + sum(worker.memory_bytes for worker in report.workers)
+        now += report.other_bytes * self._has_others
         peak = max(now, totals.max(initial=0))
         shown, remote = peak if report.closed else now, is_remote(report)
         share = (local_bytes(report) if remote else shown) / max(report.memory_limit, 1)
@@ -84,7 +89,8 @@ class Cards:
         near = not remote and peak > 0.3 * report.memory_limit
         scale, axis = byte_unit(max(peak, report.memory_limit * near))
         kernel = Series("kernel", self._binned_time, binned(series.kernel, _POINTS, peak=True) / scale, style.KERNEL)
-        layers = [kernel, *self._layers(series.memory / scale, peak=True)]
+        others = Series("others", self._binned_time, binned(series.others, _POINTS, peak=True) / scale, style.OTHERS)
+        layers = [kernel, *[others] * self._has_others, *self._layers(series.memory / scale, peak=True)]
         limit = ("limit", report.memory_limit / scale) if near else None
         chart = self._chart(layers, y_label=axis, stacked=True, limit=limit)
         return "Memory", _figure(amount, f"{unit} at the peak" if report.closed else unit, note), chart
@@ -113,7 +119,7 @@ class Cards:
 
 def _figure(amount: str, unit: str, note: str) -> str:
     return (
-        f'<div style="white-space:nowrap;overflow:hidden;padding-bottom:8px">'
+        f'<div class="nbr-fades" style="white-space:nowrap;overflow:hidden;padding-bottom:8px">'
         f'<span style="font-size:28px;line-height:1.2;font-weight:600">{amount}</span> {style.dim(literal(unit))}'
         f'<div style="font-size:12px">{style.dim(literal(note))}</div></div>'
     )

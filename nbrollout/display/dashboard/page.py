@@ -1,15 +1,16 @@
-"""Lays out a `StatusReport` as the dashboard's HTML, for the notebook's live widget or for a static snapshot."""
+"""Lays out a `StatusReport` as the dashboard's HTML, for the notebook's cells or for its widget."""
 
 from collections import Counter
 from dataclasses import replace
 
+from nbrollout.display import ageing
 from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.cards import Bands, Cards
-from nbrollout.display.dashboard.series import SampleSeries, parts, time_spent
-from nbrollout.display.dashboard.table import state_html, time_bar, workers_html
+from nbrollout.display.dashboard.series import SampleSeries, parts, time_spent, waiting_for_notebook
+from nbrollout.display.dashboard.table import state_html, workers_html
 from nbrollout.display.markup import literal
-from nbrollout.display.text import duration, facts, shortened
+from nbrollout.display.text import duration, facts, moment, shortened
 from nbrollout.status import State, StatusReport
 
 _OUTPUT_LINES = 50
@@ -22,26 +23,41 @@ class Page:
 
     PARTS = ("summary", "workers", "error", "output")
 
-    def __init__(self, report: StatusReport, earlier: "Page | None" = None) -> None:
-        """Pass the `earlier` page of the same workers, if there is one, to avoid reading their old samples again."""
-        self.report = report
+    def __init__(self, report: StatusReport, earlier: "Page | None" = None, seconds_to_next: float = 0.5) -> None:
+        """Pass the `earlier` page of the same workers, if there is one, to avoid reading their old samples again.
+
+        The page of an active report is live, and ages unless another replaces it in about `seconds_to_next`.
+        """
+        self.report, self._seconds_to_next = report, seconds_to_next
         self._series: SampleSeries = SampleSeries(report, earlier._series if earlier else None)
         self._bands = Bands(len(report.workers))
         self._cards = Cards(report, self._series, self._bands)
 
-    def parts(self, *, snapshot: bool) -> dict[str, str]:
-        """Returns the HTML of each of `PARTS`. A snapshot has images where the widget has inline SVG."""
-        report = self.report if snapshot else _without_idle_flicker(self.report)
-        summary = self._header(report) + self._cards.html(snapshot=snapshot) + self._time() + self._advice()
-        workers = workers_html(report, self._series, self._bands, snapshot=snapshot)
-        pieces = zip(self.PARTS, (summary, workers, self._error(), self._output()))
-        return {name: html and f'<div style="{style.TEXT}">{html}</div>' for name, html in pieces}
+    def parts(self, *, as_images: bool) -> dict[str, str]:
+        """Returns the HTML of each of `PARTS`, with its charts as images or as inline SVG."""
+        return dict(zip(self.PARTS, (*self._figures(as_images), *self._logs())))
 
-    def snapshot(self) -> str:
-        """Returns the whole dashboard as HTML that shows without a kernel or scripts, also in an untrusted notebook."""
-        pieces = self.parts(snapshot=True)
-        pieces["workers"] = f'<div style="{style.SCROLL}">{pieces["workers"]}</div>'
-        return f'<div class="nbr-root nbr-still">{style.STYLESHEET}{"".join(pieces.values())}</div>'
+    def figures_html(self) -> str:
+        """Returns all but the logs, as HTML that shows without a kernel or scripts, also in an untrusted notebook."""
+        summary, workers = self._figures(as_images=True)
+        kind = "nbr-saved" if self.report.active else "nbr-still"
+        return (
+            f'<div class="nbr-root {kind}">{style.STYLESHEET}{summary}<div style="overflow:auto">{workers}</div></div>'
+        )
+
+    def logs_html(self) -> str:
+        """Returns the last error and the workers' output, or nothing if there is neither."""
+        html = "".join(self._logs())
+        return html and f'<div class="nbr-root nbr-logs">{html}</div>'
+
+    def _figures(self, as_images: bool) -> list[str]:
+        report = _without_idle_flicker(self.report)
+        summary = self._header(report) + self._cards.html(as_images=as_images) + self._time() + self._advice()
+        pieces = [_text(summary), _text(workers_html(report, self._series, self._bands, as_images=as_images))]
+        return [ageing.live_frame(html, self._seconds_to_next) for html in pieces] if report.active else pieces
+
+    def _logs(self) -> list[str]:
+        return [_text(self._error()), _text(self._output())]
 
     def _header(self, report: StatusReport) -> str:
         call = report.call
@@ -49,8 +65,12 @@ class Page:
         counts = Counter(worker.state for worker in report.workers)
         states = style.row(state_html(state, counts[state]) for state in State if counts[state])
         doing, share = "", 0.0
+        if report.active:
+            states = ageing.status_html(states, report.time)
+        else:
+            doing = style.dim(literal(f"Still picture, taken {moment(report.time)}"))
         # Calls shorter than a second are not named, because a loop of them would make this line flicker.
-        if call is not None and call.seconds >= 1:
+        if report.active and call is not None and call.seconds >= 1:
             amount = f" · {call.done:,} of {call.total:,} {call.unit}" if call.total else ""
             doing = literal(f"{call.name}{amount} · {duration(call.seconds)}")
             share = call.done / call.total if call.total else 0.0
@@ -58,24 +78,30 @@ class Page:
         return (
             f"{style.spread(title, states, style='padding:6px 2px 0 2px')}"
             f"{style.spread(about, doing, style='padding:0 2px 7px 2px')}"
-            f'<div style="padding-bottom:10px">{style.bar([(share, style.BLUE)], 3)}</div>'
+            f'<div class="nbr-fades" style="padding-bottom:10px">{style.bar([(share, style.BLUE)], 3)}</div>'
         )
 
     def _time(self) -> str:
         spent = time_spent(self.report)
         total = sum(parts(spent))
         names = ["env", "policy", "transfer", "waiting for the learner"]
+        amounts, colors = [*parts(spent)], [*style.TIME_COLORS]
         if self.report.unit != "steps":
             names[0], names[3] = self.report.unit, "waiting for work"
+        elif (for_others := spent.waiting - waiting_for_notebook(self.report)) > 0:
+            amounts[3:] = spent.waiting - for_others, for_others
+            names.append("waiting for other workers")
+            colors.append(style.WAITING_FOR_OTHERS)
         key = [
             f"{style.swatch(color)}{literal(name)} <b>{seconds / total:.0%}</b>"
-            for name, color, seconds in zip(names, style.TIME_COLORS, parts(spent))
-            if total and (seconds or name != "policy")
+            for name, color, seconds in zip(names, colors, amounts)
+            if total and (seconds or name != "policy") and (color != style.WAITING_FOR_OTHERS or seconds > total / 50)
         ]
         title = '<span style="font-weight:600">Where the time goes</span>'
         legend = style.row(key, style="font-size:12px") if key else style.dim("nothing yet")
         heading = style.spread(title, legend, style="padding-bottom:5px")
-        return f'<div style="padding:14px 2px 10px 2px">{heading}{time_bar(spent, 12)}</div>'
+        bar = style.bar(zip((seconds / (total or 1) for seconds in amounts), colors), 12)
+        return f'<div style="padding:14px 2px 10px 2px">{heading}{bar}</div>'
 
     def _advice(self) -> str:
         advice = advise(self.report, self._series)
@@ -90,7 +116,10 @@ class Page:
     def _error(self) -> str:
         if not (error := self.report.last_error):
             return ""
-        return _log("Last error", literal(shortened(error.rstrip(), _ERROR_LETTERS)), "rgba(224,69,58,0.1)", "column")
+        when = moment(error.time) + " · the workers have gone on since" * error.has_recovered
+        text = literal(shortened(error.text.rstrip(), _ERROR_LETTERS))
+        tint = style.TINT if error.has_recovered else style.ERROR_TINT
+        return _log(f"Last error {style.dim(literal(when))}", text, tint, "column")
 
     def _output(self) -> str:
         lines = [
@@ -108,6 +137,10 @@ def _without_idle_flicker(report: StatusReport) -> StatusReport:
         for worker in report.workers
     ]
     return replace(report, workers=tuple(workers)) if report.active else report
+
+
+def _text(html: str) -> str:
+    return html and f'<div style="{style.TEXT}">{html}</div>'
 
 
 def _log(title: str, html: str, tint: str, direction: str) -> str:

@@ -2,58 +2,102 @@
 
 import numpy as np
 
-from nbrollout.status import Sample, State, StatusReport, TimeSpent
+from nbrollout.status import Sample, State, StatusReport, TimeSpent, WorkerStatus
 
 _AT_WORK = (State.RUNNING, State.STALLED)
+_SMOOTHING = 3
+"""Each rate is the mean over this many samples."""
 
 
 class SampleSeries:
-    """The samples as arrays of shape `[sample]` or `[sample, worker]`. Those in `earlier` are not read again."""
+    """The samples as arrays of shape `[sample]` or `[sample, worker]`. Those in `earlier` are not read again.
+
+    Rates are over the time that the workers spent working, by their own clocks, so pauses don't lower them.
+    """
 
     def __init__(self, report: StatusReport, earlier: "SampleSeries | None" = None) -> None:
         self._samples: tuple[Sample, ...] = report.samples
-        known = earlier._table if earlier and earlier._is_start_of(report.samples) else ()
-        fresh = [
-            [(w.steps, w.steps_per_second, w.cpu_percent, w.memory_bytes, w.state in _AT_WORK) for w in sample.workers]
-            for sample in report.samples[len(known) :]
-        ]
-        table = np.array(fresh, float).reshape(len(fresh), len(report.workers), 5)
+        known = earlier._table[: earlier._shared_length(report.samples)] if earlier else ()
+        fresh = [[_figures(worker) for worker in sample.workers] for sample in report.samples[len(known) :]]
+        table = np.array(fresh, float).reshape(len(fresh), len(report.workers), 6)
         self._table: np.ndarray = np.concatenate([known, table]) if len(known) else table
-        self.steps, self.rate, self.cpu, self.memory, running = self._table.transpose(2, 0, 1)
+        steps, worked, self.cpu, self.memory, running, stopped = self._table.transpose(2, 0, 1)
         self.kernel = np.array([sample.kernel_bytes for sample in report.samples], float)
+        self.others = np.array([sample.other_bytes for sample in report.samples], float)
         self.returns = np.array([sample.episode_return for sample in report.samples], float)
+        self.times = np.array([sample.time for sample in report.samples], float)
 
         # Long pauses are cut from the time axis, or they would squeeze the whole run against the edge of its chart.
-        spans = np.diff([sample.time for sample in report.samples], prepend=0.0)
-        usual = np.sort(spans)[(len(spans) - 1) // 2] if len(spans) else 0.0
-        pauses = spans > max(4 * usual, 2.0)
+        real_spans = np.diff(self.times, prepend=0.0)
+        usual = np.sort(real_spans)[(len(real_spans) - 1) // 2] if len(real_spans) else 0.0
+        pauses = real_spans > max(4 * usual, 2.0)
         self.has_pauses = bool(pauses[1:].any())
-        spans[pauses] = usual
+        spans = np.where(pauses, usual, real_spans)
         self.seconds = spans.cumsum()
 
-        gained = np.diff(self.steps, axis=0, prepend=0.0)
-        # Steps are short, so time before the first one was spent setting up, and is left out of the averages. An
+        gained = np.diff(steps, axis=0, prepend=0.0)
+        self.rate = _rates(gained, np.diff(worked, axis=0, prepend=0.0), real_spans, running > 0, stopped > 0)
+        # The workers run side by side, so together they have worked for as long as the busiest one has.
+        longest = max((working_seconds(worker) for worker in report.workers), default=0.0)
+        self.mean_rate = np.array([worker.steps / longest if longest else 0.0 for worker in report.workers])
+        # Steps are short, so time before the first one was spent setting up, and is left out of the average. An
         # `Executor`'s first task may simply be long, so there all running time counts.
-        begun = self.steps.any(axis=1) | (report.unit != "steps")
+        begun = steps.any(axis=1) | (report.unit != "steps")
         working = spans * (gained.any(axis=1) | (running.any(axis=1) & begun))
-        worked = max(working.sum(), 1e-9)
-        self.mean_cpu = (working[:, None] * self.cpu).sum(axis=0) / worked
-        # Samples are too far apart to time a run of under two seconds, so the workers' own timings are used.
-        timed = max((sum(parts(worker.time_spent)) for worker in report.workers), default=0.0)
-        self.mean_rate = gained.sum(axis=0) / (timed if report.engine and 0 < timed < worked < 2 else worked)
+        self.mean_cpu = (working[:, None] * self.cpu).sum(axis=0) / max(working.sum(), 1e-9)
 
     def __len__(self) -> int:
         return len(self._samples)
 
-    def _is_start_of(self, samples: tuple[Sample, ...]) -> bool:
-        return len(self) <= len(samples) and all(a is b for a, b in zip(self._samples, samples))
+    def shown_rates(self, report: StatusReport) -> np.ndarray:
+        """Returns each worker's latest rate while there is work, and its mean rate at rest."""
+        return self.rate[-1] if report.active and len(self) else self.mean_rate
+
+    def _shared_length(self, samples: tuple[Sample, ...]) -> int:
+        pairs = enumerate(zip(self._samples, samples))
+        return next((at for at, (a, b) in pairs if a is not b), min(len(self), len(samples)))
+
+
+def _figures(worker: WorkerStatus) -> tuple[float, ...]:
+    is_at_work, is_stopped = worker.state in _AT_WORK, worker.state in (State.STALLED, State.FAILED)
+    return worker.steps, working_seconds(worker), worker.cpu_percent, worker.memory_bytes, is_at_work, is_stopped
+
+
+def _rates(
+    gained: np.ndarray, worked: np.ndarray, spans: np.ndarray, running: np.ndarray, stopped: np.ndarray
+) -> np.ndarray:
+    """Returns each worker's rate in each sample, from the work that it reported there and the seconds that it took."""
+    has_news = (gained > 0) & (worked > 0)
+    # A worker that waited for a slower one is timed by that one's clock, so that the rates add up to the real total.
+    busiest = np.minimum((worked * has_news).max(axis=1, initial=0), spans)
+    rates = np.divide(gained, np.maximum(worked, busiest[:, None]), out=np.zeros_like(gained), where=has_news)
+    # With no news, a worker keeps its last rate in the middle of a long step, and while all of them pause.
+    is_known = has_news | stopped | (~running & (has_news | running).any(axis=1, keepdims=True) & ~_shifted(has_news))
+    latest = np.maximum.accumulate(is_known * np.arange(len(rates))[:, None], axis=0)
+    rates = np.take_along_axis(rates, latest, axis=0)
+    # The zeros from before a worker's first work are left out of the moving mean.
+    counts = _moving_sum(np.maximum.accumulate(has_news, axis=0).astype(float))
+    return _moving_sum(rates) / np.maximum(counts, 1)
+
+
+def _shifted(values: np.ndarray, rows: int = 1) -> np.ndarray:
+    """Returns, for each row, the one that many before it, or zeros."""
+    return np.concatenate([np.zeros_like(values[:rows]), values[:-rows]])
+
+
+def _moving_sum(values: np.ndarray) -> np.ndarray:
+    return sum((_shifted(values, rows) for rows in range(1, _SMOOTHING)), values)
 
 
 def binned(values: np.ndarray, most: int, *, peak: bool = False) -> np.ndarray:
-    """Reduces the rows to at most `most`, each the mean of some neighbouring rows, or with `peak` their maximum."""
+    """Reduces the rows to at most `most`, each the mean of some neighbouring rows, or with `peak` their maximum.
+
+    The last row stays as it is, so that a chart ends on the figure that is printed beside it.
+    """
     if len(values) <= most:
         return values
-    starts = np.arange(0, len(values), -(-len(values) // most))
+    last = len(values) - 1
+    starts = np.append(np.arange(0, last, -(-last // (most - 1))), last)
     if peak:
         return np.maximum.reduceat(values, starts)
     return (np.add.reduceat(values, starts).T / np.diff(starts, append=len(values))).T
@@ -63,9 +107,20 @@ def parts(spent: TimeSpent) -> tuple[float, float, float, float]:
     return spent.env, spent.policy, spent.transfer, spent.waiting
 
 
+def working_seconds(worker: WorkerStatus) -> float:
+    spent = worker.time_spent
+    return spent.env + spent.policy + spent.transfer
+
+
 def time_spent(report: StatusReport) -> TimeSpent:
     """Returns the time spent, summed over the workers."""
     return TimeSpent(*map(sum, zip(*(parts(worker.time_spent) for worker in report.workers))))
+
+
+def waiting_for_notebook(report: StatusReport) -> float:
+    """Returns the part of the workers' waiting that even the busiest one shared. The rest was for slower workers."""
+    shared = max(report.workers, key=working_seconds).time_spent.waiting
+    return sum(min(worker.time_spent.waiting, shared) for worker in report.workers)
 
 
 def is_remote(report: StatusReport) -> bool:
@@ -75,4 +130,5 @@ def is_remote(report: StatusReport) -> bool:
 
 def local_bytes(report: StatusReport) -> int:
     """Returns the memory in use that counts against the report's memory limit."""
-    return report.kernel_bytes + (0 if is_remote(report) else sum(worker.memory_bytes for worker in report.workers))
+    workers = 0 if is_remote(report) else sum(worker.memory_bytes for worker in report.workers)
+    return report.kernel_bytes + report.other_bytes + workers

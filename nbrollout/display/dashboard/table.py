@@ -12,54 +12,60 @@ from nbrollout.display.markup import literal
 from nbrollout.display.text import memory, number
 from nbrollout.status import State, StatusReport, TimeSpent
 
-_LEFT = ' style="text-align:left"'
-_WIDE = ' class="nbr-wide"'
 _SPARK_POINTS = 30
 
 
-def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, snapshot: bool) -> str:
+def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, as_images: bool) -> str:
     """Returns the table. Idle workers show mean rates instead of zeros, and closed ones show their peak memory."""
     workers = report.workers
     mean = "" if report.active else "mean "
-    rates = [worker.steps_per_second for worker in workers] if report.active else series.mean_rate.tolist()
+    rates = series.shown_rates(report).tolist()
     cpus = [worker.cpu_percent for worker in workers] if report.active else series.mean_cpu.tolist()
     sizes = series.memory.max(axis=0, initial=0).tolist() if report.closed else [w.memory_bytes for w in workers]
     colors = [bands.color_of(position) for position in range(len(workers))]
     columns: list[list[str]] = []
 
-    def add(name: str, width: int, cells: Sequence[object], attributes: str = "") -> None:
-        align = "left" if attributes == _LEFT else "right"
-        hide = _WIDE if attributes == _WIDE else ""
+    def add(name: str, width: int, cells: Sequence[object], *, align: str = "right", needs: int = 0) -> None:
+        """`needs` is the dashboard's width in pixels below which the stylesheet hides this column."""
+        hide = f' class="nbr-from-{needs}"' if needs else ""
         head = f'<th scope="col"{hide} style="width:{width}px;font-size:12px;text-align:{align}">{style.dim(name)}</th>'
+        attributes = hide + (' style="text-align:left"' if align == "left" else "")
         columns.append([head, *(f"<td{attributes}>{cell}</td>" for cell in cells)])
 
     def add_sparks(name: str, values: np.ndarray, least_top: float = 0) -> None:
         values = binned(values, _SPARK_POINTS)
         top = float(values.max(initial=least_top))
-        lines = [sparkline(each, top, color, standalone=snapshot) for each, color in zip(values.T.tolist(), colors)]
-        add("", 60, [image_html(line, name, style="max-width:none") for line in lines] if snapshot else lines, _WIDE)
+        lines = [sparkline(each, top, color, standalone=as_images) for each, color in zip(values.T.tolist(), colors)]
+        add(
+            "",
+            60,
+            [image_html(line, name, style="max-width:none") for line in lines] if as_images else lines,
+            needs=940,
+        )
 
-    add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], _LEFT)
-    add("state", 82, [state_html(worker.state) for worker in workers], _LEFT)
-    if any(worker.host for worker in workers):
-        add("host", 80, [literal(worker.host or "–") for worker in workers], _LEFT)
-    add("pid", 48, [style.dim(str(worker.pid or "–")) for worker in workers])
+    has_hosts = any(worker.host for worker in workers)
+    add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], align="left")
+    add("state", 82, [state_html(worker.state) for worker in workers], align="left")
+    if has_hosts:
+        add("host", 80, [literal(worker.host or "–") for worker in workers], align="left", needs=540)
+    add("pid", 48, [style.dim(str(worker.pid or "–")) for worker in workers], needs=740 if has_hosts else 540)
     if any(worker.envs for worker in workers):
-        add("envs", 34, [worker.envs for worker in workers], _WIDE)
-    add(literal(report.unit), 72, [f"{worker.steps:,}" for worker in workers])
+        add("envs", 34, [worker.envs for worker in workers], needs=740)
+    add(literal(report.unit), 72, [f"{worker.steps:,}" for worker in workers], needs=420)
     add(f"{mean}{literal(report.unit)}/s", 84, [number(rate) for rate in rates])
     add_sparks("throughput over time", series.rate)
-    add(f"{mean}CPU", 62, [f"{cpu:.0f}%" for cpu in cpus])
+    add(f"{mean}CPU", 62, [f"{cpu:.0f}%" for cpu in cpus], needs=420)
     add_sparks("CPU over time", series.cpu, 100)
     add("peak memory" if report.closed else "memory", 70, [memory(size) if size else "–" for size in sizes])
     add_sparks("memory over time", series.memory)
-    add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], _WIDE)
+    add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], needs=740)
     add("restarts", 48, [f"<b>{worker.restarts}</b>" if worker.restarts else style.dim("0") for worker in workers])
 
     heading, *rows = (f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns))
     return (
-        '<table class="nbr-table" style="width:100%;margin:0;table-layout:auto;border-collapse:collapse;'
-        f'font-size:13px;color:inherit"><thead>{heading}</thead><tbody>{"".join(rows)}</tbody></table>'
+        f'<table class="nbr-table nbr-fades{" nbr-hosts" * has_hosts}" style="width:100%;margin:0;table-layout:auto;'
+        f'border-collapse:collapse;font-size:13px;color:inherit"><thead>{heading}</thead>'
+        f"<tbody>{''.join(rows)}</tbody></table>"
     )
 
 

@@ -1,4 +1,4 @@
-"""The notebook's live dashboard, built only from core ipywidgets so that it needs no extension of its own."""
+"""The dashboard as a widget, for layouts in the notebook. It uses only core ipywidgets, so it needs no extension."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ class Dashboard(ipywidgets.VBox):
         super().__init__(self._own, _dom_classes=["nbr-root"])
 
     def draw(self, page: Page) -> None:
-        for name, html in page.parts(snapshot=False).items():
+        for name, html in page.parts(as_images=False).items():
             self._parts[name].value = html
 
     def release(self) -> None:
@@ -32,7 +32,7 @@ class Dashboard(ipywidgets.VBox):
             for each in (widget, widget.layout, getattr(widget, "style", None)):
                 if each is not None:
                     each.close()
-        # ipywidgets 7 hides this method when it closes a widget, but a closed pool still has its snapshot to show.
+        # ipywidgets 7 hides this method when it closes a widget, but a closed pool still has its picture to show.
         self.__dict__.pop("_ipython_display_", None)
 
     def _ipython_display_(self, **_: Any) -> None:

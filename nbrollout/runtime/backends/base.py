@@ -1,16 +1,10 @@
 """The interface between the notebook's record of a worker and the backend that runs the worker."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from nbrollout.runtime.process_usage import Usage
 from nbrollout.worker.protocol import Packet, WorkerConfig
-
-
-class Usage(NamedTuple):
-    """A process's current memory, and the CPU time that it has used so far."""
-
-    memory_bytes: int = 0
-    cpu_seconds: float = 0.0
 
 
 class Listener(Protocol):

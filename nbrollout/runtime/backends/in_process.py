@@ -7,7 +7,8 @@ import os
 from queue import SimpleQueue
 
 from nbrollout.platform import threads
-from nbrollout.runtime.backends.base import Listener, Usage
+from nbrollout.runtime.backends.base import Listener
+from nbrollout.runtime.process_usage import Usage
 from nbrollout.task import Isolation
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
 from nbrollout.worker.server import WorkerServer

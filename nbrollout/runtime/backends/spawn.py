@@ -22,9 +22,9 @@ import multiprocess.connection
 import psutil
 
 from nbrollout.platform import system, threads
-from nbrollout.runtime.backends.base import Listener, Usage
+from nbrollout.runtime.backends.base import Listener
 from nbrollout.runtime.backends.orphans import OrphanTracker
-from nbrollout.runtime.process_usage import ProcessUsage
+from nbrollout.runtime.process_usage import ProcessUsage, Usage
 from nbrollout.worker import protocol
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig

@@ -22,12 +22,12 @@ from typing import Any
 
 from nbrollout.errors import WorkerError
 from nbrollout.platform import threads
-from nbrollout.runtime.backends.base import Listener, Usage
+from nbrollout.runtime.backends.base import Listener
 from nbrollout.runtime.backends.ray import cluster, errors
 from nbrollout.runtime.backends.ray.cluster import ray
 from nbrollout.runtime.backends.ray.code_upload import CodeUpload
 from nbrollout.runtime.backends.ray.errors import WorkerEnded
-from nbrollout.runtime.process_usage import ProcessUsage
+from nbrollout.runtime.process_usage import ProcessUsage, Usage
 from nbrollout.worker import ray_actor, ray_log
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Packet, PacketKind, WorkerConfig
 

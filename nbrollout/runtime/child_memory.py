@@ -1,0 +1,57 @@
+"""Adds up, in the notebook, the memory of all the processes that the kernel has started.
+
+They share one limit with it: the workers of every pool, the fork server, and whatever those or the user have started.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from time import monotonic, thread_time
+
+from nbrollout.platform import system
+from nbrollout.runtime.process_usage import ProcessUsage
+
+_SHARE_OF_A_CORE = 0.003
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+
+
+class ChildMemory:
+    """The memory of this process's descendants. Monitors measure their own workers, and this measures the rest."""
+
+    def __init__(self) -> None:
+        self._readers: set[weakref.WeakMethod[Callable[[], Mapping[int, int]]]] = set()
+        self._others: dict[int, tuple[ProcessUsage, int]] = {}
+        self._due = 0.0
+        self._lock = threading.Lock()
+
+    def track(self, bytes_by_pid: Callable[[], Mapping[int, int]]) -> None:
+        """Registers a method that returns some workers' memory, for as long as its object lives."""
+        self._readers.add(weakref.WeakMethod(bytes_by_pid, self._readers.discard))
+
+    def total(self) -> int:
+        """Returns the sum of the latest measurements."""
+        workers = self._workers()
+        for pid in workers:
+            self._others.pop(pid, None)  # A worker that was still starting may have been taken for another process.
+        return sum(workers.values()) + sum(size for _, size in self._others.copy().values())
+
+    def measure_if_due(self) -> None:
+        """Finds and measures the processes that are not workers, seldom enough to use `_SHARE_OF_A_CORE`."""
+        if monotonic() < self._due or not self._lock.acquire(blocking=False):
+            return
+        try:
+            began, workers, known = thread_time(), self._workers(), self._others.copy()
+            pids = [pid for pid in system.descendants(os.getpid()) if pid not in workers]
+            usages = {pid: known[pid][0] if pid in known else ProcessUsage(pid) for pid in pids}
+            self._others = {pid: (usage, usage.read().memory_bytes) for pid, usage in usages.items()}
+            pause = (thread_time() - began) / _SHARE_OF_A_CORE
+            self._due = monotonic() + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        finally:
+            self._lock.release()
+
+    def _workers(self) -> dict[int, int]:
+        return {pid: size for each in self._readers.copy() if (read := each()) for pid, size in read().items()}
+
+
+children = ChildMemory()
