@@ -118,6 +118,7 @@ def test_the_doctor_says_what_to_do_when_workers_can_not_start(tmp_path):
         ({"gymnasium": "0.29.1"}, {}, "gymnasium 0.29.1 is older than", 'pip install "gymnasium>='),
         ({"dill": None}, {}, "dill is not installed", 'pip install "dill>='),
         ({"jupyterlab": "4.0", "jupyterlab_widgets": None}, {}, "lacks the extension", "jupyterlab_widgets>="),
+        ({"ipywidgets": "7.7.1", "jupyterlab_widgets": "3.0.17"}, {}, "lacks the extension", "widgets>=1,<3"),
         ({}, {"KERAS_BACKEND": "jax"}, "KERAS_BACKEND is 'jax'", "KERAS_BACKEND=tensorflow"),
         ({}, {"MEM_LIMIT": "300M"}, "of 300 MB (MEM_LIMIT)", "Shut down other kernels"),
         ({}, {"NBROLLOUT_MAX_WORKERS": "few"}, "NBROLLOUT_MAX_WORKERS is 'few'", "Set it to a whole number"),

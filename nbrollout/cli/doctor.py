@@ -145,7 +145,7 @@ def notebooks() -> Iterator[Finding]:
     else:
         yield _note("ipykernel is not installed, so no notebook can use this Python", install)
     if not (widgets := _version("ipywidgets")):
-        yield _note("Without ipywidgets the dashboard is not live", "Run: pip install ipywidgets")
+        yield _note("Without ipywidgets there is no `pool.dashboard` widget", "Run: pip install ipywidgets")
     elif not (lab := _version("jupyterlab")):
         advice = (
             "If Jupyter runs from another Python, install jupyterlab_widgets there. Colab and VS Code need nothing."
@@ -153,10 +153,11 @@ def notebooks() -> Iterator[Finding]:
         yield _note("JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}")
     else:
         extension, major = _version("jupyterlab_widgets"), 3 if _numbers(widgets) >= (8,) else 1
-        if extension and _numbers(extension) >= (major,):
-            yield _ok(f"JupyterLab {lab} can show the dashboard (jupyterlab_widgets {extension})")
+        # The extension for ipywidgets 8 can't show the widgets of 7, though pip installs it with ipywidgets 7.7.1.
+        if extension and _numbers(extension) >= (major,) and (major == 3 or _numbers(extension) < (3,)):
+            yield _ok(f"JupyterLab {lab} can show the dashboard's widget (jupyterlab_widgets {extension})")
         else:
-            advice = f'Run: pip install "jupyterlab_widgets>={major}", then reload the page.'
+            advice = f'Run: pip install "jupyterlab_widgets>={major}{",<3" * (major == 1)}", then reload the page.'
             yield _problem(f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
 
 

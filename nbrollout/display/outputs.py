@@ -1,6 +1,5 @@
 """Adds an output to the notebook's running cell, and replaces its content later."""
 
-import contextvars
 import uuid
 from typing import Any
 
@@ -13,17 +12,15 @@ class CellOutput:
 
     def __init__(self, shell: Any) -> None:
         # The publisher is kept, because a later cell may replace the shell's for a while, as %%capture does.
-        self._publisher, self._context = shell.display_pub, contextvars.copy_context()
+        self._publisher = shell.display_pub
         self._display_id = uuid.uuid4().hex
         self._content: tuple[str, str] | None = None
 
     def send(self, html: str, text: str) -> None:
-        """Adds the output at the first call, and later replaces it unless it is the same. Any thread may call it."""
+        """Adds the output at the first call, and later replaces it unless it is the same."""
         if (html, text) != self._content:
             bundle, transient = {"text/plain": text, "text/html": html}, {"display_id": self._display_id}
-            # ipykernel 7 reads a message's cell from context variables, which a background thread lacks.
-            publish, update = self._publisher.publish, self._content is not None
-            self._context.copy().run(publish, bundle, {}, transient=transient, update=update)
+            self._publisher.publish(bundle, {}, transient=transient, update=self._content is not None)
             self._content = html, text
 
 

@@ -4,6 +4,7 @@ Outside IPython, the whole program counts as one cell that never ends.
 """
 
 import contextlib
+import contextvars
 import uuid
 from collections.abc import Iterator
 from time import monotonic
@@ -18,6 +19,8 @@ class CellClock:
     def __init__(self) -> None:
         self.run_id: str | None = uuid.uuid4().hex
         """Is different for each run of a cell, and None between cells."""
+        self.context = contextvars.copy_context()
+        """The context variables of the latest cell."""
         self._depth = 0
         # The reading, and the moment since which it advances, are one value so that any thread sees a matching pair.
         self._state: tuple[float, float | None] = 0.0, monotonic()
@@ -26,6 +29,7 @@ class CellClock:
         """Has IPython start and stop this clock from now on. Until that is called, the clock always runs."""
         shell = ipython.shell()
         if shell is not None and self.cell_began not in shell.events.callbacks["pre_run_cell"]:
+            self.context = contextvars.copy_context()
             shell.events.register("pre_run_cell", self.cell_began)
             shell.events.register("post_run_cell", self.cell_ended)
 
@@ -47,6 +51,7 @@ class CellClock:
         # A magic such as %%capture runs its body as a cell inside the cell.
         if not self._depth:
             self.run_id, self._state = uuid.uuid4().hex, (self.seconds(), monotonic())
+            self.context = contextvars.copy_context()
         self._depth += 1
 
     def cell_ended(self, *_: Any) -> None:

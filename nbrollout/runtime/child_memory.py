@@ -43,9 +43,12 @@ class ChildMemory:
         try:
             began, workers, known = thread_time(), self._workers(), self._others.copy()
             pids = [pid for pid in system.descendants(os.getpid()) if pid not in workers]
-            usages = {pid: known[pid][0] if pid in known else ProcessUsage(pid) for pid in pids}
-            self._others = {pid: (usage, usage.read().memory_bytes) for pid, usage in usages.items()}
-            pause = (thread_time() - began) / _SHARE_OF_A_CORE
+            # A new process is first measured in the next round. Until it has loaded its own program it shares this
+            # one's memory, which would be counted twice.
+            measured = {pid: (known[pid][0], known[pid][0].read().memory_bytes) for pid in pids if pid in known}
+            new = {pid: (ProcessUsage(pid), 0) for pid in pids if pid not in known}
+            self._others = measured | new
+            pause = 0.0 if new else (thread_time() - began) / _SHARE_OF_A_CORE
             self._due = monotonic() + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         finally:
             self._lock.release()

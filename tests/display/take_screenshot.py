@@ -1,4 +1,4 @@
-"""Makes docs/images/dashboard.png from a real training run: python tests/display/take_screenshot.py"""
+"""Makes docs/images/dashboard.png from a real training run: PYTHONPATH=tests python tests/display/take_screenshot.py"""
 
 import io
 import tempfile
@@ -34,10 +34,11 @@ def main():
         notebook.run(MAKE_POOL)
         shown, training = notebook.run("pool"), notebook.start(TRAIN)
         notebook.output(training).get_by_text("trained", exact=True).wait_for(timeout=400_000)
-        dashboard = notebook.output(shown).locator(".nbr-root")
+        dashboard = notebook.output(shown)
         dashboard.get_by_text("4 running").wait_for()
-        box = dashboard.bounding_box()
-        clip = {"x": box["x"] - 10, "y": box["y"], "width": box["width"], "height": box["height"] + 4}
+        # Each frame replaces the element, so it is found and measured in one step.
+        box = dashboard.evaluate("output => output.querySelector('.nbr-root').getBoundingClientRect().toJSON()")
+        clip = {"x": box["x"] - 10, "y": box["y"], "width": box["width"] + 20, "height": box["height"] + 4}
         picture = Image.open(io.BytesIO(notebook.page.screenshot(clip=clip))).convert("RGB")
     picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1).save(TARGET, optimize=True)
 

@@ -28,9 +28,9 @@ def kernel():
         yield started
 
 
-def shown(cell):
-    """The text of the last dashboard that the cell sent."""
-    frame = [data["text/html"] for data in cell.displays if "nbr-table" in data["text/html"]][-1]
+def shown(cell, kind="nbr-table"):
+    """The text of the last output of this kind that the cell sent."""
+    frame = [data["text/html"] for data in cell.displays if kind in data["text/html"]][-1]
     return html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", "", frame, flags=re.DOTALL))
 
 
@@ -111,9 +111,9 @@ def test_error_has_its_time_and_is_over_once_work_has_gone_on(kernel):
     kernel.run('pool = nbr.RolloutPool("CartPole-v1", num_envs=2); pool.collect(5);')
     assert kernel.execute("pool.policy = lambda observations: 1 / 0; pool.collect(1)").error == "WorkerError"
     kernel.run("pool.get_attr('spec');")
-    before = kernel.run("display(pool)").displays[-1]["text/html"]
+    before = shown(kernel.run("display(pool)"), "nbr-logs")
     kernel.run("pool.policy = None; pool.collect(1);")
-    after = kernel.run("display(pool)").displays[-1]["text/html"]
+    after = shown(kernel.run("display(pool)"), "nbr-logs")
     times = [re.search(r"Last error .*?(\d\d:\d\d:\d\d)", each)[1] for each in (before, after)]
     assert times[0] == times[1] and "gone on since" not in before and "gone on since" in after
 
@@ -127,7 +127,7 @@ def test_readme_shows_no_logs_and_no_wait_and_ppo_one_curve_and_no_logs(monkeypa
 
     # Without the README's first line, TensorFlow logs all that it can.
     with Kernel() as fresh:
-        fresh.run(SNIPPET.partition("\n")[2].replace("\npool ", "\n# "), timeout=250)
+        fresh.run("\n".join(SNIPPET.splitlines()[1:-1]), timeout=250)
         assert "seen" in fresh.run("import os, time; os.write(2, b'seen'); time.sleep(1)").stderr
         cell = fresh.run("nbr.learn.ppo(pool, total_steps=64, batch_size=64)", timeout=250)
         assert not cell.stderr

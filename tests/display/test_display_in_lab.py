@@ -104,7 +104,7 @@ def assert_hostile_text_is_text(page, dashboard):
 def assert_shows_picture(page, total):
     dashboard = page.locator(".nbr-still")
     assert "Still picture, taken 20" in dashboard.inner_text()
-    chart = dashboard.locator("img[alt=Throughput]")
+    chart = dashboard.locator("img[alt^=Throughput]")
     chart.evaluate("image => image.decode()")
     assert chart.bounding_box()["width"] > 200 and chart.bounding_box()["height"] > 150
     assert dashboard.locator("img[alt=Memory]").bounding_box()["y"] == chart.bounding_box()["y"]
@@ -184,7 +184,7 @@ def test_finished_progress_bar_leaves_nothing_to_see(notebook):
     notebook.finish(cell)
     notebook.until(lambda: notebook.text(cell).strip() == "", "the bar to go")
     assert notebook.output(cell).locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
-    assert notebook.output(cell).bounding_box()["height"] < 10
+    assert notebook.output(cell).locator(".jp-OutputArea-output").first.evaluate("each => each.offsetHeight") == 0
 
 
 @pytest.mark.parametrize("width", [768, 1000, 1200])
@@ -293,7 +293,7 @@ def test_notebook_saved_during_a_run_shows_it_after_a_reload_as_a_copy_and_as_an
 
     (lab.folder / "untrusted.ipynb").write_text(json.dumps(saved).replace("seed=0", "seed=1"))
     copy = lab.open("untrusted.ipynb")
-    assert copy.output(0).locator("style").count() == 0 and copy.output(0).locator("img[alt=Throughput]").is_visible()
+    assert copy.output(0).locator("style").count() == 0 and copy.output(0).locator("img[alt^=Throughput]").is_visible()
     assert steps(copy.text(0)) >= seen and "Not live since 20" in copy.text(0) and "2 running" not in copy.text(0)
     copy.close()
 
@@ -349,7 +349,7 @@ def test_notebook_run_headless_keeps_its_pictures(tmp_path):
     ran = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in (MAKE_POOL, learn)])
     nbclient.execute(ran, cwd=str(tmp_path), kernel_name="python3")
     dashboard, curve = ([out.data for out in cell.outputs if "data" in out] for cell in ran.cells)
-    curve = [data for data in curve if data["text/html"]]
+    curve = [data for data in curve if data["text/plain"]]
     assert len(dashboard) == 2 and len(curve) == 1 and "Still picture" in dashboard[0]["text/html"]
     assert steps(dashboard[0]["text/html"]) == 1600
     assert "3 of 3" in curve[0]["text/html"] and "data:image/svg+xml" in curve[0]["text/html"]

@@ -19,6 +19,8 @@ from nbrollout.display.dashboard.series import SampleSeries, binned
 from nbrollout.display.text import duration, memory, moment, number, report_text
 from nbrollout.status import CallStatus, Sample, State, TimeSpent
 
+THROUGHPUT = "Throughput while working"
+
 
 class Parsed(HTMLParser):
     """Also checks that every element is closed, in order."""
@@ -95,10 +97,10 @@ def test_worker_between_two_short_calls_is_running_while_the_page_is_live():
 
 def test_charts_have_units_and_stack_the_workers():
     page = snapshot(report(2))
-    assert {"steps/s", "time (s)", "20k"} <= set(page.words("Throughput"))
+    assert {"steps/s", "time (s)", "20k"} <= set(page.words(THROUGHPUT))
     assert "MiB" in page.words("Memory") and "return" in page.words("Episode return")
-    assert len(page.paths("Throughput")) == 2 and len(page.paths("Memory")) == 3
-    assert "time (min)" in snapshot(report(spacing=20)).words("Throughput")
+    assert len(page.paths(THROUGHPUT)) == 2 and len(page.paths("Memory")) == 3
+    assert "time (min)" in snapshot(report(spacing=20)).words(THROUGHPUT)
 
 
 def test_memory_includes_the_kernel_and_names_the_limit():
@@ -122,7 +124,7 @@ def test_executor_shows_tasks_and_cpu_and_no_envs():
     page = snapshot(
         with_worker(dataclasses.replace(shown, samples=samples), 0, envs=0, time_spent=TimeSpent(3, 0, 0, 1))
     )
-    assert "tasks 75%" in page.text and "tasks/s" in page.words("Throughput")
+    assert "tasks 75%" in page.text and "tasks/s" in page.words(THROUGHPUT)
     assert "CPU" in page.images and "Episode return" not in page.images
     assert not re.search("step|env|policy|learner", page.text)
 
@@ -147,7 +149,7 @@ def test_a_pause_neither_squeezes_the_charts_nor_lowers_the_mean():
     shown = dataclasses.replace(shown, samples=(*shown.samples[:20], *later))
     history = SampleSeries(shown)
     assert history.seconds[-1] == pytest.approx(20) and history.mean_rate == pytest.approx([10_000])
-    assert "time (s), pauses left out" in snapshot(shown).words("Throughput")
+    assert "time (s), pauses left out" in snapshot(shown).words(THROUGHPUT)
 
 
 def test_brief_run_is_timed_by_its_workers():
@@ -239,9 +241,9 @@ def in_state(state, *indices, workers=4, base=None):
 
 def test_many_workers_share_eight_bands():
     page = snapshot(report(64, 300))
-    assert len(page.rows) == 65 and len(page.paths("Throughput")) == 8
+    assert len(page.rows) == 65 and len(page.paths(THROUGHPUT)) == 8
     assert "56–63" in page.text
-    assert max(path.count(",") for path in page.paths("Throughput")) <= 200
+    assert max(path.count(",") for path in page.paths(THROUGHPUT)) <= 200
 
 
 def test_page_built_on_an_earlier_one_is_the_same_page():

@@ -114,7 +114,7 @@ class Notebook:
         """Changes the theme for every later tab too, because it is a setting."""
         theme = f"JupyterLab {'Dark' if dark else 'Light'}"
         self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme)
-        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for()
+        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
     def close(self):

@@ -47,7 +47,9 @@ class Cards:
         self._chart = partial(_small_chart, x_label=x_label, x_cover=ends)
         third = self._returns() if np.isfinite(series.returns).any() else self._cpu()
         # Remote workers don't share the kernel's limit, so what else runs beside the kernel is not piled under them.
-        self._has_others = bool(series.others.any()) and not is_remote(report)
+        # A worker that is still starting passes for another process, which is too brief to be worth a band.
+        lasts = report.other_bytes > 0 or np.count_nonzero(series.others) > len(series) / 4
+        self._has_others = bool(lasts) and not is_remote(report)
         self._cards = [self._throughput(), self._memory(), third]
 
     def html(self, *, as_images: bool) -> str:
@@ -71,9 +73,9 @@ class Cards:
         report, series = self._report, self._series
         rate = series.shown_rates(report).sum()
         unit = f"{report.unit}/s"
-        total = f"while working · {sum(worker.steps for worker in report.workers):,} {report.unit} in all"
+        total = f"{sum(worker.steps for worker in report.workers):,} {report.unit} in all"
         figure = _figure(number(rate), unit if report.active else f"{unit} on average", total)
-        return "Throughput", figure, self._chart(self._layers(series.rate), y_label=unit, stacked=True)
+        return "Throughput while working", figure, self._chart(self._layers(series.rate), y_label=unit, stacked=True)
 
     def _memory(self) -> tuple[str, str, str]:
         report, series = self._report, self._series

@@ -154,7 +154,9 @@ class Renderer:
                 return
             self._newest = number
             if self._page is None or self._is_news(report, self._page.report):
-                self._draw(report)
+                # A message must name the cell that is running, or a headless run ignores it. ipykernel 7 reads that
+                # from context variables, which a background thread lacks.
+                cells.clock.context.copy().run(self._draw, report)
                 self._cost += (time.thread_time() - began - self._cost) / 4
                 self._due = time.monotonic() + self._pause()
 

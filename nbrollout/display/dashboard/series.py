@@ -70,14 +70,18 @@ def _rates(
     has_news = (gained > 0) & (worked > 0)
     # A worker that waited for a slower one is timed by that one's clock, so that the rates add up to the real total.
     busiest = np.minimum((worked * has_news).max(axis=1, initial=0), spans)
-    rates = np.divide(gained, np.maximum(worked, busiest[:, None]), out=np.zeros_like(gained), where=has_news)
-    # With no news, a worker keeps its last rate in the middle of a long step, and while all of them pause.
-    is_known = has_news | stopped | (~running & (has_news | running).any(axis=1, keepdims=True) & ~_shifted(has_news))
-    latest = np.maximum.accumulate(is_known * np.arange(len(rates))[:, None], axis=0)
+    seconds = np.maximum(worked, busiest[:, None])
+    rates = np.divide(gained, seconds, out=np.zeros_like(gained), where=has_news)
+    # With no news, a worker keeps its last rate in the middle of a long step, and while all of them pause. Its rate
+    # is zero if it has stalled or died, or if it stays idle while others work.
+    others_work = (has_news | (running & _shifted(running) & _shifted(running, 2))).any(axis=1, keepdims=True)
+    is_zero = ~has_news & (stopped | (others_work & ~running & ~_shifted(has_news)))
+    latest = np.maximum.accumulate((has_news | is_zero) * np.arange(len(rates))[:, None], axis=0)
     rates = np.take_along_axis(rates, latest, axis=0)
-    # The zeros from before a worker's first work are left out of the moving mean.
-    counts = _moving_sum(np.maximum.accumulate(has_news, axis=0).astype(float))
-    return _moving_sum(rates) / np.maximum(counts, 1)
+    # The moving mean is weighted by time worked, so a rate that was only kept counts if there is no other.
+    has_begun = np.maximum.accumulate(has_news, axis=0)
+    weights = has_begun * np.where(has_news, seconds, is_zero * spans[:, None] + 1e-9)
+    return _moving_sum(rates * weights) / np.maximum(_moving_sum(weights), 1e-12)
 
 
 def _shifted(values: np.ndarray, rows: int = 1) -> np.ndarray:
