@@ -8,7 +8,7 @@ import numpy as np
 
 from nbrollout.data import dataframes, episodes_io, minari_export
 from nbrollout.data.episode import Episode
-from nbrollout.display import summaries
+from nbrollout.display import gif, summaries
 from nbrollout.spaces import map_nested
 
 
@@ -139,9 +139,9 @@ class Episodes(Sequence[Episode]):
         cut_short = sum(each.truncated for each in self._episodes)
         rows = [("return", summaries.spread(self.returns)), ("length", summaries.spread(self.lengths))]
         rows += [("truncated", f"{cut_short:,} of {len(self):,}")]
-        if self._episodes[0].frames is not None:
-            rows += [("frames", "show one, such as episodes[0], to watch it")]
-        return summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
+        table = summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
+        films = [(each.frames, each.fps or 30.0, each._summary()) for each in self if each.frames is not None]
+        return table * (len(self) > 1) + gif.animations_html(films) if films else table
 
 
 def _transitions(episode: Episode) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class EnvDescription(NamedTuple):
     render_mode: str | None = None
     statistics_wrappers: Collection[tuple[str, bool]] = ()
     is_seedable: bool = True
+    name: str = ""
     agents: tuple[Any, ...] = ()
     """The names of a `MultiAgent` game's agents."""
 

@@ -10,6 +10,7 @@ from nbrollout.data.dataframes import dataframe
 from nbrollout.display.learning_curve import curve_html
 from nbrollout.learn.checkpoints import RunState
 from nbrollout.policy.frozen import FrozenPolicy
+from nbrollout.platform import cells
 
 
 class Ending(StrEnum):
@@ -34,6 +35,9 @@ class History(Sequence[dict[str, float]]):
         ending: "running", "finished", "out of time", "stopped by the callback", "interrupted" or "failed".
         best: With `eval_every=`, the policy that had the highest `eval_return`, as a `FrozenPolicy`. Otherwise None.
     """
+
+    _drawn_in: str | None = None
+    """The run of the cell that shows this history's live curve."""
 
     def __init__(self, name: str, unit: str) -> None:
         self.name, self.unit = name, unit
@@ -98,8 +102,8 @@ class History(Sequence[dict[str, float]]):
     def __repr__(self) -> str:
         return f"<History of {self._summary()}>"
 
-    def _repr_html_(self) -> str:
-        return self.plot()._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return None if cells.is_running(self._drawn_in) else self.plot()._repr_html_()
 
 
 class Picture:
