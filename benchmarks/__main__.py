@@ -21,6 +21,7 @@ SUITES = (
     "vector",
     "cluster",
     "learn",
+    "learners",
     "networks",
     "keep",
     "games",

@@ -9,8 +9,8 @@ import numpy as np
 from nbrollout.data.dataframes import dataframe
 from nbrollout.display.learning_curve import curve_html
 from nbrollout.learn.checkpoints import RunState
-from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.platform import cells
+from nbrollout.policy.frozen import FrozenPolicy
 
 
 class Ending(StrEnum):

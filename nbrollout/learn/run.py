@@ -186,8 +186,8 @@ class Run:
             expected = " or ".join(f"nbr.{head.__name__}" for head in heads)
             raise TypeError(
                 f"{name} needs the head {expected}, and the policy's is {type(policy).__name__}, over "
-                f"{self._pool.action_space}. Change pool.policy; or use {_LEARNERS_OF.get(policy._KIND, '')}cem or cma_es, "
-                "which train any head."
+                f"{self._pool.action_space}. Change pool.policy; or use {_LEARNERS_OF.get(policy._KIND, '')}cem or "
+                "cma_es, which train any head."
             )
         head: Any = policy
         if not engine_for(head.net).is_differentiable:
