@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from nbrollout.data.batch import Batch
     from nbrollout.data.episode import Episode
     from nbrollout.data.episodes import Episodes
+    from nbrollout.envs.compiled.base import CompiledEnv
+    from nbrollout.envs.compiled.builtin import compiled
     from nbrollout.envs.factories import Batched
     from nbrollout.envs.multi_agent import MultiAgent
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
@@ -29,6 +31,7 @@ __all__ = [
     "Batch",
     "Batched",
     "Categorical",
+    "CompiledEnv",
     "Deterministic",
     "Episode",
     "Episodes",
@@ -50,6 +53,7 @@ __all__ = [
     "WorkerError",
     "WorkerTimeout",
     "WorkerWarning",
+    "compiled",
     "gae",
     "load_policy",
     "make_vec",
@@ -70,6 +74,8 @@ _MODULES = {
     "data.batch": ["Batch"],
     "data.episode": ["Episode"],
     "data.episodes": ["Episodes"],
+    "envs.compiled.base": ["CompiledEnv"],
+    "envs.compiled.builtin": ["compiled"],
     "envs.factories": ["Batched"],
     "envs.multi_agent": ["MultiAgent"],
     "games": ["TurnBased"],

@@ -62,6 +62,18 @@ class BatchedInfos(NamedTuple):
         ]
 
 
+class ArrayInfos(NamedTuple):
+    """The infos of compiled envs, as an array of shape `[steps, envs, ...]` for each key."""
+
+    arrays: Mapping[str, np.ndarray]
+
+    def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
+        values = {key: array.tolist() if array.ndim == 2 else array for key, array in self.arrays.items()}
+        return [
+            [{key: each[step][env] for key, each in values.items()} for env in range(envs)] for step in range(steps)
+        ]
+
+
 @dataclass(frozen=True)
 class Fragment:
     """The transitions of some consecutive envs, as arrays of shape `[steps, envs, ...]`, one for each leaf of a space.
@@ -76,7 +88,7 @@ class Fragment:
     flags: np.ndarray
     """`terminated`, `truncated` and `first`, stacked."""
     extras: dict[str, Any]
-    infos: SerialInfos | BatchedInfos
+    infos: SerialInfos | BatchedInfos | ArrayInfos
     ended_episodes: EndedEpisodes
     alive: np.ndarray | None = None
     """In multi-agent games, whether each column's agent took each step."""

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from nbrollout import serialization
 from nbrollout.envs import api_checks, foreign, titles
+from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.instances import InstanceAdvice, is_env
 from nbrollout.envs.multi_agent import MultiAgent, ParallelGame
 
@@ -192,6 +193,8 @@ def build(source: Any, *, render: bool = False) -> Any:
     env = source if is_env(source) else source(**options) if takes_mode else source()
     if isinstance(env, MultiAgent):
         return build(env, render=render)
+    if render and isinstance(env, CompiledEnv) and type(env).render is not gym.Env.render:
+        env.render_mode = "rgb_array"
     if render and hasattr(type(env), "_render_to_arrays"):
         env._render_to_arrays()
     if isinstance(env, gym.vector.VectorEnv):

@@ -40,6 +40,7 @@ class EnvDescription(NamedTuple):
     name: str = ""
     agents: tuple[Any, ...] = ()
     """The names of a `MultiAgent` game's agents."""
+    may_compile: bool = False
 
 
 class EnvGroup:

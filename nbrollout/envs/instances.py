@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
 
 _ADVICE = (
@@ -63,6 +64,6 @@ def _is_copied(source: Any) -> bool:
         for cell in source.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 held.append(cell.cell_contents)
-    # A `TurnBased` makes a new game in each copy, so nothing is lost in copying it.
-    is_instance = is_env(source) and not hasattr(type(source), "_render_to_arrays")
+    # A `TurnBased` makes a new game in each copy, and a `CompiledEnv` is only numbers, so a copy lacks nothing.
+    is_instance = is_env(source) and not (hasattr(type(source), "_render_to_arrays") or isinstance(source, CompiledEnv))
     return is_instance or any(issubclass(type(each), gym.Env) for each in held)

@@ -11,6 +11,7 @@ from nbrollout.envs.tasks import AttrOperation, DescribeEnvs, EnvAttr
 from nbrollout.errors import WorkerError, warn
 from nbrollout.owner import supervise_envs
 from nbrollout.policy.sender import PolicySender, PolicyVersion, as_policy
+from nbrollout.pool.compilation import Compilation
 from nbrollout.pool.env_changes import EnvChanger
 from nbrollout.pool.sync import PoolSync, run_on_all
 from nbrollout.pool.warnings import PoolWarnings
@@ -63,7 +64,9 @@ class PoolCore:
                 "take a seed: nbr.Batched(lambda n, seed: envpool.make_gymnasium(..., num_envs=n, seed=seed))."
             )
         self.flat_spaces = FlatSpace(envs[0].observation_space), FlatSpace(envs[0].action_space)
-        self.snapshot_policy()
+        self.compilation = Compilation(self.supervisor, self.warnings, any(env.may_compile for env in envs))
+        with self.compilation.in_progress():
+            self.snapshot_policy()
 
     def call(self, name: str, body: Callable[[], T], total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's, whose progress bar counts up to `total`."""
@@ -99,6 +102,7 @@ class PoolCore:
         self.version = self.sender.snapshot(self.policy, *self.flat_spaces)
         self.sync.set_policy(self.version, self._assignment)
         self.supervisor.monitor.engine = self.version.engine
+        self.compilation.note_mask(self.version.mask)
         return self.version
 
     def assign_policy(self, policy: Any) -> None:
@@ -108,6 +112,7 @@ class PoolCore:
             except Exception as error:  # If it were raised in here, it would cancel an open stream's next batch.
                 return error
             self.version, self.policy, self._assignment = version, checked, object()
+            self.compilation.note_mask(version.mask)
             return None
 
         checked = as_policy(policy)
@@ -117,4 +122,13 @@ class PoolCore:
     def access(self, operation: AttrOperation, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
         """Reads or calls an attribute of each of `collect`'s envs."""
         arguments = serialization.pack((args, kwargs), "arguments")
-        return run_on_all(self.supervisor, EnvAttr(operation, name, list(enumerate([arguments] * self.envs.count))))
+        results = run_on_all(self.supervisor, EnvAttr(operation, name, list(enumerate([arguments] * self.envs.count))))
+        if operation is not AttrOperation.GET:
+            self.compilation.refresh()
+        return results
+
+    def change(self, name: str, payloads: list[serialization.Payload], *, is_call: bool) -> tuple[Any, ...]:
+        """Sets or calls an attribute of every copy of the envs."""
+        results = self.changer.apply(name, payloads, is_call=is_call)
+        self.compilation.refresh()
+        return results

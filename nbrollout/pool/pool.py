@@ -300,6 +300,11 @@ class RolloutPool(WorkerOwner):
         return self._core.version.engine
 
     @property
+    def compiled(self) -> bool:
+        """Whether the envs run as machine code. If a `CompiledEnv` doesn't, a warning has said why."""
+        return self._core.compilation.is_compiled
+
+    @property
     def observation_space(self) -> gym.Space:
         """The observation space of one env."""
         return self._core.flat_spaces[0].space
@@ -383,7 +388,7 @@ class RolloutPool(WorkerOwner):
 
         def call() -> tuple[Any, ...]:
             arguments = serialization.pack((args, kwargs), "arguments")
-            return self._core.changer.apply(name, [arguments] * self.num_envs, is_call=True)
+            return self._core.change(name, [arguments] * self.num_envs, is_call=True)
 
         results = self._core.call("call_everywhere", call)
         self._core.warnings.plain_calls.discard(name)
@@ -429,7 +434,7 @@ class RolloutPool(WorkerOwner):
         def set_all() -> None:
             distinct = {id(value): value for value in values}
             payloads = {address: serialization.pack(value, name) for address, value in distinct.items()}
-            self._core.changer.apply(name, [payloads[id(value)] for value in values], is_call=False)
+            self._core.change(name, [payloads[id(value)] for value in values], is_call=False)
 
         self._core.call("set_attr", set_all)
 

@@ -83,6 +83,9 @@ class BatchedEnvStepper:
             self.is_finished = t + 1 - self._reset_steps.max() >= self._wanted
         return restarted
 
+    def finals(self) -> FinalObservations:
+        return self.buffer.finals()
+
     def idle(self) -> list[int]:
         return list(np.flatnonzero(self.resetting))
 

@@ -60,9 +60,13 @@ class Collector(abc.ABC):
         self._has_new_envs = True
         self._rebuilds += 1
 
+    def update_envs(self) -> None:  # noqa: B027
+        """Brings the env objects up to date before the user's code sees them, if their state is kept elsewhere."""
+
     def reset_if_needed(self, reset_state: ResetState, options: Payload | None) -> None:
         if reset_state == self._reset_state and not self._has_new_envs:
             return
+        self.update_envs()
         context, before = self._worker.context, self._reset_state
         seeds: list[Any] = [None] * len(self._worker.setup.indices)
         if is_new_seed := before is None or before.seed_count != reset_state.seed_count:
@@ -115,7 +119,7 @@ class Collector(abc.ABC):
             actor = policy.actor(self._noises[columns], max_steps, state, with_critic=True)
         steps = loop.run(envs, actor, max_steps, self._stats, counts_progress=True)
         write_leaves([*self._observations, *self._recurrent_state[1]], columns, [*buffer.row(steps), *actor.state])
-        finals = buffer.finals()
+        finals = envs.finals()
         is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
         with self._worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
             observations = [array[: steps + 1] for array in buffer.observations]

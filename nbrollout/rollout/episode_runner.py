@@ -12,6 +12,7 @@ import numpy as np
 from nbrollout.data.episode import Episode, game_episode
 from nbrollout.data.fragment import concatenate_leaves
 from nbrollout.envs import seeding
+from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.group import EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.actors import Actor
@@ -19,6 +20,7 @@ from nbrollout.policy.engines.base import Network
 from nbrollout.policy.noise import Noise
 from nbrollout.rollout import anomalies, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
+from nbrollout.rollout.compiled import CompiledEnvStepper, gives_mask, load_records
 from nbrollout.rollout.episode_record import EpisodeRecord, InfoCopier
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
@@ -198,7 +200,11 @@ class EpisodeRunner:
         if options.max_steps:
             block_steps = min(block_steps, options.max_steps - max(episode.length for episode in episodes))
         buffer = RolloutBuffer(flat_space, block_steps, concatenate_leaves([each.current for each in running]))
-        stepper = stepper_type(worker)(worker, episodes, buffer, self._copier if keeps_data else None, autoreset=False)
+        records = None if options.render else load_records(worker, episodes)
+        make: Any = stepper_type(worker)
+        if records is not None and gives_mask(records, worker):
+            make = partial(CompiledEnvStepper, records=records)
+        stepper = make(worker, episodes, buffer, self._copier if keeps_data else None, autoreset=False)
         actor = worker.policy.actor(
             [noise for each in running for noise in each.noises],
             block_steps,
@@ -232,7 +238,7 @@ class EpisodeRunner:
         extras = stepper.mask_reader.extras(steps) if stepper.mask_reader else {}
         try:
             with self._worker.slow_section_if(seen[0].nbytes > 1 << 22):
-                return actor.values(seen, stepper.buffer.finals(), steps) | extras
+                return actor.values(seen, stepper.finals(), steps) | extras
         except Exception as error:  # The episodes are right without the critic.
             self._copier.leave_out("extras['values']", f"the critic failed: {error}")
             return extras
@@ -267,7 +273,8 @@ class EpisodeRunner:
             self._bytes += (stop - start) * step_bytes
 
     def _refuse_endless(self, job: _RunningJob, options: EpisodeOptions) -> None:
-        has_limit = options.max_steps or getattr(getattr(job.entry.env, "spec", None), "max_episode_steps", None)
+        limited = job.entry.env if isinstance(job.entry.env, CompiledEnv) else getattr(job.entry.env, "spec", None)
+        has_limit = options.max_steps or getattr(limited, "max_episode_steps", None)
         if self._bytes > options.max_bytes and not options.render:  # When rendering, `_reserve_frame` raises.
             limit = f"its worker has reached the limit of {options.max_bytes / 2**20:,.0f} MB that free memory sets"
         elif job.episode.length >= LONGEST_EPISODE and not has_limit:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nbrollout.data.fragment import FinalObservations
 from nbrollout.policy.actors import Actor
 from nbrollout.rollout.buffer import RolloutBuffer
 from nbrollout.rollout.masks import MaskReader
@@ -26,6 +27,9 @@ class EnvStepper(Protocol):
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
         """Steps with one array per leaf of the action space. It returns the envs that were reset, or None."""
+
+    def finals(self) -> FinalObservations:
+        """The last observations of the episodes that were followed by a reset."""
 
     def idle(self) -> Sequence[int]:
         """The envs that still show their episode's last observation, and won't use the next action."""

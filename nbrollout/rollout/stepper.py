@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout.data.fragment import FinalObservations
 from nbrollout.envs import api_checks
 from nbrollout.envs.group import user_code
 from nbrollout.rollout.buffer import RolloutBuffer
@@ -81,6 +82,9 @@ class EpisodeStepper:
 
     def step(self, actions: list[np.ndarray], t: int) -> list[int] | None:
         raise NotImplementedError
+
+    def finals(self) -> FinalObservations:
+        return self.buffer.finals()
 
     def idle(self) -> list[int]:
         return list(self.finished)

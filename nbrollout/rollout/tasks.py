@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -12,17 +13,20 @@ import numpy as np
 from nbrollout import serialization
 from nbrollout.data.fragment import Fragment
 from nbrollout.envs.changes import EnvChange
+from nbrollout.envs.compiled.layout import NotCompilable
+from nbrollout.envs.compiled.programs import ProgramFinder
 from nbrollout.envs.group import user_code
 from nbrollout.envs.tasks import EnvTask
 from nbrollout.policy.receiver import PolicyUpdate
 from nbrollout.rollout.batched import BatchedCollector
 from nbrollout.rollout.change_applier import ChangeApplier
-from nbrollout.rollout.collector import ResetState
+from nbrollout.rollout.collector import Collector, ResetState
+from nbrollout.rollout.compiled import CompiledCollector
 from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.serial_collector import SerialCollector
 from nbrollout.rollout.worker_state import PoolWorkerState
-from nbrollout.task import Isolation
+from nbrollout.task import Isolation, UserCodeError
 
 
 class PoolWorker(PoolWorkerState):
@@ -34,11 +38,24 @@ class PoolWorker(PoolWorkerState):
         for module in self.setup.imports:  # This overlaps with the notebook's conversion of the network.
             with contextlib.suppress(ImportError):  # The notebook gets the same error, and picks another engine.
                 importlib.import_module(module)
-        self.collector = BatchedCollector(self) if self.setup.is_batched else SerialCollector(self)
+        kind = BatchedCollector if self.setup.is_batched else CompiledCollector if self.programs else SerialCollector
+        self.collector: Collector = kind(self)
         self.episode_runner = EpisodeRunner(self, self._eval_envs)
         self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
 
+    def live_envs(self) -> Mapping[int, Any]:
+        self.hand_envs_to_user()
+        return super().live_envs()
+
+    def hand_envs_to_user(self) -> None:
+        """Call this before the user's code reads or changes `collect`'s envs."""
+        self.collector.update_envs()
+        if self.programs:
+            self.programs.forget()
+
     def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self.hand_envs_to_user()
         super().close()
         with contextlib.suppress(Exception), self.running_task():
             self._eval_envs.clear()
@@ -87,7 +104,23 @@ class SyncChanges(EnvTask):
     accepted: int
 
     def run_on(self, worker: PoolWorker) -> None:
+        worker.hand_envs_to_user()
         worker.change_applier.sync(self.numbers, self.new, self.accepted)
+
+
+class Compile(EnvTask):
+    """Compiles `collect`'s envs as they are now. It returns a list with the reason, if they must run in Python."""
+
+    def run_on(self, worker: PoolWorker) -> list[str]:
+        envs = list(worker.live_envs().values())
+        try:
+            with user_code(worker.setup.indices[0], "as it was compiled"):
+                (worker.programs or ProgramFinder(worker.stats)).find(envs)
+        except UserCodeError as error:
+            if not isinstance(error.__cause__, NotCompilable):
+                raise
+            return [str(error.__cause__)]
+        return []
 
 
 class CommitChange(EnvTask):

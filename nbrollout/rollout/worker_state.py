@@ -7,6 +7,7 @@ from typing import Any
 from nbrollout.envs import api_checks, factories, running_statistics, seeding
 from nbrollout.envs.batched import BatchedSimulator, sub_envs
 from nbrollout.envs.changes import EnvChange, OldValue
+from nbrollout.envs.compiled.programs import ProgramFinder, is_compiled_env
 from nbrollout.envs.group import EnvDescription, EnvEntry, EnvGroup, attribute_owner, close_quietly, user_code
 from nbrollout.envs.multi_agent import ParallelGame
 from nbrollout.envs.seeding import SeedUse
@@ -37,11 +38,16 @@ class PoolWorkerState(EnvGroup):
     def open(self) -> None:
         super().open()
         observations, actions = api_checks.spaces_of(env := self.entries[self.setup.indices[0]].env)
+        self.programs = ProgramFinder(self.stats) if self.has_compiled_envs else None
         self.agents = _agents_of(env)
         self.columns_per_env = len(self.agents) or 1
         self.flat_spaces = FlatSpace(observations), FlatSpace(actions)
         self.policy_rngs = RngRegistry(seeding.sequence(self.setup.seed, SeedUse.POLICY_GENERATORS, self.context.index))
         self.policy = WorkerPolicy(*self.flat_spaces, self.policy_rngs, self.stats)
+
+    @property
+    def has_compiled_envs(self) -> bool:
+        return any(is_compiled_env(entry.env) for entry in self.entries.values())
 
     @property
     def simulator(self) -> BatchedSimulator:
@@ -74,7 +80,11 @@ class PoolWorkerState(EnvGroup):
         wrappers = running_statistics.find_wrappers([env])
         is_seedable = not self.setup.is_batched or env.takes_seed or not env.ignores_seeds
         return EnvDescription(
-            *api_checks.spaces_of(env), statistics_wrappers=wrappers, is_seedable=is_seedable, agents=_agents_of(env)
+            *api_checks.spaces_of(env),
+            statistics_wrappers=wrappers,
+            is_seedable=is_seedable,
+            agents=_agents_of(env),
+            may_compile=is_compiled_env(env),
         )
 
     def unpack_options(self, options: Payload | None) -> Any:

@@ -1,0 +1,68 @@
+"""The loop that steps all of a worker's compiled envs, with the types of its arguments."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from nbrollout.envs.compiled.layout import Layout
+from nbrollout.envs.compiled.numba_types import uncounted
+
+
+def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
+    """A function that takes step `t` with every env, and its signature. `StepArrays` says what the arrays hold."""
+    name = layout.cls._number_in_info  # type: ignore[attr-defined]
+    has_masks, has_numbers, inlined = bool(layout.mask_width), bool(name), numba.njit(inline="always")
+    legal = inlined((lambda env, out: env.legal(out)) if has_masks else lambda env, out: None)
+    number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
+
+    def step_all(  # type: ignore[no-untyped-def]
+        t, actions, autoreset, records, observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts
+    ):  # fmt: skip
+        actions, after = uncounted(actions), uncounted(observations)[t + 1]
+        masks, next_masks = uncounted(masks), uncounted(next_masks)
+        for at in range(len(records)):
+            env = records[at]
+            if env._is_idle:
+                for entry in range(rows.shape[2]):
+                    rows[t + 1, at, entry] = rows[t, at, entry]
+                continue
+            counts[1] = at
+            for entry in range(rows.shape[2]):
+                rows[t + 1, at, entry] = 0
+            reward, terminated = env.advance(actions[at], env.np_random)
+            env._steps += 1
+            env._return += reward
+            rewards[t, at], truncated = reward, 0 < env._limit <= env._steps
+            env.observe(after[at])
+            if has_numbers:
+                numbers[t, at] = number_in_info(env)
+            if has_masks:
+                legal(env, next_masks[t, at])
+            if terminated or truncated:
+                flags[0, t, at], flags[1, t, at], end = bool(terminated), truncated, counts[0]
+                ends[end, 0], ends[end, 1], ends[end, 2], ends[end, 3] = t, at, env._return, env._steps
+                counts[0], env._is_idle = end + 1, not autoreset
+                if autoreset:
+                    for entry in range(rows.shape[2]):
+                        finals[end, entry], rows[t + 1, at, entry] = rows[t + 1, at, entry], 0
+                    env._steps, env._return = 0, 0.0
+                    env.start(env.np_random)
+                    env.observe(after[at])
+                    if has_masks:
+                        legal(env, masks[t + 1, at])
+            elif has_masks:
+                for action in range(masks.shape[2]):
+                    masks[t + 1, at, action] = next_masks[t, at, action]
+        return counts[0]
+
+    def array(dtype: Any, dimensions: int) -> Any:
+        return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
+
+    (observed, observed_shape), (acted, action_shape) = layout.observation, layout.action
+    return step_all, (
+        *(types.int64, array(acted, 1 + len(action_shape or ())), types.boolean, types.Array(record, 1, "C")),
+        *(array(observed, 2 + len(observed_shape)), array(observed, 3), array("f8", 2), array("?", 3)),
+        *(array("i1", 3), array("i1", 3), array("f8", 2), array(observed, 2), array("f8", 2), array("i8", 1)),
+    )
