@@ -14,6 +14,7 @@ from benchmarks.harness import Row
 
 SUITES = (
     "collect",
+    "compiled",
     "start",
     "evaluate",
     "dashboard",

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from nbrollout import serialization
+from nbrollout import serialization, validation
 from nbrollout.envs import api_checks, foreign, titles
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.instances import InstanceAdvice, is_env
@@ -135,6 +135,8 @@ def _with_kwargs(source: Any, kwargs: dict[str, Any], name: str) -> Any:
         own = {key: kwargs.pop(key) for key in ("max_episode_steps", "disable_env_checker") if key in kwargs}
         if own.get("max_episode_steps") == -1:
             own["max_episode_steps"] = None
+        elif own.get("max_episode_steps") is not None:
+            own["max_episode_steps"] = validation.count("max_episode_steps", own["max_episode_steps"])
         return dataclasses.replace(source, kwargs=source.kwargs | kwargs, **own)
     if isinstance(source, Batched | MultiAgent):
         return type(source)(partial(source.make, **kwargs))

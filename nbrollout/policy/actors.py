@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
-from nbrollout.policy.noise import Draw, Noise
+from nbrollout.policy.noise import Draw, Noise, draw_block
 from nbrollout.policy.samplers import Choices, Sampler, pick_allowed
 from nbrollout.spaces import FlatSpace, leaves_of, map_nested
 
@@ -34,7 +34,7 @@ class Actor:
         self.masks: np.ndarray | None = None
         """If the policy has a mask, `masks[t]` holds the legal actions of each env by the time of step `t`."""
         self._flat_space, self._noises, self._capacity = flat_space, noises, capacity
-        self._noise = np.empty((0, 0, 0))
+        self._noise = self._last_drawn = np.empty((0, 0, 0))
         self._drawn = 0
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
@@ -48,7 +48,7 @@ class Actor:
         """Ends the record after `steps` steps, gives back the unused noise, and returns the batch's `extras`."""
         if self._drawn > steps:
             for env, noise in enumerate(self._noises):
-                noise.give_back(self._noise[steps : self._drawn, env])
+                noise.give_back(self._last_drawn[steps - self._drawn :, env])
         return {}
 
     def values(self, observations: list[np.ndarray], finals: Any, steps: int) -> dict[str, np.ndarray]:
@@ -59,13 +59,15 @@ class Actor:
         """
         return {}
 
-    def _draw(self, draw: Draw, width: int) -> None:
-        if not self._drawn:
-            self._noise = np.empty((self._capacity, len(self._noises), width))
+    def _draw(self, draw: Draw, width: int, shaped: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
         start, stop = self._drawn, min(self._drawn + _NOISE_BLOCK, self._capacity)
-        for env, noise in enumerate(self._noises):
-            self._noise[start:stop, env] = noise.take(draw, stop - start)
-        self._drawn = stop
+        self._last_drawn, self._drawn = draw_block(self._noises, draw, stop - start, width), stop
+        if stop - start == self._capacity:
+            self._noise = shaped(self._last_drawn)
+            return
+        if not start:
+            self._noise = np.empty((self._capacity, len(self._noises), width))
+        self._noise[start:stop] = shaped(self._last_drawn)
 
 
 class RandomActor(Actor):
@@ -90,7 +92,7 @@ class RandomActor(Actor):
     def _legal_actions(self, masks: np.ndarray, t: int) -> np.ndarray:
         choices, spans = self._choices
         if t == self._drawn:
-            self._draw(lambda rng, count: rng.random((count, len(spans))), len(spans))
+            self._draw(np.random.Generator.random, len(spans))
         picks = [pick_allowed(masks[:, span], self._noise[t, :, at : at + 1]) for at, span in enumerate(spans)]
         self.actions[0][t] = choices.actions(np.stack(picks, 1) if choices.shape else picks[0])
         return self.actions[0][t].copy()
@@ -103,7 +105,7 @@ class RandomActor(Actor):
 
     def _fill_block(self, space: Any) -> None:
         start, width = self._drawn, int(np.prod(space.shape))
-        self._draw(lambda rng, count: rng.random((count, width)), width)
+        self._draw(np.random.Generator.random, width)
         uniform = self._noise[start : self._drawn].reshape(-1, len(self._noises), *space.shape)
         if type(space) is spaces.Discrete:
             self.actions[0][start : self._drawn] = np.floor(uniform * space.n) + space.start
@@ -163,7 +165,7 @@ class HeadActor(Actor):
         self._outputs.append(output)
         if self._is_noisy:
             if t == self._drawn:
-                self._draw(self._sampler.draw, self._sampler.noise_width)
+                self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
             actions = self._sampler.choose(output, self._noise[t])
         else:
             actions = self._sampler.choose(output, None)

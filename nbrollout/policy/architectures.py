@@ -25,6 +25,7 @@ class ArchitectureCache:
         self._prepared: Any = None
         self._tested: list[np.ndarray] | None = None
         self._net: Any = None
+        self._structure: Any = None
 
     def prepare(self, net: Any) -> None:
         """Starts on the compilation before the spaces are known, while the workers are still starting."""
@@ -34,12 +35,14 @@ class ArchitectureCache:
         engine = engine_for(net, "critic" if self._is_critic else "net")
         shapes = None if state is None else [part.shape for part in leaves_of(state)]
         mask_leaves = observed_leaves(mask, observations)
-        if self._latest is None or self._latest[0] != (engine.structure(net), shapes, mask_leaves):
+        self._structure = engine.structure(net, self._structure)
+        if self._latest is None or self._latest[0] != (self._structure, shapes, mask_leaves):
             prepared, self._prepared = self._prepared, None
             use = NetworkUse(self.name, self.choice, observations, state, self._is_critic, mask_leaves)
             architecture = engine.compile(net, use, prepared)
             # The structure is read again, because a Keras model builds itself when it is first called.
-            self._latest, self._tested = ((engine.structure(net), shapes, mask_leaves), architecture), None
+            self._structure = engine.structure(net, self._structure)
+            self._latest, self._tested = ((self._structure, shapes, mask_leaves), architecture), None
         self._net = weakref.ref(net)
         if self._latest[1].traced and (inputs := _failing_inputs.get(net)) is not None and inputs is not self._tested:
             self._tested = inputs

@@ -49,7 +49,8 @@ class PolicyCaller:
         if mask is not None:
             output = _masked(output, mask, lead, sampler.ruled_out)
         check_output(sampler, output, rows)
-        noise = None if deterministic or not sampler.noise_width else sampler.draw(rng, count)
+        is_sampled = sampler.noise_width and not deterministic
+        noise = sampler.shaped(sampler.draw(rng, (count, sampler.noise_width))) if is_sampled else None
         action = self.actions.nest([_with_lead(part, lead) for part in self._clip(sampler.choose(output, noise))])
         if config.state is None:
             return action

@@ -1,12 +1,12 @@
 """The random numbers with which a worker chooses one env's actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-Draw = Callable[[np.random.Generator, int], np.ndarray]
-"""Draws a given number of rows. Two short draws must give the same rows as one long one."""
+Draw = Callable[..., np.ndarray]
+"""A method of `np.random.Generator` that takes `out=`. Two short draws must give the same numbers as one long one."""
 
 
 class Noise:
@@ -29,14 +29,12 @@ class Noise:
             self._rng = np.random.default_rng(self._seed)
         return self._rng
 
-    def take(self, draw: Draw, count: int) -> np.ndarray:
-        unused, self._unused = self._unused, None
-        if unused is None:
-            return draw(self.rng, count)
-        if len(unused) > count:
-            self._unused = unused[count:]
-            return unused[:count]
-        return np.concatenate([unused, draw(self.rng, count - len(unused))])
+    def fill(self, draw: Draw, rows: np.ndarray) -> None:
+        if (unused := self._unused) is not None:
+            count = min(len(unused), len(rows))
+            rows[:count], self._unused = unused[:count], unused[count:] if len(unused) > count else None
+            rows = rows[count:]
+        draw(self._rng or self.rng, out=rows)
 
     def give_back(self, rows: np.ndarray) -> None:
         self._unused = rows if self._unused is None else np.concatenate([rows, self._unused])
@@ -44,3 +42,12 @@ class Noise:
     def forget(self) -> None:
         """Drops the unused rows, for when the policy changes to one that needs another kind of noise."""
         self._unused = None
+
+
+def draw_block(noises: Sequence[Noise], draw: Draw, steps: int, width: int) -> np.ndarray:
+    """The next rows of each env's stream, as an array of shape `[steps, envs, width]`."""
+    by_env = np.empty((len(noises), steps, width))
+    for noise, rows in zip(noises, by_env):
+        noise.fill(draw, rows)
+    # With each row as one item, the transposition is several times as fast.
+    return by_env.view(f"V{8 * width}").transpose(1, 0, 2).copy().view(np.float64)

@@ -21,6 +21,7 @@ class Sampler:
     """
 
     noise_width = 0
+    draw = staticmethod(np.random.Generator.random)
     has_log_probs = False
     ruled_out: float | None = None
     """The output that marks an action as forbidden, if the head has such a thing."""
@@ -32,9 +33,9 @@ class Sampler:
     def _choice_spans(self) -> list[slice]:
         return [slice(None)]
 
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Draws the noise for `count` steps of one env."""
-        return rng.random((count, self.noise_width))
+    def shaped(self, drawn: np.ndarray) -> np.ndarray:
+        """Turns numbers from `draw` into the noise that `choose` takes."""
+        return drawn
 
     def choose(self, output: Any, noise: np.ndarray | None) -> list[np.ndarray]:
         """Gives the leaves of the actions; the likeliest if `noise` is None. It runs at every step."""
@@ -95,10 +96,13 @@ class CategoricalSampler(Sampler):
     def noise_width(self) -> int:  # type: ignore[override]
         return sum(self.choices.sizes)
 
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+    def shaped(self, drawn: np.ndarray) -> np.ndarray:
         """For probabilities, multiplying by the noise's exponential picks the same action as adding it to logits."""
-        gumbel = rng.gumbel(size=(count, self.noise_width))
-        return gumbel if self.from_logits else np.exp(gumbel)
+        # This is `Generator.gumbel`'s own formula, for all envs at once. Its generator never gives exactly 0 either.
+        noise = np.subtract(1.0, drawn)
+        np.minimum(noise, 1 - 2**-53, out=noise)
+        np.negative(np.log(noise, out=noise), out=noise)
+        return np.negative(np.log(noise, out=noise), out=noise) if self.from_logits else 1 / noise
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
         if noise is not None:
@@ -110,7 +114,8 @@ class CategoricalSampler(Sampler):
         taken = (actions if choices.start is None else actions - choices.start).reshape(len(output), -1)
         total = np.zeros(len(output))
         for part, span in enumerate(choices.spans):
-            scores = output[:, span].astype(np.float64)
+            # NumPy is slow to reduce many short rows, unless it can go column by column. Below 8, sums round alike.
+            scores = output[:, span].astype(np.float64, "F" if span.stop - span.start < 8 else "C")
             if self.from_logits:
                 scores -= scores.max(1, keepdims=True)
                 total += scores[rows, taken[:, part]] - np.log(np.exp(scores).sum(1))
@@ -132,14 +137,12 @@ class GaussianSampler(Sampler):
     std: np.ndarray | None
     bounds: tuple[np.ndarray, np.ndarray] | None
     """The middle and half the width of the Box, where tanh is stretched to it."""
+    draw = staticmethod(np.random.Generator.standard_normal)
     has_log_probs = True
 
     @property
     def noise_width(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
-
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return rng.standard_normal((count, self.noise_width))
 
     def choose(self, output: np.ndarray, noise: np.ndarray | None) -> list[np.ndarray]:
         sample = self._sample(output, noise)

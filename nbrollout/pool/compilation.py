@@ -1,7 +1,6 @@
 """Has a pool's workers compile their envs, and tells the user in the notebook if they can't."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from nbrollout.policy.masks import MaskSpec
 from nbrollout.pool.warnings import PoolWarnings
@@ -15,27 +14,22 @@ class Compilation:
 
     def __init__(self, supervisor: Supervisor, warnings: PoolWarnings, is_wanted: bool) -> None:
         self._supervisor, self._warnings, self._is_wanted = supervisor, warnings, is_wanted
-        self._has_compiled, self._has_other_mask = False, False
+        self._has_compiled: bool | None = None
+        self._has_other_mask = False
 
     @property
     def is_compiled(self) -> bool:
-        return self._has_compiled and not self._has_other_mask
+        return bool(self._has_compiled) and not self._has_other_mask
 
-    @contextlib.contextmanager
-    def in_progress(self) -> Iterator[None]:
-        """The workers compile while the block runs."""
+    def refresh(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Has the workers compile. Call it again after the envs were changed, since a value may not fit its field."""
         workers = range(self._supervisor.size) if self._is_wanted else ()
         requests = [self._supervisor.submit(index, Compile()) for index in workers]
-        yield
+        meanwhile()
         reasons = [reason for reply in self._supervisor.gather(requests) for reason in reply]
-        self._has_compiled = self._is_wanted and not reasons
-        if reasons:
+        is_news, self._has_compiled = self._has_compiled is not False, self._is_wanted and not reasons
+        if reasons and is_news:
             self._warn(with_cell_names(reasons[0]))
-
-    def refresh(self) -> None:
-        """Call this after the envs were changed, since a new value may not fit its field."""
-        with self.in_progress():
-            pass
 
     def note_mask(self, mask: MaskSpec | None) -> None:
         self._has_other_mask = self._is_wanted and mask is not None and mask.name != "action_mask"

@@ -65,8 +65,7 @@ class PoolCore:
             )
         self.flat_spaces = FlatSpace(envs[0].observation_space), FlatSpace(envs[0].action_space)
         self.compilation = Compilation(self.supervisor, self.warnings, any(env.may_compile for env in envs))
-        with self.compilation.in_progress():
-            self.snapshot_policy()
+        self.compilation.refresh(meanwhile=self.snapshot_policy)
 
     def call(self, name: str, body: Callable[[], T], total: int | None = None, unit: str = "steps") -> T:
         """Runs `body` as one call of the user's, whose progress bar counts up to `total`."""

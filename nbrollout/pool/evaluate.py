@@ -190,8 +190,8 @@ class EpisodeScheduler:
         workers, start, largest = self._supervisor.size, 0, 64
         while start < count:
             by_time = int(_CHUNK_SECONDS / max(self._pace[1], 1e-6))
-            by_share = max(math.ceil((count - start) / (1.5 * workers)), min(16, math.ceil(count / workers)))
-            size = max(1, min(by_time, by_share, largest))
+            smallest = min(max(16, by_time // 10), math.ceil(count / workers))
+            size = max(1, min(by_time, max(math.ceil((count - start) / (1.5 * workers)), smallest), largest))
             yield range(start, min(start + size, count))
             start, largest = start + size, min(2 * largest, _LARGEST_CHUNK)
 

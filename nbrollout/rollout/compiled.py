@@ -121,7 +121,7 @@ class CompiledEnvStepper(EpisodeStepper):
 
 
 class CompiledCollector(SerialCollector):
-    """Keeps the envs' state in records from one `collect` to the next. Envs that don't compile are stepped in Python."""
+    """Keeps the envs' state in records from one `collect` to the next. Envs that don't compile run in Python."""
 
     _records: EnvRecords | None = None
     _masks: np.ndarray | None = None

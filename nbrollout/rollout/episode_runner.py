@@ -21,6 +21,7 @@ from nbrollout.policy.noise import Noise
 from nbrollout.rollout import anomalies, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.compiled import CompiledEnvStepper, gives_mask, load_records
+from nbrollout.rollout.compiled_evaluate import CompiledEvaluation, EpisodeStart, dense_layers
 from nbrollout.rollout.episode_record import EpisodeRecord, InfoCopier
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
@@ -84,6 +85,7 @@ class EpisodeRunner:
         self._shares_a_generator: set[bool] = set()
         """The values of `policy.is_function` for which episodes were seen to draw from a shared generator."""
         self._bytes, self._copier = 0, InfoCopier(0)
+        self._spare_generators: list[np.random.Generator] = []
         self.anomalies: dict[str, str] = {}
         """Warnings about the data of the last `run`, by topic."""
 
@@ -101,12 +103,34 @@ class EpisodeRunner:
                 return [results[job] for job in jobs]
             network, episodes = worker.policy.actor_network, options.episodes
             assert network is not None
+            if (returns := self._run_compiled(options, jobs, candidates)) is not None:
+                return returns
             for start in range(0, len(candidates), network.max_candidates):
                 rows, first = candidates[start : start + network.max_candidates], jobs[0] // episodes + start
                 their_jobs = range(max(jobs.start, first * episodes), min(jobs.stop, (first + len(rows)) * episodes))
                 with network.candidates(rows) as choose:
                     self._run_jobs(options, their_jobs, partial(_network_for, choose, episodes, first), results)
         return [results[job] for job in jobs]
+
+    def _run_compiled(self, options: EpisodeOptions, jobs: range, candidates: np.ndarray) -> list[float] | None:
+        """The jobs' returns, if the envs and the policy allow the quick way to them."""
+        worker = self._worker
+        if (layers := dense_layers(worker, deterministic=options.deterministic)) is None:
+            return None
+
+        def start(number: int) -> EpisodeStart:
+            job = self._new_job(options, number)
+            try:
+                self._reset(job, options, one_at_a_time=False, keeps_infos=False)
+                noise_seed = seeding.sequence(job.seed, SeedUse.NOISE)
+                return EpisodeStart(job.episode, job.current[0][0], noise_seed, self._spare_generators)
+            finally:
+                self._eval_envs.release(job.entry)
+
+        evaluation = CompiledEvaluation(worker, options, layers, candidates)
+        returns = evaluation.run(jobs, start, lambda episode, steps: self._refuse_endless(episode, steps, options))
+        self.anomalies = evaluation.anomalies
+        return returns
 
     def _shared_rngs(self) -> list[RngRegistry]:
         # A class exists once per process, so a copy's methods may use the generators of the env that first loaded it.
@@ -230,7 +254,7 @@ class EpisodeRunner:
             if position in stepper.finished or job.episode.length == options.max_steps:
                 ended.append(job)
             else:
-                self._refuse_endless(job, options)
+                self._refuse_endless(job.episode, job.episode.length, options)
         return ended
 
     def _more_extras(self, stepper: EpisodeStepper, actor: Actor, seen: list[np.ndarray]) -> dict[str, Any]:
@@ -272,18 +296,19 @@ class EpisodeRunner:
             record.flags = tuple(buffer.flags[:2, stop - 1, column].tolist())
             self._bytes += (stop - start) * step_bytes
 
-    def _refuse_endless(self, job: _RunningJob, options: EpisodeOptions) -> None:
-        limited = job.entry.env if isinstance(job.entry.env, CompiledEnv) else getattr(job.entry.env, "spec", None)
+    def _refuse_endless(self, episode: EnvEpisode, steps: int, options: EpisodeOptions) -> None:
+        env = episode.env.recorded if isinstance(episode.env, FrameRecorder) else episode.env
+        limited = env if isinstance(env, CompiledEnv) else getattr(env, "spec", None)
         has_limit = options.max_steps or getattr(limited, "max_episode_steps", None)
         if self._bytes > options.max_bytes and not options.render:  # When rendering, `_reserve_frame` raises.
             limit = f"its worker has reached the limit of {options.max_bytes / 2**20:,.0f} MB that free memory sets"
-        elif job.episode.length >= LONGEST_EPISODE and not has_limit:
+        elif steps >= LONGEST_EPISODE and not has_limit:
             limit = f"the limit is {LONGEST_EPISODE:,} steps when none is given"
         else:
             return
         raise CallerError(
             ValueError(
-                f"The episode with seed {job.seed} has not ended after {job.episode.length:,} steps, and {limit}. "
+                f"The episode with seed {episode.seed} has not ended after {steps:,} steps, and {limit}. "
                 f"Pass {'a lower ' if options.max_steps else ''}max_steps=, or give the env a TimeLimit wrapper."
             )
         )

@@ -20,6 +20,7 @@ from nbrollout.serialization.frames import decode, encode
 from nbrollout.serialization.modules import local_modules
 from nbrollout.serialization.payload import Payload, pack
 from nbrollout.serialization.reducers.rng import RngRegistry
+from nbrollout.serialization.watched import WatchedFingerprint
 
 __all__ = [
     "Payload",
@@ -28,6 +29,7 @@ __all__ = [
     "Sender",
     "Snapshot",
     "Update",
+    "WatchedFingerprint",
     "decode",
     "encode",
     "fingerprint",

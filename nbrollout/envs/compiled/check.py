@@ -41,8 +41,8 @@ def check(program: Any, original: CompiledEnv, heartbeat: Callable[[], None]) ->
         for name, value in expected.items():
             if not _agree(value, found[name]):
                 raise NotCompilable(
-                    f"compiled, it gave {found[name]!s:.80} for {name} where Python gave {value!s:.80}. Look for a whole "
-                    "number that overflows 64 bits, or for an array field that another name still refers to"
+                    f"compiled, it gave {found[name]!s:.80} for {name} where Python gave {value!s:.80}. Look for a "
+                    "whole number that overflows 64 bits, or for an array field that another name still refers to"
                 )
         if perf_counter() - began > _MAX_SECONDS:
             break

@@ -44,7 +44,9 @@ class Program:
         record = _record_type(self.dtype, layout.state)
         for name, member in code.methods.items():
             function = function_of(member)
-            function = _without_self(self._jitted(function)) if isinstance(member, staticmethod) else self._copy(function)
+            function = (
+                _without_self(self._jitted(function)) if isinstance(member, staticmethod) else self._copy(function)
+            )
             _register(overload_attribute if isinstance(member, property) else overload_method, record, name, function)
         for name, constant in layout.constants:
             _register(overload_attribute, record, name, _giving(constant.value))
@@ -55,7 +57,7 @@ class Program:
     def _compiled(self, kernel: Any, signature: Any) -> Callable[..., Any]:
         numba_pass.failures.clear()
         try:
-            with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
+            with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning), numba_types.quick_errors():
                 function = numba.njit(signature, nogil=True, no_cfunc_wrapper=True)(kernel)
         except Exception as error:
             raise NotCompilable(_reason(error)) from error
@@ -136,7 +138,9 @@ def _reason(outermost: Exception) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", str(getattr(error, "msg", error)))
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in nopython")]
     what = lines[0] if lines else type(error).__name__
-    if found := re.match(rf"({'|'.join(_ADVICE)}) ('\w+')", what):
+    if found := re.search(r"FieldError: (.*)", text):
+        what = found[1]
+    elif found := re.match(rf"({'|'.join(_ADVICE)}) ('\w+')", what):
         what = _ADVICE[found[1]].format(found[2])
     elif what.startswith("No implementation of function") and len(lines) > 1:
         what = f"Numba has no {lines[1].removeprefix('>>> ')}."

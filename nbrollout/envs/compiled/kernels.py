@@ -18,7 +18,8 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
     number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
 
     def step_all(  # type: ignore[no-untyped-def]
-        t, actions, autoreset, records, observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts
+        t, actions, autoreset, records,
+        observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts,
     ):  # fmt: skip
         actions, after = uncounted(actions), uncounted(observations)[t + 1]
         masks, next_masks = uncounted(masks), uncounted(next_masks)

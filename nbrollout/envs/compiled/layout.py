@@ -144,7 +144,8 @@ def layout_of(env: CompiledEnv, code: ClassCode) -> Layout:
     for role in ("observation", "action"):
         if not isinstance(space := getattr(env, f"{role}_space"), _FIXED_SHAPE):
             raise NotCompilable(
-                f"its {role} space is a {type(space).__name__}. Only Box, Discrete, MultiDiscrete and MultiBinary compile"
+                f"its {role} space is a {type(space).__name__}. Only Box, Discrete, MultiDiscrete and MultiBinary "
+                "spaces compile"
             )
     observations, actions = env.observation_space, env.action_space
     return Layout(

@@ -110,7 +110,7 @@ def _call(block: Any, function: Any, arguments: list[Any], location: Any) -> Any
 
 
 class FieldError(NumbaError):
-    """An assignment that can't be compiled. It is no `TypingError`, which Numba would bury in a message of its own."""
+    """An assignment that can't be compiled. `compiler` finds it by this name in Numba's own message."""
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """Teaches Numba, in a worker, what compiled envs need besides records: generators by address, and NumPy's results."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload, overload_method
+from numba.extending import intrinsic, overload, overload_method, register_jitable
+from numba.np import arrayobj
 
 _GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 _LOOPS_PER_POLL = 1 << 22
@@ -80,6 +83,22 @@ def _library_power(typing_context: Any, base: Any, exponent: Any) -> Any:
         return builder.call(cgutils.get_or_insert_function(builder.module, form, f"nbrollout_{name}"), arguments)
 
     return kind(kind, kind), generate
+
+
+@contextlib.contextmanager
+def quick_errors() -> Iterator[None]:
+    """Numba takes seconds to compile its message for `a[:] = b` with unequal shapes. Users get Python's anyway."""
+    original = vars(arrayobj).get("raise_with_shape_context")
+    arrayobj.raise_with_shape_context = _unequal_shapes
+    try:
+        yield
+    finally:
+        arrayobj.raise_with_shape_context = original
+
+
+@register_jitable
+def _unequal_shapes(source: Any, target: Any) -> None:
+    raise ValueError("An array doesn't have the shape of the slice that it is assigned to.")
 
 
 def power(base: Any, exponent: Any) -> Any:

@@ -63,6 +63,13 @@ class EnvRecords:
         for env, record in zip(self.envs, self.records):
             self._write(record, env)
 
+    def only(self, positions: np.ndarray) -> "EnvRecords":
+        """A copy with only some of the envs."""
+        part = copy.copy(self)
+        part.envs, part.generators = [self.envs[at] for at in positions], [self.generators[at] for at in positions]
+        part.records, part._steps_since_save = self.records[positions], math.inf
+        return part
+
     def begin(self, observations: np.ndarray, flags: np.ndarray, *, autoreset: bool) -> StepArrays:
         """Sets up a run of steps into these arrays. Memory that is never written costs nothing."""
         (_, steps, count), layout = flags.shape, self.layout

@@ -1,4 +1,4 @@
-"""FrozenLake, CliffWalking and Taxi as compiled envs that follow their transition tables, in the notebook or a worker."""
+"""FrozenLake, CliffWalking and Taxi as compiled envs over their transition tables, in the notebook or a worker."""
 
 import dataclasses
 import weakref

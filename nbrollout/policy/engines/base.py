@@ -59,11 +59,24 @@ class NetworkOutput:
     """Whether equal values are to be expected, as in a table that starts as zeros."""
 
 
+class DenseLayer(NamedTuple):
+    """One layer of a plain dense network. The first two are indices into the graph's weights."""
+
+    kernel: int
+    bias: int
+    activation: str
+    """"linear", "tanh", "relu" or "softmax"."""
+
+
 class CompiledGraph(Protocol):
     """A network's arithmetic without its weights. It is made in the notebook and sent to each worker once."""
 
     engine: ClassVar[str]
     """What `pool.engine` reports while it runs."""
+
+    @property
+    def dense_layers(self) -> Sequence[DenseLayer]:
+        """All of the network, if it is just dense layers in a row over one vector. Otherwise it is empty."""
 
     def load(self, weights: Sequence[np.ndarray]) -> Network: ...
 
@@ -154,8 +167,8 @@ class Engine(Protocol):
     def named_weights(self, net: Any) -> list[tuple[str, Any]]:
         """All of the arrays or variables that a saved network must keep, in an order that freezing doesn't change."""
 
-    def structure(self, net: Any) -> Any:
-        """A value that stays equal for as long as the network need not be compiled again."""
+    def structure(self, net: Any, earlier: Any) -> Any:
+        """A value that stays equal until the network must be compiled again. The last one may make this quicker."""
 
     def prepare(self, net: Any, name: str, choice: str) -> Any:
         """Does what it can before the spaces are known, and never raises. `compile` gets the result."""

@@ -1,6 +1,7 @@
 """A worker's copy of a network that was sent as a `CompiledGraph` and its weights."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -49,6 +50,29 @@ class LoadedGraph:
     @contextlib.contextmanager
     def candidates(self, rows: np.ndarray) -> Iterator[NetworkChooser]:
         yield self._graph.load_many([self._weights_with(row) for row in rows])
+
+    def with_flat(self, row: np.ndarray) -> Network:
+        """The network for one flat vector of trainable weights."""
+        return self._graph.load(self._weights_with(row))
+
+    def dense_layers(self) -> tuple[list[tuple[int, ...]], bool] | None:
+        """If it is a plain dense network and all trainable: its layers, and whether a softmax follows the last.
+
+        Each has the offsets of its kernel and its bias in a flat vector, the kernel's shape, and 0, 1 or 2 for no
+        activation, tanh or ReLU.
+        """
+        ends = itertools.accumulate(size for _, size in self._trainable)
+        offsets = {index: end - size for (index, size), end in zip(self._trainable, ends)}
+        layers, codes = self._graph.dense_layers, {"tanh": 1, "relu": 2}
+        if not layers or any(kernel not in offsets or bias not in offsets for kernel, bias, _ in layers):
+            return None
+        if "softmax" in [layer.activation for layer in layers[:-1]]:
+            return None
+        found = [
+            (offsets[kernel], offsets[bias], *self._weights[kernel].shape, codes.get(activation, 0))
+            for kernel, bias, activation in layers
+        ]
+        return found, layers[-1].activation == "softmax"
 
     def _weights_with(self, row: np.ndarray) -> list[np.ndarray]:
         """All of the graph's weights, with the trainable ones taken from a flat vector."""

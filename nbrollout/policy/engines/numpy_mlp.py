@@ -11,7 +11,15 @@ import numpy as np
 
 from nbrollout import validation
 from nbrollout.archive import check_fits_in_memory
-from nbrollout.policy.engines.base import Architecture, Network, NetworkChooser, NetworkInput, NetworkOutput, NetworkUse
+from nbrollout.policy.engines.base import (
+    Architecture,
+    DenseLayer,
+    Network,
+    NetworkChooser,
+    NetworkInput,
+    NetworkOutput,
+    NetworkUse,
+)
 
 
 class NumpyMLP:
@@ -99,6 +107,13 @@ class MlpGraph:
     """The leaf of the observation that it takes."""
     one_hot_start: int | None = None
     """If that is a Discrete which it takes one-hot, its first value."""
+    depth: int = 0
+    """How many layers it has, if that is known before its weights are."""
+
+    @property
+    def dense_layers(self) -> list[DenseLayer]:
+        activations = [self.activation if at < self.depth - 1 else "linear" for at in range(self.depth)]
+        return [DenseLayer(2 * at, 2 * at + 1, each) for at, each in enumerate(activations)]
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
         return partial(
@@ -113,7 +128,7 @@ class MlpGraph:
         return self
 
     def to_record(self) -> dict[str, Any]:
-        return {"engine": "numpy", **vars(self)}
+        return {"engine": "numpy"} | {name: value for name, value in vars(self).items() if name != "depth"}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MlpGraph":
@@ -156,7 +171,7 @@ class NumpyEngine:
     def named_weights(self, net: NumpyMLP) -> list[tuple[str, Any]]:
         return [(f"layer_{at // 2}/{'bias' if at % 2 else 'kernel'}", each) for at, each in enumerate(net.weights)]
 
-    def structure(self, net: NumpyMLP) -> Any:
+    def structure(self, net: NumpyMLP, earlier: Any) -> Any:
         return [np.shape(weight) for weight in net.weights], net.activation
 
     def prepare(self, net: NumpyMLP, name: str, choice: str) -> None:
@@ -178,6 +193,9 @@ class NumpyEngine:
                 f"{space.shape or leaf.shape}. Change sizes[0], or wrap the env in "
                 "gymnasium.wrappers.FlattenObservation."
             )
-        outputs, graph = [NetworkOutput(net.weights[-1].shape)], MlpGraph(width, net.activation, source, start)
+        outputs, graph = (
+            [NetworkOutput(net.weights[-1].shape)],
+            MlpGraph(width, net.activation, source, start, len(net.weights) // 2),
+        )
         trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
         return Architecture("python", outputs, graph, lambda net: net.get_weights(), trainable)

@@ -17,6 +17,7 @@ class TableGraph:
     """The `CompiledGraph` of a table. It runs in the notebook or in a worker, and its one weight is the table."""
 
     engine: ClassVar[str] = "python"
+    dense_layers: ClassVar[tuple[()]] = ()
     sources: tuple[int, ...]
     """The leaves of the observation that index the table."""
     starts: tuple[int, ...]
@@ -75,7 +76,7 @@ class TableEngine:
     def named_weights(self, net: np.ndarray) -> list[tuple[str, Any]]:
         return [("table", net)]
 
-    def structure(self, net: np.ndarray) -> Any:
+    def structure(self, net: np.ndarray, earlier: Any) -> Any:
         return net.shape, net.dtype
 
     def prepare(self, net: np.ndarray, name: str, choice: str) -> None:

@@ -50,10 +50,10 @@ _COMPILED_BOOKKEEPING = _MODEL_BOOKKEEPING.union(_SET_BY_COMPILE)
 
 def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
     """Reduce a layer, a model, or a step of a functional model's graph."""
-    if tf_objects.has_own_pickling(type(operation)) and module_name(type(operation).__reduce__) != _SAVEABLE:
+    if pickles_itself(type(operation)):
         return reduce_instance(context, operation)
     if context.hashing:
-        return noop, (context.token(operation),), (type(operation), _hashed_attributes(vars(operation)))
+        return noop, (context.token(operation),), (type(operation), hashed_attributes(vars(operation)))
 
     attributes = vars(operation)
     # A graph lists its operations in running order. If that list is sent first, the inputs of each operation are
@@ -72,6 +72,10 @@ def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
     return reduce_to_attributes(operation, state, _rekey_nodes, old_ids)
 
 
+def pickles_itself(cls: Any) -> bool:
+    return tf_objects.has_own_pickling(cls) and module_name(cls.__reduce__) != _SAVEABLE
+
+
 def reduce_legacy_model(context: DumpContext, model: Any) -> Reduction:
     """Let a `tf_keras` model pickle itself as an archive, unless it uses a class that can't be found by name."""
     for layer in model._flatten_layers():
@@ -83,7 +87,7 @@ def reduce_legacy_model(context: DumpContext, model: Any) -> Reduction:
     return reduce_instance(context, model)
 
 
-def _hashed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+def hashed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     if "predict_function" not in attributes:
         skipped = _LAYER_BOOKKEEPING
     else:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from nbrollout.archive import check_fits_in_memory
-from nbrollout.policy.engines.base import Network, NetworkChooser, NetworkInput, by_rows
+from nbrollout.policy.engines.base import DenseLayer, Network, NetworkChooser, NetworkInput, by_rows
 from nbrollout.policy.engines.litert.quiet import without_native_stderr
 
 ALIGNMENT = 64
@@ -38,6 +38,7 @@ class LiteGraph:
     constants: tuple[Constant, ...]
     prepare: bytes | None = field(repr=False)
     by_rows: bool
+    dense_layers: tuple[DenseLayer, ...] = ()
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
         runner = self._runner(weights)

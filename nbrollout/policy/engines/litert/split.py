@@ -16,7 +16,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from nbrollout.policy.engines.base import NetworkInput
+from nbrollout.policy.engines.base import DenseLayer, NetworkInput
 from nbrollout.policy.engines.litert.runner import ALIGNMENT, Constant, LiteGraph
 
 _BYTES = {
@@ -66,7 +66,31 @@ def split_graph(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds:
     prepare = _packed(_part(model, preparing, list(weights), prepared)) if prepared else None
     fixed_batch = not any(-1 in _signature(graph.tensors[index]) for index in fed)
     header = _with_trailing_constants(_part(model, stepping, fed, results), trailing)
-    return LiteGraph(tuple(feeds), header, tuple(constants), prepare, by_rows=fixed_batch)
+    direct = {index: each.source for index, each in zip(trailing, constants) if each.source < len(weights)}
+    dense = _dense_layers(model, stepping, fed + results, direct, transposed) if len(fed + results) == 2 else ()
+    return LiteGraph(tuple(feeds), header, tuple(constants), prepare, fixed_batch, dense)
+
+
+def _dense_layers(
+    model: Any, operators: list[Any], ends: list[int], weights: dict[int, int], transposed: dict[int, int]
+) -> tuple[DenseLayer, ...]:
+    """The layers, if the operators lead in a line from one end to the other and do nothing but what those do."""
+    kinds, layers, (current, last) = schema.BuiltinOperator, list[DenseLayer](), ends
+    activations = {kinds.TANH: "tanh", kinds.RELU: "relu", kinds.SOFTMAX: "softmax"}
+    fused = {schema.ActivationFunctionType.NONE: "linear", schema.ActivationFunctionType.RELU: "relu"}
+    for operator in operators:
+        kind, (rows, *others), options = _kind(model, operator), _read_by(operator) or [-1], operator.builtinOptions
+        is_dense = kind == kinds.FULLY_CONNECTED and len(others) == 2 and others[0] in transposed
+        if rows == current and is_dense and weights.keys() >= {*others} and options.fusedActivationFunction in fused:
+            layers.append(DenseLayer(weights[others[0]], weights[others[1]], fused[options.fusedActivationFunction]))
+        elif rows == current and kind in activations and layers and layers[-1].activation == "linear":
+            if getattr(options, "beta", 1) != 1:
+                return ()
+            layers[-1] = layers[-1]._replace(activation=activations[kind])
+        else:
+            return ()
+        current = int(operator.outputs[0])
+    return tuple(layers) if current == last else ()
 
 
 def _read_by(operator: Any) -> list[int]:

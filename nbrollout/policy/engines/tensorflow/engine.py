@@ -19,13 +19,16 @@ class TensorFlowEngine:
     worker_imports: tuple[str, ...] = ("ai_edge_litert.interpreter",)
     trainable_weights = staticmethod(networks.trainable_weights)
     named_weights = staticmethod(networks.named_weights)
-    structure = staticmethod(serialization.fingerprint)
 
     def accepts(self, net: Any) -> bool:
         return networks.is_model(net) or hasattr(net, "get_concrete_function")
 
     def check_choice(self, choice: str) -> None:
         """Every choice can run such a network."""
+
+    def structure(self, net: Any, earlier: Any) -> Any:
+        is_watched = isinstance(earlier, serialization.WatchedFingerprint)
+        return earlier.refreshed(net) if is_watched else serialization.WatchedFingerprint(net)
 
     def prepare(self, net: Any, name: str, choice: str) -> Any:
         if choice == "tensorflow" or (signature := signatures.own_signature(net)) is None:

@@ -1,0 +1,142 @@
+"""Compiled CartPole against gymnax and rejax, which run in venvs of their own; and a call's fixed costs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+import venv
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import nbrollout as nbr
+from benchmarks import setups
+from benchmarks.harness import Row, race, rate, seconds
+from benchmarks.learn import keras_mlp
+
+PEERS = {"gymnax": ["gymnax==1.1.*"], "rejax": ["rejax==0.1.3", "gymnax<1"]}
+PEER_SCRIPT = Path(__file__).with_name("jax_peers.py")
+
+
+def python_with(peer: str) -> Path:
+    """The two peers need different versions of gymnax. Each is installed once, under ~/.cache."""
+    folder = Path.home() / ".cache" / "nbrollout-benchmarks" / peer
+    python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+    if not (folder / "ready").exists():
+        venv.create(folder, with_pip=True, clear=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[peer]], check=True, stdout=sys.stderr)
+        (folder / "ready").touch()
+    return python
+
+
+@contextlib.contextmanager
+def peer_process(peer: str, size: int) -> Iterator[Callable[[], float]]:
+    """Yields a function that has the peer take one measurement. In between, the peer sleeps."""
+    command = [python_with(peer), PEER_SCRIPT, peer, str(size)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdin is not None and process.stdout is not None
+        process.stdout.readline()
+
+        def measure() -> float:
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())  # type: ignore[union-attr]
+
+        yield measure
+
+
+def collecting(repeats: int) -> Iterator[Row]:
+    net = setups.mlp(4, 64, 2)
+    for envs, must, goal in ((8, 0.5, 1.5), (64, 1, 3), (1024, 1.5, 4)):
+        with (
+            nbr.RolloutPool(nbr.compiled("CartPole-v1"), nbr.Categorical(net), num_envs=envs) as pool,
+            peer_process("gymnax", envs) as gymnax,
+        ):
+            assert pool.compiled
+            ours, theirs = race({"ours": rate(partial(pool.collect, 128), 128 * envs), "": gymnax}, repeats).values()
+        work = f"`collect(128)`, {envs:,} × compiled CartPole"
+        yield Row(work, "steps/s", ours, "gymnax", theirs, ours / theirs, must, goal)
+
+
+def fixed_cost(repeats: int) -> Row:
+    """`collect(1)` on two envs is all overhead. The time that changing the weights takes is left out."""
+    net, times = setups.mlp(4, 64, 2), []
+    with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=2) as pool:
+        for _ in range(100 * repeats):
+            setups.nudge(net)
+            times.append(1000 * seconds(partial(pool.collect, 1)))
+    ours = float(np.median(times))
+    return Row("`collect(1)` with new weights", "ms", ours, "the limit", 1, ours, 1, 0.3, True)
+
+
+def evaluating(repeats: int) -> Iterator[Row]:
+    """The candidates of a search's first generation mostly fall at once, and those of its last mostly don't."""
+    policy = nbr.Categorical(keras_mlp(4, 2, 0))
+    with (
+        nbr.RolloutPool(nbr.compiled("CartPole-v1"), policy, seed=0) as pool,
+        nbr.RolloutPool("CartPole-v1", policy) as by_id,
+    ):
+        for which, spread in (("untrained", 1.0), ("trained", 0.1)):
+            if which == "trained":
+                nbr.learn.cem(pool, generations=15, progress=False)
+            flat = policy.get_flat()
+            candidates = (flat + spread * np.random.default_rng(0).normal(size=(100, len(flat)))).astype(np.float32)
+            calls = {each.compiled: partial(each.evaluate, candidates, seed=0) for each in (pool, by_id)}
+            assert np.array_equal(calls[True](), calls[False]())
+            ours, theirs = race({name: rate(call, 100) for name, call in calls.items()}, repeats).values()
+            work = f"`evaluate`, 100 {which} candidates, compiled CartPole"
+            yield Row(work, "episodes/s", ours, "by id", theirs, ours / theirs, 10, 30)
+
+
+def train(pool: Any, steps: int) -> None:
+    nbr.learn.ppo(pool, total_steps=steps, progress=False)
+
+
+def first_run(steps: int) -> None:
+    """Runs in a new process. Like the peer's, its clock starts once the libraries are imported."""
+    import keras  # noqa: F401
+
+    began = time.perf_counter()
+    with nbr.RolloutPool(nbr.compiled("CartPole-v1"), nbr.Categorical(keras_mlp(4, 2, 0)), num_envs=16) as pool:
+        train(pool, steps)
+        print(time.perf_counter() - began)
+
+
+def training(repeats: int) -> Iterator[Row]:
+    def ours() -> float:
+        command = [sys.executable, "-c", "from benchmarks.compiled import first_run; first_run(409_600)"]
+        return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    def theirs() -> float:
+        with peer_process("rejax", 409_600) as rejax:
+            return rejax()
+
+    own, peer = race({"ours": ours, "rejax": theirs}, repeats).values()
+    yield Row(
+        "`ppo`, compiled CartPole, 409,600 steps, compilation included", "s", own, "rejax", peer, peer / own, 1, 2
+    )
+
+    policy = nbr.Categorical(keras_mlp(4, 2, 0))
+    with (
+        nbr.RolloutPool(nbr.compiled("CartPole-v1"), policy, num_envs=16) as pool,
+        peer_process("rejax", 40_960) as rejax,
+    ):
+
+        def again() -> None:
+            pool.policy = nbr.Categorical(setups.mlp(4, 64, 2))
+            train(pool, 40_960)
+
+        train(pool, 40_960)
+        rejax()
+        own, peer = race({"ours": partial(seconds, again), "rejax": rejax}, 2 * repeats - 1).values()
+    yield Row("`ppo`, 40,960 steps, a second network of the same shape", "s", own, "rejax", peer, peer / own, 0.4, 1)
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    yield from collecting(1 if quick else 7)
+    yield fixed_cost(1 if quick else 7)
+    yield from evaluating(1 if quick else 5)
+    yield from training(1 if quick else 3)

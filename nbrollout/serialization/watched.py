@@ -1,0 +1,78 @@
+"""A fingerprint that can tell, in the notebook, that a Keras model is unchanged without hashing all of it again."""
+
+from itertools import chain
+from operator import is_
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from nbrollout.serialization import modules
+from nbrollout.serialization.fingerprints import fingerprint
+from nbrollout.serialization.introspection import module_name
+from nbrollout.serialization.reducers import keras_objects, stdlib
+from nbrollout.serialization.reducers.registry import reducer_for
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, np.float32, np.float64, np.int32, np.int64})
+
+
+class WatchedFingerprint:
+    """An object's `fingerprint`, with the contents of every dict and list in it that may change that.
+
+    While those hold the very same objects, the fingerprint is the same. What isn't Keras's own, such as a class or a
+    function from a cell, can't be followed in this way, and is hashed each time.
+    """
+
+    def __init__(self, obj: Any) -> None:
+        self.digest, self._obj = fingerprint(obj), obj
+        self._containers: list[Any] = []
+        self._instances: list[Any] = []
+        self._others: list[Any] = []
+        waiting, seen = [obj], dict[int, Any]()
+        while waiting:
+            if id(each := waiting.pop()) not in seen:
+                seen[id(each)] = each
+                waiting += self._watch(each)
+        self._contents, self._others_digest = self._read(), self._others and fingerprint(self._others)
+
+    def refreshed(self, obj: Any) -> "WatchedFingerprint":
+        """This one if it is still that of `obj`, and otherwise a new one."""
+        contents = self._read()
+        is_same = obj is self._obj and len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+        if is_same and (not self._others or fingerprint(self._others) == self._others_digest):
+            return self
+        return WatchedFingerprint(obj)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, WatchedFingerprint) and self.digest == other.digest
+
+    def _read(self) -> list[Any]:
+        # The containers come between their contents, so that an item which moves to the next one is a change too.
+        parts = chain.from_iterable(chain.from_iterable(zip(self._containers, zip(self._containers))))
+        return [*parts, *map(type, self._instances), *map(vars, self._instances)]
+
+    def _watch(self, obj: Any) -> Any:
+        """Notes how to see a change in this object, and returns the objects that it holds."""
+        kind = type(obj)
+        if kind in _IMMUTABLE or kind is tuple:
+            return obj if kind is tuple else ()
+        reducer = reducer_for(kind)
+        if kind in (list, set, dict) or reducer is keras_objects.reduce_tracked:
+            self._containers += [obj, obj.values()] if isinstance(obj, dict) else [obj]
+            return [*obj, *obj.values()] if isinstance(obj, dict) else list(obj)
+        if (kind is FunctionType or isinstance(obj, type)) and _is_from_keras(obj):
+            return ()
+        is_layer = reducer is keras_objects.reduce_operation and not keras_objects.pickles_itself(kind)
+        is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind) and kind.__name__ == "DTypePolicy"
+        if not (is_layer or is_plain or reducer is keras_objects.reduce_keras_variable):
+            self._others.append(obj)
+            return ()
+        self._instances.append(obj)
+        self._containers += [vars(obj), vars(obj).values()]
+        if is_layer:
+            return [kind, *keras_objects.hashed_attributes(vars(obj)).values()]
+        return list(vars(obj).values()) if is_plain else ()
+
+
+def _is_from_keras(obj: Any) -> bool:
+    return module_name(obj).startswith("keras.") and modules.is_found_by_name(obj)

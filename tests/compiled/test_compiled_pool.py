@@ -1,0 +1,201 @@
+"""A user's compiled env gives the data of the same class in Python, with every feature of a pool."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from compiled_envs import Corridor, Maze, assert_same_batches, assert_same_episodes, in_python, inline
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+
+import nbrollout as nbr
+from nbrollout.rollout import compiled_evaluate
+
+pytest.importorskip("numba")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
+
+
+def maze_policy(**options):
+    return nbr.Categorical(nbr.NumpyMLP([16, 8, 4], seed=0), mask="action_mask", **options)
+
+
+def test_by_itself_it_is_an_ordinary_env():
+    check_env(Corridor(length=7), skip_render_check=True)
+    env, other = Maze(), Maze()
+    env.reset(seed=0)
+    assert env.grid.any() and not other.grid.any() and not Maze.grid.any() and not Maze.place.any()
+    assert Corridor(length=np.int32(4)).length == 4
+    with pytest.raises(TypeError, match="no field 'size'. It has length, position"):
+        Corridor(size=3)
+    with pytest.raises(ValueError, match="action 0 is not in Discrete"):
+        env.step(0)
+
+
+def test_the_data_is_python_s_however_the_steps_are_cut():
+    policy = maze_policy(critic=nbr.NumpyMLP([16, 1], seed=1), normalize=nbr.RunningNorm())
+    with inline(Maze, policy) as ours, inline(in_python(Maze), policy) as theirs:
+        assert ours.compiled and not theirs.compiled
+        for steps in np.random.default_rng(0).integers(1, 90, 8).tolist() + [1, 1200]:
+            assert_same_batches(batch := ours.collect(steps), theirs.collect(steps))
+            policy.normalize.update(batch)
+        assert batch.terminated.any() and (batch.extras["mask"] != batch.extras["next_mask"]).any()
+        assert_same_episodes(ours.episodes(40, seed=3), theirs.episodes(40, seed=3))
+        ours.reset(seed=4), theirs.reset(seed=4)
+        for _, one, other in zip(range(3), ours.stream(9), theirs.stream(9)):
+            assert_same_batches(one, other)
+
+
+def test_attributes_are_read_and_set_between_calls():
+    with inline(Corridor, num_envs=3) as ours, inline(in_python(Corridor), num_envs=3) as theirs:
+        for change in (
+            lambda pool: pool.set_attr("length", [3, np.int8(5), 7.0]),
+            lambda pool: pool.call("jump", 2),
+            lambda pool: pool.call_everywhere("jump", 1),
+            lambda pool: pool.set_attr("max_episode_steps", 4),
+            lambda pool: pool.reset(),
+        ):
+            assert_same_batches(ours.collect(33), theirs.collect(33))
+            assert ours.get_attr("position") == theirs.get_attr("position")
+            change(ours), change(theirs)
+            assert ours.compiled
+        with pytest.warns(nbr.WorkerWarning, match="length is declared as int, and holds 2.5"):
+            ours.set_attr("length", 2.5)
+        theirs.set_attr("length", 2.5)
+        assert not ours.compiled
+        assert_same_batches(ours.collect(33), theirs.collect(33))
+        ours.set_attr("length", 3), theirs.set_attr("length", 3)
+        assert ours.compiled
+        assert_same_batches(ours.collect(33), theirs.collect(33))
+        (episode,) = ours.episodes(1, render=True)
+        assert episode.frames[:, 0, 0, 0].tolist() == episode.observations.ravel().tolist()
+
+
+class Drift(nbr.CompiledEnv):
+    observation_space, max_episode_steps = spaces.Box(-np.inf, np.inf, (2,), np.float64), 9
+    x: float = 0.0
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def start(self, rng):
+        self.x = rng.uniform(-1, 1)
+
+    def advance(self, action, rng):
+        self.x += 0.1 * action[0] - action[1] ** 3
+        return -(self.x**2), abs(self.x) > 3
+
+    def observe(self, out):
+        out[0] = self.x
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(2)])
+def test_other_action_spaces(space):
+    with inline(Drift(space)) as ours, inline(in_python(lambda: Drift(space))) as theirs:
+        assert ours.compiled
+        assert_same_batches(ours.collect(500), theirs.collect(500))
+
+
+def test_a_recurrent_policy_and_a_learner():
+    from keras import Input, Model, layers
+
+    seen, state = Input((1,)), Input((3,))
+    output, (new_state,) = layers.GRUCell(3)(seen, [state])
+    policy = nbr.Categorical(Model([seen, state], [layers.Dense(2)(output), new_state]), state=np.zeros(3))
+    with inline(Corridor(length=3), policy) as ours, inline(in_python(lambda: Corridor(length=3)), policy) as theirs:
+        assert_same_batches(ours.collect(60), theirs.collect(60))
+        nbr.learn.ppo(ours, total_steps=3000, batch_size=300, learning_rate=0.03, jit_compile=False, progress=False)
+        assert ours.episodes(10, deterministic=True).lengths.max() <= 3
+
+
+def dense(*activations):
+    import keras
+
+    hidden = [keras.layers.Dense(18, each) for each in activations[:-1]]
+    return keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(2, activations[-1])])
+
+
+@pytest.mark.parametrize(
+    "make, is_quick",
+    [
+        (lambda: nbr.Categorical(dense("tanh", "tanh", None)), True),
+        (lambda: nbr.Categorical(dense("relu", "softmax"), normalize=nbr.RunningNorm()), True),
+        (lambda: nbr.Deterministic(nbr.NumpyMLP([4, 5, 2], activation="relu")), True),
+        (lambda: nbr.Categorical(dense("elu", None)), False),
+    ],
+)
+def test_evaluate_gives_the_returns_of_the_id(make, is_quick, monkeypatch):
+    policy, runs, run = make(), [], compiled_evaluate.CompiledEvaluation.run
+    monkeypatch.setattr(compiled_evaluate.CompiledEvaluation, "run", lambda *args: runs.append(1) or run(*args))
+    if policy.normalize:
+        policy.normalize.update(np.random.default_rng(0).normal(0, 0.2, (9, 4)))
+    candidates = np.random.default_rng(0).normal(size=(40, len(policy.get_flat())))
+    # With weights this small, the outputs are equal, or differ only by rounding.
+    candidates[:8] *= np.array([0, 1e-30, 1e-9, 1e-4, 1e-2, 0.1, 10, 1e3])[:, None]
+    with inline(nbr.compiled("CartPole-v1"), policy) as ours, inline("CartPole-v1", policy) as theirs:
+        for options in ({"episodes": 3}, {"deterministic": True, "max_steps": 70}):
+            np.testing.assert_array_equal(ours.evaluate(candidates, **options), theirs.evaluate(candidates, **options))
+    assert bool(runs) == is_quick
+
+
+def test_evaluate_with_a_mask_and_envs_that_differ():
+    makes = [lambda cost=cost: Maze(cost) for cost in (0.1, 0.3, 0.7)]
+    candidates = np.random.default_rng(0).normal(size=(20, len(maze_policy().get_flat())))
+    with (
+        inline(makes, maze_policy(), num_envs=3) as ours,
+        inline(list(map(in_python, makes)), maze_policy(), num_envs=3) as theirs,
+    ):
+        np.testing.assert_array_equal(ours.evaluate(candidates, episodes=7), theirs.evaluate(candidates, episodes=7))
+
+
+def test_the_quick_network_stays_well_within_its_own_error_bound():
+    """Noise that makes the engine's two scores equal must always be too close to call, and a little more must not."""
+    rng = np.random.default_rng(0)
+    policy = nbr.Categorical(nbr.NumpyMLP([4, 64, 64, 2]))
+    layers = np.array([[0, 256, 4, 64, 1], [320, 4416, 64, 64, 1], [4480, 4608, 64, 2, 0]])
+    for scale in (0.01, 0.2, 1, 5):
+        weights, inputs = rng.normal(0, scale, (1, 4610)).astype("f4"), rng.normal(size=(2000, 4)).astype("f4")
+        policy.set_flat(weights[0])
+        scales, owners, actions = (
+            compiled_evaluate._error_scales(weights, layers),
+            np.zeros(2000, int),
+            np.zeros(2000, int),
+        )
+        for lead, unsure in ((0, 2000), (0.01 * max(1, scale**3), 0)):
+            noise = np.array([0, lead]) - policy.net(inputs)
+            arguments = (
+                weights,
+                owners,
+                layers,
+                scales,
+                inputs,
+                noise,
+                np.arange(2000),
+                np.zeros((2, 64), "f4"),
+                actions,
+            )
+            assert compiled_evaluate._kernel()(*arguments) == unsure
+        assert actions.all()
+
+
+@pytest.mark.parametrize("backend", ["spawn", "thread"])
+def test_workers_give_the_same_data_and_are_replaced(backend):
+    with nbr.RolloutPool(Corridor, num_envs=5, num_workers=2, seed=0, backend=backend) as ours, inline(Corridor) as one:
+        assert ours.compiled
+        assert_same_batches(ours.collect(300), one.collect(300))
+        if backend == "spawn":
+            ours.set_attr("length", 4)
+            psutil.Process(ours.workers[0].pid).send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            with pytest.warns(nbr.WorkerWarning, match="worker 0"):
+                assert ours.collect(300).next_observations[50:].max() == 4
+            assert ours.compiled and os.getpid() not in [worker.pid for worker in ours.workers]
+
+
+def test_a_pool_that_compiles_nothing_never_imports_numba():
+    def policy(observations):
+        return np.zeros(len(observations), int), {"has_numba": np.full(len(observations), "numba" in sys.modules)}
+
+    with nbr.RolloutPool("CartPole-v1", policy, num_workers=1) as pool:
+        assert not pool.collect(1).extras["has_numba"].any()
