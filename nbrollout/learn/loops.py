@@ -17,7 +17,7 @@ import tensorflow as tf
 from nbrollout.platform import interrupts
 from nbrollout.policy import tf_heads
 from nbrollout.policy.engines.litert.convert import quietly
-from nbrollout.policy.engines.tensorflow.tracing import operation_kinds
+from nbrollout.policy.engines.tensorflow.tracing import digest, operation_kinds, variables_of
 
 T = TypeVar("T")
 GradientStep = Callable[[Any], dict[str, Any]]
@@ -32,7 +32,14 @@ _SMALL_WORK, _COSTLY_OPERATIONS = 3e7, ("Conv", "Pool", "While", "BatchMatMul", 
 _CLEARLY_SLOWER = 1.25
 """XLA and a plain graph round differently. If small differences in time chose between them, runs wouldn't repeat."""
 
+_MAX_KEPT, _MAX_KEPT_NUMBERS = 8, 1 << 22
+
 _each = tf.nest.map_structure
+_kept: dict[Any, tuple[Any, Any, list[Any]]] = {}
+"""Loops for XLA by their step's digest: each with its traced step, and the variables that those two must keep alive.
+
+A step that differs only in its variables, as for a new network of the same shape, then needs no compilation.
+"""
 
 
 def choose_loop(step: GradientStep, data: Any, rows: np.ndarray, *, try_xla: bool) -> "StepLoop":
@@ -41,7 +48,7 @@ def choose_loop(step: GradientStep, data: Any, rows: np.ndarray, *, try_xla: boo
         return StepLoop(step, data, rows.shape[1], uses_xla=False)
     xla = StepLoop(step, data, rows.shape[1], uses_xla=True)
     try:
-        xla_seconds = xla.trial(data, rows)
+        xla_seconds = xla.trial(data, rows, is_timed=not xla.is_small)
     except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
         if "XLA" not in error.message.upper():
             raise
@@ -77,14 +84,30 @@ class StepLoop:
         with interrupts.never_lost():
             with tf_heads.watching() as self.is_outdated:
                 traced = tf.function(step, jit_compile=uses_xla, autograph=False).get_concrete_function(specs(size))
-            work = size * sum(math.prod(variable.shape) for variable in traced.variables)
-            is_costly = any(word in kind for kind in operation_kinds(traced) for word in _COSTLY_OPERATIONS)
-            self.is_small = work < _SMALL_WORK and not is_costly
+            self._variables, kinds = variables_of(traced), operation_kinds(traced)
+            numbers = sum(math.prod(variable.shape) for variable in self._variables)
+            is_costly = any(word in kind for kind in kinds for word in _COSTLY_OPERATIONS)
+            self.is_small = size * numbers < _SMALL_WORK and not is_costly
             """XLA wins on such a step. On a busy machine, timing it could choose wrongly and change a seeded run."""
             self._zeros = dict.fromkeys(traced.structured_outputs, tf.zeros(()))
             index, indices = tf.TensorSpec((), tf.int32), tf.TensorSpec((None, size), tf.int32)
+            # TensorFlow's older random functions keep their state in the compiled code, which mustn't be shared.
+            may_share = (
+                uses_xla
+                and numbers < _MAX_KEPT_NUMBERS
+                and not any("Random" in k and "Stateless" not in k for k in kinds)
+            )
+            key = may_share and (digest(traced), repr(self._form), *self._zeros)
+            if key in _kept:
+                graph, earlier, _ = _kept[key]
+                self._graph = _over(graph, dict(zip(map(id, earlier.captured_inputs), traced.captured_inputs)))
+                return
             function = tf.function(loop, jit_compile=uses_xla, autograph=False)
             self._graph = function.get_concrete_function(specs(None), indices, index, index, self._zeros)
+            if key:
+                _kept[key] = self._graph, traced, self._variables
+            if len(_kept) > _MAX_KEPT:
+                del _kept[next(iter(_kept))]
 
     def takes(self, data: Any) -> bool:
         """Whether the data has the entries that the step was traced for. A callback may have turned a mask on."""
@@ -97,7 +120,7 @@ class StepLoop:
             self._compile(self._on_copies(), tensors)
         sums, start = self._zeros, 0
         # Reading a variable copies nothing, until a step writes to it.
-        before = [(variable, variable.read_value()) for variable in self._graph.variables]
+        before = [(variable, variable.read_value()) for variable in self._variables]
         try:
             while start < len(rows):
                 stop = min(len(rows), start + max(1, int(_SECONDS_PER_CALL / self._seconds_per_step)))
@@ -112,12 +135,12 @@ class StepLoop:
             raise
         return means
 
-    def trial(self, data: Any, rows: np.ndarray) -> float:
-        """Measures the seconds per step. It runs on copies of the variables, so it trains nothing."""
+    def trial(self, data: Any, rows: np.ndarray, *, is_timed: bool = True) -> float:
+        """Compiles, and measures the seconds per step. It runs on copies of the variables, so it trains nothing."""
         graph = self._on_copies()
         self._compile(graph, self._tensors(data, rows))
         count, spent = 1, 0.0
-        for repeat in range(1, _TRIAL_REPEATS + 1):
+        for repeat in range(1, _TRIAL_REPEATS * is_timed + 1):
             # Other numbers each time, because XLA compiles some steps again whenever their data changes.
             tensors = self._tensors(_each(lambda part, by=repeat: np.roll(part, by, 0), data), np.roll(rows, repeat))
             seconds = _open_to_interrupts(self._timed, graph, tensors, count)
@@ -140,9 +163,8 @@ class StepLoop:
 
     def _on_copies(self) -> Any:
         """The same compiled graph, over copies of its variables."""
-        copies = {id(each.handle): tf.Variable(each.read_value()) for each in self._graph.variables}
-        graph = copy.copy(self._graph)
-        graph.set_external_captures([copies[id(e)].handle if id(e) in copies else e for e in graph.captured_inputs])
+        copies = {id(each.handle): tf.Variable(each.read_value()) for each in self._variables}
+        graph = _over(self._graph, {address: each.handle for address, each in copies.items()})
         graph.copies = copies  # A handle doesn't keep its variable alive.
         return graph
 
@@ -151,6 +173,13 @@ class StepLoop:
             longest = max(map(len, tf.nest.flatten(data)))
             self._lengths = _grown(self._lengths[0], longest), _grown(self._lengths[1], len(rows))
         return _each(lambda part: _padded(part, self._lengths[0]), data), _padded(rows, self._lengths[1])
+
+
+def _over(graph: Any, replacements: dict[int, Any]) -> Any:
+    """The same compiled graph with other captured tensors, which are given by the `id` of those that they replace."""
+    other = copy.copy(graph)
+    other.set_external_captures([replacements.get(id(each), each) for each in graph.captured_inputs])
+    return other
 
 
 def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:

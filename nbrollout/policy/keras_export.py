@@ -102,7 +102,7 @@ def _network_outputs(net: Any, architecture: Architecture, sources: list[Any]) -
             tensors[at] = ops.one_hot(ops.subtract(tensors[at], start), size, dtype=dtype)
         return leaves_of(net(map_nested(tensors.__getitem__, signature.argument), training=False))
     traced = tracing.trace(net, signature, "The network", for_cpu=True)
-    return leaves_of(_TracedNetwork(net, traced.function, traced.function.variables)(tensors))
+    return leaves_of(_TracedNetwork(net, traced.function, traced.variables)(tensors))
 
 
 def _reshaped(x: Any, shape: Sequence[int]) -> Any:

@@ -147,7 +147,7 @@ def _named_weights(head: Any, is_critic: bool) -> list[tuple[str, Any]]:
     # A Keras model or a tf.Module may make its weights only when it is first called, which compiling it does.
     if not (named := engine.named_weights(net)) or not getattr(net, "built", True):
         traced = LocalHead.of(head).architecture(head, is_critic=is_critic).traced
-        named = engine.named_weights(net) or [(each.name, each) for each in traced.function.variables]
+        named = engine.named_weights(net) or [(each.name, each) for each in traced.variables]
     return named
 
 

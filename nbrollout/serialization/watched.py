@@ -14,6 +14,8 @@ from nbrollout.serialization.reducers import keras_objects, stdlib
 from nbrollout.serialization.reducers.registry import reducer_for
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, np.float32, np.float64, np.int32, np.int64})
+_PLAIN = ("DTypePolicy", "KerasTensor")
+"""Classes of Keras that hold nothing but their attributes."""
 
 
 class WatchedFingerprint:
@@ -54,16 +56,18 @@ class WatchedFingerprint:
     def _watch(self, obj: Any) -> Any:
         """Notes how to see a change in this object, and returns the objects that it holds."""
         kind = type(obj)
-        if kind in _IMMUTABLE or kind is tuple:
-            return obj if kind is tuple else ()
+        if kind in _IMMUTABLE:
+            return ()
+        if kind is tuple or (issubclass(kind, tuple) and not hasattr(obj, "__dict__") and _is_from_keras(kind)):
+            return obj
         reducer = reducer_for(kind)
         if kind in (list, set, dict) or reducer is keras_objects.reduce_tracked:
             self._containers += [obj, obj.values()] if isinstance(obj, dict) else [obj]
             return [*obj, *obj.values()] if isinstance(obj, dict) else list(obj)
-        if (kind is FunctionType or isinstance(obj, type)) and _is_from_keras(obj):
+        if (kind is FunctionType or issubclass(kind, type)) and _is_from_keras(obj):
             return ()
         is_layer = reducer is keras_objects.reduce_operation and not keras_objects.pickles_itself(kind)
-        is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind) and kind.__name__ == "DTypePolicy"
+        is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind) and kind.__name__ in _PLAIN
         if not (is_layer or is_plain or reducer is keras_objects.reduce_keras_variable):
             self._others.append(obj)
             return ()

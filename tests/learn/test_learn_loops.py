@@ -119,3 +119,25 @@ def test_stop_does_not_wait_for_a_compilation(monkeypatch):
         update({"x": np.arange(4.0)}, [[0, 1]])
     may_end.set()
     assert update({"x": np.arange(4.0)}, [[2, 3]]) == {"total": 5} and digits.numpy() == 5
+
+
+@pytest.mark.slow
+def test_a_second_network_of_the_same_shape_reuses_the_compiled_step_on_its_own_weights(monkeypatch):
+    import keras
+
+    from nbrollout.learn import loops
+
+    def trained(seed, **settings):
+        keras.utils.set_random_seed(seed)
+        policy = nbr.Categorical(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]))
+        with nbr.RolloutPool("CartPole-v1", policy, backend="inline", seed=0) as pool:
+            nbr.learn.ppo(pool, total_steps=512, batch_size=256, progress=False, **settings)
+        return policy
+
+    monkeypatch.setattr(loops, "_kept", {})
+    first = trained(0)
+    weights, reused = first.get_flat(), trained(1).get_flat()
+    assert len(loops._kept) == 1 and np.array_equal(first.get_flat(), weights)
+    loops._kept.clear()
+    assert np.array_equal(trained(1).get_flat(), reused) and not np.array_equal(reused, weights)
+    assert not np.array_equal(trained(1, clip_range=1e-4).get_flat(), reused) and len(loops._kept) == 2

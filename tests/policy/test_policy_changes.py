@@ -193,3 +193,43 @@ def test_a_users_own_compiled_step_follows_a_number_on_the_head():
     with nbr.RolloutPool("CartPole-v1", head, seed=0, backend="inline") as pool:
         for head.epsilon in (1.0, 0.5, 0.1):
             assert update(pool.collect(2).flatten(), [range(16)])["gap"] < 1e-5
+
+
+@pytest.mark.slow
+def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does():
+    import keras
+
+    from nbrollout import serialization
+
+    settings = {"scale": 1.0}
+
+    class Scaled(keras.layers.Layer):
+        def call(self, x):
+            return x * settings["scale"]
+
+    first, own = keras.layers.Dense(3, "tanh"), Scaled()
+    net = keras.Sequential([keras.Input((2,)), first, own, keras.layers.Dense(2)])
+    first.notes, first.table, first.other = [1, [2]], np.zeros(2), []
+    changes = [
+        lambda: setattr(first, "activation", keras.activations.relu),
+        lambda: setattr(first, "temperature", 1),
+        lambda: setattr(first, "temperature", 1.0),
+        lambda: delattr(first, "temperature"),
+        lambda: first.notes[1].append(3),
+        lambda: first.other.append(first.notes.pop()),
+        lambda: first.table.fill(2),
+        lambda: setattr(first.kernel, "trainable", False),
+        lambda: setattr(first, "dtype_policy", "float64"),
+        lambda: setattr(first.dtype_policy, "_compute_dtype", "float32"),
+        lambda: settings.update(scale=2.0),
+        lambda: setattr(Scaled, "call", lambda self, x: x),
+        lambda: setattr(own, "__class__", keras.layers.Identity),
+        lambda: net.add(keras.layers.Dense(2)),
+    ]
+    watched = serialization.WatchedFingerprint(net)
+    for number, change in enumerate(changes):
+        first.bias.assign_add(np.ones(3, "f4"))
+        assert watched.refreshed(net) is watched
+        change()
+        before, watched = watched, watched.refreshed(net)
+        assert watched != before and watched.digest == serialization.fingerprint(net), number

@@ -52,6 +52,12 @@ def compiled(id: str, **kwargs: Any) -> CompiledEnv:
             "a subclass of nbr.CompiledEnv."
         )
     limit, render_mode = kwargs.pop("max_episode_steps", None), kwargs.pop("render_mode", None)
-    limit = spec.max_episode_steps if limit is None else None if limit == -1 else validation.count("max_episode_steps", limit)
+    limit = (
+        spec.max_episode_steps
+        if limit is None
+        else None
+        if limit == -1
+        else validation.count("max_episode_steps", limit)
+    )
     kwargs.pop("disable_env_checker", None)
     return cls(dataclasses.replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit), render_mode)

@@ -25,7 +25,7 @@ class Unconvertible(Exception):
 
 def converted(traced: tracing.Traced) -> LiteGraph:
     """The network's graph, from a cache if one of the same structure was converted before."""
-    key = tracing.digest(traced)
+    key = repr(traced.signature.feeds).encode() + tracing.digest(traced.function)
     with quiet.lock:
         if key not in _cache:
             while len(_cache) >= _MAX_CACHED:
@@ -71,8 +71,8 @@ def _flatbuffer(traced: tracing.Traced) -> tuple[bytes, list[str], list[str]]:
     frozen, definition = convert_variables_to_constants_v2_as_graph(function, lower_control_flow=False)
     rewrites.stabilize(definition)
     inside = {id(outside): inner.name for outside, inner in function.graph.captures}
-    names = [tensor.name for tensor in function.inputs[:count]] + [inside[id(v.handle)] for v in function.variables]
-    specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*function.inputs[:count], *function.variables)]
+    names = [tensor.name for tensor in function.inputs[:count]] + [inside[id(v.handle)] for v in traced.variables]
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*function.inputs[:count], *traced.variables)]
     inputs, outputs = [f"in{at}" for at in range(len(specs))], [f"out{at}" for at in range(len(function.outputs))]
     present = {f"{node.name}:0" for node in definition.node}
 
@@ -105,7 +105,7 @@ def precision_reason(traced: tracing.Traced) -> str | None:
     used = {node.attr["T"].type for node in tracing.nodes_of(traced.function) if "T" in node.attr}
     if used & {tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum}:
         return "it uses mixed precision or 16-bit floats, and LiteRT runs float32"
-    if any(variable.dtype == tf.float64 for variable in traced.function.variables):
+    if any(variable.dtype == tf.float64 for variable in traced.variables):
         return "its weights are float64, and LiteRT runs float32"
     return None
 

@@ -61,7 +61,7 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
         traced, graph = _convert(net, traced, use.name)
         graph = checks.on_samples(graph, traced, samples, expected)
         checks.on_extremes(graph, traced, samples, use.observations)
-        trainable = _weight_layout(net, traced.function.variables)
+        trainable = _weight_layout(net, traced.variables)
     except Exception as error:
         reason = convert.precision_reason(traced) or convert.reason(error)
         return dataclasses.replace(on_tensorflow, litert_fault=reason)

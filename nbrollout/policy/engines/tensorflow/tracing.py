@@ -48,8 +48,18 @@ class Traced:
         return [np.asarray(read(resource=handle, dtype=dtype)._numpy()) for handle, dtype in self._handles]
 
     @cached_property
+    def variables(self) -> list[Any]:
+        return variables_of(self.function)
+
+    @cached_property
     def _handles(self) -> list[tuple[Any, Any]]:
-        return [(variable.handle, variable.dtype) for variable in self.function.variables]
+        return [(variable.handle, variable.dtype) for variable in self.variables]
+
+
+def variables_of(function: Any) -> list[Any]:
+    """A concrete function's variables in the order in which it first uses them. TensorFlow's own order is arbitrary."""
+    order = {id(handle): at for at, handle in enumerate(function.captured_inputs)}
+    return sorted(function.variables, key=lambda variable: order.get(id(variable.handle), len(order)))
 
 
 def nodes_of(function: Any) -> list[Any]:
@@ -165,18 +175,22 @@ def variables_behind(weight: Any) -> Sequence[Any]:
     return tf.function(lambda: tf.identity(weight), autograph=False).get_concrete_function().variables
 
 
-def digest(traced: Traced) -> bytes:
-    """A hash of the graph. It is the same for networks that differ only in their weights and their layers' names."""
-    graph, found = traced.function.graph, hashlib.sha256(repr(traced.signature.feeds).encode())
+def digest(function: Any) -> bytes:
+    """A hash of a graph. It is the same for networks that differ only in their weights and their layers' names."""
+    graph, found = function.graph, hashlib.sha256()
     numbers = {operation.name: number for number, operation in enumerate(graph.get_operations())}
     for operation in graph.get_operations():
         node = operation.node_def
         node.name = ""
         node.input[:] = [f"{numbers[each.op.name]}:{each.value_index}" for each in operation.inputs]
+        node.input.extend(sorted(f"^{numbers[each.name]}" for each in operation.control_inputs))
         node.ClearField("experimental_debug_info")
+        for label in ("_user_specified_name", "_class", "_gradient_op_type"):
+            node.attr.pop(label, None)
         found.update(node.SerializeToString(deterministic=True))
-    variables = {id(variable.handle): (at, variable.shape) for at, variable in enumerate(traced.function.variables)}
-    for outside, _ in graph.captures:
+    variables = {id(variable.handle): (variable.shape, variable.dtype) for variable in function.variables}
+    for outside, inside in graph.captures:
+        found.update(repr(numbers[inside.op.name]).encode())
         if outside.dtype == tf.resource:
             found.update(repr(variables.get(id(outside), id(outside))).encode())
         else:
