@@ -1,6 +1,7 @@
 """The `nbrollout lab` command, which copies the course's notebooks into a folder and opens JupyterLab there."""
 
 import argparse
+import hashlib
 import importlib.util
 import os
 import subprocess
@@ -13,10 +14,16 @@ HELP = "Copy the course's notebooks into a folder, never over your edits, and op
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FIRST = "01_quickstart.ipynb"
 _NEEDED = {"jupyterlab": "JupyterLab", "matplotlib": "matplotlib", "pygame": "pygame-ce", "cma": "cma"}
+_NEEDED |= {"numba": "Numba", "pettingzoo": "PettingZoo"}
+_RELEASED = """
+687ffec2980c 9e28e5ab1cc9 829a45d464fd 589d496b797e 07f1ec4a8ac4 078269a3d1ca 8fe4d88dd2fc
+f9df6a99ccc8 88607482bc4a 67068591740b 7b974c8bee6f 70a3fa6e54bb 3c631b0fb41b
+"""
+"""How the SHA-256 of each file of an earlier release's course begins. Such a file has no edits, and is replaced."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", default="nbrollout-course", help="by default, %(default)s")
+    parser.add_argument("folder", nargs="?", help="by default, the course that you are in, or else nbrollout-course")
     parser.add_argument("--copy-only", action="store_true", help="don't start JupyterLab")
     parser.add_argument("--no-browser", action="store_true", help="print JupyterLab's address instead of opening it")
     parser.add_argument(
@@ -25,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = Path(os.path.abspath(os.path.expanduser(options.folder)))
+    folder = Path(os.path.abspath(os.path.expanduser(options.folder or _default_folder())))
     try:
         _copy_course(_course(), folder)
     except OSError as error:
@@ -47,6 +54,13 @@ def run(options: argparse.Namespace) -> int:
     os.execv(sys.executable, command)
 
 
+def _default_folder() -> Path:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "labkit").is_dir() and any((folder / each.name).exists() for each in _course().glob("*.ipynb")):
+            return folder
+    return Path("nbrollout-course")
+
+
 def _course() -> Path:
     """Returns the course's folder, which is inside the package in a wheel and beside it in a checkout."""
     for candidate in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks"):
@@ -60,6 +74,9 @@ def _copy_course(source: Path, folder: Path) -> None:
     for file in sorted([*source.glob("*.ipynb"), *source.glob("labkit/*.py")]):
         target, content = folder / file.relative_to(source), file.read_bytes()
         target.parent.mkdir(parents=True, exist_ok=True)
+        own = target.read_bytes() if target.is_file() and not target.is_symlink() else content
+        if own != content and hashlib.sha256(own).hexdigest()[:12] in _RELEASED.split():
+            target.unlink()
         if _create(target, content):
             copied += 1
         elif not (target.is_file() and target.read_bytes() == content):

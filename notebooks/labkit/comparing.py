@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+Answer = Callable[..., Any]
+_MOST_SHOWN = 24
+
 
 class Unanswered(Exception):
     """The function is still as it was handed out."""
@@ -14,10 +17,11 @@ class Wrong(Exception):
     """Its text is the hint."""
 
 
-def call(answer: Callable[..., Any], *arguments: Any) -> Any:
+def call(answer: Answer, *arguments: Any) -> Any:
     """Calls it on copies of the arrays, and objects if it changes them."""
     given = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
-    result = answer(*given)
+    with np.errstate(all="ignore"):
+        result = answer(*given)
     if result is Ellipsis:
         raise Unanswered
     if result is None:
@@ -28,34 +32,48 @@ def call(answer: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def numbers(result: Any, what: str = "The result") -> np.ndarray:
+    """The labs pass every result through `np.asarray` too, so a list is as good as an array."""
     try:
-        return np.asarray(result, float)
+        if (array := np.asarray(result)).dtype.kind in "biuf":
+            return array.astype(float)
     except (TypeError, ValueError):
-        raise Wrong(f"{what} should be a number or one array of numbers, not {result!r:.80}.") from None
+        pass
+    raise Wrong(f"{what} should be a number or one array of numbers, not {result!r:.80}.")
 
 
 def compare(result: Any, right: Any, mistakes: Mapping[str, Any], case: str, what: str = "The result") -> None:
-    """`mistakes` maps a hint to the result that earns it. `case` describes the input, for when none fits."""
+    """`mistakes` maps a hint to the result that earns it, or to a tuple of them. `case` describes the input."""
     result, right = numbers(result, what), np.asarray(right, float)
-    if _same(result, right):
+    if is_same(result, right):
         return
     for hint, mistaken in mistakes.items():
-        if _same(result, np.asarray(mistaken, float)):
+        if any(is_same(result, each) for each in (mistaken if isinstance(mistaken, tuple) else [mistaken])):
             raise Wrong(hint)
     if result.shape != right.shape:
         wanted = f"have shape {right.shape}" if right.ndim else "be one number"
-        raise Wrong(f"{what} has shape {result.shape}, and should {wanted}.")
+        raise Wrong(f"For {case}:\n  {what.lower()} has shape {result.shape}, and should {wanted}.")
+    if right.size > _MOST_SHOWN:
+        at = tuple(np.argwhere(~np.isclose(result, right, rtol=1e-4, atol=1e-6))[0].tolist())
+        what, result, right = f"entry {list(at)} of {what}", result[at], right[at]
     raise Wrong(f"For {case}:\n  {what.lower()} is {shown(result)}\n  and should be {shown(right)}")
 
 
 def shown(values: Any) -> str:
     values = np.asarray(values)
-    return str((values.round(4) if values.dtype.kind == "f" else values).tolist())
+    if values.size > _MOST_SHOWN:
+        return f"an array of shape {values.shape}"
+    return str((values.astype(float).round(4) if values.dtype.kind == "f" else values).tolist())
 
 
 def described(**arguments: Any) -> str:
     return ", ".join(f"{name}={shown(value)}" for name, value in arguments.items())
 
 
-def _same(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape and np.allclose(one, other, rtol=1e-4, atol=1e-6)
+def is_same(one: Any, other: Any) -> bool:
+    return np.shape(one) == np.shape(other) and np.allclose(one, other, rtol=1e-4, atol=1e-6)
+
+
+def varied(rng: np.random.Generator, shape: Any, kind: int) -> np.ndarray:
+    """Random numbers, in turn of either sign, all negative, all positive, and whole with many ties and zeros."""
+    values = rng.normal(0, 5, shape).round(2)
+    return [values, -abs(values) - 1, abs(values) + 1, (values / 5).round()][kind % 4]

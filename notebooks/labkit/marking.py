@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
@@ -10,7 +11,7 @@ from IPython.display import Code
 
 from labkit import solutions
 from labkit.comparing import Unanswered, Wrong
-from labkit.exercises import CHECKS
+from labkit.exercises import CHECKS, LABS
 
 
 class Mark(StrEnum):
@@ -20,6 +21,13 @@ class Mark(StrEnum):
 
 
 _marks: dict[str, Mark] = {}
+_ERROR_HINTS = {
+    "truth value of an array": (
+        "if, and, or, not, min and max decide once, but this array needs a decision for each entry. Use "
+        "np.where(condition, this, that), the operators |, & and ~, or np.minimum. For tensors, use tf.minimum."
+    ),
+    "boolean subtract": "NumPy doesn't subtract booleans. Write ~flags for their opposite, and a | b for either.",
+}
 
 
 def check(answer: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,9 +51,17 @@ def solution(name: str) -> Code:
     return Code(inspect.getsource(getattr(solutions, _exercise(getattr(name, "__name__", name)))), language="python")
 
 
-def marks() -> dict[str, str]:
-    """The latest mark of each exercise that this kernel has checked."""
-    return {name: mark.value for name, mark in _marks.items()}
+def marks(lab: int | None = None) -> dict[str, str]:
+    """The latest mark of each of a lab's exercises, which is "unanswered" until its cell has run.
+
+    Without a number, it covers the labs that this kernel has checked an exercise of, or else the whole course.
+    """
+    if lab is not None and lab not in LABS:
+        raise ValueError(f"There is no lab {lab!r}. The labs are {', '.join(map(str, LABS))}.")
+    names = {number: [check.__name__ for check in checks] for number, checks in LABS.items()}
+    begun = [number for number in names if _marks.keys() & names[number]]
+    chosen = (begun or names) if lab is None else [lab]
+    return {name: _marks.get(name, Mark.UNANSWERED).value for number in chosen for name in names[number]}
 
 
 def _exercise(name: str) -> str:
@@ -56,7 +72,8 @@ def _exercise(name: str) -> str:
 
 def _judge(name: str, answer: Callable[..., Any]) -> tuple[Mark, str]:
     try:
-        CHECKS[name](answer)
+        with warnings.catch_warnings(action="ignore"):
+            CHECKS[name](answer)
     except Unanswered:
         return Mark.UNANSWERED, ""
     except Wrong as wrong:
@@ -64,5 +81,6 @@ def _judge(name: str, answer: Callable[..., Any]) -> tuple[Mark, str]:
     except Exception as error:
         lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if frame.name == name]
         where = f"\n    {lines[-1]}" if lines and lines[-1] else ""
-        return Mark.WRONG, f"It raised {type(error).__name__}: {error}{where}"
+        known = (hint for words, hint in _ERROR_HINTS.items() if words in str(error))
+        return Mark.WRONG, next(known, f"It raised {type(error).__name__}: {error}") + where
     return Mark.CORRECT, ""

@@ -22,3 +22,28 @@ def generations(score: Callable[[np.ndarray], np.ndarray], populations: Sequence
     panels[0].legend(loc="upper left", fontsize="small")
     figure.suptitle(title)
     plt.show()
+
+
+def cliff(q: np.ndarray) -> None:
+    """CliffWalking's squares, each with its highest value as a colour and its greedy action as an arrow."""
+    values = np.ma.masked_array(q.max(1), np.isin(np.arange(48), range(37, 48))).reshape(4, 12)
+    figure, panel = plt.subplots(figsize=(8, 2.8), layout="constrained")
+    figure.colorbar(panel.imshow(values, cmap="Blues_r", vmin=1.6 * values.min()), label="value", shrink=0.8)
+    for state in range(37):
+        panel.text(state % 12, state // 12, "↑→↓←"[q[state].argmax()], ha="center", va="center", fontsize=14)
+    panel.text(5.5, 3, "the cliff", ha="center", va="center")
+    panel.text(11, 3, "goal", ha="center", va="center")
+    panel.set(xticks=[0], xticklabels=["start"], yticks=[])
+    plt.show()
+
+
+def positions(boards: Sequence[np.ndarray], chances: Sequence[np.ndarray], titles: Sequence[str]) -> None:
+    """Tic-tac-toe boards, with X for the player to move, and the chance of each move on its square."""
+    _, panels = plt.subplots(1, len(boards), figsize=(2.6 * len(boards), 2.8), layout="constrained", squeeze=False)
+    for panel, board, chance, title in zip(panels[0], boards, chances, titles):
+        panel.pcolormesh(np.reshape(chance, (3, 3)), cmap="Blues", vmin=0, vmax=1.5, edgecolors="grey")
+        for number, (mark, share) in enumerate(zip(np.ravel(board), chance)):
+            lines = ["X" if mark > 0 else "O"] * bool(mark) + [f"{share:.0%}"] * bool(share or not mark)
+            panel.text(number % 3 + 0.5, number // 3 + 0.5, "\n".join(lines), ha="center", va="center", fontsize=13)
+        panel.set(title=title, xticks=[], yticks=[], ylim=(3, 0), aspect="equal")
+    plt.show()

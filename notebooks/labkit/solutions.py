@@ -72,3 +72,41 @@ def leak_per_step(steps, memory):
     half = len(steps) // 2
     slope, _ = np.polyfit(steps[half:], memory[half:], 1)
     return slope
+
+
+def q_target(reward, next_q, terminated, gamma):
+    # The agent may explore next, but the target assumes its best action. That makes Q-learning off-policy.
+    return reward if terminated else reward + gamma * np.max(next_q)
+
+
+def epsilon_at(step, steps, start, end):
+    done = min(step / steps, 1)
+    return start + done * (end - start)
+
+
+def double_q_targets(rewards, next_q, slow_q, terminated, gamma):
+    picked = next_q.argmax(axis=1)
+    # Two index arrays are read in pairs, which gives one entry of each row.
+    worth = slow_q[np.arange(len(picked)), picked]
+    return rewards + gamma * np.where(terminated, 0.0, worth)
+
+
+def masked_chances(logits, mask):
+    # The exponential of -inf is 0. Taking off each row's highest score changes no chance, and prevents overflow.
+    scores = np.where(mask, logits, -np.inf)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def winning_move(board):
+    squares, numbers = board.ravel(), np.arange(9).reshape(3, 3)
+    for line in (*numbers, *numbers.T, numbers.diagonal(), numbers[::-1].diagonal()):
+        # Only two of your own marks and an empty square add up to 2.
+        if squares[line].sum() == 2:
+            return line[squares[line] == 0][0]
+    return -1
+
+
+def outcome_shares(returns):
+    # The mean of an array of True and False is the share that is True.
+    return np.mean(returns > 0), np.mean(returns == 0), np.mean(returns < 0)

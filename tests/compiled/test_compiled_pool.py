@@ -38,7 +38,7 @@ def test_the_data_is_python_s_however_the_steps_are_cut():
     policy = maze_policy(critic=nbr.NumpyMLP([16, 1], seed=1), normalize=nbr.RunningNorm())
     with inline(Maze, policy) as ours, inline(in_python(Maze), policy) as theirs:
         assert ours.compiled and not theirs.compiled
-        for steps in np.random.default_rng(0).integers(1, 90, 8).tolist() + [1, 1200]:
+        for steps in [*np.random.default_rng(0).integers(1, 90, 8), 1, 1200]:
             assert_same_batches(batch := ours.collect(steps), theirs.collect(steps))
             policy.normalize.update(batch)
         assert batch.terminated.any() and (batch.extras["mask"] != batch.extras["next_mask"]).any()

@@ -1,11 +1,11 @@
 import inspect
-import itertools
 import multiprocessing
 import time
 
 import numpy as np
 import psutil
 import pytest
+from course_answers import ANSWERS, right_answers, with_answer
 from course_files import NOTEBOOKS, cells
 
 import nbrollout as nbr
@@ -25,133 +25,13 @@ EXERCISES = {
 }
 
 
-def backwards(errors, cut, decay):
-    rows = itertools.accumulate(
-        zip(errors[::-1], cut[::-1]), lambda later, row: row[0] + decay * ~row[1] * later, initial=0
-    )
-    return np.array(list(rows)[:0:-1])
-
-
-def timed(pool, steps, clock):
-    began = clock()
-    pool.collect(steps)
-    return clock() - began
-
-
-# Each answer is what a student writes in place of the dots. None marks one that is right.
-SUMS = "np.array([sum({} for k in range(t, len(rewards))) for t in range(len(rewards))])"
-TOP = "(e := candidates[np.argsort(-returns)[:count]])"
-CLIP = "tf.clip_by_value(ratio, 1 - clip, 1 + clip)"
-ANSWERS = {
-    "sample_population": {
-        "rng.normal(mean, std, (size, mean.size))": None,
-        "np.array([rng.normal(mean, std) for _ in range(size)])": None,
-        "rng.normal(mean, std, (size, 3)).T": "a row to each candidate",
-        "np.random.normal(mean, std, (size, 3))": "not from np.random",
-        "np.random.default_rng(0).normal(mean, std, (size, 3))": "the rng given",
-        "np.tile(rng.normal(mean, std), (size, 1))": "all the candidates are the same",
-        "mean + std * rng.random((size, 3))": "centred",
-        "std * rng.normal(size=(size, 3))": "centred",
-        "rng.multivariate_normal(mean, np.diag(std), size)": "not a variance",
-        "mean + rng.normal(size=(size, 3))": "scale standard normal noise",
-        "mean + std * rng.normal(size=(size, 1))": "move together",
-    },
-    "refit": {
-        f"{TOP}.mean(0), e.std(0)": None,
-        f"{TOP}.mean(0), e.std(0, ddof=1)": None,
-        "(e := candidates[np.argsort(returns)[:count]]).mean(0), e.std(0)": "worst candidates",
-        "candidates.mean(0), candidates.std(0)": "all the candidates",
-        f"{TOP}.mean(), e.std()": "axis=0",
-        f"{TOP}.mean(1), e.std(1)": "axis=0",
-        f"{TOP}.mean(0), e.std()": "axis=0",
-        f"{TOP}.mean(0), e.var(0)": "variance",
-        f"{TOP}.mean(0), candidates.std(0)": "never narrow",
-        f"{TOP}.mean(0)": "two arrays",
-        "(e := candidates[np.argsort(-returns)[:3]]).mean(0), e.std(0)": "count=2",
-        "returns.sort(), 0": "changes an array",
-    },
-    "standard_error": {
-        "np.sqrt(returns.var() / (len(returns) - 1))": None,
-        "returns.std()": "one episode",
-        "returns.std(ddof=1) / len(returns)": "square root of n",
-        "returns.std() / np.sqrt(len(returns))": "ddof=1",
-        "returns.var(ddof=1) / len(returns)": "take its square root",
-        "returns": "should be one number",
-        "None": "return statement",
-        "'three'": "should be a number",
-        "np.nan": "should be 12.0",
-        "retruns.std()": "NameError",
-    },
-    "rewards_to_go": {
-        SUMS.format("gamma ** (k - t) * rewards[k]"): None,
-        SUMS.format("gamma ** (k - t) * rewards[k]") + ".tolist()": None,
-        SUMS.format("gamma ** (k - t) * rewards[k]") + "[::-1]": "reverse order",
-        SUMS.format("gamma ** k * rewards[k]"): "episode's start",
-        SUMS.format("gamma ** (k - t + 1) * rewards[k]"): "counts in full",
-        "np.cumsum(rewards[::-1])[::-1]": "gamma isn't used",
-        "list(itertools.accumulate(rewards, lambda g, r: r + gamma * g))": "sums the past",
-        "sum(gamma**t * r for t, r in enumerate(rewards))": "whole episode",
-    },
-    "td_errors": {
-        "rewards + gamma * (1 - terminated) * next_values - values": None,
-        "rewards + gamma * ~(terminated | truncated) * next_values - values": "truncated step lost",
-        "rewards + gamma * next_values - values": "terminated step still",
-        "rewards + gamma * ~truncated * next_values - values": "swapped",
-        "rewards + gamma * (truncated | ~terminated) * next_values - values": "both flags",
-        "rewards + gamma * terminated * next_values - values": "inside out",
-        "rewards + ~terminated * next_values - values": "isn't discounted",
-        "rewards + gamma * ~terminated * next_values": "the target",
-        "values - rewards - gamma * ~terminated * next_values": "sign",
-    },
-    "advantages_from": {
-        "backwards(errors, terminated | truncated, gamma * lam)": None,
-        "backwards(errors, terminated, gamma * lam)": "past a truncated step",
-        "backwards(errors, truncated, gamma * lam)": "past a terminated step",
-        "backwards(errors, errors != errors, gamma * lam)": "never stops",
-        "backwards(errors, np.roll(terminated | truncated, -1, 0), gamma * lam)": "one step early",
-        "backwards(errors, terminated | truncated, gamma)": "lam isn't used",
-        "backwards(errors, terminated | truncated, lam)": "gamma isn't used",
-    },
-    "clipped_objective": {
-        f"-tf.maximum(-ratio * advantages, -{CLIP} * advantages)": None,
-        "ratio * advantages": "nothing is clipped",
-        f"{CLIP} * advantages": "both directions",
-        f"tf.maximum(ratio * advantages, {CLIP} * advantages)": "not the maximum",
-        f"tf.minimum(ratio, {CLIP}) * advantages": "before the minimum",
-        "tf.minimum(ratio * advantages, tf.clip_by_value(ratio, -clip, clip) * advantages)": "around 1",
-        f"-tf.minimum(ratio * advantages, {CLIP} * advantages)": "minus sign",
-        f"tf.reduce_mean(tf.minimum(ratio * advantages, {CLIP} * advantages))": "each transition",
-        f"np.minimum(ratio * advantages, {CLIP} * advantages)": "no gradient",
-    },
-    "throughput": {
-        "pool.collect(1) and steps * pool.num_envs / timed(pool, steps, clock)": None,
-        "steps * pool.num_envs / min(timed(pool, steps, clock) for _ in range(3))": None,
-        "steps * pool.num_envs / timed(pool, steps, clock)": "first call",
-        "pool.collect(1) and steps / timed(pool, steps, clock)": "num_envs",
-        "pool.collect(1) and timed(pool, steps, clock)": "time taken",
-        "pool.collect(1) and timed(pool, steps, time.perf_counter)": "clock()",
-    },
-    "speedup": {
-        "workers / (share + workers * (1 - share))": None,
-        "1 - share + share / workers": "the new time",
-        "1 / (share + (1 - share) / workers)": "the rest stays",
-        "1 / (share / workers)": "learner's part",
-        "1 - share + share * workers": "not speeds",
-    },
-    "leak_per_step": {
-        "(memory[-1] - memory[len(steps) // 2]) / (steps[-1] - steps[len(steps) // 2])": None,
-        "np.polyfit(steps, memory, 1)[0]": "warm-up",
-        "(memory[-1] - memory[0]) / (steps[-1] - steps[0])": "warm-up",
-        "np.diff(memory[6:]).mean()": "per reading",
-        "memory[-1] / steps[-1]": "a slope",
-        "np.polyfit(memory[6:], steps[6:], 1)[0]": "steps per byte",
-    },
-}
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "clipped_objective")) for name in CHECKS]
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in ("clipped_objective", "winning_move"))) for name in CHECKS
+]
 
 
 def run_cell(name, source):
-    names = {"labkit": labkit, "np": np, "time": time, "itertools": itertools, "backwards": backwards, "timed": timed}
+    names = {"labkit": labkit, "np": np, "time": time}
     if name == "clipped_objective":
         names["tf"] = pytest.importorskip("tensorflow")
     exec(source, names)
@@ -160,6 +40,16 @@ def run_cell(name, source):
 
 def test_every_exercise_has_a_check_and_answers_to_try():
     assert list(EXERCISES) == list(CHECKS) == list(ANSWERS)
+    for name, answers in ANSWERS.items():
+        assert 3 <= len(right_answers(name)) <= len(answers) - 12, name
+
+
+def test_marks_has_the_exercises_whose_cells_have_not_run(monkeypatch):
+    monkeypatch.setattr(labkit.marking, "_marks", {})
+    assert labkit.marks() == dict.fromkeys(CHECKS, "unanswered")
+    run_cell("speedup", with_answer(EXERCISES["speedup"], "workers"))
+    assert labkit.marks() == {"throughput": "unanswered", "speedup": "not yet", "leak_per_step": "unanswered"}
+    assert list(labkit.marks(lab=4)) == ["sample_population", "refit", "standard_error"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -178,11 +68,13 @@ def test_the_solution_is_accepted_when_pasted_over_the_exercise(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_other_right_answers_pass_and_each_usual_mistake_gets_its_hint(name, capsys):
+    misjudged = {}
     for answer, hint in ANSWERS[name].items():
-        in_use, said = run_cell(name, EXERCISES[name].replace("...", answer)), capsys.readouterr().out
-        assert labkit.marks()[name] == ("not yet" if hint else "correct"), (answer, said)
-        assert (hint or "correct").lower() in said.lower(), (answer, said)
-        assert (in_use is getattr(solutions, name)) == bool(hint)
+        in_use, said = run_cell(name, with_answer(EXERCISES[name], answer)), capsys.readouterr().out
+        if labkit.marks()[name] != ("not yet" if hint else "correct") or (hint or "").lower() not in said.lower():
+            misjudged[answer] = said
+        assert (in_use is getattr(solutions, name)) == (labkit.marks()[name] == "not yet")
+    assert not misjudged, "\n".join(f"{answer}\n{said}" for answer, said in misjudged.items())
 
 
 def test_checking_the_stand_in_earns_no_mark(capsys):

@@ -28,6 +28,26 @@ def test_lab_copies_the_course_into_a_default_folder(tmp_path, monkeypatch):
     assert files(tmp_path / "nbrollout-course") == files(COURSE) and len(files(COURSE)) > 6
 
 
+def test_lab_inside_the_course_uses_that_course(tmp_path, monkeypatch):
+    main(["lab", str(tmp_path / "mine"), "--copy-only"])
+    (tmp_path / "mine" / NOTEBOOKS[0].name).unlink()
+    for folder in ("mine", "mine/labkit"):
+        monkeypatch.chdir(tmp_path / folder)
+        assert main(["lab", "--copy-only"]) == 0
+    assert not list(tmp_path.rglob("nbrollout-course")) and files(tmp_path / "mine") == files(COURSE)
+
+
+def test_lab_brings_an_unedited_file_of_an_earlier_release_up_to_date(tmp_path):
+    (tmp_path / "labkit").mkdir()
+    released = (
+        "What the course's notebooks share: self-checks, worked solutions and a few pictures. Keep it beside them."
+    )
+    code = 'from labkit.marking import check, marks, solution\n\n__all__ = ["check", "marks", "solution"]\n'
+    (tmp_path / "labkit" / "__init__.py").write_bytes(f'"""{released}"""\n\n{code}'.encode())
+    main(["lab", str(tmp_path), "--copy-only"])
+    assert files(tmp_path) == files(COURSE)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="A symbolic link needs a privilege there.")
 def test_lab_keeps_edits_and_brings_back_what_was_deleted(tmp_path, capsys):
     folder = tmp_path / "Zoë's labs" / "week 1"

@@ -1,14 +1,20 @@
-"""Each notebook as shipped, from top to bottom in a real kernel, in a folder that `nbrollout lab` filled."""
+"""Each notebook from top to bottom in a real kernel, and then the code in its questions.
+
+The folder is one that `nbrollout lab` filled. Each exercise has the right answer that is least like the solution.
+"""
 
 import json
 import os
 import re
 import sys
+import textwrap
 from dataclasses import dataclass
 
 import pytest
-from course_files import NOTEBOOKS, cells
+from course_answers import right_answers, with_answer
+from course_files import NOTEBOOKS, ROOT, cells
 
+import nbrollout as nbr
 from nbrollout.cli import main
 
 nbclient = pytest.importorskip("nbclient")
@@ -53,6 +59,13 @@ def run(tmp_path):
     def run(number, facts, *, env=None, before="", after_cell=None):
         assert main(["lab", str(tmp_path), "--copy-only"]) == 0
         notebook = nbformat.read(tmp_path / NOTEBOOKS[number - 1].name, 4)
+        for cell in list(notebook.cells):
+            if "exercise" in cell.metadata.get("tags", ()):
+                name = cell.id.removeprefix("exercise-").replace("-", "_")
+                cell.source = with_answer(cell.source, right_answers(name)[0])
+            for at, code in enumerate(re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)):
+                tags = {"tags": ["raises-exception"] * ('"speed", None' in code)}
+                notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(code), id=f"try-{at}", metadata=tags))
         for name, source in (after_cell or {}).items():
             at = [cell.id for cell in notebook.cells].index(name)
             notebook.cells.insert(at + 1, nbformat.v4.new_code_cell(source))
@@ -60,7 +73,8 @@ def run(tmp_path):
         report = f"import json\nprint(json.dumps(dict({facts}), default=lambda value: value.tolist()))"
         notebook.cells.append(nbformat.v4.new_code_cell(report))
         environ = {name: value for name, value in os.environ.items() if name not in UNSET}
-        environ |= {"IPYTHONDIR": str(tmp_path / "ipython"), **(env or {})}
+        path = os.pathsep.join([str(ROOT / "tests" / "course"), *filter(None, [environ.get("PYTHONPATH")])])
+        environ |= {"IPYTHONDIR": str(tmp_path / "ipython"), "PYTHONPATH": path, **(env or {})}
         nbclient.NotebookClient(notebook, timeout=600, startup_timeout=120).execute(cwd=str(tmp_path), env=environ)
         outputs = {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
         return Ran(outputs, json.loads(Ran(outputs, {}).printed(notebook.cells[-1].id)))
@@ -85,8 +99,11 @@ def test_every_notebook_has_a_run_below():
 
 
 @slow
-def test_1_the_agent_learns_to_balance_and_is_replayed(run):
-    ran = run(1, "before=before.returns.mean(), after=after.returns.mean()")
+def test_1_the_agent_learns_to_balance_and_is_replayed_and_saved(run, tmp_path):
+    ran = run(1, "before=before.returns.mean(), after=after.returns.mean(), lengths=pool.get_attr('length')")
+    with nbr.RolloutPool("CartPole-v1", nbr.load_policy(tmp_path / "agent.zip"), backend="inline") as pool:
+        assert pool.episodes(30, seed=1).returns.mean() == ran.facts["after"]
+    assert set(ran.facts["lengths"]) == {1.5} and "30 episodes" in ran.shown("try-0", "text/html")
     assert ran.facts["before"] < 50 and ran.facts["after"] > 400
     assert "CartPole-v1" in ran.shown("pool", "text/html")
     assert "data:image/gif" in ran.shown("replay", "text/html")
@@ -115,7 +132,9 @@ def test_2_fork_hangs_and_spawn_fails_on_one_cpu_and_nothing_is_left(run):
 def test_3_the_rover_finds_the_spring(run):
     ends = "np.array([episode.observations[-1] for episode in after])"
     facts = f"before=before.returns.mean(), real=true_returns.mean(), misses=np.hypot(*({ends} - 0.6).T)"
-    ran = run(3, facts, env=SMALL_HUB)
+    ran = run(3, f"{facts}, slower=after.returns.mean() - slow.returns.mean()", env=SMALL_HUB)
+    assert ran.facts["slower"] > 4
+    assert re.match(r"(?s)env 0 \(worker 0\).*self.speed \* action", ran.outputs["try-1"][-1].evalue)
     assert ran.facts["before"] < 10 and ran.facts["real"] > 20
     assert sum(miss < 0.3 for miss in ran.facts["misses"]) >= 20
     assert "data:image/gif" in ran.shown("replay", "text/html")
@@ -125,22 +144,28 @@ def test_3_the_rover_finds_the_spring(run):
 @slow
 def test_4_cem_stalls_on_the_ridge_and_both_swing_the_acrobot_up(run):
     facts = "cem=ridge(stalled), cma=ridge(strategy.mean), returns=[each.mean() for each in held_out.values()]"
+    facts += ", tried=[(each[1][-1].std(0).mean(), np.mean(each[2][1:])) for each in tried.values()]"
     ran = run(4, f"{facts}, marks=labkit.marks(), tensorflow='tensorflow' in __import__('sys').modules")
     assert ran.facts["cem"] < -10 and ran.facts["cma"] > -0.1
     assert min(ran.facts["returns"]) > -120
-    assert list(ran.facts["marks"].values()) == ["unanswered"] * 3 and not ran.facts["tensorflow"]
+    assert list(ran.facts["marks"].values()) == ["correct"] * 3 and not ran.facts["tensorflow"]
+    few, usual, many = ran.facts["tried"]
+    assert few[0] < 0.01 < usual[0] < many[0] / 2 and many[1] < usual[1] - 15
+    assert ran.shown("seeds").count("8 runs") == 2
     assert len(ran.pictures) == 3 and not ran.complaints
 
 
 @slow
 def test_5_reinforce_and_ppo_learn_and_a_merged_done_flag_shows(run):
     facts = "reinforce=reinforce_returns.mean(), ppo=ppo_returns.mean(), values=estimates, marks=labkit.marks()"
-    ran = run(5, facts, env=SMALL_HUB)
+    facts += ", clipped=clipped[-5:, 1].mean(), unclipped=unclipped[-5:, 1].mean()"
+    ran = run(5, facts, env=SMALL_HUB, after_cell={"ppo": "reinforce(1)"})
+    assert ran.facts["unclipped"] < 50 and ran.facts["clipped"] > 150
     assert ran.facts["reinforce"] > 120 and ran.facts["ppo"] > 400
     assert ran.facts["values"] == pytest.approx({"terminated only": 50, "either flag": 1 / (1 - 0.98 * 0.95)}, abs=0.2)
     assert "agrees: True" in ran.printed("library")
-    assert list(ran.facts["marks"].values()) == ["unanswered"] * 4
-    assert len(ran.pictures) == 5 and not ran.complaints
+    assert list(ran.facts["marks"].values()) == ["correct"] * 4
+    assert len(ran.pictures) == 6 and not ran.complaints
 
 
 @slow
@@ -158,4 +183,40 @@ def test_6_a_killed_worker_is_replaced_and_the_leak_is_found_under_a_cap(run):
     healthy, leaking, _ = ran.facts["leaks"]
     assert abs(healthy) < 2500 and 6000 < leaking < 14_000
     assert ran.facts["peaks"][2] < 0.85 * ran.facts["peaks"][1]
-    assert len(ran.pictures) == 5
+    assert "compiled: pool.compiled is True" in ran.printed("race") and "same data: True" in ran.printed("race")
+    assert len(ran.pictures) == 6
+
+
+@slow
+def test_7_the_table_finds_the_edge_and_dqn_needs_its_buffer(run):
+    facts = "cliff=[exploring, greedy, never_explored], bias=bias, library=library_returns.mean(), marks=labkit.marks()"
+    ran = run(7, f"{facts}, dqn=dqn_curve[-10:, 1].mean(), forgetful=forgetful[-10:, 1].mean()", env=SMALL_HUB)
+    assert ran.facts["cliff"][0] < -30 and ran.facts["cliff"][1:] == [-13, -13]
+    assert ran.facts["bias"]["one network"][-1] > 2 and abs(ran.facts["bias"]["double Q"][-1]) < 0.1
+    assert ran.facts["dqn"] > max(150, 1.5 * ran.facts["forgetful"]) and ran.facts["library"] > 200
+    assert list(ran.facts["marks"].values()) == ["correct"] * 3
+    assert len(ran.pictures) == 4 and not ran.complaints
+
+
+PLAY = """
+endings = []
+for _ in range(2):
+    while free := [square for square in table.squares if not square.disabled]:
+        free[0].click()
+    endings.append([table.status.value, "".join(square.description or " " for square in table.squares)])
+    table.again.click()
+"""
+
+
+@slow
+def test_8_self_play_stops_losing_and_the_board_can_be_played(run):
+    facts = "before=before, after=after, mirror=mirror, endings=endings, marks=labkit.marks(), chances=chances"
+    ran = run(8, facts, env=SMALL_HUB, after_cell={"play": PLAY})
+    assert ran.facts["after"]["random"][2] < 0.06 and ran.facts["after"]["random"][0] > 0.75
+    assert ran.facts["after"]["careful"][2] < 0.25 and ran.facts["before"]["careful"][2] > 0.6
+    assert ran.facts["chances"][1][5] > 0.5 and ran.facts["chances"][2][2] > 0.5
+    assert abs(ran.facts["mirror"][0] - ran.facts["mirror"][2]) < 0.12
+    assert [status for status, _ in ran.facts["endings"]] == ["The agent won."] * 2
+    assert all(marks.count("X") - marks.count("O") in (0, 1) for _, marks in ran.facts["endings"])
+    assert list(ran.facts["marks"].values()) == ["correct"] * 3
+    assert len(ran.pictures) == 3 and not ran.complaints
