@@ -130,7 +130,9 @@ def test_a_stock_network_s_export_also_saves_as_keras_and_converts_to_litert(tmp
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "dict-action"][:-1])
 def test_samples_have_the_head_s_distribution(name):
+    np.random.seed(0)
     head = make_head(name)
+    head.set_flat(np.random.default_rng(0).normal(0, 0.2, len(head.get_flat())))  # Larger means end up on a bound.
     with pool_for(name, head, num_envs=1) as pool:
         observation = row(pool.collect(1).observations, 0)
     many = map_nested(lambda part: np.repeat(part, 4000, 0), observation)

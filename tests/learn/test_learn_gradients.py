@@ -108,11 +108,11 @@ def test_default_critics_take_nested_discrete_and_image_observations(keras, name
     assert (pool.policy.get_flat() != before).all()
 
 
-def test_a_recurrent_policy_is_refused_by_gradients_and_trained_by_a_search(keras):
+def test_a_recurrent_policy_is_refused_by_trpo_and_sac_and_trained_by_a_search(keras):
     x, state = keras.Input((1,)), keras.Input((1,))
     net = keras.Model([x, state], [keras.layers.Dense(1, kernel_initializer="zeros")(x + state), state + x])
     with pool_of(Echo, nbr.SquashedGaussian(net, -3.0, state=np.zeros(1))) as pool:
-        for learner in (learn.ppo, learn.sac):
+        for learner in (learn.trpo, learn.sac):
             with pytest.raises(ValueError, match=r"recurrent.*nbr\.SquashedGaussian without state="):
                 learner(pool, total_steps=100)
         learn.cem(pool, generations=4, progress=False)

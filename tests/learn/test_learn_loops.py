@@ -41,6 +41,7 @@ def test_the_slower_way_is_dropped_and_trials_leave_no_trace(monkeypatch, xla, p
         return count * (xla if loop.uses_xla else plain)
 
     monkeypatch.setattr(loops.StepLoop, "_timed", on_a_made_up_clock)
+    monkeypatch.setattr(loops, "_SMALL_WORK", 0)
     (step, digits), data, rows = counting_step(), {"x": np.arange(4.0)}, np.int32([[0, 1], [2, 3]])
     loop = loops.choose_loop(step, data, rows, try_xla=True)
     assert (loop.uses_xla, digits.numpy()) == (uses_xla, 0)

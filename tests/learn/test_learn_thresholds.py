@@ -1,10 +1,10 @@
-"""One seed of each row of `python -m benchmarks.learn`."""
+"""One seed of two rows of `python -m benchmarks.learn`. The course's notebooks train with the other learners."""
 
 from pathlib import Path
 
 import pytest
 
-NAMES = ["cem-keras", "cem-numpy", "cma-keras", "cma-numpy", "ppo-cartpole", "ppo-pendulum", "sac-pendulum"]
+NAMES = ["cma-keras", "ppo-pendulum"]
 
 
 @pytest.mark.slow
