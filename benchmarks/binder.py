@@ -21,6 +21,11 @@ MOST_BYTES = 2 << 30
 MOST_SECONDS, QUICKSTART_SECONDS = 300, 120
 _PATIENCE = 1200
 _PAUSE = 0.1
+_BESIDE_JUPYTERLAB = """
+jupyter lab --no-browser --allow-root --ip=127.0.0.1 2>/dev/null &
+jupyter execute "$0" && kill -0 $!
+"""
+"""The server runs as on Binder, so that its memory counts. `measure` ends it."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,8 @@ def main() -> int:
         print("|---|---|---|---|---|", flush=True)
         results = []
         for name in map(names.__getitem__, options.numbers or names):
-            usage = measure([ROOT / "binder" / "start", "jupyter", "execute", name], cwd=home / "course", env=env)
+            command = [str(ROOT / "binder" / "start"), "sh", "-c", _BESIDE_JUPYTERLAB, name]
+            usage = measure(command, cwd=home / "course", env=env)
             results.append(verdict(name, usage))
             figures = f"{usage.seconds:.0f} | {usage.cpu_seconds:.0f} | {usage.peak_bytes / 2**20:,.0f} MB"
             print(f"| {name} | {figures} | {results[-1]} |", flush=True)

@@ -28,11 +28,14 @@ def text_of(name):
         "docs/dashboard.md",
         "docs/keeping.md",
         "docs/games.md",
+        "docs/compiled.md",
     ],
 )
 def test_the_page_s_code_runs(page, tmp_path):
     if "games" in page:
         pytest.importorskip("mpe2")
+    if "compiled" in page:
+        pytest.importorskip("numba")
     blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)
     assert blocks
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")

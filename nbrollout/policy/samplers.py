@@ -21,7 +21,7 @@ class Sampler:
     """
 
     noise_width = 0
-    draw = staticmethod(np.random.Generator.random)
+    draw: Any = staticmethod(np.random.Generator.random)
     has_log_probs = False
     ruled_out: float | None = None
     """The output that marks an action as forbidden, if the head has such a thing."""

@@ -73,7 +73,7 @@ class DenseActor(Actor):
         if evaluation.choose(
             self._owners, np.ascontiguousarray(rows, np.float32).reshape(len(rows), -1), added, noise_rows, actions
         ):
-            for row in np.flatnonzero(actions < 0):
+            for row in np.flatnonzero(actions < 0).tolist():
                 actions[row] = self._from_engine(row, rows[row : row + 1], t) - self._start
         return [actions + self._start if self._start else actions]
 

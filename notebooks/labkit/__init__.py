@@ -1,4 +1,4 @@
-"""What the course's notebooks share: self-checks, worked solutions pictures and a game board. Keep it beside them."""
+"""What the course's notebooks share: self-checks, worked solutions, pictures and a game board. Keep it beside them."""
 
 from labkit.marking import check, marks, solution
 

@@ -26,7 +26,8 @@ def test_binder_installs_this_package_with_pins_that_it_accepts():
     assert lines[0] == ".[lab]"
     pins = dict(line.split("==") for line in lines[1:])
     extras = PROJECT["optional-dependencies"]
-    for needed in map(Requirement, [*PROJECT["dependencies"], *extras["learn"], *extras["lab"]]):
+    in_lab = [needed for extra in ("learn", "fast", "games", "lab") for needed in extras[extra]]
+    for needed in map(Requirement, [*PROJECT["dependencies"], *in_lab]):
         assert needed.name == "nbrollout" or pins[needed.name] in needed.specifier
     python = (BINDER / "runtime.txt").read_text().strip().removeprefix("python-")
     assert python in SpecifierSet(PROJECT["requires-python"])

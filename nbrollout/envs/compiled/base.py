@@ -172,9 +172,13 @@ class CompiledEnv(gym.Env):
         return info
 
 
-@functools.lru_cache(256)
 def annotations_of(cls: type) -> dict[str, Any]:
     """The annotated fields of a subclass, with their annotations."""
+    return _annotations_of(cls)
+
+
+@functools.lru_cache(256)
+def _annotations_of(cls: type) -> dict[str, Any]:
     own = [each for each in reversed(cls.__mro__) if each not in CompiledEnv.__mro__]
     found = {name: kind for each in own for name, kind in inspect.get_annotations(each).items()}
     reserved = {*inspect.get_annotations(gym.Env), *inspect.get_annotations(CompiledEnv)}
