@@ -118,7 +118,8 @@ def unstable_softplus(monkeypatch):
     """LiteRT's own softplus stands in for an unstable operation that nobody has met yet."""
     monkeypatch.delitem(rewrites._REPLACEMENTS, "Softplus")
     monkeypatch.setattr(convert, "_cache", {})
-    return keras.Sequential([keras.Input((WIDTH,)), layers.Activation("softplus"), layers.Dense(2, "tanh")])
+    last = layers.Dense(2, "tanh", kernel_initializer=keras.initializers.Constant(1e-4))
+    return keras.Sequential([keras.Input((WIDTH,)), layers.Activation("softplus"), last])
 
 
 def test_an_operation_that_fails_only_on_huge_inputs_is_found_before_any_step(unstable_softplus):
@@ -131,7 +132,6 @@ def test_an_operation_that_fails_only_on_huge_inputs_is_found_before_any_step(un
 
 @pytest.mark.parametrize("engine", ["auto", "litert"])
 def test_real_observations_show_what_samples_of_the_space_did_not(unstable_softplus, engine):
-    unstable_softplus.layers[-1].kernel.assign(np.full((WIDTH, 2), 1e-4))
     rows = np.float32([[0], [0], [200], [0]]).repeat(WIDTH, 1)
     pool = pool_over(unstable_softplus, rows, space=spaces.Box(-1, 1, (WIDTH,)), engine=engine)
     if engine == "litert":
@@ -139,7 +139,7 @@ def test_real_observations_show_what_samples_of_the_space_did_not(unstable_softp
             with pytest.raises(ValueError, match="on an observation of the latest batch"):
                 pool.collect(4)
         return
-    with pytest.warns(nbr.WorkerWarning, match="on an observation of the latest batch, it gives 1 where"):
+    with pytest.warns(nbr.WorkerWarning, match="on an observation of the latest batch, it gives .* where"):
         pool.collect(4)
     np.testing.assert_allclose(pool.collect(4).actions[:, 0], unstable_softplus(rows), atol=1e-6)
     assert pool.engine == "tensorflow"

@@ -54,12 +54,6 @@ class CompiledEnv(gym.Env):
     _number_in_info: ClassVar[str | None] = None
     """A float field that each info has, under the same name."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # This gives each env arrays of its own, also if a subclass's `__init__` doesn't call ours.
-        env = super().__new__(cls)
-        vars(env).update({name: copy.copy(getattr(cls, name)) for name in annotations_of(cls) if hasattr(cls, name)})
-        return env
-
     def __init__(self, render_mode: str | None = None, **fields: Any) -> None:
         known = [name for name in (*annotations_of(type(self)), "max_episode_steps") if not name.startswith("_")]
         if unknown := [name for name in fields if name not in known]:
@@ -68,11 +62,21 @@ class CompiledEnv(gym.Env):
         for name, value in fields.items():
             setattr(self, name, np.array(value) if isinstance(value, np.ndarray | list | tuple) else value)
 
+    @functools.wraps(__init__, assigned=())  # So that help shows the constructor's own arguments.
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # This gives each env arrays of its own, also if a subclass's `__init__` doesn't call ours.
+        env = super().__new__(cls)
+        vars(env).update({name: copy.copy(getattr(cls, name)) for name in annotations_of(cls) if hasattr(cls, name)})
+        return env
+
     def start(self, rng: np.random.Generator) -> None:
         """Write this: it sets the state for a new episode.
 
         Args:
             rng: The env's `np_random`, for all of its random numbers.
+
+        Raises:
+            NotImplementedError: The subclass hasn't written it.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method start(self, rng), which begins an episode.")
 
@@ -85,6 +89,9 @@ class CompiledEnv(gym.Env):
 
         Returns:
             The reward, and whether the episode has ended.
+
+        Raises:
+            NotImplementedError: The subclass hasn't written it.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method advance(self, action, rng), for one step.")
 
@@ -93,6 +100,9 @@ class CompiledEnv(gym.Env):
 
         Args:
             out: An array of zeros in the space's shape and dtype. For a Discrete space, it has one element.
+
+        Raises:
+            NotImplementedError: The subclass hasn't written it.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method observe(self, out), for the observation.")
 
