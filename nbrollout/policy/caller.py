@@ -49,8 +49,10 @@ class PolicyCaller:
         if mask is not None:
             output = _masked(output, mask, lead, sampler.ruled_out)
         check_output(sampler, output, rows)
-        is_sampled = sampler.noise_width and not deterministic
-        noise = sampler.shaped(sampler.draw(rng, (count, sampler.noise_width))) if is_sampled else None
+        noise = None
+        if sampler.noise_width and not deterministic:
+            # It is looked up by name, because a `Generator`'s method crashes Python if `rng` is no `Generator`.
+            noise = sampler.shaped(getattr(rng, sampler.draw.__name__)((count, sampler.noise_width)))
         action = self.actions.nest([_with_lead(part, lead) for part in self._clip(sampler.choose(output, noise))])
         if config.state is None:
             return action
