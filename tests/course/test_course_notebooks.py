@@ -188,12 +188,12 @@ def test_6_a_killed_worker_is_replaced_and_the_leak_is_found_under_a_cap(run):
 
 
 @slow
-def test_7_the_table_finds_the_edge_and_dqn_needs_its_buffer(run):
+def test_7_the_table_finds_the_edge_and_dqn_needs_its_copies(run):
     facts = "cliff=[exploring, greedy, never_explored], bias=bias, library=library_returns.mean(), marks=labkit.marks()"
-    ran = run(7, f"{facts}, dqn=dqn_curve[-10:, 1].mean(), forgetful=forgetful[-10:, 1].mean()", env=SMALL_HUB)
+    ran = run(7, f"{facts}, dqn=dqn_curve[-10:, 1].mean(), stuck=stuck[-10:, 1].mean()", env=SMALL_HUB)
     assert ran.facts["cliff"][0] < -30 and ran.facts["cliff"][1:] == [-13, -13]
     assert ran.facts["bias"]["one network"][-1] > 2 and abs(ran.facts["bias"]["double Q"][-1]) < 0.1
-    assert ran.facts["dqn"] > max(150, 1.5 * ran.facts["forgetful"]) and ran.facts["library"] > 200
+    assert ran.facts["dqn"] > max(100, 2 * ran.facts["stuck"]) and ran.facts["library"] > 200
     assert list(ran.facts["marks"].values()) == ["correct"] * 3
     assert len(ran.pictures) == 4 and not ran.complaints
 

@@ -101,6 +101,12 @@ def _unequal_shapes(source: Any, target: Any) -> None:
     raise ValueError("An array doesn't have the shape of the slice that it is assigned to.")
 
 
+@overload(float, strict=False)
+def _float_of_flag(value: Any) -> Any:
+    """Numba lacks `float(a > b)`, which is a usual way to write a reward."""
+    return (lambda value: 1.0 if value else 0.0) if isinstance(value, types.Boolean) else None
+
+
 def power(base: Any, exponent: Any) -> Any:
     """`**` as Python does it. Numba would multiply, which now and then differs in the last bit."""
     return operator.pow(base, exponent)
