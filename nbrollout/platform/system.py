@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import weakref
@@ -16,8 +17,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
-"""Whether an idle connection takes 16 KB in one system call, which an interrupt can't split. On macOS and Windows it
-holds only 8 KB."""
+"""Whether an idle connection takes a small packet in one system call, which an interrupt can't split. On Linux it holds
+about 200 KB, and on macOS and Windows only 8 KB."""
 
 _closed_in_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -64,7 +65,7 @@ def shutdown_connection(connection: Any) -> None:
 
 
 def read_into(connection: Any, target: memoryview) -> None:
-    """Fills `target` with what `write_from` sent."""
+    """Fills `target` with what `write_message` sent."""
     while target:
         if sys.platform == "win32":
             count = connection.recv_bytes_into(target)
@@ -76,15 +77,23 @@ def read_into(connection: Any, target: memoryview) -> None:
         target = target[count:]
 
 
-def write_from(connection: Any, source: memoryview) -> None:
-    """Writes raw bytes to a connection, for `read_into` on the other side."""
-    while source:
-        if sys.platform == "win32":
-            count = min(len(source), 1 << 20)
-            connection.send_bytes(source[:count])
-        else:
-            count = os.write(connection.fileno(), source[: 1 << 30])
-        source = source[count:]
+def write_message(connection: Any, message: bytes, bulk: Sequence[memoryview]) -> None:
+    """Writes a message for `recv_bytes` on the other side, and then raw bytes for `read_into`."""
+    if sys.platform == "win32":
+        connection.send_bytes(message)
+        for view in bulk:
+            for start in range(0, len(view), 1 << 20):
+                connection.send_bytes(view[start : start + (1 << 20)])
+        return
+    # Every further system call would wake the reader once more. macOS takes at most 1,024 views and 2 GB in one.
+    views = [memoryview(struct.pack("!i", len(message)) + message)]
+    views += [view[start : start + (1 << 23)] for view in bulk for start in range(0, len(view), 1 << 23)]
+    while views:
+        count = os.writev(connection.fileno(), views[:128])
+        while views and count >= len(views[0]):
+            count -= len(views.pop(0))
+        if count:
+            views[0] = views[0][count:]
 
 
 def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:
@@ -168,6 +177,13 @@ def prefer_for_oom_kill() -> None:
     """Asks Linux to kill this process, and not the notebook's, if memory runs out."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
+
+
+def yield_to_waker() -> None:
+    """Asks Linux not to give this process the CPU of one that wakes it, which may still have other workers to wake."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def exit_with_children() -> NoReturn:

@@ -149,6 +149,10 @@ class HeadActor(Actor):
         outputs = self._network(observations + self.state if self.state else observations)
         if self._config.value_at is not None:
             self._values.append(outputs.pop(self._config.value_at))
+        return self.choose(outputs, observations, t)
+
+    def choose(self, outputs: list[np.ndarray], observations: list[np.ndarray], t: int) -> list[np.ndarray]:
+        """The rest of `act`, once the network has run."""
         if self.state:
             self._states_before.append(self.state)
             output, self.state = split_outputs(outputs, self.state)

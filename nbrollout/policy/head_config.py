@@ -1,6 +1,7 @@
 """Checks in the notebook that a head, its network and the action space fit, and settles how actions are chosen."""
 
 import math
+import pickle
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -99,6 +100,12 @@ def spaces_of(head: Any) -> tuple[Any, Any]:
             "action_space."
         )
     return head.observation_space, head.action_space
+
+
+def inputs_of(head: Any, observations: FlatSpace) -> bytes:
+    """All that `configure` reads of a head, in a form that is quick to compare."""
+    settings = head._KIND, read_settings(head), checked_name(head.mask), head.critic is head.net
+    return pickle.dumps((settings, initial_state(head.state), scalings(head.normalize, observations)))
 
 
 def configure(

@@ -30,9 +30,10 @@ class ModelUpdate:
 
 @dataclass(frozen=True)
 class PolicyUpdate:
-    """The notebook's message about the policy. A network or function that is None is unchanged, or doesn't exist."""
+    """The notebook's message about the policy. A part that is None is unchanged, or doesn't exist."""
 
     config: HeadConfig | None
+    has_head: bool
     actor: WeightsUpdate | ModelUpdate | None
     critic: WeightsUpdate | ModelUpdate | None
     has_critic: bool
@@ -62,8 +63,8 @@ class WorkerPolicy:
         self._function: callables.FunctionPolicy | None = None
 
     def apply(self, update: PolicyUpdate) -> None:
-        self.config, self.mask = update.config, update.mask
-        self.actor_network = self._updated(self.actor_network, update.actor) if update.config else None
+        self.config, self.mask = (update.config or self.config) if update.has_head else None, update.mask
+        self.actor_network = self._updated(self.actor_network, update.actor) if update.has_head else None
         self._critic_network = self._updated(self._critic_network, update.critic) if update.has_critic else None
         if not update.has_function:
             self._receiver = self._function = None
@@ -109,12 +110,13 @@ class WorkerPolicy:
         deterministic: bool = False,
         network: Network | None = None,
         with_critic: bool = False,
+        head_actor: type[HeadActor] = HeadActor,
     ) -> Actor:
         if self._function is not None:
             return callables.FunctionActor(self._actions, noises, capacity, function=self._function)
         if self.config is None or self.actor_network is None:
             return RandomActor(self._actions, noises, capacity)
-        return HeadActor(
+        return head_actor(
             self._actions,
             noises,
             capacity,

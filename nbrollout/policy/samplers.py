@@ -3,6 +3,7 @@
 A row's result never depends on the other rows of its batch, so the data doesn't depend on the number of workers.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,8 +65,7 @@ class Choices:
 
     @property
     def spans(self) -> list[slice]:
-        ends = np.cumsum(self.sizes).tolist()
-        return [slice(end - size, end) for end, size in zip(ends, self.sizes)]
+        return [slice(end - size, end) for end, size in zip(itertools.accumulate(self.sizes), self.sizes)]
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         if not self.shape:

@@ -66,7 +66,8 @@ class PolicyVersion:
         """What a worker that has `older` needs in order to have this version."""
         known = older or PolicyVersion(0, "")
         return PolicyUpdate(
-            self.config,
+            None if self.config is known.config else self.config,
+            self.config is not None,
             self.actor.since(known.actor) if self.actor else None,
             self.critic.since(known.critic) if self.critic else None,
             has_critic=self.critic is not None,
@@ -84,6 +85,8 @@ class PolicySender:
         self._actor, self._critic = (NetworkSender(is_critic=flag, choice=engine) for flag in (False, True))
         self._functions = serialization.Sender("policy")
         self._latest: tuple[bytes, PolicyVersion] | None = None
+        self._configured: tuple[Architecture, bytes, HeadConfig] | None = None
+        """The latest config of a head, after the architecture and the settings that it was made from."""
         self._numbers = itertools.count()
         self._net: Any = lambda: None
         self._actor_id = self._batches = 0
@@ -126,7 +129,7 @@ class PolicySender:
             is_same = latest.function is not None and function.since(latest.function) is None
             parts["function"] = latest.function if is_same else function
             engines = {"tensorflow"} if function.needs_tensorflow else set()
-        now = pickle.dumps(parts["config"] or parts["mask"])
+        now = settings if parts["config"] is latest.config is not None else pickle.dumps(parts["config"] or parts["mask"])
         if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
             engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
             self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)
@@ -163,14 +166,19 @@ class PolicySender:
     def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
         state = head_config.initial_state(head.state)
         actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
-        config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
-        if head.critic is not None and config.value_at is None:
+        inputs = head_config.inputs_of(head, observations)
+        if self._configured is None or self._configured[:2] != (actor.architecture, inputs):
+            config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
+            for text in assumptions:
+                self._warn_once(text)
+            self._configured = actor.architecture, inputs, config
+        if head.critic is not None and self._configured[2].value_at is None:
             critic = self._critic.snapshot(head.critic, observations, state, head.mask)
             head_config.check_critic(critic.architecture)
-        for text in assumptions:
-            self._warn_once(text)
         head.observation_space, head.action_space = observations.space, actions.space
-        return self._parts(head.net, config, actor, critic)
+        parts = self._parts(head.net, self._configured[2], actor, critic)
+        self._configured = actor.architecture, inputs, parts["config"]
+        return parts
 
     def _frozen(self, policy: FrozenPolicy, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
         if self._latest is not None and self._latest[1].config is not None and self._net() is policy:
@@ -192,7 +200,8 @@ class PolicySender:
             0 if config.state is None else self._actor_id,
             bool(critic and critic.architecture.reads_state),
         )
-        config = dataclasses.replace(config, actor_id=actor_id, critic_reads_state=reads_state)
+        if (config.actor_id, config.critic_reads_state) != (actor_id, reads_state):
+            config = dataclasses.replace(config, actor_id=actor_id, critic_reads_state=reads_state)
         return {"config": config, "actor": actor, "critic": critic}
 
 

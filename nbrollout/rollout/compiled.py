@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from nbrollout.data.fragment import ArrayInfos, EndedEpisodes, FinalObservations, Fragment
 from nbrollout.envs.compiled.layout import NotCompilable
 from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.group import user_code
+from nbrollout.policy.actors import HeadActor
+from nbrollout.rollout import compiled_actor
 from nbrollout.rollout.buffer import RolloutBuffer
 from nbrollout.rollout.serial_collector import SerialCollector
 from nbrollout.rollout.stepper import EnvEpisode, EpisodeStepper
@@ -56,7 +59,10 @@ class CompiledEnvStepper(EpisodeStepper):
         records: EnvRecords,
         masks: Any = None,
     ) -> None:
-        self._records, self._ends = records, 0
+        self._records, self._ends, config = records, 0, worker.policy.config
+        self._has_bounds = isinstance(worker.flat_spaces[1].space, spaces.Box)
+        self._reports_ends = not autoreset or (config is not None and config.state is not None)
+        """Whether anything needs to know at once which envs' episodes have ended."""
         self.arrays = records.begin(buffer.observations[0], buffer.flags, autoreset=autoreset)
         if records.layout.mask_width:
             self.arrays.masks[0] = [each.infos[0]["action_mask"] for each in episodes] if masks is None else masks
@@ -71,14 +77,16 @@ class CompiledEnvStepper(EpisodeStepper):
         if self._stats.check_in_requested:
             self._stats.check_in()
         try:
-            before, self._ends = self._ends, self._records.step(self._clip(actions)[0], t)
+            ends = self._records.step(self._clip(actions)[0] if self._has_bounds else actions[0], t)
         except Exception as error:
             column, step, cause = self._records.explained(error)
             raise UserCodeError(*self._at_step(column, step)) from cause
-        restarted = self.arrays.ends[before : self._ends, 1].astype(np.intp) if self._ends > before else None
-        if restarted is not None and not self._autoreset:
-            for column in restarted.tolist():
+        restarted = None
+        if ends > self._ends and self._reports_ends:
+            restarted = self.arrays.ends[self._ends : ends, 1].astype(np.intp)
+            for column in () if self._autoreset else restarted.tolist():
                 self._finish(column, t)
+        self._ends = ends
         if self.mask_reader:
             self._check_masks(t + 1)
         return restarted
@@ -143,7 +151,12 @@ class CompiledCollector(SerialCollector):
         envs = CompiledEnvStepper(
             worker, self._episodes, buffer, None, autoreset=True, records=records, masks=self._masks
         )
-        _, actor, finals, extras = self._run(envs, steps, slice(None))
+        head_actor: type[HeadActor] = HeadActor
+        if compiled_actor.can_act_for(worker.policy.config):
+            with worker.slow_section_if(not compiled_actor.kernel.cache_info().currsize):
+                compiled_actor.kernel()
+            head_actor = compiled_actor.CompiledCategoricalActor
+        _, actor, finals, extras = self._run(envs, steps, slice(None), head_actor)
         self._mark_first(buffer.flags, slice(None))
         self._masks, rewards, infos = envs.arrays.masks[steps].copy(), envs.arrays.rewards, envs.array_infos(steps)
         return [

@@ -43,8 +43,10 @@ class _PlainPickler(pickle.Pickler):
         if id(kind) in _plain_types or id(obj) in _plain_names:
             return NotImplemented
         if kind is np.ndarray:
+            flags, dtype = obj.flags, obj.dtype
+            if flags.writeable and flags.c_contiguous and dtype.isbuiltin == 1 and dtype.kind in "biuf" and obj.size:
+                return np.ndarray, (obj.shape, dtype.str, pickle.PickleBuffer(obj))  # NumPy's own way is slower.
             # A read-only array would arrive read-only, and a strided one would be copied into the first frame.
-            flags = obj.flags
             return NotImplemented if flags.writeable and flags.forc else obj.copy().__reduce_ex__(5)
         if kind is FunctionType or issubclass(kind, type) or kind.__name__ == "cython_function_or_method":
             _check_name(obj)

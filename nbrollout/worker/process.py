@@ -24,6 +24,7 @@ def run(work: Any, control: Any) -> NoReturn:
     for connection in (work, control):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
+    system.yield_to_waker()
     try:
         config = pickle.loads(protocol.read(work).parts[0][0])
         _apply_config(config)

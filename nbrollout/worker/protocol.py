@@ -12,7 +12,7 @@ Frames = Sequence[Any]
 """One encoded object, as `serialization.encode` returns it: a pickle, then the memory of its arrays."""
 
 HEARTBEAT_SECONDS = 0.1
-_INLINE_BYTES = 1 << 13
+_INLINE_BYTES, _SMALL_BYTES = 1 << 13, 48 << 10
 
 
 class PacketKind(IntEnum):
@@ -62,7 +62,7 @@ class Packet(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return sum([len(frame) for part in self.parts for frame in part]) < _INLINE_BYTES
+        return sum([len(frame) for part in self.parts for frame in part]) < _SMALL_BYTES
 
     def copied(self) -> "Packet":
         """Returns a packet that shares no memory with the objects that this one was made from."""
@@ -108,9 +108,7 @@ def write(connection: Any, packet: Packet) -> None:
                 frames.append(len(view))
                 bulk.append(view)
         parts.append(frames)
-    connection.send_bytes(marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])))
-    for view in bulk:
-        system.write_from(connection, view)
+    system.write_message(connection, marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])), bulk)
 
 
 def read(connection: Any) -> Packet:

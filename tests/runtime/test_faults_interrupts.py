@@ -92,7 +92,7 @@ worker = psutil.Process(pids(pool)[0])
 
 def test_an_interrupt_leaves_no_message_half_sent(nb):
     nb.run(IN_TRANSIT + "worker.suspend()")
-    stop(nb, "pool.call('__setattr__', 'payload', big_array)", "in_transit('write_from')")
+    stop(nb, "pool.call('__setattr__', 'payload', big_array)", "in_transit('write_message')")
     nb.run("worker.resume(); pool.set_attr('payload', big_array[::-1])")
     assert nb.value("np.array_equal(pool.get_attr('payload')[0], big_array[::-1])")
     assert is_whole(nb)

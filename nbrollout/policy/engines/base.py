@@ -200,5 +200,7 @@ def has_same_bits(old: np.ndarray, new: np.ndarray) -> bool:
     """Unlike `==`, this finds NaN equal to itself. A trained weight nearly always differs within its first bytes."""
     if np.may_share_memory(old, new):  # TensorFlow gives the same memory again until a variable changes.
         return True
+    if old.nbytes <= 1 << 14:
+        return old.tobytes() == new.tobytes()
     a, b = old.reshape(-1).view(np.uint8), new.reshape(-1).view(np.uint8)
-    return a[:4096].tobytes() == b[:4096].tobytes() and (len(a) <= 4096 or bool(np.array_equal(a, b)))
+    return a[:4096].tobytes() == b[:4096].tobytes() and bool(np.array_equal(a, b))

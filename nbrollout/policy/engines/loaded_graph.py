@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -87,5 +88,6 @@ class LoadedGraph:
 
 def refuse_nan(weights: Iterable[np.ndarray]) -> None:
     """On some CPUs, LiteRT's activations turn NaN into a number, so the network's output wouldn't show it."""
-    if any(each.dtype.kind == "f" and np.isnan(each.max(initial=0)) for each in weights):
+    # `argmax` finds the first NaN, several times faster than `isnan` would.
+    if any(each.dtype.kind == "f" and each.size and math.isnan(each.item(each.argmax())) for each in weights):
         raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")

@@ -115,16 +115,18 @@ class _Runner:
         self.interpreter = Interpreter(model_content=model, num_threads=1)
         inputs, self.outputs = _indices(self.interpreter)
         self.inputs = list(zip(inputs, feeds))
-        self._count = 0
+        self._count, self._has_one_output = 0, len(self.outputs) == 1
+        self._sized_inputs: list[tuple[int, int, tuple[int, ...], np.dtype]] = []
 
     def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         if len(leaves[0]) != self._count:
             self.resize(len(leaves[0]))
         native = self.interpreter._interpreter
-        for index, (source, shape, dtype) in self.inputs:
-            native.SetTensor(index, np.asarray(leaves[source], dtype).reshape(self._count, *shape))
+        for index, source, shape, dtype in self._sized_inputs:
+            leaf = np.asarray(leaves[source], dtype)
+            native.SetTensor(index, leaf if leaf.shape == shape else leaf.reshape(shape))
         native.Invoke()
-        return list(map(native.GetTensor, self.outputs))
+        return [native.GetTensor(self.outputs[0])] if self._has_one_output else [*map(native.GetTensor, self.outputs)]
 
     def resize(self, count: int) -> None:
         if count != self._count:
@@ -134,6 +136,7 @@ class _Runner:
             with contextlib.nullcontext() if _Runner.has_announced else without_native_stderr():
                 self.interpreter.allocate_tensors()
             _Runner.has_announced = True
+            self._sized_inputs = [(at, each.source, (count, *each.shape), np.dtype(each.dtype)) for at, each in self.inputs]
             self._count = count
 
 
