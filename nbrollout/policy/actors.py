@@ -149,10 +149,6 @@ class HeadActor(Actor):
         outputs = self._network(observations + self.state if self.state else observations)
         if self._config.value_at is not None:
             self._values.append(outputs.pop(self._config.value_at))
-        return self.choose(outputs, observations, t)
-
-    def choose(self, outputs: list[np.ndarray], observations: list[np.ndarray], t: int) -> list[np.ndarray]:
-        """The rest of `act`, once the network has run."""
         if self.state:
             self._states_before.append(self.state)
             output, self.state = split_outputs(outputs, self.state)
@@ -176,6 +172,16 @@ class HeadActor(Actor):
         for record, part in zip(self.actions, actions):
             record[t] = part
         return actions
+
+    def noise_from(self, t: int) -> tuple[np.ndarray, int]:
+        """For a loop that samples by itself: the noise by step, and the step past `t` up to which that is drawn."""
+        if t == self._drawn:
+            self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
+        return self._noise, self._drawn
+
+    def add_outputs(self, outputs: np.ndarray) -> None:
+        """Records the network's `[steps, envs, width]` outputs for the steps that such a loop took."""
+        self._outputs.append(_as_rows(outputs))
 
     def _checked(self, output: np.ndarray, observations: list[np.ndarray]) -> np.ndarray:
         """Raises if the output holds NaN or infinity, or rules out every action of an env that is still running."""

@@ -110,13 +110,12 @@ class WorkerPolicy:
         deterministic: bool = False,
         network: Network | None = None,
         with_critic: bool = False,
-        head_actor: type[HeadActor] = HeadActor,
     ) -> Actor:
         if self._function is not None:
             return callables.FunctionActor(self._actions, noises, capacity, function=self._function)
         if self.config is None or self.actor_network is None:
             return RandomActor(self._actions, noises, capacity)
-        return head_actor(
+        return HeadActor(
             self._actions,
             noises,
             capacity,

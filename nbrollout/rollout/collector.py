@@ -10,7 +10,7 @@ from nbrollout.data.fragment import FinalObservations, Fragment
 from nbrollout.envs import seeding
 from nbrollout.envs.group import user_code
 from nbrollout.envs.seeding import SeedUse
-from nbrollout.policy.actors import Actor, HeadActor
+from nbrollout.policy.actors import Actor
 from nbrollout.policy.noise import Noise
 from nbrollout.rollout import loop
 from nbrollout.rollout.buffer import write_leaves
@@ -99,7 +99,7 @@ class Collector(abc.ABC):
         return [seeding.env_seed(seed, index, salt) for index in indices]
 
     def _run(
-        self, envs: loop.EnvStepper, max_steps: int, columns: slice, head_actor: type[HeadActor] = HeadActor
+        self, envs: loop.EnvStepper, max_steps: int, columns: slice
     ) -> tuple[int, Actor, FinalObservations, dict[str, Any]]:
         """Runs the loop on these `columns` of the envs. It returns the steps taken, the actor, finals and extras."""
         policy, buffer = self._worker.policy, envs.buffer
@@ -116,8 +116,8 @@ class Collector(abc.ABC):
             self._recurrent_state = state_key, policy.initial_state(self._count)
         state = [part[columns].copy() for part in self._recurrent_state[1]]
         with user_code("the policy", "as it was loaded"):
-            actor = policy.actor(self._noises[columns], max_steps, state, with_critic=True, head_actor=head_actor)
-        steps = loop.run(envs, actor, max_steps, self._stats, counts_progress=True)
+            actor = policy.actor(self._noises[columns], max_steps, state, with_critic=True)
+        steps = self._loop(envs, actor, max_steps)
         write_leaves([*self._observations, *self._recurrent_state[1]], columns, [*buffer.row(steps), *actor.state])
         finals = envs.finals()
         is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
@@ -125,6 +125,9 @@ class Collector(abc.ABC):
             observations = [array[: steps + 1] for array in buffer.observations]
             extras = actor.extras(steps) | actor.values(observations, finals, steps)
         return steps, actor, finals, extras | (envs.mask_reader.extras(steps) if envs.mask_reader else {})
+
+    def _loop(self, envs: loop.EnvStepper, actor: Actor, max_steps: int) -> int:
+        return loop.run(envs, actor, max_steps, self._stats, counts_progress=True)
 
     def _mark_first(self, flags: np.ndarray, columns: slice, alive: np.ndarray | None = None) -> None:
         """Fills in `first`, the third of the flags, which is true in the first step after an episode's end."""

@@ -10,8 +10,8 @@ from nbrollout.data.fragment import ArrayInfos, EndedEpisodes, FinalObservations
 from nbrollout.envs.compiled.layout import NotCompilable
 from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.group import user_code
-from nbrollout.policy.actors import HeadActor
-from nbrollout.rollout import compiled_actor
+from nbrollout.policy.actors import Actor, HeadActor
+from nbrollout.rollout import compiled_loop, loop
 from nbrollout.rollout.buffer import RolloutBuffer
 from nbrollout.rollout.serial_collector import SerialCollector
 from nbrollout.rollout.stepper import EnvEpisode, EpisodeStepper
@@ -74,13 +74,8 @@ class CompiledEnvStepper(EpisodeStepper):
             self._check_masks(0)
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
-        if self._stats.check_in_requested:
-            self._stats.check_in()
-        try:
-            ends = self._records.step(self._clip(actions)[0] if self._has_bounds else actions[0], t)
-        except Exception as error:
-            column, step, cause = self._records.explained(error)
-            raise UserCodeError(*self._at_step(column, step)) from cause
+        own = self._clip(actions)[0] if self._has_bounds else actions[0]
+        ends = self._advance(own[None], t, None)
         restarted = None
         if ends > self._ends and self._reports_ends:
             restarted = self.arrays.ends[self._ends : ends, 1].astype(np.intp)
@@ -90,6 +85,20 @@ class CompiledEnvStepper(EpisodeStepper):
         if self.mask_reader:
             self._check_masks(t + 1)
         return restarted
+
+    def sample_and_step(self, actions: np.ndarray, t: int, sampling: Any) -> int:
+        """Takes a block of steps from `t`, as `EnvRecords.step` does with `sampling`, and returns how many it took."""
+        self._ends = self._advance(actions, t, sampling)
+        return int(self.arrays.counts[2])
+
+    def _advance(self, actions: np.ndarray, t: int, sampling: Any) -> int:
+        if self._stats.check_in_requested:
+            self._stats.check_in()
+        try:
+            return self._records.step(actions, t, sampling)
+        except Exception as error:
+            column, step, cause = self._records.explained(error)
+            raise UserCodeError(*self._at_step(column, step)) from cause
 
     def locate(self, column: int, t: int) -> tuple[str, str]:
         return self._at_step(column, self._records.records[column]["_steps"])
@@ -141,6 +150,12 @@ class CompiledCollector(SerialCollector):
                 episode.seed = None  # It may be in a later episode by now.
             store_records(records, self._episodes)
 
+    def _loop(self, envs: loop.EnvStepper, actor: Actor, max_steps: int) -> int:
+        is_compiled = isinstance(envs, CompiledEnvStepper) and compiled_loop.can_run(self._worker, max_steps)
+        if is_compiled and isinstance(actor, HeadActor):
+            return compiled_loop.run(self._worker, envs, actor, max_steps)
+        return super()._loop(envs, actor, max_steps)
+
     def collect(self, steps: int) -> list[Fragment]:
         worker = self._worker
         records = self._records = self._records or load_records(worker, self._episodes)
@@ -151,12 +166,7 @@ class CompiledCollector(SerialCollector):
         envs = CompiledEnvStepper(
             worker, self._episodes, buffer, None, autoreset=True, records=records, masks=self._masks
         )
-        head_actor: type[HeadActor] = HeadActor
-        if compiled_actor.can_act_for(worker.policy.config):
-            with worker.slow_section_if(not compiled_actor.kernel.cache_info().currsize):
-                compiled_actor.kernel()
-            head_actor = compiled_actor.CompiledCategoricalActor
-        _, actor, finals, extras = self._run(envs, steps, slice(None), head_actor)
+        _, actor, finals, extras = self._run(envs, steps, slice(None))
         self._mark_first(buffer.flags, slice(None))
         self._masks, rewards, infos = envs.arrays.masks[steps].copy(), envs.arrays.rewards, envs.array_infos(steps)
         return [

@@ -35,13 +35,15 @@ class EnvStepper(Protocol):
         """The envs that still show their episode's last observation, and won't use the next action."""
 
 
-def run(envs: EnvStepper, actor: Actor, max_steps: int, stats: WorkerStats, *, counts_progress: bool) -> int:
+def run(
+    envs: EnvStepper, actor: Actor, max_steps: int, stats: WorkerStats, *, counts_progress: bool, start: int = 0
+) -> int:
     """Acts and steps until the stepper is finished or `max_steps` is reached, and returns the number of steps."""
     act, step, observations = actor.act, envs.step, envs.buffer.observations
     actor.idle_envs, actor.masks = envs.idle, envs.mask_reader.masks if envs.mask_reader else None
     only = observations[0] if len(observations) == 1 else None
     stepped = perf_counter()
-    for t in range(max_steps):
+    for t in range(start, max_steps):
         stats.heartbeat += 1
         try:
             actions = act([only[t]] if only is not None else [array[t] for array in observations], t)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import nbrollout as nbr
-from nbrollout.rollout import compiled_evaluate
+from nbrollout.rollout import compiled_evaluate, compiled_loop
 
 pytest.importorskip("numba")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
@@ -138,6 +138,49 @@ def test_evaluate_gives_the_returns_of_the_id(make, is_quick, monkeypatch):
         for options in ({"episodes": 3}, {"deterministic": True, "max_steps": 70}):
             np.testing.assert_array_equal(ours.evaluate(candidates, **options), theirs.evaluate(candidates, **options))
     assert bool(runs) == is_quick
+
+
+@pytest.mark.parametrize("env, width, choices", [("CartPole-v1", 4, 2), ("Acrobot-v1", 6, 3)])
+def test_the_compiled_loop_gives_the_data_of_the_ordinary_one(env, width, choices, monkeypatch):
+    import keras
+
+    net = keras.Sequential([keras.Input((width,)), keras.layers.Dense(18, "tanh"), keras.layers.Dense(choices)])
+    policy, blocks, run = nbr.Categorical(net, critic=nbr.NumpyMLP([width, 1], seed=1)), [], compiled_loop._run_blocks
+    monkeypatch.setattr(compiled_loop, "_run_blocks", lambda *args: blocks.append(run(*args)) or blocks[-1])
+    with inline(nbr.compiled(env), policy) as ours, inline(in_python(lambda: nbr.compiled(env)), policy) as theirs:
+        for steps in (4, 1, 37, 513, 512, 1300):
+            assert_same_batches(ours.collect(steps), theirs.collect(steps))
+            assert_same_episodes(ours.episodes(2, seed=0), theirs.episodes(2, seed=0))
+            policy.set_flat(1.2 * policy.get_flat())
+        assert ours.workers[0].steps == theirs.workers[0].steps
+    assert blocks == [4, 37, 513, 512, 1300]
+
+
+def test_the_compiled_loop_reports_nan_and_errors_as_the_ordinary_one_does():
+    import keras
+
+    class Faulty(Corridor):
+        age: int = 0
+        raises: bool = False
+
+        def advance(self, action, rng):
+            self.age += 1 + action
+            if self.raises and self.age > 2000:
+                raise ValueError("Too old.")
+            return float(self.age > 50), False
+
+        def observe(self, out):
+            out[0] = np.nan if self.age > 100 and not self.raises else 1.0
+
+    policy = nbr.Categorical(keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]))
+    for make, text in ((Faulty, "observation holds NaN"), (lambda: Faulty(raises=True), 'ValueError."Too old')):
+        errors = []
+        for env in (make, in_python(make)):
+            with inline(env, policy) as pool, pytest.raises(nbr.WorkerError, match=text) as caught:
+                for _ in range(30):
+                    pool.collect(100)
+            errors.append(str(caught.value).splitlines()[0])
+        assert errors[0] == errors[1]
 
 
 def test_evaluate_with_a_mask_and_envs_that_differ():

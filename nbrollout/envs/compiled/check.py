@@ -69,7 +69,7 @@ def _in_python(env: CompiledEnv, action: Any, state: list[str]) -> tuple[dict[st
 def _compiled(compiled: EnvRecords, action: Any) -> dict[str, Any]:
     (observations,) = FlatSpace(compiled.envs[0].observation_space).empty(2, 1)
     arrays = compiled.begin(observations, np.zeros((2, 1, 1), bool), autoreset=True)
-    has_ended = compiled.step(np.array([action]), 0)
+    has_ended = compiled.step(np.array([[action]]), 0)
     return {f"the field {name}": compiled.records[0][name] for name in compiled.layout.state} | {
         "the reward": arrays.rewards[0, 0],
         "the episode's end": arrays.flags[:, 0, 0],

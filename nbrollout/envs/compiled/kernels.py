@@ -7,63 +7,101 @@ import numpy as np
 from numba import types
 
 from nbrollout.envs.compiled.layout import Layout
-from nbrollout.envs.compiled.numba_types import uncounted
+from nbrollout.envs.compiled.numba_types import call_object_at, floats_at, not_none, uncounted
+
+
+def sample(sampling: Any, step: int, rows: Any, t: int, actions: Any) -> bool:
+    """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
+
+    `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise; and
+    an array to keep the logits in. It returns False if some env's logits are no distribution.
+    """
+    noise, kept = uncounted(sampling[3]), uncounted(sampling[4])
+    envs, entries, width = rows.shape[1], rows.shape[2], kept.shape[2]
+    inputs, logits = floats_at(sampling[1]), floats_at(sampling[2])
+    for at in range(envs):
+        for entry in range(entries):
+            inputs[at * entries + entry] = rows[t, at, entry]
+    call_object_at(sampling[0])
+    for at in range(envs):
+        best = -np.inf
+        for action in range(width):
+            kept[step, at, action] = logit = logits[at * width + action]
+            score = logit + noise[step, at, action]
+            if not score < np.inf:
+                return False
+            if score > best:
+                best, actions[step, at] = score, action
+        if best == -np.inf:
+            return False
+    return True
 
 
 def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
-    """A function that takes step `t` with every env, and its signature. `StepArrays` says what the arrays hold."""
+    """A function that takes steps with every env, and its signature. `StepArrays` says what the arrays hold."""
     name = layout.cls._number_in_info  # type: ignore[attr-defined]
     has_masks, has_numbers, inlined = bool(layout.mask_width), bool(name), numba.njit(inline="always")
     legal = inlined((lambda env, out: env.legal(out)) if has_masks else lambda env, out: None)
     number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
 
+    is_discrete = not layout.action[1] and np.dtype(layout.action[0]) == np.int64
+    choose = inlined(sample if is_discrete else lambda sampling, step, rows, t, actions: False)
+
     def step_all(  # type: ignore[no-untyped-def]
-        t, actions, autoreset, records,
+        start, actions, sampling, autoreset, records,
         observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts,
     ):  # fmt: skip
-        actions, after = uncounted(actions), uncounted(observations)[t + 1]
+        actions, observations, counts[2] = uncounted(actions), uncounted(observations), 0
         masks, next_masks = uncounted(masks), uncounted(next_masks)
-        for at in range(len(records)):
-            env = records[at]
-            if env._is_idle:
-                for entry in range(rows.shape[2]):
-                    rows[t + 1, at, entry] = rows[t, at, entry]
-                continue
-            counts[1] = at
-            for entry in range(rows.shape[2]):
-                rows[t + 1, at, entry] = 0
-            reward, terminated = env.advance(actions[at], env.np_random)
-            env._steps += 1
-            env._return += reward
-            rewards[t, at], truncated = reward, 0 < env._limit <= env._steps
-            env.observe(after[at])
-            if has_numbers:
-                numbers[t, at] = number_in_info(env)
-            if has_masks:
-                legal(env, next_masks[t, at])
-            if terminated or truncated:
-                flags[0, t, at], flags[1, t, at], end = bool(terminated), truncated, counts[0]
-                ends[end, 0], ends[end, 1], ends[end, 2], ends[end, 3] = t, at, env._return, env._steps
-                counts[0], env._is_idle = end + 1, not autoreset
-                if autoreset:
+        for step in range(len(actions)):
+            t = start + step
+            if sampling is not None and not choose(not_none(sampling), step, rows, t, actions):
+                break
+            after = observations[t + 1]
+            for at in range(len(records)):
+                env = records[at]
+                if env._is_idle:
                     for entry in range(rows.shape[2]):
-                        finals[end, entry], rows[t + 1, at, entry] = rows[t + 1, at, entry], 0
-                    env._steps, env._return = 0, 0.0
-                    env.start(env.np_random)
-                    env.observe(after[at])
-                    if has_masks:
-                        legal(env, masks[t + 1, at])
-            elif has_masks:
-                for action in range(masks.shape[2]):
-                    masks[t + 1, at, action] = next_masks[t, at, action]
+                        rows[t + 1, at, entry] = rows[t, at, entry]
+                    continue
+                counts[1] = at
+                for entry in range(rows.shape[2]):
+                    rows[t + 1, at, entry] = 0
+                reward, terminated = env.advance(actions[step, at], env.np_random)
+                env._steps += 1
+                env._return += reward
+                rewards[t, at], truncated = reward, 0 < env._limit <= env._steps
+                env.observe(after[at])
+                if has_numbers:
+                    numbers[t, at] = number_in_info(env)
+                if has_masks:
+                    legal(env, next_masks[t, at])
+                if terminated or truncated:
+                    flags[0, t, at], flags[1, t, at], end = bool(terminated), truncated, counts[0]
+                    ends[end, 0], ends[end, 1], ends[end, 2], ends[end, 3] = t, at, env._return, env._steps
+                    counts[0], env._is_idle = end + 1, not autoreset
+                    if autoreset:
+                        for entry in range(rows.shape[2]):
+                            finals[end, entry], rows[t + 1, at, entry] = rows[t + 1, at, entry], 0
+                        env._steps, env._return = 0, 0.0
+                        env.start(env.np_random)
+                        env.observe(after[at])
+                        if has_masks:
+                            legal(env, masks[t + 1, at])
+                elif has_masks:
+                    for action in range(masks.shape[2]):
+                        masks[t + 1, at, action] = next_masks[t, at, action]
+            counts[2] = step + 1
         return counts[0]
 
     def array(dtype: Any, dimensions: int) -> Any:
         return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
 
     (observed, observed_shape), (acted, action_shape) = layout.observation, layout.action
+    sampling = types.Tuple([types.uintp, types.uintp, types.uintp, array("f8", 3), array("f4", 3)])
     return step_all, (
-        *(types.int64, array(acted, 1 + len(action_shape or ())), types.boolean, types.Array(record, 1, "C")),
+        *(types.int64, array(acted, 2 + len(action_shape or ())), types.Optional(sampling)),
+        *(types.boolean, types.Array(record, 1, "C")),
         *(array(observed, 2 + len(observed_shape)), array(observed, 3), array("f8", 2), array("?", 3)),
         *(array("i1", 3), array("i1", 3), array("f8", 2), array(observed, 2), array("f8", 2), array("i8", 1)),
     )

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import ChainMap
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -130,10 +131,11 @@ def code_of(cls: type) -> ClassCode:
 
 def layout_of(env: CompiledEnv, code: ClassCode) -> Layout:
     annotations, fields, constants = annotations_of(type(env)), [], []
+    members = ChainMap(vars(env), *map(vars, type(env).__mro__))  # Unlike `getattr`, this runs no property.
     for name in code.methods.keys() & vars(env).keys():
         raise NotCompilable(f"its method {name} was replaced on the env itself")
     for name in sorted(annotations.keys() | code.names - code.methods.keys() - {"np_random", "_steps"}):
-        value, is_annotated = inspect.getattr_static(env, name, None), name in annotations
+        value, is_annotated = members.get(name), name in annotations
         is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
         if not is_annotated and (is_read_only or isinstance(value, tuple | str)):
             constants.append((name, Constant(value)))

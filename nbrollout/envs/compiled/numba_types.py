@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, imputils
 from numba.extending import intrinsic, overload, overload_method, register_jitable
 from numba.np import arrayobj
 
@@ -42,6 +42,43 @@ def uncounted(typing_context: Any, array: Any) -> Any:
         return view._getvalue()
 
     return array(array), generate
+
+
+@intrinsic
+def not_none(typing_context: Any, value: Any) -> Any:
+    """The value of an optional argument. Numba converts it as it passes it in."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return imputils.impl_ret_borrowed(context, builder, value.type, arguments[0])
+
+    return value.type(value.type), generate
+
+
+@intrinsic
+def floats_at(typing_context: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.float32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.uintp), generate
+
+
+@intrinsic
+def call_object_at(typing_context: Any, address: Any) -> Any:
+    """Calls the Python object that has this `id`, without arguments."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        python = context.get_python_api(builder)
+        lock = python.gil_ensure()
+        result = python.call_function_objargs(builder.inttoptr(arguments[0], python.pyobj), [])
+        python.decref(result)
+        python.gil_release(lock)
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
+            context.call_conv.return_exc(builder)
+        return context.get_dummy_value()
+
+    return types.none(types.uintp), generate
 
 
 @intrinsic

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class StepArrays(NamedTuple):
     ends: np.ndarray
     """The step, env, return and length of each episode that ended."""
     counts: np.ndarray
-    """How many episodes have ended, and which env is being stepped."""
+    """How many episodes have ended, which env is being stepped, and how many steps the latest call has finished."""
 
 
 class EnvRecords:
@@ -84,7 +85,7 @@ class EnvRecords:
             np.empty((steps, count)),
             np.empty((most_ends * autoreset, rows.shape[2]), rows.dtype),
             np.empty((most_ends, 4)),
-            np.zeros(2, np.int64),
+            np.zeros(3, np.int64),
         )
         self._arguments = (autoreset, self.records, *self.arrays)
         if self._steps_since_save >= _STEPS_BETWEEN_SAVES:
@@ -93,11 +94,14 @@ class EnvRecords:
         self._steps_since_save += steps
         return self.arrays
 
-    def step(self, actions: np.ndarray, t: int) -> int:
-        """Takes step `t`, and returns how many episodes have ended since `begin`. It keeps `actions`."""
+    def step(self, actions: np.ndarray, t: int, sampling: Any = None) -> int:
+        """Takes a step from `t` on for each row of `actions`, and returns how many episodes have ended since `begin`.
+
+        It keeps `actions`. With `sampling`, which `kernels.sample` describes, it fills them in as it goes.
+        """
         actions = np.ascontiguousarray(actions, self._action_dtype)
         self._actions.append(actions)
-        return self._step(t, actions, *self._arguments)
+        return self._step(t, actions, sampling, *self._arguments)
 
     def explained(self, error: BaseException) -> tuple[int, int, BaseException]:
         """For an error from `step`, gives the env's position, the step of its episode, and a better error if it can.
@@ -107,7 +111,7 @@ class EnvRecords:
         at, (records, states) = int(self.arrays.counts[1]), self._saved
         env = self.copy_of(at, records[at], states[at])
         try:
-            for actions in self._actions:
+            for actions in itertools.chain(*self._actions[:-1], self._actions[-1][: self.arrays.counts[2] + 1]):
                 if any(env.step(actions[at])[2:4]):
                     env.reset()
         except Exception as in_python:

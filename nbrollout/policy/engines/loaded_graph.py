@@ -56,6 +56,10 @@ class LoadedGraph:
         """The network for one flat vector of trainable weights."""
         return self._graph.load(self._weights_with(row))
 
+    @property
+    def is_dense(self) -> bool:
+        return bool(self._graph.dense_layers)
+
     def dense_layers(self) -> tuple[list[tuple[int, ...]], bool] | None:
         """If it is a plain dense network and all trainable: its layers, and whether a softmax follows the last.
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -136,8 +136,29 @@ class _Runner:
             with contextlib.nullcontext() if _Runner.has_announced else without_native_stderr():
                 self.interpreter.allocate_tensors()
             _Runner.has_announced = True
-            self._sized_inputs = [(at, each.source, (count, *each.shape), np.dtype(each.dtype)) for at, each in self.inputs]
+            self._sized_inputs = [
+                (at, each.source, (count, *each.shape), np.dtype(each.dtype)) for at, each in self.inputs
+            ]
             self._count = count
+
+
+class InPlaceCall(NamedTuple):
+    """How compiled code runs a graph. The addresses hold until the graph is run on another number of rows."""
+
+    invoke: Callable[[], None]
+    input_address: int
+    output_address: int
+
+
+def in_place_call(network: Network, inputs: np.ndarray, outputs: np.ndarray) -> InPlaceCall | None:
+    """None unless the network is a graph that was last run from and to float32 arrays of the size of these."""
+    runner = getattr(network, "__self__", None)
+    if not isinstance(runner, _Runner) or len(runner.inputs) != 1 or len(runner.outputs) != 1:
+        return None
+    tensors = [runner.interpreter.tensor(index)() for index in (runner.inputs[0][0], runner.outputs[0])]
+    if [(each.dtype, each.size) for each in tensors] != [(np.float32, inputs.size), (np.float32, outputs.size)]:
+        return None
+    return InPlaceCall(runner.interpreter._interpreter.Invoke, *[each.ctypes.data for each in tensors])
 
 
 def _side_by_side(runners: list[_Runner], spans: list[slice]) -> Network:

@@ -1,0 +1,65 @@
+"""The act/step loop in compiled code, for compiled envs and a `Categorical` head on a dense network in LiteRT.
+
+For a few envs, `loop.run`'s Python would take longer than the network and the envs together. The data is the same.
+"""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from nbrollout.policy.actors import HeadActor
+from nbrollout.policy.engines.litert.runner import InPlaceCall, in_place_call
+from nbrollout.policy.engines.loaded_graph import LoadedGraph
+from nbrollout.policy.samplers import CategoricalSampler
+from nbrollout.rollout import loop
+from nbrollout.rollout.worker_state import PoolWorkerState
+
+_BLOCK_SECONDS, _FIRST_BLOCK, _MIN_STEPS = 0.01, 16, 4
+"""Between two blocks of steps, the worker shows that it is alive and looks whether it should stop."""
+
+
+def can_run(worker: PoolWorkerState, steps: int) -> bool:
+    config, network = worker.policy.config, worker.policy.actor_network
+    if steps < _MIN_STEPS or config is None or not isinstance(network, LoadedGraph) or not network.is_dense:
+        return False
+    if config.scalings or config.state is not None or config.mask is not None or config.value_at is not None:
+        return False
+    sampler, actions = config.sampler, worker.flat_spaces[1].leaves[0]
+    is_one_choice = isinstance(sampler, CategoricalSampler) and not sampler.choices.shape and not actions.space.start
+    return is_one_choice and sampler.from_logits and actions.dtype == np.int64  # type: ignore[attr-defined]
+
+
+def run(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int) -> int:
+    """Takes the place of `loop.run` for a `CompiledEnvStepper`, if `can_run`."""
+    stats, network = worker.stats, worker.policy.actor_network.network  # type: ignore[union-attr]
+    # The first step is an ordinary one, in which LiteRT settles where its input and output are.
+    t = loop.run(envs, actor, 1, stats, counts_progress=True)
+    if (call := in_place_call(network, envs.arrays.rows[0], actor.noise_from(t)[0][0])) is not None:
+        t = _run_blocks(worker, envs, actor, steps, call)
+    # This has steps left only if the network gave NaN or the like, and it then says so.
+    return loop.run(envs, actor, steps, stats, counts_progress=True, start=t)
+
+
+def _run_blocks(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int, call: InPlaceCall) -> int:
+    stats, t, size = worker.stats, 1, _FIRST_BLOCK
+    while t < steps:
+        noise, drawn = actor.noise_from(t)
+        stop, began = min(drawn, t + size), perf_counter()
+        logits = np.empty((stop - t, *noise.shape[1:]), np.float32)
+        sampling = id(call.invoke), call.input_address, call.output_address, np.ascontiguousarray(noise[t:stop]), logits
+        taken = envs.sample_and_step(actor.actions[0][t:stop], t, sampling)
+        actor.add_outputs(logits[:taken])
+        # The block's time is divided between the network and the envs by timing the network once more.
+        ended = perf_counter()
+        call.invoke()
+        in_model = min(ended - began, taken * (perf_counter() - ended))
+        stats.model_seconds += in_model
+        stats.work_seconds += ended - began - in_model
+        stats.heartbeat += 1
+        stats.completed += taken * envs.running
+        stats.done += taken * envs.running
+        if (t := t + taken) < stop:
+            break
+        size = max(1, min(8 * size, int(taken * _BLOCK_SECONDS / max(ended - began, 1e-6))))
+    return t
