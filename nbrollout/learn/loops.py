@@ -120,7 +120,7 @@ class StepLoop:
             self._compile(self._on_copies(), tensors)
         sums, start = self._zeros, 0
         # Reading a variable copies nothing, until a step writes to it.
-        before = [(variable, variable.read_value()) for variable in self._variables]
+        before = [(each, tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype)) for each in self._variables]
         try:
             while start < len(rows):
                 stop = min(len(rows), start + max(1, int(_SECONDS_PER_CALL / self._seconds_per_step)))
