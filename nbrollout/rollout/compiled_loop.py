@@ -1,4 +1,4 @@
-"""The act/step loop in compiled code, for compiled envs and a `Categorical` head on a dense network in LiteRT.
+"""A worker's act/step loop in compiled code, for compiled envs and a `Categorical` head on a dense LiteRT network.
 
 For a few envs, `loop.run`'s Python would take longer than the network and the envs together. The data is the same.
 """

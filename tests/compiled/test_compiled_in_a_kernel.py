@@ -37,6 +37,6 @@ def test_cells_are_compiled_again_when_rerun_and_mistakes_name_their_lines():
 
         kernel.run("def prize():\n    import time\n    return 3.0")
         said = kernel.run("pool = nbr.RolloutPool(Walk, num_workers=1)").stderr
-        assert "runs in Python" in said and "], line 2, in prize\n    import time" in said
+        assert "runs in Python" in said and "], line 2, in prize\n    import time" in said, said
         assert kernel.value("pool.compiled, pool.collect(5).rewards.mean().item()") == [False, 3]
         assert not kernel.value("'numba' in __import__('sys').modules")

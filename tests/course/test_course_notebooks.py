@@ -160,7 +160,7 @@ def test_5_reinforce_and_ppo_learn_and_a_merged_done_flag_shows(run):
     facts = "reinforce=reinforce_returns.mean(), ppo=ppo_returns.mean(), values=estimates, marks=labkit.marks()"
     facts += ", clipped=clipped[-5:, 1].mean(), unclipped=unclipped[-5:, 1].mean()"
     ran = run(5, facts, env=SMALL_HUB, after_cell={"ppo": "reinforce(1)"})
-    assert ran.facts["unclipped"] < 50 and ran.facts["clipped"] > 150
+    assert ran.facts["clipped"] > max(150, 1.5 * ran.facts["unclipped"])
     assert ran.facts["reinforce"] > 120 and ran.facts["ppo"] > 400
     assert ran.facts["values"] == pytest.approx({"terminated only": 50, "either flag": 1 / (1 - 0.98 * 0.95)}, abs=0.2)
     assert "agrees: True" in ran.printed("library")

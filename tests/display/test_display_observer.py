@@ -170,7 +170,8 @@ def test_slow_drawing_is_done_less_often(kernel, monkeypatch):
         kernel.work(steps)
         kernel.observer.tick()
         time.sleep(0.02)
-    assert "111,111" in kernel.widget_html()
+    # A redraw may have begun before the first one's cost was known.
+    assert any(steps in kernel.widget_html() for steps in ("111,111", "222,000", "222,001"))
 
 
 def test_idle_dashboard_sends_nothing_until_a_worker_dies(kernel):

@@ -126,7 +126,7 @@ def test_new_opponents_leave_nothing_behind_in_a_worker():
             pool.set_attr("opponent", policy.frozen())
             pool.collect(2)
             gc.collect()
-            counts.append(sum(isinstance(each, nbr.FrozenPolicy | np.random.SeedSequence) for each in gc.get_objects()))
+            counts.append(sum(type(each) in (nbr.FrozenPolicy, np.random.SeedSequence) for each in gc.get_objects()))
     assert counts[3] <= counts[1]
 
 

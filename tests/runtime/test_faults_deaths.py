@@ -186,7 +186,9 @@ def test_a_leak_toward_the_hubs_limit_is_recycled_or_ended(nb):
     nb.run(LEAKY + "pool, auditor = make(Leaky, num_envs=1), Auditor(); pool.collect(1); pool.reset(); time.sleep(0.5)")
     try:
         nb.run("os.environ['MEM_LIMIT'] = str(pool.history()[-1]['kernel_bytes'] + (600 << 20))")
-        (warning,) = warnings_in(nb.run("while not restarts(pool): auditor.check(pool.collect(5), 5, 1)"))
+        # The pause makes the leak slow enough that memory is seen to be short before it is gone.
+        leak = "while not restarts(pool): auditor.check(pool.collect(5), 5, 1); time.sleep(0.05)"
+        (warning,) = warnings_in(nb.run(leak))
         assert "while memory ran short" in warning
         cell = nb.execute("pool.collect(2000)")
     finally:

@@ -62,7 +62,8 @@ class CompiledEnv(gym.Env):
         for name, value in fields.items():
             setattr(self, name, np.array(value) if isinstance(value, np.ndarray | list | tuple) else value)
 
-    @functools.wraps(__init__, assigned=())  # So that help shows the constructor's own arguments.
+    # The decorator makes `help` show the constructor's own arguments.
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # This gives each env arrays of its own, also if a subclass's `__init__` doesn't call ours.
         env = super().__new__(cls)

@@ -134,7 +134,7 @@ def _own_generator(self: Any) -> Any:
 def _reason(outermost: Exception) -> str:
     """Names the innermost line of the user's that didn't compile, with the first sentence of Numba's long message."""
     own = [each for each in numba_pass.failures.items() if each[0].__code__.co_filename != __file__]
-    function, error = own[0] if own else (None, outermost)
+    function, error = min(own, key=lambda each: _line_of(*each) is None, default=(None, outermost))
     text = re.sub(r"\x1b\[[\d;]*m", "", str(getattr(error, "msg", error)))
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in nopython")]
     what = lines[0] if lines else type(error).__name__
@@ -144,13 +144,21 @@ def _reason(outermost: Exception) -> str:
         what = _ADVICE[found[1]].format(found[2])
     elif what.startswith("No implementation of function") and len(lines) > 1:
         what = f"Numba has no {lines[1].removeprefix('>>> ')}."
+    what = re.sub(r" Raised from .*", "", what)
     what = re.sub(r"Record\(.*?;\d+;\w+\)", "self", what)[:300]
     if function is None:
         return f"Numba can't compile it. Each method must take and return what the manual says. {what}"
-    file, line = function.__code__.co_filename, function.__code__.co_firstlineno
-    if getattr(location := getattr(error, "loc", None), "filename", None) == file:
-        line = location.line  # type: ignore[union-attr]
-    elif found := re.search(rf"{re.escape(file)} \((\d+)\)", text):
-        line = int(found[1])
+    file, line = function.__code__.co_filename, _line_of(function, error) or function.__code__.co_firstlineno
     source = linecache.getline(file, line).strip()
     return f'a line doesn\'t compile. {what}\n  File "{file}", line {line}, in {function.__name__}\n    {source}'
+
+
+def _line_of(function: Any, error: Exception) -> int | None:
+    """The line that the error points to, if that is in this function and not in one that it calls."""
+    code, location = function.__code__, getattr(error, "loc", None)
+    if getattr(location, "filename", None) == code.co_filename:
+        line = location.line  # type: ignore[union-attr]
+    else:
+        found = re.search(rf"{re.escape(code.co_filename)} \((\d+)\)", str(error))
+        line = int(found[1]) if found else 0
+    return line if code.co_firstlineno <= line <= max(each or 0 for *_, each in code.co_lines()) else None

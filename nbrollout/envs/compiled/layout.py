@@ -44,7 +44,7 @@ class Layout:
     cls: type
     fields: tuple[tuple[str, str, tuple[int, ...]], ...]
     """The name, dtype and shape of each attribute that is stored in the record."""
-    constants: tuple[tuple[str, "Constant"], ...]
+    constants: tuple[tuple[str, "FixedValue"], ...]
     """The attributes that are compiled in: tuples, strings, and arrays that are read-only."""
     observation: tuple[str, tuple[int, ...]]
     action: tuple[str, tuple[int, ...] | None]
@@ -58,7 +58,7 @@ class Layout:
         return [name for name, _, _ in self.fields if name in annotations_of(self.cls)]
 
 
-class Constant:
+class FixedValue:
     """A value that is compared by its contents, even if it is an array."""
 
     def __init__(self, value: Any) -> None:
@@ -131,14 +131,15 @@ def code_of(cls: type) -> ClassCode:
 
 def layout_of(env: CompiledEnv, code: ClassCode) -> Layout:
     annotations, fields, constants = annotations_of(type(env)), [], []
-    members = ChainMap(vars(env), *map(vars, type(env).__mro__))  # Unlike `getattr`, this runs no property.
+    # Unlike `getattr`, this runs no property.
+    members = ChainMap(vars(env), *map(vars, type(env).__mro__))  # type: ignore[arg-type]
     for name in code.methods.keys() & vars(env).keys():
         raise NotCompilable(f"its method {name} was replaced on the env itself")
     for name in sorted(annotations.keys() | code.names - code.methods.keys() - {"np_random", "_steps"}):
         value, is_annotated = members.get(name), name in annotations
         is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
         if not is_annotated and (is_read_only or isinstance(value, tuple | str)):
-            constants.append((name, Constant(value)))
+            constants.append((name, FixedValue(value)))
         elif is_annotated and name in code.names:
             fields.append(_field(name, value, annotations[name]))
         elif isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype.kind in "biuf":

@@ -1,6 +1,6 @@
-"""The base of the built-in compiled envs, which take their spaces, settings and pictures from Gymnasium's own.
+"""The base of the built-in compiled envs, which run in the notebook or in a worker.
 
-They are made in the notebook, and run there or in a worker.
+They take their spaces, settings and pictures from Gymnasium's own.
 """
 
 from typing import Any
