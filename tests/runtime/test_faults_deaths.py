@@ -185,7 +185,14 @@ def test_a_leak_inside_one_call_is_ended_with_the_figures(nb):
 def test_a_leak_toward_the_hubs_limit_is_recycled_or_ended(nb):
     nb.run(LEAKY + "pool, auditor = make(Leaky, num_envs=1), Auditor(); pool.collect(1); pool.reset(); time.sleep(0.5)")
     try:
-        nb.run("os.environ['MEM_LIMIT'] = str(pool.history()[-1]['kernel_bytes'] + (600 << 20))")
+        # The fork server counts too, once it has been found and measured.
+        nb.run("""
+import psutil
+from nbrollout.runtime.child_memory import children
+used = sum(each.memory_full_info().pss for each in psutil.Process().children(True))
+while children.total() < used - (30 << 20): time.sleep(0.1)
+os.environ["MEM_LIMIT"] = str(pool.history()[-1]["kernel_bytes"] + children.total() + (500 << 20))
+""")
         # The pause makes the leak slow enough that memory is seen to be short before it is gone.
         leak = "while not restarts(pool): auditor.check(pool.collect(5), 5, 1); time.sleep(0.05)"
         (warning,) = warnings_in(nb.run(leak))
