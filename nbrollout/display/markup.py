@@ -1,6 +1,5 @@
 """Makes text from the user's code safe to show in a notebook or a terminal."""
 
-import html
 import re
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
@@ -29,6 +28,8 @@ def printable(text: object) -> str:
 
 def escape(text: object) -> str:
     """Escapes text for an element or a quoted attribute of HTML or SVG."""
+    import html  # Workers import this module too, and have no use for its large table of entities.
+
     return html.escape(printable(text))
 
 

@@ -179,6 +179,15 @@ def prefer_for_oom_kill() -> None:
         score.write("1000")
 
 
+def release_free_memory() -> None:
+    """Has glibc give back what it has kept of freed memory. After a worker's imports, that is about a megabyte."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def yield_to_waker() -> None:
     """Asks Linux not to give this process the CPU of one that wakes it, which may still have other workers to wake."""
     if sys.platform == "linux":

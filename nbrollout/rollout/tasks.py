@@ -17,6 +17,7 @@ from nbrollout.envs.compiled.layout import NotCompilable
 from nbrollout.envs.compiled.programs import ProgramFinder
 from nbrollout.envs.group import user_code
 from nbrollout.envs.tasks import EnvTask
+from nbrollout.platform import system
 from nbrollout.policy.receiver import PolicyUpdate
 from nbrollout.rollout.batched import BatchedCollector
 from nbrollout.rollout.change_applier import ChangeApplier
@@ -42,6 +43,8 @@ class PoolWorker(PoolWorkerState):
         self.collector: Collector = kind(self)
         self.episode_runner = EpisodeRunner(self, self._eval_envs)
         self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
+        if self.context.isolation is Isolation.OWN_PROCESS:
+            system.release_free_memory()
 
     def live_envs(self) -> Mapping[int, Any]:
         self.hand_envs_to_user()

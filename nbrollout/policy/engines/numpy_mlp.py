@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nbrollout import validation
-from nbrollout.archive import check_fits_in_memory
 from nbrollout.policy.engines.base import (
     Architecture,
     DenseLayer,
@@ -132,6 +131,8 @@ class MlpGraph:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MlpGraph":
+        from nbrollout.archive import check_fits_in_memory  # A worker would otherwise load zipfile for nothing.
+
         activation = validation.choice("activation", record["activation"], ("tanh", "relu"))
         check_fits_in_memory(8 * record["width"], "its network's input")
         return cls(int(record["width"]), activation, int(record["source"]), record["one_hot_start"])

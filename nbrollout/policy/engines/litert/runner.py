@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nbrollout.archive import check_fits_in_memory
 from nbrollout.policy.engines.base import DenseLayer, Network, NetworkChooser, NetworkInput, by_rows
 from nbrollout.policy.engines.litert.quiet import without_native_stderr
 
@@ -64,6 +63,8 @@ class LiteGraph:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "LiteGraph":
+        from nbrollout.archive import check_fits_in_memory  # A worker would otherwise load zipfile for nothing.
+
         feeds = [NetworkInput(int(e["source"]), tuple(map(int, e["shape"])), str(e["dtype"])) for e in record["inputs"]]
         graph = cls(tuple(feeds), record["model"].tobytes(), (), None, bool(record["by_rows"]))
         interpreter = graph._runner(()).interpreter
