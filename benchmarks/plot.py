@@ -9,8 +9,12 @@ from matplotlib.figure import Figure
 from benchmarks.harness import Row
 
 
+_OWN = ("`jit_compile=False`",)
+"""Rows that compare two of our own settings are left out."""
+
+
 def draw(rows: Sequence[Row], path: Path) -> None:
-    shown = [row for row in reversed(rows) if row.goal and row.goal >= 1 and not row.lower_is_better]
+    shown = [row for row in reversed(rows) if (row.goal or 0) >= 1 and not row.lower_is_better and row.peer not in _OWN]
     figure = Figure((9, 0.48 * len(shown) + 1.2), layout="constrained")
     axes, places = figure.subplots(), range(len(shown))
     colours = ["#0072B2" if row.ratio >= 1 else "#E69F00" for row in shown]
