@@ -57,7 +57,7 @@ def cartpole(repeats: int) -> Iterator[Row]:
     with ExitStack() as held:
         loops = {"nbrollout": ours(held, "CartPole-v1", nbr.Categorical(net), 8), **peers(held, make, net, 8, PEERS)}
         rates = race({name: rate(loop, 8 * STEPS) for name, loop in loops.items()}, repeats)
-        yield against_fastest("`collect`, CartPole-v1, 8 envs", rates, PEERS, 6, 10)
+        yield against_fastest("`collect`, CartPole-v1, 8 envs", rates, PEERS, 7, 10)
     with ExitStack() as held:
         batched = nbr.Batched(lambda n: gym.make_vec("CartPole-v1", n))
         loops = {
