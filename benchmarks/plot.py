@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Row
 
-
 _OWN = ("`jit_compile=False`",)
 """Rows that compare two of our own settings are left out."""
 

@@ -27,7 +27,8 @@ def machine(tmp_path, monkeypatch):
     )
     for name in ("CPU_LIMIT", "MEM_LIMIT", "NBROLLOUT_MAX_WORKERS"):
         monkeypatch.delenv(name, raising=False)
-    resources._memory_limits.cache_clear()  # pytest may give a later test the same folder.
+    # Another pool's monitor could fill the cache before the files are there.
+    monkeypatch.setattr(resources, "_memory_limits", resources._memory_limits.__wrapped__)
 
     def lay_out(membership, files):
         for name, text in {"membership": membership, **files}.items():
