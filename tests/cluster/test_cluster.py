@@ -186,7 +186,7 @@ def test_crash_is_not_taken_for_a_hang_while_its_cause_is_fetched(ray):
         executor.submit(abs, 1).result()
         fetch = RayLink._fetch_final_output
         with mock.patch.object(RayLink, "_fetch_final_output", lambda link: (time.sleep(4), fetch(link))):
-            assert type(executor.submit(os.abort).exception()) is nbr.WorkerDied
+            assert type(executor.submit(os._exit, 1).exception()) is nbr.WorkerDied
 
 
 def test_gpu_memory_limit_and_dashboard_hold_on_ray(ray, capsys):
@@ -336,3 +336,21 @@ def test_pool_says_when_ray_was_shut_down_and_goes_on_when_it_is_back(cluster, r
     script = python(SHUTTING_DOWN, RAY_ADDRESS=cluster.nodes.address)
     assert script.returncode == 0, script.stderr
     assert script.stdout.count("first: [True, False]") == 3
+
+
+def test_compiled_envs_masks_and_frozen_opponents_give_the_same_data_as_inline(ray):
+    pytest.importorskip("numba")
+    tictactoe_v3 = pytest.importorskip("pettingzoo.classic.tictactoe_v3")
+
+    player = nbr.Categorical(nbr.NumpyMLP([18, 9], seed=0), mask="action_mask")
+    balancer = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
+    for env, policy in ((nbr.compiled("CartPole-v1"), balancer), (nbr.TurnBased(tictactoe_v3.env), player)):
+        batches = []
+        for backend in ("inline", "ray"):
+            with nbr.RolloutPool(env, policy, num_envs=4, seed=0, backend=backend) as pool:
+                assert pool.compiled == (policy is balancer)
+                if policy is player:
+                    pool.set_attr("opponent", player.frozen())
+                batches.append(pool.collect(50))
+        for field in ("actions", "rewards", "first"):
+            np.testing.assert_array_equal(*[getattr(batch, field) for batch in batches])
