@@ -152,12 +152,14 @@ def test_a_learner_trains_the_layers_and_the_network_that_a_callback_leaves_trai
     def mlp():
         return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Dense(1)])
 
+    keras.utils.set_random_seed(0)
     head, other, seen = nbr.SquashedGaussian(mlp()), mlp(), []
     first = head.net.layers[0]
     changes = [(first, "trainable", False), (first, "trainable", True), (head, "net", other), (head, "log_std", -1)]
 
     def callback(history):
-        seen.append([first.kernel.numpy().sum(), other.layers[0].kernel.numpy().sum(), head.log_std.numpy().sum()])
+        # One weight each, because Adam's first steps are all of one size, and can cancel in a sum.
+        seen.append([first.kernel.numpy()[0, 0], other.layers[0].kernel.numpy()[0, 0], head.log_std.numpy().sum()])
         return not changes or setattr(*changes.pop(0))
 
     with nbr.RolloutPool("Pendulum-v1", head, num_envs=2, seed=0, backend="inline") as pool:
