@@ -190,8 +190,7 @@ class Head:
             ValueError: The vector has the wrong length, or holds NaN or infinity.
         """
         weights, vector = self._built_weights(), np.asarray(vector)
-        size = sum(math.prod(weight.shape) for weight in weights)
-        if vector.shape != (size,):
+        if vector.shape != (size := self._flat_size(),):
             raise ValueError(f"This network takes a vector of shape ({size},), not {vector.shape}.")
         if not np.isfinite(vector).all():
             raise ValueError("The vector holds NaN or infinity. The network was left as it was.")
@@ -200,6 +199,9 @@ class Head:
         except KeyboardInterrupt:  # Finish first, so that the network isn't left with half of each set of weights.
             assign_flat(weights, vector)
             raise
+
+    def _flat_size(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self._built_weights())
 
     def _built_weights(self) -> list[Any]:
         weights = engine_for(self.net).trainable_weights(self.net)

@@ -129,9 +129,8 @@ class PolicySender:
             is_same = latest.function is not None and function.since(latest.function) is None
             parts["function"] = latest.function if is_same else function
             engines = {"tensorflow"} if function.needs_tensorflow else set()
-        now = (
-            settings if parts["config"] is latest.config is not None else pickle.dumps(parts["config"] or parts["mask"])
-        )
+        has_same_config = latest.config is not None and parts["config"] is latest.config
+        now = settings if has_same_config else pickle.dumps(parts["config"] or parts["mask"])
         if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
             engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
             self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)

@@ -64,7 +64,7 @@ class EpisodeScheduler:
                 f"evaluate tries other weights in the policy's network, and the policy is {policy!r:.80}. "
                 "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
             )
-        rows = _checked_candidates(candidates, sum(math.prod(each.shape) for each in policy._built_weights()))
+        rows = _checked_candidates(candidates, policy._flat_size())
         episodes = validation.count("episodes", episodes, most=max(1, _MAX_EPISODES // len(rows)))
         shape = len(rows), episodes
 

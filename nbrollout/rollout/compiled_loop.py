@@ -37,7 +37,7 @@ def run(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int) -> int
     t = loop.run(envs, actor, 1, stats, counts_progress=True)
     if (call := in_place_call(network, envs.arrays.rows[0], actor.noise_from(t)[0][0])) is not None:
         t = _run_blocks(worker, envs, actor, steps, call)
-    # This has steps left only if the network gave NaN or the like, and it then says so.
+    # Steps are left if the network can't be called in place, or if it gave NaN or the like, which this then reports.
     return loop.run(envs, actor, steps, stats, counts_progress=True, start=t)
 
 

@@ -116,7 +116,7 @@ class _Runner:
         self.interpreter = Interpreter(model_content=model, num_threads=1)
         inputs, self.outputs = _indices(self.interpreter)
         self.inputs = list(zip(inputs, feeds))
-        self._count, self._has_one_output = 0, len(self.outputs) == 1
+        self._count = 0
         self._sized_inputs: list[tuple[int, int, tuple[int, ...], np.dtype]] = []
 
     def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -127,7 +127,7 @@ class _Runner:
             leaf = np.asarray(leaves[source], dtype)
             native.SetTensor(index, leaf if leaf.shape == shape else leaf.reshape(shape))
         native.Invoke()
-        return [native.GetTensor(self.outputs[0])] if self._has_one_output else [*map(native.GetTensor, self.outputs)]
+        return list(map(native.GetTensor, self.outputs))
 
     def resize(self, count: int) -> None:
         if count != self._count:
