@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,11 +98,12 @@ class FlatSpace:
         self.leaves = tuple(_leaves(space, ()))
         self.is_single = len(self.leaves) == 1 and not self.leaves[0].path
         self._nested = _numbered(space, iter(range(len(self.leaves))))
-
-    @property
-    def nbytes(self) -> int:
-        sizes = [_GUESSED_OBJECT_BYTES if e.is_ragged else math.prod(e.shape) * e.dtype.itemsize for e in self.leaves]
-        return sum(sizes)
+        self.has_discrete = any(leaf.is_discrete for leaf in self.leaves)
+        self.nbytes = sum(
+            _GUESSED_OBJECT_BYTES if leaf.is_ragged else math.prod(leaf.shape) * leaf.dtype.itemsize
+            for leaf in self.leaves
+        )
+        """The size of one value."""
 
     def empty(self, *lead: int) -> list[np.ndarray]:
         return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
@@ -148,7 +150,7 @@ class FlatSpace:
     def clipper(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
         """Makes the function that gives the leaves of actions this space's types, and clips them to its bounds."""
         rules = [_clipper(leaf) for leaf in self.leaves]
-        return lambda actions: [rule(part) for rule, part in zip(rules, actions)]
+        return lambda actions: list(map(operator.call, rules, actions))
 
 
 def _clipper(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
@@ -191,3 +193,8 @@ def leaves_of(nested: Any) -> list[Any]:
     found: list[Any] = []
     map_nested(found.append, nested)
     return found
+
+
+def all_finite(array: np.ndarray) -> bool:
+    # On a small array, `all` takes three times as long as counting does.
+    return bool(np.count_nonzero(np.isfinite(array)) == array.size)

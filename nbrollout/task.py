@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class Cancelled(BaseException):
@@ -92,8 +92,7 @@ class Task(Protocol):
     def run(self, context: WorkerContext) -> Any: ...
 
 
-@dataclass(frozen=True)
-class SyncTask:
+class SyncTask(NamedTuple):
     """A task that brings a worker up to date. Once it has run, the worker's `synced[key]` is `value`."""
 
     key: Any

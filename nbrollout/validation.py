@@ -8,7 +8,7 @@ from typing import Any
 
 def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
     """Returns `value` as an int, if it is a whole number in the range. `name` is the argument's name, for errors."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     number = int(value)
     if number < least:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout import validation
-from nbrollout.data.fragment import Fragment, concatenate_leaves
+from nbrollout.data.fragment import EndedEpisodes, Fragment, concatenate_leaves
 from nbrollout.display import summaries
 from nbrollout.policy.callables import stacked
 from nbrollout.spaces import FlatSpace, leaves_of, map_nested
@@ -51,27 +51,21 @@ class Batch:
         policy_version: int,
         agents: tuple[Any, ...] = (),
     ) -> None:
-        flat_space, action_flat_space = flat_spaces
-        observations = [[part[:-1] for part in fragment.observations] for fragment in fragments]
-        self.observations = flat_space.nest(concatenate_leaves(observations, 1))
-        self.actions = action_flat_space.nest(concatenate_leaves([fragment.actions for fragment in fragments], 1))
-        self.rewards: np.ndarray = np.concatenate([fragment.rewards for fragment in fragments], 1)
-        self.terminated, self.truncated, self.first = np.concatenate([fragment.flags for fragment in fragments], 2)
-        self.extras: dict[str, Any] = stacked(
-            [fragment.extras for fragment in fragments], lambda parts: np.concatenate(parts, 1)
-        )
-        steps, _, returns, lengths = map(np.concatenate, zip(*[fragment.ended_episodes for fragment in fragments]))
-        order = np.argsort(steps, kind="stable")
-        self.episode_returns: np.ndarray = returns[order]
-        self.episode_lengths: np.ndarray = lengths[order]
+        self._flat_space, self._action_flat_space = flat_spaces
+        observations, finals, actions, rewards, flags, extras, infos, ended, alive = zip(*fragments)
+        joined = [np.concatenate([part[:-1] for part in parts], 1) for parts in zip(*observations)]
+        self.observations = self._flat_space.nest(joined)
+        self.actions = self._action_flat_space.nest(concatenate_leaves(actions, 1))
+        self.rewards: np.ndarray = np.concatenate(rewards, 1)
+        self.terminated, self.truncated, self.first = np.concatenate(flags, 2)
+        self.extras: dict[str, Any] = stacked(extras, partial(np.concatenate, axis=1))
+        self.episode_returns, self.episode_lengths = _by_step([each for each in ended if len(each.steps)])
         self.policy_version = policy_version
         self.agents = agents * (self.num_envs // len(agents)) if agents else None
-        alive = [fragment.alive for fragment in fragments if fragment.alive is not None]
-        self.alive: np.ndarray = np.concatenate(alive, 1) if alive else np.ones(self.rewards.shape, bool)
-        self._flat_space, self._action_flat_space = flat_spaces
+        self.alive: np.ndarray = np.concatenate(alive, 1) if agents else np.ones(self.rewards.shape, bool)
         # Kept apart from `observations`, so that changing those first doesn't change their successors.
-        self._successors = [(fragment.observations, fragment.finals) for fragment in fragments]
-        self._infos = [(fragment.infos, fragment.rewards.shape) for fragment in fragments]
+        self._successors = list(zip(observations, finals))
+        self._infos = [(each, part.shape) for each, part in zip(infos, rewards)]
 
     @cached_property
     def next_observations(self) -> Any:
@@ -196,6 +190,15 @@ class Batch:
         rows += [(f"extras[{name!r}]", summaries.shapes(value)) for name, value in self.extras.items()]
         rows += [("ended", summaries.outcome(self.episode_returns)), ("policy_version", str(self.policy_version))]
         return summaries.table(f"Batch of {self.steps:,} steps × {self.num_envs:,} envs", rows)
+
+
+def _by_step(ended: list[EndedEpisodes]) -> tuple[np.ndarray, np.ndarray]:
+    """The returns and the lengths of several fragments' episodes, in the order in which they ended."""
+    if not ended:
+        return np.empty(0), np.empty(0, np.int64)
+    steps, _, returns, lengths = map(np.concatenate, zip(*ended))
+    order = steps.argsort(kind="stable")
+    return returns[order], lengths[order]
 
 
 def _plain_rows(flat_space: FlatSpace, value: Any) -> list[Any]:

@@ -1,13 +1,18 @@
 """`Fragment`: the part of a batch that one worker collects and sends to the notebook."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbrollout.envs.infos import tabulate, unpack
 from nbrollout.envs.vector_infos import unbatch
+from nbrollout.serialization import Compact
+
+_USUAL_EXTRAS = frozenset({"log_probs", "values", "next_values", "state", "mask", "next_mask"})
+_MAX_COMPACT_BYTES = 1 << 18
+"""Beyond this, it is quicker to pickle, which doesn't copy the arrays."""
 
 
 class FinalObservations(NamedTuple):
@@ -20,7 +25,8 @@ class FinalObservations(NamedTuple):
     def patched(self, successors: np.ndarray, leaf: int) -> np.ndarray:
         """A copy of one leaf's `observations[1:]`, with the final observations put back in."""
         result = successors.copy()
-        result[self.steps, self.envs] = self.observations[leaf]
+        if len(self.steps):
+            result[self.steps, self.envs] = self.observations[leaf]
         return result
 
 
@@ -31,6 +37,11 @@ class EndedEpisodes(NamedTuple):
     envs: np.ndarray
     returns: np.ndarray
     lengths: np.ndarray
+
+
+_NONE = np.empty(0, np.intp)
+NO_FINALS, NO_EPISODES = FinalObservations(_NONE, _NONE, []), EndedEpisodes(_NONE, _NONE, np.empty(0), _NONE)
+"""For a fragment in which no episode ended, as in most short ones."""
 
 
 class SerialInfos:
@@ -74,8 +85,10 @@ class ArrayInfos(NamedTuple):
         ]
 
 
-@dataclass(frozen=True)
-class Fragment:
+NO_INFOS = ArrayInfos({})
+
+
+class Fragment(NamedTuple):
     """The transitions of some consecutive envs, as arrays of shape `[steps, envs, ...]`, one for each leaf of a space.
 
     `observations` has one row more than the rest, so that successors need not be sent as well.
@@ -92,6 +105,37 @@ class Fragment:
     ended_episodes: EndedEpisodes
     alive: np.ndarray | None = None
     """In multi-agent games, whether each column's agent took each step."""
+
+
+class Fragments(list[Fragment], Compact):
+    """A worker's reply to a `collect`. If it is sent as plain data, its arrays arrive read-only."""
+
+    def to_plain(self) -> Any:
+        if len(self) != 1:
+            return None
+        observations, finals, actions, rewards, flags, extras, infos, ended, alive = self[0]
+        if infos is not NO_INFOS or alive is not None or not _USUAL_EXTRAS.issuperset(extras):
+            return None
+        ends = [*ended, *finals.observations] if len(ended.steps) else []
+        arrays, size = [rewards, flags, *observations, *actions, *extras.values(), *ends], 0
+        for each in arrays:
+            if type(each) is not np.ndarray or each.dtype.kind not in "biuf":
+                return None
+            size += each.nbytes
+        if size > _MAX_COMPACT_BYTES:
+            return None
+        plain = [(each.shape, each.dtype.str, each.tobytes()) for each in arrays]
+        return plain, len(observations), len(actions), list(map(str, extras))
+
+    @classmethod
+    def from_plain(cls, plain: Any) -> "Fragments":
+        arrays, observation_leaves, action_leaves, names = starmap(np.ndarray, plain[0]), *plain[1:]
+        rewards, flags = islice(arrays, 2)
+        observations, actions = list(islice(arrays, observation_leaves)), list(islice(arrays, action_leaves))
+        extras, finals, ended = dict(zip(names, arrays)), NO_FINALS, NO_EPISODES
+        if ends := list(arrays):
+            finals, ended = FinalObservations(ends[0], ends[1], ends[4:]), EndedEpisodes(*ends[:4])
+        return cls([Fragment(observations, finals, actions, rewards, flags, extras, NO_INFOS, ended)])
 
 
 def concatenate_leaves(values: Sequence[Sequence[np.ndarray]], axis: int = 0) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from nbrollout.serialization import RngRegistry
 from nbrollout.task import Isolation
 
 _ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
+_NO_CHANGE = contextlib.nullcontext()
 
 
 class SeedUse(IntEnum):
@@ -73,12 +74,12 @@ class GlobalRngs:
         self._worker_state: Any = None
         self._may_seed_torch = False
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
         """For an inline worker, swaps its own state in for the notebook's until the block ends."""
-        if self._isolation is not Isolation.INLINE:
-            yield
-            return
+        return self._swapped() if self._isolation is Isolation.INLINE else _NO_CHANGE
+
+    @contextlib.contextmanager
+    def _swapped(self) -> Iterator[None]:
         with self.restoring():
             if self._worker_state is not None:
                 self._restore(self._worker_state)

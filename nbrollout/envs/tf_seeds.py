@@ -29,7 +29,7 @@ def install() -> None:
     """Replaces TensorFlow's `get_seed` with ours. Call it whenever TensorFlow may just have been imported."""
     global _original
     module: Any = sys.modules.get("tensorflow.python.framework.random_seed")
-    if _original is None and _rng is not None and hasattr(module, "get_seed"):
+    if module and _original is None and _rng is not None and hasattr(module, "get_seed"):
         _original, module.get_seed = module.get_seed, _get_seed
 
 

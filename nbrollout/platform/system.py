@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import weakref
@@ -64,21 +63,36 @@ def shutdown_connection(connection: Any) -> None:
             copy.shutdown(socket.SHUT_RDWR)
 
 
-def read_into(connection: Any, target: memoryview) -> None:
-    """Fills `target` with what `write_message` sent."""
-    while target:
+class MessageReader:
+    """Reads what `write_message` sends. Nothing else may read the connection, since this reads ahead."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        if sys.platform != "win32":
+            # The connection's own methods take two system calls for a message, and copy an image twice more.
+            self._file = open(connection.fileno(), "rb", 1 << 16, closefd=False)  # noqa: SIM115
+
+    def read_message(self) -> bytes:
         if sys.platform == "win32":
-            count = connection.recv_bytes_into(target)
-        else:
-            # `recv_bytes_into` would copy everything twice more, which is noticeable with images.
-            count = os.readv(connection.fileno(), [target[: 1 << 30]])
-        if not count:
+            return self._connection.recv_bytes()
+        size = int.from_bytes(self._file.read(4))
+        if not size or len(message := self._file.read(size)) < size:
             raise EOFError
-        target = target[count:]
+        return message
+
+    def read_into(self, target: memoryview) -> None:
+        while target:
+            if sys.platform == "win32":
+                count = self._connection.recv_bytes_into(target)
+            else:
+                count = self._file.readinto(target[: 1 << 30])
+            if not count:
+                raise EOFError
+            target = target[count:]
 
 
 def write_message(connection: Any, message: bytes, bulk: Sequence[memoryview]) -> None:
-    """Writes a message for `recv_bytes` on the other side, and then raw bytes for `read_into`."""
+    """Writes a message for `MessageReader.read_message` on the other side, and then raw bytes for `read_into`."""
     if sys.platform == "win32":
         connection.send_bytes(message)
         for view in bulk:
@@ -86,14 +100,15 @@ def write_message(connection: Any, message: bytes, bulk: Sequence[memoryview]) -
                 connection.send_bytes(view[start : start + (1 << 20)])
         return
     # Every further system call would wake the reader once more. macOS takes at most 1,024 views and 2 GB in one.
-    views = [memoryview(struct.pack("!i", len(message)) + message)]
-    views += [view[start : start + (1 << 23)] for view in bulk for start in range(0, len(view), 1 << 23)]
+    views: list[Any] = [len(message).to_bytes(4) + message]
+    for view in bulk:
+        views += [view[start : start + (1 << 23)] for start in range(0, len(view), 1 << 23)]
     while views:
         count = os.writev(connection.fileno(), views[:128])
         while views and count >= len(views[0]):
             count -= len(views.pop(0))
         if count:
-            views[0] = views[0][count:]
+            views[0] = memoryview(views[0])[count:]
 
 
 def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:

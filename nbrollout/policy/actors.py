@@ -11,12 +11,14 @@ from gymnasium import spaces
 
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
-from nbrollout.policy.noise import Draw, Noise, draw_block
+from nbrollout.policy.noise import Draw, Noise, NoiseAhead, draw_block
 from nbrollout.policy.samplers import Choices, Sampler, pick_allowed
-from nbrollout.spaces import FlatSpace, leaves_of, map_nested
+from nbrollout.spaces import FlatSpace, all_finite, leaves_of, map_nested
 
 _NOISE_BLOCK = 512
-_CRITIC_BYTES = 1 << 19
+_NOTHING = np.empty((0, 0, 0))
+CRITIC_ROWS, _CRITIC_BYTES = 128, 1 << 19
+"""The most that the critic is given in one call."""
 _NAN_VALUE = "The critic gave NaN. Look for NaN in its weights, or in the observations."
 
 
@@ -33,8 +35,10 @@ class Actor:
         """Gives the envs whose episode is over and whose next action won't be used."""
         self.masks: np.ndarray | None = None
         """If the policy has a mask, `masks[t]` holds the legal actions of each env by the time of step `t`."""
+        self.noise_ahead: NoiseAhead | None = None
+        """Where a head gets its noise, if the run is sure to take all of its steps and someone has drawn for it."""
         self._flat_space, self._noises, self._capacity = flat_space, noises, capacity
-        self._noise = self._last_drawn = np.empty((0, 0, 0))
+        self._noise = self._last_drawn = _NOTHING
         self._drawn = 0
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
@@ -134,19 +138,19 @@ class HeadActor(Actor):
     ) -> None:
         super().__init__(flat_space, noises, capacity)
         self.state = state
-        self._config, self._sampler, self._network, self._critic = config, config.sampler, network, critic
+        self._config, self._sampler, self.network, self._critic = config, config.sampler, network, critic
         self._is_noisy = not deterministic and config.sampler.noise_width > 0
         self._floor = -np.inf if config.sampler.ruled_out is None else config.sampler.ruled_out
         self._outputs: list[np.ndarray] = []
         self._values: list[np.ndarray] = []
-        self._restarted = np.zeros((capacity if state and config.value_at is not None else 0, len(noises)), bool)
+        self._restarted = np.zeros((capacity, len(noises)), bool) if state and config.value_at is not None else _NOTHING
         self._states_before: list[list[np.ndarray]] = []
         self._states_after: list[list[np.ndarray]] = []
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
         if self._config.scalings:
             observations = self._scaled(observations)
-        outputs = self._network(observations + self.state if self.state else observations)
+        outputs = self.network(observations + self.state if self.state else observations)
         if self._config.value_at is not None:
             self._values.append(outputs.pop(self._config.value_at))
         if self.state:
@@ -165,7 +169,7 @@ class HeadActor(Actor):
         self._outputs.append(output)
         if self._is_noisy:
             if t == self._drawn:
-                self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
+                self._draw_noise()
             actions = self._sampler.choose(output, self._noise[t])
         else:
             actions = self._sampler.choose(output, None)
@@ -176,8 +180,14 @@ class HeadActor(Actor):
     def noise_from(self, t: int) -> tuple[np.ndarray, int]:
         """For a loop that samples by itself: the noise by step, and the step past `t` up to which that is drawn."""
         if t == self._drawn:
-            self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
+            self._draw_noise()
         return self._noise, self._drawn
+
+    def _draw_noise(self) -> None:
+        if self.noise_ahead is not None:
+            self._noise, self._drawn = self.noise_ahead.take(self._capacity), self._capacity
+        else:
+            self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
 
     def add_outputs(self, outputs: np.ndarray) -> None:
         """Records the network's `[steps, envs, width]` outputs for the steps that such a loop took."""
@@ -205,7 +215,7 @@ class HeadActor(Actor):
             noise, actions = self._noise[:steps], self.actions[0][:steps]
             with np.errstate(all="ignore"):
                 log_probs = self._sampler.log_probs(np.concatenate(self._outputs), _as_rows(noise), _as_rows(actions))
-            if not np.isfinite(log_probs).all() or not np.isfinite(actions).all():
+            if not all_finite(log_probs) or (actions.dtype.kind == "f" and not all_finite(actions)):
                 raise FloatingPointError(
                     "The network's output is no distribution, so sampling from it gave NaN or infinity. "
                     "Look for a huge log-std."
@@ -246,13 +256,13 @@ class HeadActor(Actor):
         for part, final in zip(rows, finals.observations):
             part[order] = final
         states = [np.stack(each)[is_unseen] for each in zip(*self._states_after)]
-        following[is_unseen] = self._run_critic(self._network, self._config.value_at, rows, states, values.shape[1])
+        following[is_unseen] = self._run_critic(self.network, self._config.value_at, rows, states, values.shape[1])
         if np.isnan(values).any():
             raise FloatingPointError(_NAN_VALUE)
         return {"values": values, "next_values": following}
 
     def _critic_values(self, rows: list[np.ndarray], states: Sequence[list[np.ndarray]] = ()) -> np.ndarray:
-        size = max(1, min(128, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
+        size = max(1, min(CRITIC_ROWS, _CRITIC_BYTES // sum(4 * part[:1].size for part in rows)))
         return self._run_critic(self._critic, 0, rows, [np.concatenate(each) for each in zip(*states)], size)
 
     def _run_critic(

@@ -34,7 +34,7 @@ class ArchitectureCache:
     def get(self, net: Any, observations: FlatSpace, state: Any, mask: str | None) -> Architecture:
         engine = engine_for(net, "critic" if self._is_critic else "net")
         shapes = None if state is None else [part.shape for part in leaves_of(state)]
-        mask_leaves = observed_leaves(mask, observations)
+        mask_leaves = () if mask is None else observed_leaves(mask, observations)
         self._structure = engine.structure(net, self._structure)
         if self._latest is None or self._latest[0] != (self._structure, shapes, mask_leaves):
             prepared, self._prepared = self._prepared, None

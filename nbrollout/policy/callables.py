@@ -158,7 +158,11 @@ def stacked(extras: Sequence[dict[str, Any]], join: Callable[[Any], Any] = np.st
                 f"The policy gave the extras {sorted(extras[0])} once and {sorted(other)} another time. "
                 "Return the same names at every step."
             )
-    return map_nested(lambda *parts: join(parts), *extras)
+    joined = {}
+    for name in extras[0]:
+        parts = [each[name] for each in extras]
+        joined[name] = join(parts) if type(parts[0]) is np.ndarray else map_nested(lambda *e: join(e), *parts)
+    return joined
 
 
 class FunctionActor(Actor):

@@ -21,6 +21,8 @@ class NetworkVersion:
     architecture: Architecture
     weights: tuple[np.ndarray, ...] = ()
     model: serialization.Snapshot | None = None
+    joined: bytes | None = None
+    """If the architecture has `read_joined`, this takes the place of `weights`."""
 
     def since(self, older: "NetworkVersion | None") -> WeightsUpdate | ModelUpdate | None:
         """What a worker that has `older` needs in order to have this version; None if that is nothing."""
@@ -30,10 +32,11 @@ class NetworkVersion:
         if self.model is not None:
             known = older.model if older else None
             return ModelUpdate(self.model.since(known), architecture.traced.signature, known is None)
-        if older is None or older.architecture.graph is not architecture.graph:
-            return WeightsUpdate(architecture.graph, dict(enumerate(self.weights)), architecture.trainable)
+        if older is None or older.architecture is not architecture:
+            changed = self.joined or dict(enumerate(self.weights))
+            return WeightsUpdate(architecture.graph, changed, architecture.shapes, architecture.trainable)
         changed = {at: new for at, (new, old) in enumerate(zip(self.weights, older.weights)) if new is not old}
-        return WeightsUpdate(None, changed, architecture.trainable)
+        return WeightsUpdate(None, self.joined or changed, (), ())
 
 
 class NetworkSender:
@@ -53,6 +56,9 @@ class NetworkSender:
         if architecture.graph is None:
             version = NetworkVersion(architecture, model=(model := self._models.snapshot(net)))
             is_same = latest is not None and model.since(latest.model) is None
+        elif architecture.read_joined is not None:
+            version = NetworkVersion(architecture, joined=architecture.read_joined())
+            is_same = latest is not None and version.joined == latest.joined
         else:
             weights = tuple(architecture.read_weights(net))
             if latest:  # An unchanged weight keeps its old array, so that `since` can compare by identity.

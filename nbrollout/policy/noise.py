@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from nbrollout.policy.samplers import Sampler
+
+_STEPS_AHEAD, _NUMBERS_AHEAD = 256, 1 << 17
+
 Draw = Callable[..., np.ndarray]
 """A method of `np.random.Generator` that takes `out=`. Two short draws must give the same numbers as one long one."""
 
@@ -51,3 +55,34 @@ def draw_block(noises: Sequence[Noise], draw: Draw, steps: int, width: int) -> n
         noise.fill(draw, rows)
     # With each row as one item, the transposition is several times as fast.
     return by_env.view(f"V{8 * width}").transpose(1, 0, 2).copy().view(np.float64)
+
+
+class NoiseAhead:
+    """A sampler's noise for some envs, drawn for many short runs at once. `rewind` it before any other use of `noises`."""
+
+    def __init__(self, noises: Sequence[Noise], sampler: Sampler) -> None:
+        self._noises, self._sampler = noises, sampler
+        self._most = min(_STEPS_AHEAD, _NUMBERS_AHEAD // (len(noises) * sampler.noise_width))
+        self._block, self._used = np.empty((0, 0, 0)), 0
+        self._states: list[Any] = []
+
+    def is_worth_it(self, steps: int) -> bool:
+        return 8 * steps <= self._most
+
+    def take(self, steps: int) -> np.ndarray:
+        """The next `steps` rows, as `Sampler.choose` takes them."""
+        if self._used + steps > len(self._block):
+            self.rewind()
+            sampler, self._states = self._sampler, [noise.rng.bit_generator.state for noise in self._noises]
+            drawn = draw_block(self._noises, sampler.draw, self._most - self._most % steps, sampler.noise_width)
+            self._block = sampler.shaped(drawn)
+        self._used += steps
+        return self._block[self._used - steps : self._used]
+
+    def rewind(self) -> None:
+        """Leaves each env's generator as if only the rows that were taken had been drawn."""
+        if self._used < len(self._block):
+            for noise, state in zip(self._noises, self._states):
+                noise.rng.bit_generator.state = state
+            draw_block(self._noises, self._sampler.draw, self._used, self._sampler.noise_width)
+        self._block, self._used = self._block[:0], 0

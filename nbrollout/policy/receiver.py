@@ -8,7 +8,7 @@ import numpy as np
 
 from nbrollout import serialization
 from nbrollout.policy import callables
-from nbrollout.policy.actors import Actor, HeadActor, RandomActor
+from nbrollout.policy.actors import CRITIC_ROWS, Actor, HeadActor, RandomActor
 from nbrollout.policy.engines.base import LoadedNetwork, Network
 from nbrollout.policy.engines.loaded_graph import LoadedGraph, WeightsUpdate
 from nbrollout.policy.engines.tensorflow.signatures import Signature
@@ -73,10 +73,18 @@ class WorkerPolicy:
             if self._receiver.apply(update.function):
                 self._function = self._wrapped(self._receiver.value)
 
+    def set_weights(self, actor: bytes | None, critic: bytes | None) -> None:
+        """Takes the joined weights of each network that has new ones."""
+        for loaded, weights in ((self.actor_network, actor), (self._critic_network, critic)):
+            if weights is not None:
+                assert isinstance(loaded, LoadedGraph)
+                loaded.set_joined(weights)
+
     def load(self) -> None:
         """Loads the networks now, so that the time for that isn't counted as part of the first step."""
         for loaded in (self.actor_network, self._critic_network):
-            _ = loaded and loaded.network
+            if loaded is not None:
+                loaded.network(0, 0)
 
     @property
     def is_function(self) -> bool:
@@ -115,13 +123,14 @@ class WorkerPolicy:
             return callables.FunctionActor(self._actions, noises, capacity, function=self._function)
         if self.config is None or self.actor_network is None:
             return RandomActor(self._actions, noises, capacity)
+        critic = self._critic_network if with_critic else None
         return HeadActor(
             self._actions,
             noises,
             capacity,
             config=self.config,
-            network=network or self.actor_network.network,
-            critic=self._critic_network.network if self._critic_network and with_critic else None,
+            network=network or self.actor_network.network(capacity, len(noises)),
+            critic=critic.network(capacity * len(noises) // CRITIC_ROWS + 2, CRITIC_ROWS) if critic else None,
             state=state,
             deterministic=deterministic,
         )
@@ -131,7 +140,7 @@ class WorkerPolicy:
 
     def _updated(self, loaded: Any, update: WeightsUpdate | ModelUpdate | None) -> Any:
         if isinstance(update, WeightsUpdate) and update.graph is not None:
-            loaded = LoadedGraph(update.graph)
+            loaded = LoadedGraph(update.graph, update.shapes, update.trainable)
         elif isinstance(update, ModelUpdate) and update.is_first:
             from nbrollout.policy.engines.tensorflow.worker import LoadedModel
 

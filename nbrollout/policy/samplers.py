@@ -111,19 +111,21 @@ class CategoricalSampler(Sampler):
 
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
         choices, rows = self.choices, np.arange(len(output))
-        taken = (actions if choices.start is None else actions - choices.start).reshape(len(output), -1)
-        total = np.zeros(len(output))
-        for part, span in enumerate(choices.spans):
-            # NumPy is slow to reduce many short rows, unless it can go column by column. Below 8, sums round alike.
-            scores = output[:, span].astype(np.float64, "F" if span.stop - span.start < 8 else "C")
-            if self.from_logits:
-                scores -= scores.max(1, keepdims=True)
-                total += scores[rows, taken[:, part]] - np.log(np.exp(scores).sum(1))
-            elif scores.min() < 0:
-                raise ValueError("The network gave a negative probability. If these are logits, set from_logits=True.")
-            else:
-                total += np.log(scores[rows, taken[:, part]] / scores.sum(1))
-        return total
+        taken = actions if choices.start is None else actions - choices.start
+        if not choices.shape:
+            return self._log_probs_of_part(output, rows, taken)
+        parts = zip(choices.spans, taken.reshape(len(output), -1).T)
+        return sum([self._log_probs_of_part(output[:, span], rows, each) for span, each in parts], np.zeros(len(rows)))
+
+    def _log_probs_of_part(self, output: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        # NumPy is slow to reduce many short rows, unless it can go column by column. Below 8, sums round alike.
+        scores = output.astype(np.float64, "F" if output.shape[1] < 8 else "C")
+        if self.from_logits:
+            scores -= np.maximum.reduce(scores, 1, keepdims=True)
+            return scores[rows, taken] - np.log(np.add.reduce(np.exp(scores), 1))
+        if scores.min() < 0:
+            raise ValueError("The network gave a negative probability. If these are logits, set from_logits=True.")
+        return np.log(scores[rows, taken] / scores.sum(1))
 
 
 @dataclass(frozen=True)

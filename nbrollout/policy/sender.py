@@ -5,7 +5,7 @@ import itertools
 import pickle
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,8 @@ class PolicyVersion:
     critic: NetworkVersion | None = None
     function: serialization.Snapshot | None = None
     mask: MaskSpec | None = None
+    settings: bytes = b""
+    """The config, or else the mask, in a form that can be compared."""
 
     @property
     def needs_tensorflow(self) -> bool:
@@ -61,6 +63,20 @@ class PolicyVersion:
     def is_batch_invariant(self) -> bool:
         """Whether a row's action is sure to be the same in any batch, and in any worker."""
         return self.function is None and not self.needs_tensorflow
+
+    def joined_since(self, older: "PolicyVersion") -> list[bytes | None] | None:
+        """The actor's and the critic's joined weights, where they are new; if that is all that differs from `older`."""
+        if self.config is None or self.config is not older.config:
+            return None
+        weights: list[bytes | None] = []
+        for new, old in ((self.actor, older.actor), (self.critic, older.critic)):
+            if new is old:
+                weights.append(None)
+            elif new and old and new.joined and new.architecture is old.architecture:
+                weights.append(new.joined)
+            else:
+                return None
+        return weights
 
     def since(self, older: "PolicyVersion | None") -> PolicyUpdate:
         """What a worker that has `older` needs in order to have this version."""
@@ -77,6 +93,18 @@ class PolicyVersion:
         )
 
 
+class _Configured(NamedTuple):
+    """A head's config, and what it was made from."""
+
+    config: HeadConfig
+    architecture: Architecture
+    inputs: bytes
+
+
+_HeadParts = tuple[HeadConfig, NetworkVersion, NetworkVersion | None]
+"""A head's config, its actor and its critic."""
+
+
 class PolicySender:
     """Follows the policy of one pool, and makes a new `PolicyVersion` whenever it has changed."""
 
@@ -84,9 +112,8 @@ class PolicySender:
         self._engine = validation.choice("engine", engine, ("auto", "litert", "tensorflow"))
         self._actor, self._critic = (NetworkSender(is_critic=flag, choice=engine) for flag in (False, True))
         self._functions = serialization.Sender("policy")
-        self._latest: tuple[bytes, PolicyVersion] | None = None
-        self._configured: tuple[Architecture, bytes, HeadConfig] | None = None
-        """The latest config of a head, after the architecture and the settings that it was made from."""
+        self._latest: PolicyVersion | None = None
+        self._configured: _Configured | None = None
         self._numbers = itertools.count()
         self._net: Any = lambda: None
         self._actor_id = self._batches = 0
@@ -115,33 +142,35 @@ class PolicySender:
     def snapshot(self, policy: Any, observations: FlatSpace, actions: FlatSpace) -> PolicyVersion:
         """The policy as it is now. If nothing has changed, this is the same object as last time."""
         self._refuse_wrong_engine(policy)
-        settings, latest = self._latest or (b"", PolicyVersion(0, ""))
-        parts: dict[str, Any] = dict.fromkeys(("config", "actor", "critic", "function", "mask"))
-        engines = set()
-        if isinstance(policy, heads.Head | FrozenPolicy):
-            parts |= (self._head if isinstance(policy, heads.Head) else self._frozen)(policy, observations, actions)  # type: ignore[arg-type]
-            engines = {parts[role].architecture.engine for role in ("actor", "critic") if parts[role]}
-            parts["mask"] = parts["config"].mask
+        latest = self._latest
+        config = actor = critic = function = mask = None
+        if isinstance(policy, heads.Head):
+            config, actor, critic = self._head(policy, observations, actions)
+        elif isinstance(policy, FrozenPolicy):
+            config, actor, critic = self._frozen(policy, observations, actions)
         elif isinstance(policy, Random):
-            parts["mask"] = mask_spec(policy.mask, observations, actions)
+            mask = mask_spec(policy.mask, observations, actions)
         elif policy is not None:
             function = self._functions.snapshot(policy)
-            is_same = latest.function is not None and function.since(latest.function) is None
-            parts["function"] = latest.function if is_same else function
-            engines = {"tensorflow"} if function.needs_tensorflow else set()
-        has_same_config = latest.config is not None and parts["config"] is latest.config
-        now = settings if has_same_config else pickle.dumps(parts["config"] or parts["mask"])
-        if now != settings or any(parts[role] is not getattr(latest, role) for role in ("actor", "critic", "function")):
-            engine = next((each for each in ("tensorflow", "litert") if each in engines), "python")
-            self._latest = now, PolicyVersion(next(self._numbers), engine, **parts)
-        assert self._latest is not None
-        return self._latest[1]
+            if latest and latest.function is not None and function.since(latest.function) is None:
+                function = latest.function
+        has_same_config = latest and config is not None and config is latest.config
+        settings = latest.settings if latest and has_same_config else pickle.dumps(config or mask)
+        if not (
+            latest
+            and settings == latest.settings
+            and (actor is latest.actor and critic is latest.critic and function is latest.function)
+        ):
+            engine, mask = _engine_of(actor, critic, function), config.mask if config else mask
+            latest = PolicyVersion(next(self._numbers), engine, config, actor, critic, function, mask, settings)
+            self._latest = latest
+        return latest
 
     def check_engine(self, observations: Any, state: Any, flat_space: FlatSpace) -> None:
         """Compares LiteRT with TensorFlow on a few real observations, at batch 1, 2, 4, 8, ..., then every 64th."""
         self._batches += 1
         is_due = self._batches.bit_count() == 1 or self._batches % _BATCHES_PER_CHECK == 0
-        if not is_due or self._latest is None or (version := self._latest[1]).engine != "litert":
+        if not is_due or (version := self._latest) is None or version.engine != "litert":
             return
         if isinstance(self._net(), FrozenPolicy):  # There is no TensorFlow network to compare it with.
             return
@@ -156,7 +185,7 @@ class PolicySender:
                 sender.check_on(rows)
 
     def _refuse_wrong_engine(self, policy: Any) -> None:
-        if isinstance(policy, heads.Head):
+        if self._engine != "auto" and isinstance(policy, heads.Head):
             engine_for(policy.net).check_choice(self._engine)
         if self._engine == "litert" and not isinstance(policy, heads.Head | FrozenPolicy | Random | None):
             raise ValueError(
@@ -164,46 +193,56 @@ class PolicySender:
                 "in a head such as nbr.Categorical(net)."
             )
 
-    def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
+    def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> _HeadParts:
         state = head_config.initial_state(head.state)
         actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
-        inputs = head_config.inputs_of(head, observations)
-        if self._configured is None or self._configured[:2] != (actor.architecture, inputs):
+        inputs, known = head_config.inputs_of(head, observations), self._configured
+        if known and known.architecture is actor.architecture and known.inputs == inputs:
+            config = known.config
+        else:
             config, assumptions = head_config.configure(head, actor.architecture, observations, actions)
             for text in assumptions:
                 self._warn_once(text)
-            self._configured = actor.architecture, inputs, config
-        if head.critic is not None and self._configured[2].value_at is None:
+        if head.critic is not None and config.value_at is None:
             critic = self._critic.snapshot(head.critic, observations, state, head.mask)
             head_config.check_critic(critic.architecture)
         head.observation_space, head.action_space = observations.space, actions.space
-        parts = self._parts(head.net, self._configured[2], actor, critic)
-        self._configured = actor.architecture, inputs, parts["config"]
-        return parts
+        config = self._completed(config, head.net, critic)
+        if not known or config is not known.config:
+            self._configured = _Configured(config, actor.architecture, inputs)
+        return config, actor, critic
 
-    def _frozen(self, policy: FrozenPolicy, observations: FlatSpace, actions: FlatSpace) -> dict[str, Any]:
-        if self._latest is not None and self._latest[1].config is not None and self._net() is policy:
-            return {role: getattr(self._latest[1], role) for role in ("config", "actor", "critic")}
+    def _frozen(self, policy: FrozenPolicy, observations: FlatSpace, actions: FlatSpace) -> _HeadParts:
+        if (latest := self._latest) and latest.config and latest.actor and self._net() is policy:
+            return latest.config, latest.actor, latest.critic
         saved = policy._saved
         saved_spaces.check_fit(saved, observations.space, actions.space, "This policy", "the env")
-        actor, critic = _version_of(saved.actor), saved.critic and _version_of(saved.critic)
+        actor, critic = _version_of(saved.actor), _version_of(saved.critic) if saved.critic else None
         assert actor is not None
         if self._engine not in ("auto", actor.architecture.engine):
             raise ValueError(f'This FrozenPolicy can\'t run on engine="{self._engine}". Leave engine out.')
         if saved.critic and not critic:
             self._warn_once("LiteRT can't run this FrozenPolicy's critic, so its batches have no values.")
-        return self._parts(policy, dataclasses.replace(saved, action_space=actions.space).config(), actor, critic)
+        config = dataclasses.replace(saved, action_space=actions.space).config()
+        return self._completed(config, policy, critic), actor, critic
 
-    def _parts(self, net: Any, config: HeadConfig, actor: NetworkVersion, critic: Any) -> dict[str, Any]:
+    def _completed(self, config: HeadConfig, net: Any, critic: NetworkVersion | None) -> HeadConfig:
+        """The config with its `actor_id` and `critic_reads_state`. It is the same object if those were right."""
         if self._net() is not net:
             self._net, self._actor_id = weakref.ref(net), self._actor_id + 1
-        actor_id, reads_state = (
-            0 if config.state is None else self._actor_id,
-            bool(critic and critic.architecture.reads_state),
-        )
-        if (config.actor_id, config.critic_reads_state) != (actor_id, reads_state):
-            config = dataclasses.replace(config, actor_id=actor_id, critic_reads_state=reads_state)
-        return {"config": config, "actor": actor, "critic": critic}
+        actor_id = 0 if config.state is None else self._actor_id
+        reads_state = critic is not None and critic.architecture.reads_state
+        if config.actor_id == actor_id and config.critic_reads_state == reads_state:
+            return config
+        return dataclasses.replace(config, actor_id=actor_id, critic_reads_state=reads_state)
+
+
+def _engine_of(actor: NetworkVersion | None, critic: NetworkVersion | None, function: Any) -> str:
+    """The heaviest engine that any part of a policy needs."""
+    engines = actor and actor.architecture.engine, critic and critic.architecture.engine
+    if "tensorflow" in engines or (function is not None and function.needs_tensorflow):
+        return "tensorflow"
+    return "litert" if "litert" in engines else "python"
 
 
 def _version_of(saved: SavedNetwork) -> NetworkVersion | None:

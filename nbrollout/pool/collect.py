@@ -1,11 +1,7 @@
 """`collect`, `reset` and `stream` in the notebook: sends the tasks, and joins the workers' fragments into a batch."""
 
-import dataclasses
 import math
 from collections.abc import Generator
-from typing import Any
-
-import numpy as np
 
 from nbrollout import validation
 from nbrollout.data.batch import Batch
@@ -100,7 +96,7 @@ class CollectScheduler:
     def _submit(self, steps: int, options: Payload | None = None) -> list[PendingRequest]:
         reset_state = self._reset_state
         if self._is_undelivered or self.has_lost_batch:
-            reset_state = dataclasses.replace(reset_state, gaps=reset_state.gaps + 1)
+            reset_state = reset_state._replace(gaps=reset_state.gaps + 1)
         self._reset_state, self._is_undelivered, self.has_lost_batch = reset_state, True, False
         task = Collect(reset_state, steps, options)
         return [self._supervisor.submit(index, task) for index in range(self._supervisor.size)]
@@ -115,14 +111,14 @@ class CollectScheduler:
 
     def _check(self, batch: Batch, fragments: list[Fragment]) -> None:
         """Checks the engine on real observations, and warns of rewards and observations that can't be right."""
-        flat_space, warn_once = self._core.flat_spaces[0], self._core.warnings.warn_once
-        envs: Any = np.arange(batch.num_envs) // (len(self._core.agents) or 1)
-        self._core.sender.check_engine(batch.observations, batch.extras.get("state"), flat_space)
+        core, (observations, actions) = self._core, self._core.flat_spaces
+        core.sender.check_engine(batch.observations, batch.extras.get("state"), observations)
+        envs, warn_once = core.env_of_column, core.warnings.warn_once
         warn_once(anomalies.in_rewards(batch.rewards, envs))
-        if "mask" not in batch.extras:
-            warn_once(anomalies.in_actions(batch.observations, batch.actions, self._core.flat_spaces[1], batch.alive))
-        for fragment in fragments if any(leaf.is_discrete for leaf in flat_space.leaves) else ():
+        if not observations.is_single and "mask" not in batch.extras:
+            warn_once(anomalies.in_actions(batch.observations, batch.actions, actions, batch.alive))
+        for fragment in fragments if observations.has_discrete else ():
             finals = [part[None] for part in fragment.finals.observations]
-            warn_once(anomalies.in_observations(flat_space, fragment.observations, envs))
-            warn_once(anomalies.in_observations(flat_space, finals, envs[fragment.finals.envs]))
+            warn_once(anomalies.in_observations(observations, fragment.observations, envs))
+            warn_once(anomalies.in_observations(observations, finals, envs[fragment.finals.envs]))
             envs = envs[fragment.rewards.shape[1] :]

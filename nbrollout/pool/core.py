@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nbrollout import serialization
 from nbrollout.envs.api_checks import first_different
 from nbrollout.envs.factories import PackedEnvs
@@ -57,6 +59,7 @@ class PoolCore:
                 f"All envs must have the same agents, unlike {list(dict.fromkeys(env.agents for env in envs))}."
             )
         self.columns = len(envs) * (len(self.agents) or 1)
+        self.env_of_column: Any = np.arange(self.columns) // (len(self.agents) or 1)
         self.warnings = PoolWarnings({wrapper for env in envs for wrapper in env.statistics_wrappers})
         if not all(env.is_seedable for env in envs):
             warn(

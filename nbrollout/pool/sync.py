@@ -10,7 +10,7 @@ from nbrollout.envs.tasks import CreateEnvs, EnvTask
 from nbrollout.policy.sender import PolicyVersion
 from nbrollout.rollout import tasks
 from nbrollout.runtime.supervisor import Supervisor
-from nbrollout.task import SyncTask
+from nbrollout.task import SyncTask, Task
 
 
 def run_on_all(supervisor: Supervisor, task: EnvTask) -> tuple[Any, ...]:
@@ -41,7 +41,7 @@ class PoolSync:
         self.envs_to_copy = 0
         """During `episodes` and `evaluate`, any worker may need a copy of any env whose index is below this."""
         self._policy: tuple[PolicyVersion, object] | None = None
-        self._load_tasks: dict[tuple[PolicyVersion | None, bool], tasks.LoadPolicy] = {}
+        self._load_tasks: dict[tuple[PolicyVersion | None, bool], Task] = {}
 
     def set_policy(self, version: PolicyVersion | None, assignment: object) -> None:
         """`version` is None for calls that need no policy. `assignment` is a new object each time one is assigned."""
@@ -53,14 +53,16 @@ class PoolSync:
     def __call__(self, index: int, synced: Mapping[Any, Any]) -> list[SyncTask]:
         create = self._create[index]
         sync_tasks = [] if "envs" in synced else [SyncTask("envs", True, create)]
-        for factory_id in set(self._envs.factory_ids[: self.envs_to_copy]) - create.setup.env_factories.keys():
-            if ("factory", factory_id) not in synced:
-                add = tasks.AddEnvFactory(factory_id, self._envs.factories[factory_id])
-                sync_tasks.append(SyncTask(("factory", factory_id), True, add))
-        numbers = tuple(change.number for change in self.log.changes)
+        if self.envs_to_copy:
+            for factory_id in set(self._envs.factory_ids[: self.envs_to_copy]) - create.setup.env_factories.keys():
+                if ("factory", factory_id) not in synced:
+                    add = tasks.AddEnvFactory(factory_id, self._envs.factories[factory_id])
+                    sync_tasks.append(SyncTask(("factory", factory_id), True, add))
         # Even an empty list is sent once there has been a change, since a worker may have to undo one that failed.
-        if (numbers or self._changes_task is not None) and synced.get("changes") != numbers:
-            sync_tasks.append(SyncTask("changes", numbers, self._sync_changes(numbers, synced.get("changes", ()))))
+        if self.log.changes or self._changes_task is not None:
+            numbers = tuple(change.number for change in self.log.changes)
+            if synced.get("changes") != numbers:
+                sync_tasks.append(SyncTask("changes", numbers, self._sync_changes(numbers, synced.get("changes", ()))))
         if self._policy is not None and synced.get("policy") != self._policy:
             sync_tasks.append(SyncTask("policy", self._policy, self._load_policy(*synced.get("policy", (None, None)))))
         return sync_tasks
@@ -73,12 +75,14 @@ class PoolSync:
         self._changes_task = self._changes_task if task == self._changes_task else task
         return self._changes_task or task
 
-    def _load_policy(self, known: PolicyVersion | None, known_assignment: object) -> tasks.LoadPolicy:
+    def _load_policy(self, known: PolicyVersion | None, known_assignment: object) -> Task:
         """Reuses one task for all workers that have the same version, so that it is encoded only once."""
         assert self._policy is not None
         version, assignment = self._policy
         is_new = known_assignment is not assignment
         known = None if is_new and version.function is not None else known
         if (known, is_new) not in self._load_tasks:
-            self._load_tasks[known, is_new] = tasks.LoadPolicy(version.since(known), is_new)
+            weights = None if is_new or known is None else version.joined_since(known)
+            task = tasks.LoadWeights(*weights) if weights else tasks.LoadPolicy(version.since(known), is_new)
+            self._load_tasks[known, is_new] = task
         return self._load_tasks[known, is_new]

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.spaces import FlatSpace
+from nbrollout.spaces import FlatSpace, all_finite
 
 
 def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
     """A warning, keyed by its topic, if any of the `[steps, envs]` rewards is not finite. `envs` names the columns."""
-    if (is_finite := np.isfinite(rewards)).all():
+    if all_finite(rewards):
         return {}
-    at = tuple(np.argwhere(~is_finite)[0])
+    at = tuple(np.argwhere(~np.isfinite(rewards))[0])
     value = "NaN" if np.isnan(rewards[at]) else rewards[at]
     return {
         "rewards": f"env {envs[at[1]]} gave the reward {value}, which spoils every return and loss that includes it. "

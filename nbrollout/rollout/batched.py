@@ -34,7 +34,7 @@ class BatchedEnvStepper:
         self.infos: dict[int, dict[str, Any]] = {}
         self._simulator, self._stats, self._indices, self._wanted = simulator, stats, indices, wanted
         self._flat_space, self._action_flat_space = worker.flat_spaces
-        self._clip = self._action_flat_space.clipper()
+        self._clip = worker.clip
         self._resets_take_a_step = simulator.mode is gym.vector.AutoresetMode.NEXT_STEP
         self._resetting_at_start, self.resetting = resetting, resetting
         self._reset_steps = np.zeros(simulator.count, np.intp)

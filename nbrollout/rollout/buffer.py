@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.data.fragment import FinalObservations, concatenate_leaves
+from nbrollout.data.fragment import NO_FINALS, FinalObservations, concatenate_leaves
 from nbrollout.spaces import FlatSpace
 
 
@@ -27,7 +27,6 @@ class RolloutBuffer:
         self.observations = flat_space.empty(max_steps + 1, self.envs)
         write_leaves(self.observations, 0, current)
         self.flags = np.zeros((3, max_steps, self.envs), bool)
-        self._flat_space = flat_space
         self._ends: list[tuple[int, int]] = []
         self._finals: list[list[Any]] = []
 
@@ -37,9 +36,10 @@ class RolloutBuffer:
         self._finals.append([array[t + 1, env : env + 1].copy() for array in self.observations])
 
     def finals(self) -> FinalObservations:
-        steps, envs = np.array(self._ends, np.intp).reshape(-1, 2).T
-        parts = concatenate_leaves(self._finals) if self._finals else self._flat_space.empty(0)
-        return FinalObservations(steps, envs, parts)
+        if not self._ends:
+            return NO_FINALS
+        steps, envs = np.array(self._ends, np.intp).T
+        return FinalObservations(steps, envs, concatenate_leaves(self._finals))
 
     def row(self, t: int) -> list[np.ndarray]:
         return [array[t].copy() for array in self.observations]

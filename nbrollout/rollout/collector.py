@@ -1,8 +1,7 @@
 """What `collect` does in a worker, for ordinary envs and batched simulators alike."""
 
 import abc
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from nbrollout.envs import seeding
 from nbrollout.envs.group import user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.actors import Actor
-from nbrollout.policy.noise import Noise
+from nbrollout.policy.head_config import HeadConfig
+from nbrollout.policy.noise import Noise, NoiseAhead
 from nbrollout.rollout import loop
 from nbrollout.rollout.buffer import write_leaves
 from nbrollout.rollout.worker_state import PoolWorkerState
@@ -19,12 +19,12 @@ from nbrollout.serialization import Payload
 
 _MANY_ROWS = 8192
 """For more transitions than this, the critic may take longer than a short `timeout` allows."""
+_UNKNOWN = object()
 _SALT_PER_REBUILD = 1 << 20
 """More than any number of restarts, so that restarts and rebuilds never give the same salt."""
 
 
-@dataclass(frozen=True)
-class ResetState:
+class ResetState(NamedTuple):
     """Says when `collect`'s envs must be reset: a worker resets them whenever this differs from the last it got."""
 
     seed: int
@@ -52,6 +52,9 @@ class Collector(abc.ABC):
         self._first = np.ones(self._count, bool)
         self._noises: list[Noise] = []
         self._noise_form: Any = None
+        self._noise_ahead: NoiseAhead | None = None
+        self._config: Any = _UNKNOWN
+        """The head's config that the noise and the recurrent state were last adapted to."""
         self._recurrent_state: tuple[Any, list[np.ndarray]] = None, []
         self._has_new_envs, self._rebuilds = False, 0
 
@@ -75,6 +78,7 @@ class Collector(abc.ABC):
             # The salt is 0 until a worker is replaced or its envs are rebuilt, and keeps those from repeating data.
             salt = context.restarts - reset_state.restarts[context.index] + self._rebuilds * _SALT_PER_REBUILD
             seeds = self._seed(reset_state.seed, salt)
+        self._config = _UNKNOWN
         self._reset_envs(seeds, options)
         self._reset_state, self._recurrent_state, self._has_new_envs = reset_state, (None, []), False
         self._first = np.ones(self._count, bool)
@@ -92,6 +96,7 @@ class Collector(abc.ABC):
         worker, indices = self._worker, self._worker.setup.indices
         columns = range(indices.start * worker.columns_per_env, indices.stop * worker.columns_per_env)
         self._noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, column, salt)) for column in columns]
+        self._noise_ahead = None
         worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS, worker.context.index, salt))
         worker.policy_rngs.reseed(seeding.sequence(seed, SeedUse.POLICY_GENERATORS, worker.context.index, salt))
         for index, entry in worker.entries.items():
@@ -103,28 +108,43 @@ class Collector(abc.ABC):
     ) -> tuple[int, Actor, FinalObservations, dict[str, Any]]:
         """Runs the loop on these `columns` of the envs. It returns the steps taken, the actor, finals and extras."""
         policy, buffer = self._worker.policy, envs.buffer
-        config, initial = policy.config, policy.initial_state(1)
-        state_key = config and config.actor_id, [part.shape for part in initial]
-        sampler = config.sampler if config else None
-        noise_form = sampler and (type(sampler), sampler.noise_width, getattr(sampler, "from_logits", None))
-        if noise_form != self._noise_form:  # Noise that was drawn ahead for another type of head is of no use.
-            self._noise_form = noise_form
-            for noise in self._noises:
-                noise.forget()
-        # A new network, or a state of another shape, starts from the initial state.
-        if state_key != self._recurrent_state[0]:
-            self._recurrent_state = state_key, policy.initial_state(self._count)
+        if policy.config is not self._config:
+            self._follow(policy.config)
         state = [part[columns].copy() for part in self._recurrent_state[1]]
         with user_code("the policy", "as it was loaded"):
             actor = policy.actor(self._noises[columns], max_steps, state, with_critic=True)
+        if (ahead := self._noise_ahead) is not None:
+            if buffer.envs == self._count and ahead.is_worth_it(max_steps):
+                actor.noise_ahead = ahead
+            else:
+                ahead.rewind()
         steps = self._loop(envs, actor, max_steps)
-        write_leaves([*self._observations, *self._recurrent_state[1]], columns, [*buffer.row(steps), *actor.state])
-        finals = envs.finals()
+        observations, finals = [array[: steps + 1] for array in buffer.observations], envs.finals()
+        for current, part in zip(self._observations, observations):
+            current[columns] = part[-1]
+        write_leaves(self._recurrent_state[1], columns, actor.state)
         is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
         with self._worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
-            observations = [array[: steps + 1] for array in buffer.observations]
             extras = actor.extras(steps) | actor.values(observations, finals, steps)
         return steps, actor, finals, extras | (envs.mask_reader.extras(steps) if envs.mask_reader else {})
+
+    def _follow(self, config: HeadConfig | None) -> None:
+        """Adapts the noise and the recurrent state to a head that has changed, or to envs that were reset."""
+        policy, sampler = self._worker.policy, config.sampler if config else None
+        noise_form = sampler and (type(sampler), sampler.noise_width, getattr(sampler, "from_logits", None))
+        if noise_form != self._noise_form:  # Noise that was drawn ahead for another type of head is of no use.
+            if self._noise_ahead is not None:
+                self._noise_ahead.rewind()
+            self._noise_form, self._noise_ahead = noise_form, None
+            for noise in self._noises:
+                noise.forget()
+        if self._noise_ahead is None and sampler and sampler.noise_width and not self._worker.setup.is_batched:
+            self._noise_ahead = NoiseAhead(self._noises, sampler)
+        # A new network, or a state of another shape, starts from the initial state.
+        state_key = config and config.actor_id, [part.shape for part in policy.initial_state(1)]
+        if state_key != self._recurrent_state[0]:
+            self._recurrent_state = state_key, policy.initial_state(self._count)
+        self._config = config
 
     def _loop(self, envs: loop.EnvStepper, actor: Actor, max_steps: int) -> int:
         return loop.run(envs, actor, max_steps, self._stats, counts_progress=True)

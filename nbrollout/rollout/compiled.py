@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.data.fragment import ArrayInfos, EndedEpisodes, FinalObservations, Fragment
+from nbrollout.data.fragment import NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations, Fragment
 from nbrollout.envs.compiled.layout import NotCompilable
 from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.group import user_code
@@ -123,7 +123,8 @@ class CompiledEnvStepper(EpisodeStepper):
     def array_infos(self, steps: int) -> ArrayInfos:
         layout, arrays = self._records.layout, self.arrays
         found = {layout.cls._number_in_info: arrays.numbers[:steps]} if layout.cls._number_in_info else {}
-        return ArrayInfos(found | ({"action_mask": arrays.next_masks[:steps]} if layout.mask_width else {}))
+        found |= {"action_mask": arrays.next_masks[:steps]} if layout.mask_width else {}
+        return ArrayInfos(found) if found else NO_INFOS
 
     def ended_episodes(self) -> EndedEpisodes:
         steps, envs, returns, lengths = self.arrays.ends[: self._ends].T

@@ -97,7 +97,6 @@ class CompiledEvaluation:
         self._weights = np.ascontiguousarray(candidates, np.float32)
         self._scales = _error_scales(self._weights, layers)
         self._scratch = np.zeros((2, layers[:, 2:4].max()), np.float32)
-        self._networks: dict[int, Network] = {}
         self.is_sampled = not options.deterministic and worker.policy.config.sampler.noise_width > 0  # type: ignore[union-attr]
         self.anomalies: dict[str, str] = {}
 
@@ -107,9 +106,7 @@ class CompiledEvaluation:
         )
 
     def network_of(self, candidate: int) -> Network:
-        if candidate not in self._networks:
-            self._networks[candidate] = self.worker.policy.actor_network.with_flat(self._weights[candidate])  # type: ignore[union-attr]
-        return self._networks[candidate]
+        return self.worker.policy.actor_network.with_flat(self._weights[candidate])  # type: ignore[union-attr]
 
     def run(self, jobs: range, start: Callable[[int], "EpisodeStart"], refuse_endless: Any) -> list[float] | None:
         """Each job's return, or None if the envs don't compile. `start` resets an env for the episode of a number."""
@@ -129,7 +126,6 @@ class CompiledEvaluation:
                 return None
             with self.worker.slow_section_if(not _kernel.cache_info().currsize):
                 _kernel()
-            self._networks.clear()
             returns += self._play(records, starts, which, group // episodes - jobs[0] // episodes, refuse_endless)
         return returns
 

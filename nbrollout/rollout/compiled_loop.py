@@ -32,7 +32,7 @@ def can_run(worker: PoolWorkerState, steps: int) -> bool:
 
 def run(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int) -> int:
     """Takes the place of `loop.run` for a `CompiledEnvStepper`, if `can_run`."""
-    stats, network = worker.stats, worker.policy.actor_network.network  # type: ignore[union-attr]
+    stats, network = worker.stats, actor.network
     # The first step is an ordinary one, in which LiteRT settles where its input and output are.
     t = loop.run(envs, actor, 1, stats, counts_progress=True)
     if (call := in_place_call(network, envs.arrays.rows[0], actor.noise_from(t)[0][0])) is not None:

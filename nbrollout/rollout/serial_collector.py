@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbrollout.data.fragment import EndedEpisodes, Fragment, SerialInfos
+from nbrollout.data.fragment import NO_EPISODES, NO_INFOS, EndedEpisodes, Fragment, SerialInfos
 from nbrollout.envs import infos, seeding
 from nbrollout.envs.factories import split_evenly
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
@@ -42,11 +42,10 @@ class SerialCollector(Collector):
 
     def collect(self, steps: int) -> list[Fragment]:
         """Hundreds of envs don't fit in the CPU's cache, so they take all their steps a few dozen at a time."""
-        may_split, count = self._worker.policy.is_batch_invariant and steps >= _MIN_STEPS_TO_SPLIT, len(self._episodes)
-        return [
-            self._fragment(steps, group)
-            for group in split_evenly(count, -(-count // _ENVS_IN_CACHE) if may_split else 1)
-        ]
+        count = len(self._episodes)
+        if count <= _ENVS_IN_CACHE or steps < _MIN_STEPS_TO_SPLIT or not self._worker.policy.is_batch_invariant:
+            return [self._fragment(steps, range(count))]
+        return [self._fragment(steps, group) for group in split_evenly(count, -(-count // _ENVS_IN_CACHE))]
 
     def _fragment(self, steps: int, envs: range) -> Fragment:
         worker, width = self._worker, self._worker.columns_per_env
@@ -57,9 +56,11 @@ class SerialCollector(Collector):
         )
         _, actor, finals, extras = self._run(stepper, steps, columns)
         self._mark_first(buffer.flags, columns, stepper.alive)
-        ended = np.array(stepper.ended, np.float64).reshape(-1, 4).T
-        episodes = EndedEpisodes(finals.steps, finals.envs, ended[2], ended[3].astype(np.int64))
-        rewards, packed = stepper.finish(steps), SerialInfos(stepper.infos)
+        episodes = NO_EPISODES
+        if stepper.ended:
+            _, _, returns, lengths = zip(*stepper.ended)
+            episodes = EndedEpisodes(finals.steps, finals.envs, np.array(returns, float), np.array(lengths, np.int64))
+        rewards, packed = stepper.finish(steps), SerialInfos(stepper.infos) if stepper.infos else NO_INFOS
         return Fragment(
             buffer.observations, finals, actor.actions, rewards, buffer.flags, extras, packed, episodes, stepper.alive
         )

@@ -71,7 +71,7 @@ class EpisodeStepper:
         self.mask_reader = None if spec is None else MaskReader(spec, buffer.flags.shape[1], buffer.envs)
         self._flat_space, self._action_flat_space = worker.flat_spaces
         self._stats, self._autoreset, self._copy_info = worker.stats, autoreset, copy_info
-        self._clip = self._action_flat_space.clipper()
+        self._clip = worker.clip
         self.start()
 
     def start(self) -> None:

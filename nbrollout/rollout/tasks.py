@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout import serialization
-from nbrollout.data.fragment import Fragment
+from nbrollout.data.fragment import Fragments
 from nbrollout.envs.changes import EnvChange
 from nbrollout.envs.compiled.layout import NotCompilable
 from nbrollout.envs.compiled.programs import ProgramFinder
@@ -27,7 +27,7 @@ from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.serial_collector import SerialCollector
 from nbrollout.rollout.worker_state import PoolWorkerState
-from nbrollout.task import Isolation, UserCodeError
+from nbrollout.task import Isolation, UserCodeError, WorkerContext
 
 
 class PoolWorker(PoolWorkerState):
@@ -99,6 +99,17 @@ class LoadPolicy(EnvTask):
 
 
 @dataclass(frozen=True)
+class LoadWeights(serialization.Compact):
+    """Takes the place of `LoadPolicy` when nothing has changed but the joined weights of one network or both."""
+
+    actor: bytes | None
+    critic: bytes | None
+
+    def run(self, context: WorkerContext) -> None:
+        context.state.policy.set_weights(self.actor, self.critic)
+
+
+@dataclass(frozen=True)
 class SyncChanges(EnvTask):
     """Applies or undoes `set_attr` and `call_everywhere`. Its fields are the arguments of `ChangeApplier.sync`."""
 
@@ -134,16 +145,23 @@ class CommitChange(EnvTask):
 
 
 @dataclass(frozen=True)
-class Collect(EnvTask):
+class Collect(EnvTask, serialization.Compact):
     """Resets the envs if `reset_state` calls for it, and then collects. With zero steps, it only resets."""
 
     reset_state: ResetState
     steps: int
     options: serialization.Payload | None = None
 
-    def run_on(self, worker: PoolWorker) -> list[Fragment]:
+    def to_plain(self) -> Any:
+        return None if self.options else (tuple(self.reset_state), self.steps)
+
+    @classmethod
+    def from_plain(cls, plain: Any) -> "Collect":
+        return cls(ResetState(*plain[0]), plain[1])
+
+    def run_on(self, worker: PoolWorker) -> Fragments:
         worker.collector.reset_if_needed(self.reset_state, self.options)
-        return worker.collector.collect(self.steps) if self.steps else []
+        return Fragments(worker.collector.collect(self.steps) if self.steps else ())
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class PoolWorkerState(EnvGroup):
         self.agents = _agents_of(env)
         self.columns_per_env = len(self.agents) or 1
         self.flat_spaces = FlatSpace(observations), FlatSpace(actions)
+        self.clip = self.flat_spaces[1].clipper()
         self.policy_rngs = RngRegistry(seeding.sequence(self.setup.seed, SeedUse.POLICY_GENERATORS, self.context.index))
         self.policy = WorkerPolicy(*self.flat_spaces, self.policy_rngs, self.stats)
 

@@ -44,8 +44,8 @@ class OutputLog:
         Call it from the cell's own thread: what a background thread prints can end up under another cell.
         """
         lines = []
-        with contextlib.suppress(IndexError):
-            while True:
+        while self.unshown:
+            with contextlib.suppress(IndexError):  # Another thread that closes the pool may have taken the line.
                 lines.append(self.unshown.popleft())
         if self._skipped and (last or self._skipped > 100_000):
             lines.append(f"[nbrollout] {self._skipped:,} more lines from workers were not shown\n")

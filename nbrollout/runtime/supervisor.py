@@ -84,7 +84,13 @@ class Supervisor(worker_set.WorkerSet):
 
     def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
         """Waits for the requests, sends again those whose workers die, and returns the results in order."""
-        results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
+        for request in requests:
+            request.awaited_with = requests
+        try:
+            results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
+        finally:
+            for request in requests:  # This cycle would keep the replies in memory until the next garbage collection.
+                request.awaited_with = ()
         return [results[position] for position in range(len(requests))]
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
@@ -103,14 +109,14 @@ class Supervisor(worker_set.WorkerSet):
         sync_tasks = self._sync(index, worker.synced)
         if worker.synced.get("environ") is not (environ := environ or self.environ.current()):
             sync_tasks = [SyncTask("environ", environ, environ), *sync_tasks]
-        parts = [self._encode(each) for each in (*[sync_task.task for sync_task in sync_tasks], task)]
+        parts = [*[self._encode(each.task) for each in sync_tasks], self._encode(task)]
         number = next(self._numbers)
         packet = Packet(PacketKind.REQUEST, number, parts)
         request = PendingRequest(worker, task, number, sync_tasks, packet, environ)
         # The time before a worker's first work is spent setting up, and is not counted as waiting.
         if worker.replied_at is not None and slot.completed:
             slot.waited += max(0.0, cells.clock.seconds() - worker.replied_at)
-        worker.counters = worker.counters._replace(done=0) if worker.counters.done else worker.counters
+        worker.counters = worker.counters.restarted()
         worker.seconds_without_progress = worker.seconds_since_cancel = 0.0
         self.monitor.note_request(slot)
         assert worker.link is not None
@@ -136,7 +142,8 @@ class Supervisor(worker_set.WorkerSet):
             try:
                 self._wakeups.get(timeout=left)
             except Empty:
-                self.tick()
+                if not any(request.done for request in requests):  # A reply that woke no one is counted first.
+                    self.tick()
             else:
                 if monotonic() - self._ticked_at > 2 * HEARTBEAT_SECONDS:
                     self.tick()

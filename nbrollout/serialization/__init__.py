@@ -16,13 +16,14 @@ A "user module" is one that the user may be editing: any but the standard librar
 from nbrollout.serialization.cell_source import source_label
 from nbrollout.serialization.delta import Receiver, Sender, Snapshot, Update
 from nbrollout.serialization.fingerprints import fingerprint
-from nbrollout.serialization.frames import decode, encode
+from nbrollout.serialization.frames import Compact, decode, encode
 from nbrollout.serialization.modules import local_modules
 from nbrollout.serialization.payload import Payload, pack
 from nbrollout.serialization.reducers.rng import RngRegistry
 from nbrollout.serialization.watched import WatchedFingerprint
 
 __all__ = [
+    "Compact",
     "Payload",
     "Receiver",
     "RngRegistry",

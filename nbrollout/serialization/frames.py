@@ -1,15 +1,16 @@
 """Encodes the requests and replies between the notebook and a worker. Runs on both sides.
 
 Most messages are plain pickles, with each large array in a frame of its own so that it isn't copied. A message that
-plain pickle would get wrong is packed as a `Payload` instead.
+plain pickle would get wrong is packed as a `Payload` instead, and one that is `Compact` is written by `marshal`.
 """
 
 import io
+import marshal
 import pickle
 import threading
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,6 +30,25 @@ _FRAME_BYTES = 2**14
 _plain_types: dict[int, type] = {id(BuiltinFunctionType): BuiltinFunctionType}
 _plain_names: dict[int, object] = {}
 _thread = threading.local()
+_compact_types: dict[str, type["Compact"]] = {}
+
+
+class Compact:
+    """The base of the few messages that nearly every `collect` sends, for which pickle would take too long.
+
+    Pickle looks each class up by its module, on both sides. By default, a subclass must be a dataclass of plain fields.
+    """
+
+    def __init_subclass__(cls) -> None:
+        _compact_types[cls.__name__] = cls
+
+    def to_plain(self) -> Any:
+        """Only Python's own numbers, bytes, strings and containers; or None to be pickled. Arrays arrive as bytes."""
+        return tuple(vars(self).values())
+
+    @classmethod
+    def from_plain(cls, plain: Any) -> Self:
+        return cls(*plain)
 
 
 class _NotPlain(Exception):
@@ -88,6 +108,8 @@ def encode(obj: object, name: str) -> list[bytes | memoryview]:
     The frames after the first are views of `obj`'s arrays, so send them before changing those.
     """
     is_notebook(sending=True)
+    if issubclass(type(obj), Compact) and (plain := obj.to_plain()) is not None:  # type: ignore[attr-defined]
+        return [marshal.dumps((type(obj).__name__, plain))]
     frames: list[bytes | memoryview] = [b""]
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -115,6 +137,9 @@ def _open(payload: Payload) -> Any:
 def decode(frames: Sequence[Any]) -> Any:
     """The object that `encode` was given. Its arrays are writable: views of writable frames, copies of others."""
     is_notebook(sending=False)
+    if frames[0][:1] != pickle.PROTO:
+        name, plain = marshal.loads(frames[0])
+        return _compact_types[name].from_plain(plain)
     if len(frames) == 1:
         return pickle.loads(frames[0])
     buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]

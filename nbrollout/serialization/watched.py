@@ -1,6 +1,6 @@
 """A fingerprint that can tell, in the notebook, that a Keras model is unchanged without hashing all of it again."""
 
-from itertools import chain
+import gc
 from operator import is_
 from types import FunctionType
 from typing import Any
@@ -28,6 +28,7 @@ class WatchedFingerprint:
     def __init__(self, obj: Any) -> None:
         self.digest, self._obj = fingerprint(obj), obj
         self._containers: list[Any] = []
+        self._dicts: list[Any] = []
         self._instances: list[Any] = []
         self._others: list[Any] = []
         waiting, seen = [obj], dict[int, Any]()
@@ -35,12 +36,13 @@ class WatchedFingerprint:
             if id(each := waiting.pop()) not in seen:
                 seen[id(each)] = each
                 waiting += self._watch(each)
-        self._contents, self._others_digest = self._read(), self._others and fingerprint(self._others)
+        self._objects, self._layout = self._read()
+        self._others_digest = self._others and fingerprint(self._others)
 
     def refreshed(self, obj: Any) -> "WatchedFingerprint":
         """This one if it is still that of `obj`, and otherwise a new one."""
-        contents = self._read()
-        is_same = obj is self._obj and len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+        objects, layout = self._read()
+        is_same = obj is self._obj and all(map(is_, objects, self._objects)) and layout == self._layout
         if is_same and (not self._others or fingerprint(self._others) == self._others_digest):
             return self
         return WatchedFingerprint(obj)
@@ -48,10 +50,11 @@ class WatchedFingerprint:
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, WatchedFingerprint) and self.digest == other.digest
 
-    def _read(self) -> list[Any]:
-        # The containers come between their contents, so that an item which moves to the next one is a change too.
-        parts = chain.from_iterable(chain.from_iterable(zip(self._containers, zip(self._containers))))
-        return [*parts, *map(type, self._instances), *map(vars, self._instances)]
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        """The objects that must stay the very same; and what must stay equal: the counts, and the keys of the dicts."""
+        # The garbage collector lists the items of a container, and an instance's class, faster than any loop.
+        objects = gc.get_referents(*self._containers, *self._instances)
+        return objects, [len(objects), *map(len, self._containers), *map(tuple, self._dicts)]
 
     def _watch(self, obj: Any) -> Any:
         """Notes how to see a change in this object, and returns the objects that it holds."""
@@ -62,7 +65,8 @@ class WatchedFingerprint:
             return obj
         reducer = reducer_for(kind)
         if kind in (list, set, dict) or reducer is keras_objects.reduce_tracked:
-            self._containers += [obj, obj.values()] if isinstance(obj, dict) else [obj]
+            self._containers.append(obj)
+            self._dicts += [obj] * isinstance(obj, dict)
             return [*obj, *obj.values()] if isinstance(obj, dict) else list(obj)
         if (kind is FunctionType or issubclass(kind, type)) and _is_from_keras(obj):
             return ()
@@ -72,7 +76,8 @@ class WatchedFingerprint:
             self._others.append(obj)
             return ()
         self._instances.append(obj)
-        self._containers += [vars(obj), vars(obj).values()]
+        self._containers.append(vars(obj))
+        self._dicts.append(vars(obj))
         if is_layer:
             return [kind, *keras_objects.hashed_attributes(vars(obj)).values()]
         return list(vars(obj).values()) if is_plain else ()

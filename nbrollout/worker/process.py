@@ -26,9 +26,10 @@ def run(work: Any, control: Any) -> NoReturn:
     system.prefer_for_oom_kill()
     system.yield_to_waker()
     try:
-        config = pickle.loads(protocol.read(work).parts[0][0])
+        receive = partial(protocol.read, system.MessageReader(work))
+        config = pickle.loads(receive().parts[0][0])
         _apply_config(config)
-        serve(config, partial(protocol.read, work), partial(protocol.write, work), partial(_next_cancel, control))
+        serve(config, receive, partial(protocol.write, work), partial(_next_cancel, control))
     except (EOFError, ConnectionError):
         pass
     except BaseException:

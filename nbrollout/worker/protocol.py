@@ -1,5 +1,6 @@
 """The packets that a worker and the notebook exchange, and how they are written to a connection."""
 
+import itertools
 import marshal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ Frames = Sequence[Any]
 """One encoded object, as `serialization.encode` returns it: a pickle, then the memory of its arrays."""
 
 HEARTBEAT_SECONDS = 0.1
-_INLINE_BYTES, _SMALL_BYTES = 1 << 13, 48 << 10
+_INLINE_BYTES, _SMALL_BYTES = 1 << 13, 96 << 10
 
 
 class PacketKind(IntEnum):
@@ -44,6 +45,10 @@ class Counters(NamedTuple):
     transfer_seconds: float = 0.0
     in_slow_section: bool = False
 
+    def restarted(self) -> "Counters":
+        """The same, for the start of a new request."""
+        return Counters(self.heartbeat, self.completed, 0, *self[3:])
+
 
 class Packet(NamedTuple):
     """One message between a worker and the notebook.
@@ -62,7 +67,7 @@ class Packet(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return sum([len(frame) for part in self.parts for frame in part]) < _SMALL_BYTES
+        return sum(map(len, itertools.chain(*self.parts))) < _SMALL_BYTES
 
     def copied(self) -> "Packet":
         """Returns a packet that shares no memory with the objects that this one was made from."""
@@ -101,8 +106,9 @@ def write(connection: Any, packet: Packet) -> None:
     for part in packet.parts:
         frames: list[bytes | int] = []
         for frame in part:
-            view = memoryview(frame).cast("B")
-            if len(view) < _INLINE_BYTES:
+            if type(frame) is bytes and len(frame) < _SMALL_BYTES:
+                frames.append(frame)
+            elif len(view := memoryview(frame).cast("B")) < _INLINE_BYTES:
                 frames.append(view.tobytes())
             else:
                 frames.append(len(view))
@@ -111,21 +117,21 @@ def write(connection: Any, packet: Packet) -> None:
     system.write_message(connection, marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])), bulk)
 
 
-def read(connection: Any) -> Packet:
-    kind, number, parts, *rest = marshal.loads(connection.recv_bytes())
+def read(reader: system.MessageReader) -> Packet:
+    kind, number, parts, *rest = marshal.loads(reader.read_message())
     for part in parts:
         for at, frame in enumerate(part):
             if isinstance(frame, int):
-                part[at] = _read_bulk(connection, frame)
+                part[at] = _read_bulk(reader, frame)
             elif at:
                 part[at] = bytearray(frame)  # Frames after the first are arrays' memory, which must be writable.
     return Packet(kind, number, parts, *rest)
 
 
-def _read_bulk(connection: Any, size: int) -> memoryview:
+def _read_bulk(reader: system.MessageReader, size: int) -> memoryview:
     import numpy as np
 
     # Unlike a bytearray, this memory isn't zeroed first, and NumPy asks the system for huge pages.
     frame = np.empty(size, np.uint8).data
-    system.read_into(connection, frame)
+    reader.read_into(frame)
     return frame

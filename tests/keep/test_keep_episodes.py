@@ -115,7 +115,7 @@ def test_what_cannot_be_kept_is_left_out_with_a_warning(tmp_path, monkeypatch):
     assert_same(nbr.Episodes.load(tmp_path / "episodes.zip"), episodes)
 
     memory = resources.memory()
-    monkeypatch.setattr(resources, "memory", lambda: dataclasses.replace(memory, free=40 << 20))
+    monkeypatch.setattr(resources, "memory", lambda *_: dataclasses.replace(memory, free=40 << 20))
     large = {"goal": 50, "more": lambda: {"image": np.zeros(1 << 20, "u1")}}
     with inline(Walk, env_kwargs=large) as pool, pytest.warns(nbr.WorkerWarning, match="memory is running short"):
         assert "half" in (last := pool.episodes(1)[0].infos[-1]) and "image" not in last

@@ -97,7 +97,7 @@ def test_what_does_not_fit_or_match_is_refused(monkeypatch):
         with pytest.raises(ValueError, match="Keep mask= as it is"):
             buffer.add(batch := pool.collect(1))
         memory = resources.memory()
-        monkeypatch.setattr(resources, "memory", lambda: dataclasses.replace(memory, free=1 << 20))
+        monkeypatch.setattr(resources, "memory", lambda *_: dataclasses.replace(memory, free=1 << 20))
         for use in (lambda large: large.add(batch), lambda large: Run("mine", pool, total=1).keep(buffer=large)):
             with pytest.raises(
                 ValueError, match=r"1,000,000 transitions needs \d+.*B, at \d+ bytes each, and 1.*is free"

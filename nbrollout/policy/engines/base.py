@@ -1,5 +1,6 @@
 """What an engine must provide: `Engine` in the notebook, and `CompiledGraph` and `LoadedNetwork` in a worker."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -68,6 +69,18 @@ class DenseLayer(NamedTuple):
     """"linear", "tanh", "relu" or "softmax"."""
 
 
+class ReusableNetwork(Protocol):
+    """A loaded graph that takes other weights at once, but takes a little longer for each call.
+
+    Weights are given as flat float32 vectors, each with all of the graph's weights in their order.
+    """
+
+    def load(self, weights: np.ndarray) -> Network:
+        """A network that holds until this or `load_many` is called again."""
+
+    def load_many(self, weights: np.ndarray) -> NetworkChooser: ...
+
+
 class CompiledGraph(Protocol):
     """A network's arithmetic without its weights. It is made in the notebook and sent to each worker once."""
 
@@ -82,6 +95,9 @@ class CompiledGraph(Protocol):
 
     def load_many(self, weights: Sequence[Sequence[np.ndarray]]) -> NetworkChooser: ...
 
+    def reusable(self, shapes: Sequence[tuple[int, ...]]) -> ReusableNetwork | None:
+        """For weights of these shapes. None if the graph has no such form, or none that gives the very same bits."""
+
     def frozen(self, weights: Sequence[np.ndarray]) -> "CompiledGraph":
         """The graph for these weights alone. Its `load` is given all of the network's weights, in their own order."""
 
@@ -92,13 +108,15 @@ class CompiledGraph(Protocol):
 class LoadedNetwork(Protocol):
     """A worker's copy of one network, which updates from the notebook keep current."""
 
-    max_candidates: int
-    """How many sets of weights it can run side by side in `evaluate`."""
     is_batch_invariant: bool
     """Whether a row's result is sure to be the same, to the bit, in a batch of any size."""
 
     @property
-    def network(self) -> Network: ...
+    def max_candidates(self) -> int:
+        """How many sets of weights it can run side by side in `evaluate`."""
+
+    def network(self, calls: int, rows: int) -> Network:
+        """The network with the latest weights, for about so many calls on so many rows each."""
 
     def apply(self, update: Any) -> None: ...
 
@@ -137,6 +155,10 @@ class Architecture:
     """None if the workers must get the network itself, and run it in TensorFlow."""
     read_weights: Callable[[Any], Sequence[np.ndarray]] = lambda net: ()
     """Takes the network, and gives its present weights in the graph's order."""
+    read_joined: Callable[[], bytes] | None = None
+    """For a small float32 network, gives all of those as one run of bytes, which is quicker to compare and to send."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of the weights in `read_joined`."""
     trainable: WeightLayout = ()
     traced: Any = None
     """TensorFlow's trace of the network, if it has one."""
@@ -176,10 +198,16 @@ class Engine(Protocol):
     def compile(self, net: Any, use: NetworkUse, prepared: Any) -> Architecture: ...
 
 
+def split_flat(vector: np.ndarray, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    """Cuts a flat vector up into views of these shapes."""
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    return [vector[start:end].reshape(shape) for start, end, shape in zip([0, *ends], ends, shapes)]
+
+
 def assign_flat(weights: Sequence[Any], vector: np.ndarray) -> None:
     """Cuts a flat vector up, and writes the parts into these arrays or variables."""
-    for weight, part in zip(weights, np.split(vector, np.cumsum([math.prod(each.shape) for each in weights])[:-1])):
-        assign(weight, part.reshape(weight.shape))
+    for weight, part in zip(weights, split_flat(vector, [each.shape for each in weights])):
+        assign(weight, part)
 
 
 def assign(weight: Any, value: np.ndarray) -> None:

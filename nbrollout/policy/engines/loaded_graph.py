@@ -5,55 +5,92 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from nbrollout.policy.engines.base import CompiledGraph, Network, NetworkChooser, WeightLayout
+from nbrollout.policy.engines.base import (
+    CompiledGraph,
+    Network,
+    NetworkChooser,
+    ReusableNetwork,
+    WeightLayout,
+    split_flat,
+)
 
 _CANDIDATE_BYTES = 16 << 20
 """The memory that the weights of `evaluate`'s candidates may take in one worker."""
+_LOAD_BYTES, _ROWS_PER_PASS, _CALL_BYTES = 5 << 20, 24, 40 << 10
+"""At each call, a `ReusableNetwork` makes a pass over its weights, and takes as long again for every so many rows. It
+passes over the first number of bytes in the time that loading a graph takes, and over the last in that of a call."""
 
 
 @dataclass(frozen=True)
 class WeightsUpdate:
-    """The notebook's message about a graph: the weights that changed, by index."""
+    """The notebook's message about a graph: the weights that changed, by index; or all of them, joined."""
 
     graph: CompiledGraph | None
     """None if the worker has it already."""
-    changed: Mapping[int, np.ndarray]
+    changed: Mapping[int, np.ndarray] | bytes
+    shapes: tuple[tuple[int, ...], ...]
     trainable: WeightLayout
 
 
 class LoadedGraph:
-    """A `LoadedNetwork` that loads the graph again, with the latest weights, when it is first used after an update."""
+    """A `LoadedNetwork` that loads the graph again, with the latest weights, when it is first used after an update.
+
+    While weights change often, it saves that time with a `ReusableNetwork`, if the graph has one.
+    """
 
     is_batch_invariant = True
 
-    def __init__(self, graph: CompiledGraph) -> None:
-        self._graph = graph
-        self._weights: dict[int, np.ndarray] = {}
-        self._trainable: WeightLayout = ()
+    def __init__(self, graph: CompiledGraph, shapes: tuple[tuple[int, ...], ...], trainable: WeightLayout) -> None:
+        self._graph, self._shapes, self._trainable = graph, shapes, trainable
+        self._separate: dict[int, np.ndarray] = {}
+        self._flat: np.ndarray | None = None
+        """All weights as one vector, if they came joined. Otherwise they are in `_separate`."""
         self._network: Network | None = None
-        self.max_candidates = 1
+        self._passed_bytes = math.inf
+        """What the reusable network has cost since the last update."""
 
     def apply(self, update: WeightsUpdate) -> None:
-        self._weights |= update.changed
-        self._trainable, self._network = update.trainable, None
-        self.max_candidates = max(1, _CANDIDATE_BYTES // max(1, sum(each.nbytes for each in self._weights.values())))
+        if isinstance(update.changed, bytes):
+            self.set_joined(update.changed)
+        else:
+            self._separate |= update.changed
+            self._network = None
 
-    @property
-    def network(self) -> Network:
-        if self._network is None:
-            refuse_nan(self._weights.values())
-            self._network = self._graph.load(list(self._weights.values()))
+    def set_joined(self, weights: bytes) -> None:
+        # The first weights are loaded in the ordinary way, since they may never change.
+        self._passed_bytes = math.inf if self._flat is None else 0
+        self._flat, self._network = np.frombuffer(weights, np.float32), None
+
+    def network(self, calls: int, rows: int) -> Network:
+        if self._network is not None:
+            return self._network
+        refuse_nan(self._separate.values() if self._flat is None else (self._flat,))
+        if self._flat is not None:
+            self._passed_bytes += calls * self._flat.nbytes * (1 + rows / _ROWS_PER_PASS)
+            if self._passed_bytes < _LOAD_BYTES and self._reusable:
+                return self._reusable.load(self._flat)
+        self._network = self._graph.load(self._weights)
         return self._network
+
+    @cached_property
+    def max_candidates(self) -> int:
+        return max(1, _CANDIDATE_BYTES // max(1, sum(each.nbytes for each in self._weights)))
 
     @contextlib.contextmanager
     def candidates(self, rows: np.ndarray) -> Iterator[NetworkChooser]:
-        yield self._graph.load_many([self._weights_with(row) for row in rows])
+        if self._flat is not None and self._flat.nbytes <= _CALL_BYTES and self._reusable:
+            yield self._reusable.load_many(self._flat_with(rows))
+        else:
+            yield self._graph.load_many([self._weights_with(row) for row in rows])
 
     def with_flat(self, row: np.ndarray) -> Network:
-        """The network for one flat vector of trainable weights."""
+        """The network for one flat vector of trainable weights. It holds until another network is asked for."""
+        if self._flat is not None and self._reusable:
+            return self._reusable.load(self._flat_with(row[None])[0])
         return self._graph.load(self._weights_with(row))
 
     @property
@@ -73,15 +110,30 @@ class LoadedGraph:
             return None
         if "softmax" in [layer.activation for layer in layers[:-1]]:
             return None
+        weights = self._weights
         found = [
-            (offsets[kernel], offsets[bias], *self._weights[kernel].shape, codes.get(activation, 0))
+            (offsets[kernel], offsets[bias], *weights[kernel].shape, codes.get(activation, 0))
             for kernel, bias, activation in layers
         ]
         return found, layers[-1].activation == "softmax"
 
+    @property
+    def _weights(self) -> list[np.ndarray]:
+        return list(self._separate.values()) if self._flat is None else split_flat(self._flat, self._shapes)
+
+    @cached_property
+    def _reusable(self) -> ReusableNetwork | None:
+        return self._graph.reusable(self._shapes)
+
+    def _flat_with(self, rows: np.ndarray) -> np.ndarray:
+        """For each flat vector of the trainable weights, one of all of the graph's."""
+        if [index for index, _ in self._trainable] == list(range(len(self._shapes))):
+            return np.asarray(rows, np.float32)
+        return np.array([np.concatenate(self._weights_with(row), None) for row in rows])
+
     def _weights_with(self, row: np.ndarray) -> list[np.ndarray]:
         """All of the graph's weights, with the trainable ones taken from a flat vector."""
-        weights, start = list(self._weights.values()), 0
+        weights, start = self._weights, 0
         for index, size in self._trainable:
             if index is not None:
                 own = weights[index]
@@ -92,6 +144,7 @@ class LoadedGraph:
 
 def refuse_nan(weights: Iterable[np.ndarray]) -> None:
     """On some CPUs, LiteRT's activations turn NaN into a number, so the network's output wouldn't show it."""
-    # `argmax` finds the first NaN, several times faster than `isnan` would.
-    if any(each.dtype.kind == "f" and each.size and math.isnan(each.item(each.argmax())) for each in weights):
-        raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
+    for each in weights:
+        # `argmax` finds the first NaN, several times faster than `isnan` would.
+        if each.dtype.kind == "f" and each.size and math.isnan(each.item(each.argmax())):
+            raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")

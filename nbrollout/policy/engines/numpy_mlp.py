@@ -123,6 +123,9 @@ class MlpGraph:
         stacks = [np.stack([np.atleast_2d(each) for each in matching]) for matching in zip(*weights)]
         return lambda owners: self.load([stack[list(owners)] for stack in stacks])
 
+    def reusable(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """`load` takes no time as it is."""
+
     def frozen(self, weights: Sequence[np.ndarray]) -> "MlpGraph":
         return self
 
@@ -199,4 +202,4 @@ class NumpyEngine:
             MlpGraph(width, net.activation, source, start, len(net.weights) // 2),
         )
         trainable = tuple((at, np.size(weight)) for at, weight in enumerate(net.weights))
-        return Architecture("python", outputs, graph, lambda net: net.get_weights(), trainable)
+        return Architecture("python", outputs, graph, lambda net: net.get_weights(), trainable=trainable)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from nbrollout.policy.engines.base import CompiledGraph, Engine
-from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.litert.graph import LiteGraph
 from nbrollout.policy.engines.numpy_mlp import MlpGraph, NumpyEngine
 from nbrollout.policy.engines.table import TableEngine, TableGraph
 from nbrollout.policy.engines.tensorflow.engine import TensorFlowEngine

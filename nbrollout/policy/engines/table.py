@@ -32,6 +32,9 @@ class TableGraph:
         rows = np.concatenate([table.reshape(count, -1) for (table,) in weights], dtype=np.float64)
         return lambda owners: partial(self._look_up, rows, count * np.array(owners))
 
+    def reusable(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """`load` takes no time as it is."""
+
     def frozen(self, weights: Sequence[np.ndarray]) -> "TableGraph":
         return self
 
@@ -105,4 +108,6 @@ class TableEngine:
         sample = net.reshape(math.prod(sizes), -1)[:64].copy()
         outputs = [NetworkOutput(net.shape[len(sizes) :], sample=sample, has_ties=True)]
         graph = TableGraph(use.needed_leaves, tuple(starts), tuple(sizes))
-        return Architecture("python", outputs, graph, lambda net: [np.array(net, order="C")], ((0, net.size),))
+        return Architecture(
+            "python", outputs, graph, lambda net: [np.array(net, order="C")], trainable=((0, net.size),)
+        )

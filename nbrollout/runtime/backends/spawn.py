@@ -172,8 +172,9 @@ class ProcessLink:
             if not self._wanted:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
+                reader = system.MessageReader(self._work)
                 while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
-                    self._receive(protocol.read(self._work))
+                    self._receive(protocol.read(reader))
         finally:
             self._ready = False
             self.kill()

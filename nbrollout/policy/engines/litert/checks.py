@@ -7,7 +7,7 @@ import numpy as np
 
 from nbrollout.policy.engines.litert import convert
 from nbrollout.policy.engines.litert.convert import Unconvertible
-from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.litert.graph import LiteGraph
 from nbrollout.policy.engines.tensorflow.tracing import Traced
 from nbrollout.spaces import FlatSpace
 

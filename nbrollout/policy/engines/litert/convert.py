@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from nbrollout.platform import interrupts
 from nbrollout.policy.engines.litert import quiet, rewrites
-from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.litert.graph import LiteGraph
 from nbrollout.policy.engines.tensorflow import tracing
 
 _MAX_CACHED = 32

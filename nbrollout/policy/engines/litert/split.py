@@ -17,7 +17,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from nbrollout.policy.engines.base import DenseLayer, NetworkInput
-from nbrollout.policy.engines.litert.runner import ALIGNMENT, Constant, LiteGraph
+from nbrollout.policy.engines.litert.dense_model import dense_model
+from nbrollout.policy.engines.litert.graph import ALIGNMENT, Constant, LiteGraph
 
 _BYTES = {
     "FLOAT32": 4,
@@ -68,7 +69,9 @@ def split_graph(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds:
     header = _with_trailing_constants(_part(model, stepping, fed, results), trailing)
     direct = {index: each.source for index, each in zip(trailing, constants) if each.source < len(weights)}
     dense = _dense_layers(model, stepping, fed + results, direct, transposed) if len(fed + results) == 2 else ()
-    return LiteGraph(tuple(feeds), header, tuple(constants), prepare, fixed_batch, dense)
+    shapes = [tuple(map(int, graph.tensors[index].shape)) for index in weights]
+    second = _packed(dense_model(dense, [shapes[layer.kernel] for layer in dense])) if dense else None
+    return LiteGraph(tuple(feeds), header, tuple(constants), prepare, fixed_batch, dense, second)
 
 
 def _dense_layers(

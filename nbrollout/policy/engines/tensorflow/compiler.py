@@ -12,7 +12,7 @@ import numpy as np
 from nbrollout import serialization
 from nbrollout.policy.engines.base import Architecture, NetworkUse, WeightLayout
 from nbrollout.policy.engines.litert import checks, convert
-from nbrollout.policy.engines.litert.runner import LiteGraph
+from nbrollout.policy.engines.litert.graph import LiteGraph
 from nbrollout.policy.engines.tensorflow import networks, outputs, tracing
 from nbrollout.policy.engines.tensorflow.signatures import Signature, signatures
 from nbrollout.policy.engines.tensorflow.tracing import Traced
@@ -70,6 +70,8 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
         engine="litert",
         graph=graph,
         read_weights=lambda net: traced.weights(),
+        read_joined=traced.joined_reader(),
+        shapes=tuple(tuple(variable.shape) for variable in traced.variables),
         trainable=trainable,
         find_fault=partial(checks.disagreement, graph, traced),
     )

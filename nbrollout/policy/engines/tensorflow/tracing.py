@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.context import context
+from tensorflow.python.eager.execute import execute
 
 from nbrollout.policy.engines.base import by_rows
 from nbrollout.policy.engines.tensorflow.networks import keras_layers
@@ -18,6 +21,8 @@ from nbrollout.policy.engines.tensorflow.signatures import Signature
 from nbrollout.spaces import leaves_of, map_nested
 
 _TF_FUNCTION: Any = type(tf.function(lambda: None))
+_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+_MAX_JOINED_BYTES = 512 << 10
 _patch_lock = threading.RLock()
 
 
@@ -46,6 +51,15 @@ class Traced:
         """The variables' values, not copied: TensorFlow never changes memory that a tensor still holds."""
         read = tf.raw_ops.ReadVariableOp
         return [np.asarray(read(resource=handle, dtype=dtype)._numpy()) for handle, dtype in self._handles]
+
+    def joined_reader(self) -> Callable[[], bytes] | None:
+        """If the variables are small and float32, a function that reads the bytes of all of them with one operation."""
+        handles, kinds = [handle for handle, _ in self._handles], {(e.dtype, e.handle.device) for e in self.variables}
+        size = sum(4 * math.prod(each.shape) for each in self.variables)
+        if not 0 < size <= _MAX_JOINED_BYTES or kinds != {(tf.float32, _CPU)}:
+            return None
+        attributes = "N", len(handles), "dtypes", [tf.float32.as_datatype_enum] * len(handles)
+        return lambda: b"".join(execute("_ReadVariablesOp", len(handles), handles, attributes, context()))
 
     @cached_property
     def variables(self) -> list[Any]:

@@ -25,13 +25,16 @@ class LoadedModel:
     def __init__(self, rngs: serialization.RngRegistry, stats: WorkerStats) -> None:
         self._receiver, self._stats = serialization.Receiver(rngs), stats
         self._signature: Signature | None = None
-        self.network: Network
+        self._network: Network
 
     def apply(self, update: Any) -> None:
         rebuilt = update.update is not None and self._receiver.apply(update.update)
         if rebuilt or update.signature != self._signature:
             self._signature = update.signature
-            self.network = tracing.trace(self._receiver.value, update.signature, "The network").run
+            self._network = tracing.trace(self._receiver.value, update.signature, "The network").run
+
+    def network(self, calls: int, rows: int) -> Network:
+        return self._network
 
     @contextlib.contextmanager
     def candidates(self, rows: np.ndarray) -> Iterator[NetworkChooser]:
@@ -39,7 +42,7 @@ class LoadedModel:
         own = [weight.numpy() for weight in weights]
         try:
             assign_flat(weights, rows[0])
-            yield lambda owners: self.network
+            yield lambda owners: self._network
         finally:
             for weight, value in zip(weights, own):
                 weight.assign(value)
