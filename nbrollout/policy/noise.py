@@ -58,7 +58,7 @@ def draw_block(noises: Sequence[Noise], draw: Draw, steps: int, width: int) -> n
 
 
 class NoiseAhead:
-    """A sampler's noise for some envs, drawn for many short runs at once. `rewind` it before any other use of `noises`."""
+    """A sampler's noise for some envs, drawn for many short runs at once. `rewind` before any other use of `noises`."""
 
     def __init__(self, noises: Sequence[Noise], sampler: Sampler) -> None:
         self._noises, self._sampler = noises, sampler

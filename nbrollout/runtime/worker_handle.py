@@ -139,7 +139,7 @@ class WorkerHandle:
         self.replied_at = cells.clock.seconds()
         self.request, self.seconds_since_cancel = None, 0.0
         request.reply = reply
-        if reply.kind != PacketKind.RESULT or all([each.done for each in request.awaited_with]):
+        if reply.kind != PacketKind.RESULT or all(each.done for each in request.awaited_with):
             self._wake(None)
 
     def printed(self, line: str) -> None:

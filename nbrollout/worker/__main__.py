@@ -8,8 +8,8 @@ from nbrollout.platform import system
 
 def _main(arguments: list[str]) -> None:
     match arguments:
-        case ["serve", work, control]:
-            connections = system.inherited_connection(int(work)), system.inherited_connection(int(control))
+        case ["serve", requests, replies]:
+            connections = system.inherited_connection(int(requests)), system.inherited_connection(int(replies))
             system.die_with_parent()
             gc.disable()  # Imports make many objects and little garbage, so collecting would only slow the start.
             from nbrollout.worker import process

@@ -81,7 +81,7 @@ def _write_status(status: int, number: int) -> None:
         os.write(status, b"%d\n" % number)
 
 
-def _become_worker(work: int, control: int, sentinel: int, output: int) -> NoReturn:
+def _become_worker(requests: int, replies: int, sentinel: int, output: int) -> NoReturn:
     os.setsid()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -91,4 +91,4 @@ def _become_worker(work: int, control: int, sentinel: int, output: int) -> NoRet
     os.close(output)
     system.die_with_parent()
     sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork; NumPy doesn't.
-    process.run(system.inherited_connection(work), system.inherited_connection(control))
+    process.run(system.inherited_connection(requests), system.inherited_connection(replies))

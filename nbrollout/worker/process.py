@@ -19,17 +19,17 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, Wor
 from nbrollout.worker.server import WorkerServer
 
 
-def run(work: Any, control: Any) -> NoReturn:
-    """Runs a local worker on two inherited connections: `work` for requests and replies, `control` to cancel."""
-    for connection in (work, control):
+def run(requests: Any, replies: Any) -> NoReturn:
+    """Runs a local worker on two inherited connections. Cancellations arrive on `replies`."""
+    for connection in (requests, replies):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
     system.yield_to_waker()
     try:
-        receive = partial(protocol.read, system.MessageReader(work))
+        receive = partial(protocol.read, system.MessageReader(requests))
         config = pickle.loads(receive().parts[0][0])
         _apply_config(config)
-        serve(config, receive, partial(protocol.write, work), partial(_next_cancel, control))
+        serve(config, receive, partial(protocol.write, replies), partial(_next_cancel, replies))
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -55,8 +55,8 @@ def serve(
     sender.flush()
 
 
-def _next_cancel(control: Any, seconds: float) -> int | None:
-    return int(control.recv_bytes()) if control.poll(seconds) else None
+def _next_cancel(connection: Any, seconds: float) -> int | None:
+    return int(connection.recv_bytes()) if connection.poll(seconds) else None
 
 
 def _apply_config(config: WorkerConfig) -> None:

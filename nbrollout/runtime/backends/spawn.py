@@ -1,9 +1,12 @@
 """The notebook's side of the spawn backend, in which each worker is a new Python process.
 
-    caller ── small packets ─────────────▶ work connection ──▶ WorkerServer
+    caller ── small packets ─────────────▶ request connection ──▶ WorkerServer
        └── large ones ──▶ write thread ──▶
-    listener ◀──────── read thread ◀────── work connection ◀── replies, heartbeats, printed lines
-             ◀──────── output thread ◀──── pipe ◀───────────── native output, crash reports
+    listener ◀──────── read thread ◀────── reply connection ◀──── replies, heartbeats, printed lines
+             ◀──────── output thread ◀──── pipe ◀──────────────── native output, crash reports
+
+Cancellations go the other way on the reply connection. Requests don't, because Linux wakes a thread that waits to read
+a socket whenever the other side has read from it.
 
 Only the background threads ever block on a connection. Interrupts reach only the main thread, so no message is left
 half sent or half read. The connections are inherited, and have no address that another program could connect to.
@@ -79,12 +82,12 @@ class ProcessLink:
         self._outbox: SimpleQueue[Packet | None] = SimpleQueue()
         self._outbox.put(Packet(PacketKind.CONFIG, parts=[[pickle.dumps(config)]]))
         # These are re-entrant because garbage collection can close a pool from inside any of these methods.
-        self._send_lock, self._control_lock = threading.RLock(), threading.RLock()
+        self._send_lock, self._cancel_lock = threading.RLock(), threading.RLock()
         self._child: ChildProcess | None = None
         self._usage: ProcessUsage | None = None
         self._orphans: OrphanTracker | None = None
-        self._work: Any = None
-        self._control: Any = None
+        self._requests: Any = None
+        self._replies: Any = None
         self._wanted, self._ready, self._has_replied = True, False, False
         self._cancelled = 0
         self._reader = threads.start_daemon("read", self._read, config, launcher)
@@ -94,17 +97,17 @@ class ProcessLink:
             # With `acquire` and `try`, an interrupt between the two would leave the lock held.
             with self._send_lock:
                 try:
-                    protocol.write(self._work, packet)
+                    protocol.write(self._requests, packet)
                 except OSError:
                     return  # The worker has died, and the read thread is about to report that.
         else:
             self._outbox.put(packet)
 
     def cancel(self, number: int) -> None:
-        with self._control_lock, contextlib.suppress(OSError):
+        with self._cancel_lock, contextlib.suppress(OSError):
             self._cancelled = number
-            if self._control is not None:
-                self._control.send_bytes(b"%d" % number)
+            if self._replies is not None:
+                self._replies.send_bytes(b"%d" % number)
 
     def stop(self) -> None:
         if self._ready:
@@ -119,9 +122,10 @@ class ProcessLink:
                 with contextlib.suppress(psutil.Error):
                     psutil.Process(pid).kill()
             system.kill_group(child.pid)
-            with self._control_lock:
-                if not self._work.closed:
-                    system.shutdown_connection(self._work)
+            with self._cancel_lock:
+                for connection in (self._requests, self._replies):
+                    if not connection.closed:
+                        system.shutdown_connection(connection)
 
     def join(self, seconds: float) -> bool:
         return threads.join(self._reader, seconds)
@@ -144,12 +148,12 @@ class ProcessLink:
     def _run_process(self, cleanup: contextlib.ExitStack, config: WorkerConfig, launcher: Launcher) -> str:
         """Starts the process, passes on its packets until it ends, and returns how it ended."""
         with contextlib.ExitStack() as theirs:
-            self._work, their_work = multiprocess.connection.Pipe()
-            cleanup.callback(self._close, self._work)
-            handles = [theirs.enter_context(their_work).fileno()]
-            self._control, their_control = multiprocess.connection.Pipe()
-            cleanup.callback(self._close, self._control)
-            handles.append(theirs.enter_context(their_control).fileno())
+            self._requests, their_requests = multiprocess.connection.Pipe()
+            cleanup.callback(self._close, self._requests)
+            handles = [theirs.enter_context(their_requests).fileno()]
+            self._replies, their_replies = multiprocess.connection.Pipe()
+            cleanup.callback(self._close, self._replies)
+            handles.append(theirs.enter_context(their_replies).fileno())
             their_sentinel, sentinel = sentinel_pipe()
             cleanup.enter_context(sentinel)
             theirs.callback(os.close, their_sentinel)
@@ -166,13 +170,13 @@ class ProcessLink:
             cleanup.callback(threads.start_daemon("read_output", self._read_output, output).join, 0.5)
             cleanup.callback(threads.start_daemon("write", self._write).join, 0.5)
             cleanup.callback(self._outbox.put, None)
-            with self._control_lock:
+            with self._cancel_lock:
                 if self._cancelled:  # The request was cancelled before there was a connection to say so on.
                     self.cancel(self._cancelled)
             if not self._wanted:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
-                reader = system.MessageReader(self._work)
+                reader = system.MessageReader(self._replies)
                 while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
                     self._receive(protocol.read(reader))
         finally:
@@ -196,7 +200,7 @@ class ProcessLink:
         with contextlib.suppress(OSError):
             while (packet := self._outbox.get()) is not None:
                 with self._send_lock:
-                    protocol.write(self._work, packet)
+                    protocol.write(self._requests, packet)
                 del packet
 
     def _read_output(self, output: int) -> None:
@@ -206,5 +210,5 @@ class ProcessLink:
 
     def _close(self, connection: Any) -> None:
         # The locks keep a write from going to a descriptor number that has been reused for another file.
-        with self._send_lock, self._control_lock:
+        with self._send_lock, self._cancel_lock:
             connection.close()
