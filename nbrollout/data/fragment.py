@@ -1,7 +1,7 @@
 """`Fragment`: the part of a batch that one worker collects and sends to the notebook."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice, starmap
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ from nbrollout.envs.vector_infos import unbatch
 from nbrollout.serialization import Compact
 
 _USUAL_EXTRAS = frozenset({"log_probs", "values", "next_values", "state", "mask", "next_mask"})
-_MAX_COMPACT_BYTES = 1 << 18
-"""Beyond this, it is quicker to pickle, which doesn't copy the arrays."""
+_DTYPES = {name: np.dtype(name) for name in ("?", "i1", "u1", "i2", "i4", "i8", "f4", "f8")}
+_CODES = {dtype: name for name, dtype in _DTYPES.items()}
+_MAX_COMPACT_BYTES = 1 << 15
+"""If an array is larger, it is quicker to pickle, which doesn't copy it."""
 
 
 class FinalObservations(NamedTuple):
@@ -117,19 +119,17 @@ class Fragments(list[Fragment], Compact):
         if infos is not NO_INFOS or alive is not None or not _USUAL_EXTRAS.issuperset(extras):
             return None
         ends = [*ended, *finals.observations] if len(ended.steps) else []
-        arrays, size = [rewards, flags, *observations, *actions, *extras.values(), *ends], 0
-        for each in arrays:
-            if type(each) is not np.ndarray or each.dtype.kind not in "biuf":
+        plain = []
+        for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
+            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES or each.dtype not in _CODES:
                 return None
-            size += each.nbytes
-        if size > _MAX_COMPACT_BYTES:
-            return None
-        plain = [(each.shape, each.dtype.str, each.tobytes()) for each in arrays]
+            plain.append((each.shape, _CODES[each.dtype], each.tobytes()))
         return plain, len(observations), len(actions), list(map(str, extras))
 
     @classmethod
     def from_plain(cls, plain: Any) -> "Fragments":
-        arrays, observation_leaves, action_leaves, names = starmap(np.ndarray, plain[0]), *plain[1:]
+        parts, observation_leaves, action_leaves, names = plain
+        arrays = iter([np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts])
         rewards, flags = islice(arrays, 2)
         observations, actions = list(islice(arrays, observation_leaves)), list(islice(arrays, action_leaves))
         extras, finals, ended = dict(zip(names, arrays)), NO_FINALS, NO_EPISODES

@@ -25,6 +25,7 @@ class ArchitectureCache:
         self._prepared: Any = None
         self._tested: list[np.ndarray] | None = None
         self._net: Any = None
+        self._engine: Any = None
         self._structure: Any = None
 
     def prepare(self, net: Any) -> None:
@@ -32,7 +33,8 @@ class ArchitectureCache:
         self._prepared = engine_for(net).prepare(net, self.name, self.choice)
 
     def get(self, net: Any, observations: FlatSpace, state: Any, mask: str | None) -> Architecture:
-        engine = engine_for(net, "critic" if self._is_critic else "net")
+        is_known = net is not None and self._net is not None and self._net() is net
+        engine = self._engine if is_known else engine_for(net, "critic" if self._is_critic else "net")
         shapes = None if state is None else [part.shape for part in leaves_of(state)]
         mask_leaves = () if mask is None else observed_leaves(mask, observations)
         self._structure = engine.structure(net, self._structure)
@@ -43,7 +45,8 @@ class ArchitectureCache:
             # The structure is read again, because a Keras model builds itself when it is first called.
             self._structure = engine.structure(net, self._structure)
             self._latest, self._tested = ((self._structure, shapes, mask_leaves), architecture), None
-        self._net = weakref.ref(net)
+        if not is_known:
+            self._net, self._engine = weakref.ref(net), engine
         if self._latest[1].traced and (inputs := _failing_inputs.get(net)) is not None and inputs is not self._tested:
             self._tested = inputs
             self.check_on(inputs)

@@ -102,10 +102,10 @@ def spaces_of(head: Any) -> tuple[Any, Any]:
     return head.observation_space, head.action_space
 
 
-def inputs_of(head: Any, observations: FlatSpace) -> bytes:
-    """All that `configure` reads of a head, in a form that is quick to compare."""
-    settings = head._KIND, read_settings(head), checked_name(head.mask), head.critic is head.net
-    return pickle.dumps((settings, initial_state(head.state), scalings(head.normalize, observations)))
+def inputs_of(head: Any, state: Any, observations: FlatSpace) -> list[Any]:
+    """All that `configure` reads of a head, in a form that is quick to compare. `state` is from `initial_state`."""
+    values = [*read_settings(head).values(), checked_name(head.mask), state, scalings(head.normalize, observations)]
+    return [head._KIND, head.critic is head.net, *[each if each is None else pickle.dumps(each) for each in values]]
 
 
 def configure(

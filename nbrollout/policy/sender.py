@@ -98,7 +98,7 @@ class _Configured(NamedTuple):
 
     config: HeadConfig
     architecture: Architecture
-    inputs: bytes
+    inputs: list[Any]
 
 
 _HeadParts = tuple[HeadConfig, NetworkVersion, NetworkVersion | None]
@@ -196,7 +196,7 @@ class PolicySender:
     def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> _HeadParts:
         state = head_config.initial_state(head.state)
         actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
-        inputs, known = head_config.inputs_of(head, observations), self._configured
+        inputs, known = head_config.inputs_of(head, state, observations), self._configured
         if known and known.architecture is actor.architecture and known.inputs == inputs:
             config = known.config
         else:

@@ -109,7 +109,7 @@ def encode(obj: object, name: str) -> list[bytes | memoryview]:
     """
     is_notebook(sending=True)
     if issubclass(type(obj), Compact) and (plain := obj.to_plain()) is not None:  # type: ignore[attr-defined]
-        return [marshal.dumps((type(obj).__name__, plain))]
+        return [marshal.dumps((type(obj).__name__, plain), 2)]  # Later versions look for shared objects.
     frames: list[bytes | memoryview] = [b""]
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:

@@ -1,7 +1,8 @@
 """A fingerprint that can tell, in the notebook, that a Keras model is unchanged without hashing all of it again."""
 
 import gc
-from operator import is_
+from itertools import chain
+from operator import attrgetter, is_
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbrollout.serialization.reducers import keras_objects, stdlib
 from nbrollout.serialization.reducers.registry import reducer_for
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, np.float32, np.float64, np.int32, np.int64})
+_HASHED_OF_VARIABLE = attrgetter("_value", "_trainable")
 _PLAIN = ("DTypePolicy", "KerasTensor")
 """Classes of Keras that hold nothing but their attributes."""
 
@@ -30,6 +32,7 @@ class WatchedFingerprint:
         self._containers: list[Any] = []
         self._dicts: list[Any] = []
         self._instances: list[Any] = []
+        self._variables: list[Any] = []
         self._others: list[Any] = []
         waiting, seen = [obj], dict[int, Any]()
         while waiting:
@@ -54,6 +57,7 @@ class WatchedFingerprint:
         """The objects that must stay the very same; and what must stay equal: the counts, and the keys of the dicts."""
         # The garbage collector lists the items of a container, and an instance's class, faster than any loop.
         objects = gc.get_referents(*self._containers, *self._instances)
+        objects += chain.from_iterable(map(_HASHED_OF_VARIABLE, self._variables))
         return objects, [len(objects), *map(len, self._containers), *map(tuple, self._dicts)]
 
     def _watch(self, obj: Any) -> Any:
@@ -70,9 +74,12 @@ class WatchedFingerprint:
             return [*obj, *obj.values()] if isinstance(obj, dict) else list(obj)
         if (kind is FunctionType or issubclass(kind, type)) and _is_from_keras(obj):
             return ()
+        if reducer is keras_objects.reduce_keras_variable:
+            self._variables.append(obj)
+            return ()
         is_layer = reducer is keras_objects.reduce_operation and not keras_objects.pickles_itself(kind)
         is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind) and kind.__name__ in _PLAIN
-        if not (is_layer or is_plain or reducer is keras_objects.reduce_keras_variable):
+        if not (is_layer or is_plain):
             self._others.append(obj)
             return ()
         self._instances.append(obj)
@@ -80,7 +87,7 @@ class WatchedFingerprint:
         self._dicts.append(vars(obj))
         if is_layer:
             return [kind, *keras_objects.hashed_attributes(vars(obj)).values()]
-        return list(vars(obj).values()) if is_plain else ()
+        return list(vars(obj).values())
 
 
 def _is_from_keras(obj: Any) -> bool:

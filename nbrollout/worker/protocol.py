@@ -114,7 +114,8 @@ def write(connection: Any, packet: Packet) -> None:
                 frames.append(len(view))
                 bulk.append(view)
         parts.append(frames)
-    system.write_message(connection, marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:])), bulk)
+    message = marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:]), 2)
+    system.write_message(connection, message, bulk)
 
 
 def read(reader: system.MessageReader) -> Packet:

@@ -1,6 +1,5 @@
 """A worker's request loop: runs each request's tasks, and replies under the request's number."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from operator import attrgetter
@@ -71,8 +70,11 @@ class WorkerServer:
         self._thread = None
         warnings = "\n".join(take_warnings()) if kind == PacketKind.RESULT else ""
         reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished, warnings)
-        with contextlib.nullcontext() if reply.is_small else stats.slow_section():
+        if reply.is_small:
             self._send(reply)
+        else:
+            with stats.slow_section():
+                self._send(reply)
         stats.transfer_seconds += perf_counter() - began
 
     def send_heartbeat(self) -> None:

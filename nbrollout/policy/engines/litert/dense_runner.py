@@ -19,11 +19,15 @@ class DenseRunner:
         from ai_edge_litert.interpreter import Interpreter
 
         self.interpreter = Interpreter(model_content=model, num_threads=1)
-        (self._input, self._ones, *self._matrices), (self._output,) = indices_of(self.interpreter)
+        (self._input, self._ones, *matrices), (self._output,) = indices_of(self.interpreter)
         self._source, self._width = feed.source, feed.shape[0]
-        positions = split_flat(np.arange(sum(map(math.prod, shapes))), shapes)
-        self._positions = [np.vstack([positions[bias], positions[kernel]]) for kernel, bias, _ in layers]
-        """For each entry of each layer's matrix, where it is in a flat vector of weights."""
+        ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+        spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._layers = [
+            (index, spans[bias], spans[kernel], shapes[kernel][0] + 1, shapes[kernel][1])
+            for index, (kernel, bias, _) in zip(matrices, layers)
+        ]
+        """Each matrix's index in the model, where its two parts are in a flat vector of weights, and its shape."""
         self._weights = np.empty((0, 0), np.float32)
         """A flat vector for each set of weights."""
         self._shape, self._has_new_weights = (0, 0, 0), False
@@ -51,8 +55,9 @@ class DenseRunner:
             self._resize(rows.shape)
         native = self.interpreter._interpreter
         if self._has_new_weights:
-            for index, positions in zip(self._matrices, self._positions):
-                native.SetTensor(index, self._weights.take(positions, 1))
+            for index, bias, kernel, height, width in self._layers:
+                matrices = np.concatenate((self._weights[:, bias], self._weights[:, kernel]), 1)
+                native.SetTensor(index, matrices.reshape(-1, height, width))
             self._has_new_weights = False
         native.SetTensor(self._input, rows)
         native.Invoke()
@@ -61,9 +66,10 @@ class DenseRunner:
 
     def _resize(self, shape: tuple[int, int, int]) -> None:
         self._shape, self._has_new_weights, ones = (0, 0, 0), True, np.ones((*shape[:2], 1), np.float32)
-        shapes = [shape, ones.shape, *[(shape[0], *positions.shape) for positions in self._positions]]
-        for index, each in zip([self._input, self._ones, *self._matrices], shapes):
-            self.interpreter.resize_tensor_input(index, each)
+        self.interpreter.resize_tensor_input(self._input, shape)
+        self.interpreter.resize_tensor_input(self._ones, ones.shape)
+        for index, _, _, height, width in self._layers:
+            self.interpreter.resize_tensor_input(index, (shape[0], height, width))
         allocate(self.interpreter)
         self.interpreter.set_tensor(self._ones, ones)
         self._shape = shape
