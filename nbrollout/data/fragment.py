@@ -127,7 +127,7 @@ class Fragments(list[Fragment], Compact):
         return plain, len(observations), len(actions), list(map(str, extras))
 
     @classmethod
-    def from_plain(cls, plain: Any) -> "Fragments":
+    def from_plain(cls, plain: Any, *frames: Any) -> "Fragments":
         parts, observation_leaves, action_leaves, names = plain
         arrays = iter([np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts])
         rewards, flags = islice(arrays, 2)

@@ -15,9 +15,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-SMALL_WRITES_ARE_WHOLE = sys.platform == "linux"
-"""Whether an idle connection takes a small packet in one system call, which an interrupt can't split. On Linux it holds
-about 200 KB, and on macOS and Windows only 8 KB."""
+VIEWS_PER_WRITE = 128
+_SEND_BUFFER_BYTES = 4 << 20
 
 _closed_in_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -52,6 +51,20 @@ def inherited_connection(handle: int) -> Any:
     return multiprocessing.connection.Connection(handle)
 
 
+def widen(connection: Any) -> int:
+    """Asks for a large send buffer. Returns how many bytes the idle connection then takes in one system call.
+
+    No interrupt can split such a call. Only Linux is relied on for that: macOS and Windows take just 8 KB.
+    """
+    if sys.platform != "linux":
+        return 0
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+        copy.setblocking(True)  # A default timeout would have made the shared descriptor non-blocking.
+        copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        # Half is for Linux's own bookkeeping, and a request may be sent twice after an interrupt.
+        return copy.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
+
+
 def shutdown_connection(connection: Any) -> None:
     """Ends any read or write that another thread is blocked in, even if some process still holds the other end."""
     if sys.platform != "win32":
@@ -70,7 +83,7 @@ class MessageReader:
         self._connection = connection
         if sys.platform != "win32":
             # The connection's own methods take two system calls for a message, and copy an image twice more.
-            self._file = open(connection.fileno(), "rb", 1 << 16, closefd=False)  # noqa: SIM115
+            self._file = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
 
     def read_message(self) -> bytes:
         if sys.platform == "win32":
@@ -104,7 +117,7 @@ def write_message(connection: Any, message: bytes, bulk: Sequence[memoryview]) -
     for view in bulk:
         views += [view[start : start + (1 << 23)] for start in range(0, len(view), 1 << 23)]
     while views:
-        count = os.writev(connection.fileno(), views[:128])
+        count = os.writev(connection.fileno(), views[:VIEWS_PER_WRITE])
         while views and count >= len(views[0]):
             count -= len(views.pop(0))
         if count:

@@ -48,11 +48,18 @@ class NetworkSender:
         self._latest: NetworkVersion | None = None
         self._warn_once = WarnOnce()
 
-    def snapshot(self, net: Any, observations: FlatSpace, state: Any, mask: str | None) -> NetworkVersion:
-        """The network as it is now. If nothing has changed, this is the same object as last time."""
+    def snapshot(
+        self, net: Any, observations: FlatSpace, state: Any, mask: str | None, *, for_candidates: bool = False
+    ) -> NetworkVersion:
+        """The network as it is now. If nothing has changed, this is the same object as last time.
+
+        With `for_candidates`, it may have old values for the trainable weights, which the candidates replace.
+        """
         architecture = self.architectures.get(net, observations, state, mask)
         self._report(architecture)
         latest = self._latest if self._latest and self._latest.architecture is architecture else None
+        if for_candidates and latest and architecture.is_all_trainable:
+            return latest
         if architecture.graph is None:
             version = NetworkVersion(architecture, model=(model := self._models.snapshot(net)))
             is_same = latest is not None and model.since(latest.model) is None

@@ -139,13 +139,15 @@ class PolicySender:
         gets_graph = isinstance(policy, heads.Head) and self._engine != "tensorflow"
         return engine_for(policy.net).worker_imports if gets_graph else ()
 
-    def snapshot(self, policy: Any, observations: FlatSpace, actions: FlatSpace) -> PolicyVersion:
-        """The policy as it is now. If nothing has changed, this is the same object as last time."""
+    def snapshot(
+        self, policy: Any, observations: FlatSpace, actions: FlatSpace, *, for_candidates: bool = False
+    ) -> PolicyVersion:
+        """The policy as it is now, as `NetworkSender.snapshot` gives a network."""
         self._refuse_wrong_engine(policy)
         latest = self._latest
         config = actor = critic = function = mask = None
         if isinstance(policy, heads.Head):
-            config, actor, critic = self._head(policy, observations, actions)
+            config, actor, critic = self._head(policy, observations, actions, for_candidates)
         elif isinstance(policy, FrozenPolicy):
             config, actor, critic = self._frozen(policy, observations, actions)
         elif isinstance(policy, Random):
@@ -193,10 +195,10 @@ class PolicySender:
                 "in a head such as nbr.Categorical(net)."
             )
 
-    def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace) -> _HeadParts:
+    def _head(self, head: heads.Head, observations: FlatSpace, actions: FlatSpace, for_candidates: bool) -> _HeadParts:
         state = head_config.initial_state(head.state)
-        actor, critic = self._actor.snapshot(head.net, observations, state, head.mask), None
-        inputs, known = head_config.inputs_of(head, state, observations), self._configured
+        actor = self._actor.snapshot(head.net, observations, state, head.mask, for_candidates=for_candidates)
+        inputs, known, critic = head_config.inputs_of(head, state, observations), self._configured, None
         if known and known.architecture is actor.architecture and known.inputs == inputs:
             config = known.config
         else:

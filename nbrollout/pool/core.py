@@ -99,9 +99,9 @@ class PoolCore:
                 "or, if you keep the stream in a variable, call its close()."
             )
 
-    def snapshot_policy(self) -> PolicyVersion:
+    def snapshot_policy(self, *, for_candidates: bool = False) -> PolicyVersion:
         """Reads the policy as it is now. Each worker gets what it lacks of it with its next task."""
-        self.version = self.sender.snapshot(self.policy, *self.flat_spaces)
+        self.version = self.sender.snapshot(self.policy, *self.flat_spaces, for_candidates=for_candidates)
         self.sync.set_policy(self.version, self._assignment)
         self.supervisor.monitor.engine = self.version.engine
         self.compilation.note_mask(self.version.mask)

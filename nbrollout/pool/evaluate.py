@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -80,7 +81,7 @@ class EpisodeScheduler:
         count, results = episodes * (1 if rows is None else len(rows)), dict[int, Any]()
 
         def body() -> T:
-            options = self._options(episodes, **settings)
+            options = self._options(episodes, keeps_data=rows is None, **settings)
             self.partial = lambda: assemble(results)
             self._core.sync.envs_to_copy = episodes
             try:
@@ -100,6 +101,7 @@ class EpisodeScheduler:
         seed: int | None,
         max_steps: int | None,
         deterministic: bool,
+        keeps_data: bool,
         render: bool = False,
         options: Payload | None = None,
     ) -> EpisodeOptions:
@@ -113,8 +115,9 @@ class EpisodeScheduler:
         core.warnings.before_episodes(
             ignores_deterministic=deterministic and not isinstance(core.policy, Head | FrozenPolicy)
         )
-        is_invariant = core.snapshot_policy().is_batch_invariant and not core.envs.needs_tensorflow
-        max_bytes = resources.memory().free // (4 * self._supervisor.size)
+        version = core.snapshot_policy(for_candidates=not keeps_data)
+        is_invariant = version.is_batch_invariant and not core.envs.needs_tensorflow
+        max_bytes = resources.memory().free // (4 * self._supervisor.size) if keeps_data else sys.maxsize
         return EpisodeOptions(
             first_seed,
             episodes,
@@ -148,8 +151,9 @@ class EpisodeScheduler:
         for job in range(count):
             if job not in results:
                 task = RunEpisodes(dataclasses.replace(options, max_bytes=room), range(job, job + 1), None)
-                (results[job],), _, anomalies = self._supervisor.run({0: task})[0]
-                self._core.warnings.warn_once(anomalies)
+                (reply,) = self._supervisor.run({0: task})
+                (results[job],) = reply.found
+                self._core.warnings.warn_once(reply.anomalies)
                 room -= _bytes_of(results[job])
 
     def _in_parallel(
@@ -170,10 +174,10 @@ class EpisodeScheduler:
 
         rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:
-            for jobs, (found, seconds, anomalies) in supervisor.spread(map(task, chunks)):
-                results.update(zip(jobs, found))
-                self._core.warnings.warn_once(anomalies)
-                self._pace = settings, seconds / len(jobs)
+            for jobs, reply in supervisor.spread(map(task, chunks)):
+                results.update(zip(jobs, found := reply.found))
+                self._core.warnings.warn_once(reply.anomalies)
+                self._pace = settings, reply.seconds / len(jobs)
                 if not options.render:  # Rendered episodes are often cut short, which would mislead on the chart.
                     supervisor.monitor.add_scores([e.rewards.sum() for e in found] if candidates is None else found)
                 if candidates is None:
@@ -222,7 +226,7 @@ def _bytes_of_infos(episode: Episode) -> int:
 def _checked_candidates(candidates: Any, width: int) -> np.ndarray:
     expected = f"(population, {width}): one row of policy.get_flat() per candidate"
     try:
-        rows = np.array(candidates)
+        rows = np.asarray(candidates)
     except ValueError:
         raise ValueError(f"The candidates differ in length. They must have shape {expected}.") from None
     if rows.dtype.kind not in "iuf" or rows.ndim != 2 or rows.shape[1] != width or not len(rows):
@@ -230,9 +234,7 @@ def _checked_candidates(candidates: Any, width: int) -> np.ndarray:
             f"candidates has shape {rows.shape} and type {rows.dtype}, but must be numbers of shape {expected}."
         )
     with np.errstate(over="ignore"):
-        is_finite = np.isfinite(rows.astype(np.float32)).all(1)
-    if not is_finite.all():
-        raise ValueError(
-            f"Candidate {is_finite.argmin()} holds NaN or infinity. Give finite numbers of shape {expected}."
-        )
-    return rows
+        if np.isfinite(np.array([rows.min(initial=0), rows.max(initial=0)]).astype(np.float32)).all():
+            return rows
+        culprit = np.isfinite(rows.astype(np.float32)).all(1).argmin()
+    raise ValueError(f"Candidate {culprit} holds NaN or infinity. Give finite numbers of shape {expected}.")

@@ -75,21 +75,35 @@ class CompiledEnvStepper(EpisodeStepper):
 
     def step(self, actions: list[np.ndarray], t: int) -> Any:
         own = self._clip(actions)[0] if self._has_bounds else actions[0]
-        ends = self._advance(own[None], t, None)
-        restarted = None
-        if ends > self._ends and self._reports_ends:
-            restarted = self.arrays.ends[self._ends : ends, 1].astype(np.intp)
-            for column in () if self._autoreset else restarted.tolist():
-                self._finish(column, t)
-        self._ends = ends
-        if self.mask_reader:
-            self._check_masks(t + 1)
-        return restarted
+        return self._note_ends(self._advance(own[None], t, None), t + 1)
 
     def sample_and_step(self, actions: np.ndarray, t: int, sampling: Any) -> int:
-        """Takes a block of steps from `t`, as `EnvRecords.step` does with `sampling`, and returns how many it took."""
-        self._ends = self._advance(actions, t, sampling)
-        return int(self.arrays.counts[2])
+        """Takes steps from `t`, as `EnvRecords.step` does with `sampling`, and returns how many it took."""
+        ends = self._advance(actions, t, sampling)
+        self._note_ends(ends, t + (taken := int(self.arrays.counts[2])))
+        return taken
+
+    @property
+    def is_idle(self) -> np.ndarray:
+        """A view that says for each env whether its episode is over."""
+        return self._records.records["_is_idle"]
+
+    @property
+    def steps_taken(self) -> int:
+        """The steps of all envs' present episodes, added up."""
+        return int(self._records.records["_steps"].sum())
+
+    def _note_ends(self, ends: int, row: int) -> Any:
+        """Follows the steps that led to this row of the buffer, and returns the envs that were reset, if it matters."""
+        restarted = None
+        if ends > self._ends and self._reports_ends:
+            steps, restarted = self.arrays.ends[self._ends : ends, :2].T.astype(np.intp)
+            if not self._autoreset:
+                self._finish(dict(zip(restarted.tolist(), (steps + 1).tolist())))
+        self._ends = ends
+        if self.mask_reader:
+            self._check_masks(row)
+        return restarted
 
     def _advance(self, actions: np.ndarray, t: int, sampling: Any) -> int:
         if self._stats.check_in_requested:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +21,8 @@ from nbrollout.policy.noise import Noise
 from nbrollout.rollout import anomalies, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.compiled import CompiledEnvStepper, gives_mask, load_records
-from nbrollout.rollout.compiled_evaluate import CompiledEvaluation, EpisodeStart, dense_layers
+from nbrollout.rollout.compiled_evaluate import CompiledEvaluation, EpisodeStart
+from nbrollout.rollout.dense_actor import DenseCandidates, dense_layers
 from nbrollout.rollout.episode_record import EpisodeRecord, InfoCopier
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
@@ -93,18 +94,15 @@ class EpisodeRunner:
         """Gives an `Episode` per job. With `candidates`, which start at the first job's, it gives each job's return."""
         worker, results = self._worker, dict[int, Any]()
         self._bytes, self._copier, self.anomalies = 0, InfoCopier(options.max_info_bytes), {}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(worker.global_rngs.restoring_with_torch())
-            for rngs in self._shared_rngs():
-                stack.enter_context(rngs.borrowed(seeding.sequence(options.first_seed, SeedUse.EPISODES)))
+        if candidates is not None and (returns := self._run_compiled(options, jobs, candidates)) is not None:
+            return returns
+        with self._borrowed_generators(options):
             if candidates is None:
                 self._run_jobs(options, jobs, None, results)
                 self.anomalies |= self._copier.warnings
                 return [results[job] for job in jobs]
             network, episodes = worker.policy.actor_network, options.episodes
             assert network is not None
-            if (returns := self._run_compiled(options, jobs, candidates)) is not None:
-                return returns
             for start in range(0, len(candidates), network.max_candidates):
                 rows, first = candidates[start : start + network.max_candidates], jobs[0] // episodes + start
                 their_jobs = range(max(jobs.start, first * episodes), min(jobs.stop, (first + len(rows)) * episodes))
@@ -119,18 +117,40 @@ class EpisodeRunner:
             return None
 
         def start(number: int) -> EpisodeStart:
-            job = self._new_job(options, number)
+            index, seed = self._env_and_seed(options, number)
+            if (entry := self._eval_envs.take_free(index, render=False)) is None:
+                with self._borrowed_generators(options):
+                    entry = self._eval_envs.acquire(index, seed, render=False)
             try:
-                self._reset(job, options, one_at_a_time=False, keeps_infos=False)
-                noise_seed = seeding.sequence(job.seed, SeedUse.NOISE)
-                return EpisodeStart(job.episode, job.current[0][0], noise_seed, self._spare_generators)
+                # An env that compiles draws only from its own generator, so its reset needs no others borrowed.
+                program = worker.programs.program_of(entry.env)  # type: ignore[union-attr]
+                self._stats.heartbeat += 1
+                ((observation,),) = (episode := EnvEpisode(entry.env, index)).reset(worker.flat_spaces[0], seed)
+                return EpisodeStart(
+                    program, episode, observation, seeding.sequence(seed, SeedUse.NOISE), self._spare_generators
+                )
             finally:
-                self._eval_envs.release(job.entry)
+                self._eval_envs.release(entry)
 
-        evaluation = CompiledEvaluation(worker, options, layers, candidates)
+        dense = DenseCandidates(worker, layers, candidates, deterministic=options.deterministic)
+        evaluation = CompiledEvaluation(worker, options, dense)
         returns = evaluation.run(jobs, start, lambda episode, steps: self._refuse_endless(episode, steps, options))
         self.anomalies = evaluation.anomalies
         return returns
+
+    @contextlib.contextmanager
+    def _borrowed_generators(self, options: EpisodeOptions) -> Iterator[None]:
+        """Keeps what the block draws from changing `collect`'s data."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._worker.global_rngs.restoring_with_torch())
+            seed = seeding.sequence(options.first_seed, SeedUse.EPISODES)
+            for rngs in self._shared_rngs():
+                stack.enter_context(rngs.borrowed(seed))
+            yield
+
+    def _env_and_seed(self, options: EpisodeOptions, number: int) -> tuple[int, int]:
+        """The index of the env on which the episode of this number is played, and the seed of its reset."""
+        return number % len(self._worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
 
     def _shared_rngs(self) -> list[RngRegistry]:
         # A class exists once per process, so a copy's methods may use the generators of the env that first loaded it.
@@ -180,8 +200,7 @@ class EpisodeRunner:
                     each.episode.env.discard()  # The error's traceback would keep the frames in memory.
 
     def _new_job(self, options: EpisodeOptions, job: int) -> _RunningJob:
-        worker, number = self._worker, job % options.episodes
-        index, seed = number % len(worker.setup.factory_ids), seeding.nth_seed(options.first_seed, number)
+        worker, (index, seed) = self._worker, self._env_and_seed(options, job % options.episodes)
         entry = self._eval_envs.acquire(index, seed, render=options.render)
         env = FrameRecorder(entry.env, partial(self._reserve_frame, options, seed)) if options.render else entry.env
         keys: list[tuple[int, ...]] = [(column,) for column in range(len(worker.agents))] or [()]

@@ -34,7 +34,7 @@ class EvalEnvCache:
             max(share, min(_MAX_PARALLEL, int(_BUILD_BUDGET_SECONDS / self._seconds_per_build))) if may_vary else share
         )
 
-    def acquire(self, index: int, seed: int, *, render: bool) -> EnvEntry:
+    def take_free(self, index: int, *, render: bool) -> EnvEntry | None:
         """A free copy of env `index`, or of an env that is identical to it. Pass it to `release` afterwards."""
         identity = self._identity(index)
         for entry in self._free:
@@ -42,6 +42,12 @@ class EvalEnvCache:
             if self.entries[entry] == render and is_alike:
                 self._free.remove(entry)
                 return entry
+        return None
+
+    def acquire(self, index: int, seed: int, *, render: bool) -> EnvEntry:
+        """Like `take_free`, but builds a copy if there is none."""
+        if entry := self.take_free(index, render=render):
+            return entry
         worker, began = self._worker, perf_counter()
         make = (
             partial(_single_env_simulator, seed=seed)

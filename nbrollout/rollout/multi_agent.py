@@ -132,7 +132,7 @@ class GameStepper(EpisodeStepper):
         if any(agent.is_alive for agent in game.agents):
             return begun
         if not self._autoreset:
-            self._finish(number, t)
+            self._finish({number: t + 1})
             return []
         for column, parts in enumerate(game.reset(self._flat_space), first):
             write_leaves(self.buffer.observations, (t + 1, column), parts)

@@ -77,7 +77,7 @@ class SerialEnvStepper(EpisodeStepper):
         else:
             last = self._flat_space.nest([array[t + 1, column] for array in buffer.observations])
             self._steps[column] = lambda action: (last, 0.0, False, False, None)
-            self._finish(column, t)
+            self._finish({column: t + 1})
 
 
 class MaskedEnvStepper(SerialEnvStepper):

@@ -105,9 +105,9 @@ class EpisodeStepper:
         if self._autoreset:
             self.buffer.keep_final(t, column)
 
-    def _finish(self, position: int, t: int) -> None:
-        self.finished[position] = t + 1
-        self.running -= 1
+    def _finish(self, steps_by_position: dict[int, int]) -> None:
+        self.finished |= steps_by_position
+        self.running -= len(steps_by_position)
         # Once half the envs are idle, it pays to stop and give their columns to new episodes.
         self.is_finished = 2 * self.running <= len(self.episodes)
 

@@ -156,7 +156,7 @@ class Collect(EnvTask, serialization.Compact):
         return None if self.options else (tuple(self.reset_state), self.steps)
 
     @classmethod
-    def from_plain(cls, plain: Any) -> "Collect":
+    def from_plain(cls, plain: Any, *frames: Any) -> "Collect":
         return cls(ResetState(*plain[0]), plain[1])
 
     def run_on(self, worker: PoolWorker) -> Fragments:
@@ -165,14 +165,39 @@ class Collect(EnvTask, serialization.Compact):
 
 
 @dataclass(frozen=True)
-class RunEpisodes(EnvTask):
-    """Runs whole episodes. It returns the results, the seconds that they took, and warnings about the data by topic."""
+class JobResults(serialization.Compact):
+    """The reply to `RunEpisodes`: each job's `Episode` or return, the time they took, and warnings by topic."""
+
+    found: list[Any]
+    seconds: float
+    anomalies: dict[str, str]
+
+    def to_plain(self) -> Any:
+        return super().to_plain() if type(self.found[0]) is float else None
+
+
+@dataclass(frozen=True)
+class RunEpisodes(EnvTask, serialization.Compact):
+    """Runs whole episodes. With `candidates`, which start at the first job's, it keeps only their returns."""
 
     options: EpisodeOptions
     jobs: range
     candidates: np.ndarray | None
 
-    def run_on(self, worker: PoolWorker) -> tuple[list[Any], float, dict[str, str]]:
+    def to_plain(self) -> Any:
+        if (rows := self.candidates) is None or not rows.size or self.options.reset_options is not None:
+            return None
+        return tuple(vars(self.options).values()), self.jobs.start, self.jobs.stop, rows.shape, rows.dtype.str
+
+    def large_frames(self) -> list[memoryview]:
+        return [np.ascontiguousarray(self.candidates).reshape(-1).view(np.uint8).data]
+
+    @classmethod
+    def from_plain(cls, plain: Any, *frames: Any) -> "RunEpisodes":
+        options, start, stop, shape, dtype = plain
+        return cls(EpisodeOptions(*options), range(start, stop), np.ndarray(shape, dtype, frames[0]))
+
+    def run_on(self, worker: PoolWorker) -> JobResults:
         began = perf_counter()
         results = worker.episode_runner.run(self.options, self.jobs, self.candidates)
-        return results, perf_counter() - began, worker.episode_runner.anomalies
+        return JobResults(results, perf_counter() - began, worker.episode_runner.anomalies)

@@ -34,7 +34,7 @@ _compact_types: dict[str, type["Compact"]] = {}
 
 
 class Compact:
-    """The base of the few messages that nearly every `collect` sends, for which pickle would take too long.
+    """The base of the few messages that most calls of `collect` and `evaluate` send, for which pickle is too slow.
 
     Pickle looks each class up by its module, on both sides. By default, a subclass must be a dataclass of plain fields.
     """
@@ -46,8 +46,12 @@ class Compact:
         """Only Python's own numbers, bytes, strings and containers; or None to be pickled. Arrays arrive as bytes."""
         return tuple(vars(self).values())
 
+    def large_frames(self) -> list[memoryview]:
+        """Bytes that `from_plain` gets after the plain data. Unlike that, they aren't copied."""
+        return []
+
     @classmethod
-    def from_plain(cls, plain: Any) -> Self:
+    def from_plain(cls, plain: Any, *frames: Any) -> Self:
         return cls(*plain)
 
 
@@ -102,14 +106,15 @@ def _check_type(cls: type) -> None:
         _plain_types[id(cls)] = cls
 
 
-def encode(obj: object, name: str) -> list[bytes | memoryview]:
+def encode(obj: Any, name: str) -> list[bytes | memoryview]:
     """Encode `obj` as frames for `decode`. An error message calls the object `name`.
 
     The frames after the first are views of `obj`'s arrays, so send them before changing those.
     """
     is_notebook(sending=True)
-    if issubclass(type(obj), Compact) and (plain := obj.to_plain()) is not None:  # type: ignore[attr-defined]
-        return [marshal.dumps((type(obj).__name__, plain), 2)]  # Later versions look for shared objects.
+    if issubclass(type(obj), Compact) and (plain := obj.to_plain()) is not None:
+        # Later versions of marshal's format take time to look for shared objects.
+        return [marshal.dumps((type(obj).__name__, plain), 2), *obj.large_frames()]
     frames: list[bytes | memoryview] = [b""]
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -137,9 +142,9 @@ def _open(payload: Payload) -> Any:
 def decode(frames: Sequence[Any]) -> Any:
     """The object that `encode` was given. Its arrays are writable: views of writable frames, copies of others."""
     is_notebook(sending=False)
-    if frames[0][:1] != pickle.PROTO:
+    if frames[0][0] != pickle.PROTO[0]:
         name, plain = marshal.loads(frames[0])
-        return _compact_types[name].from_plain(plain)
+        return _compact_types[name].from_plain(plain, *frames[1:])
     if len(frames) == 1:
         return pickle.loads(frames[0])
     buffers = [bytearray(frame) if memoryview(frame).readonly else frame for frame in frames[1:]]

@@ -69,6 +69,11 @@ class Packet(NamedTuple):
     def is_small(self) -> bool:
         return sum(map(len, itertools.chain(*self.parts))) < _SMALL_BYTES
 
+    def fits(self, size: int) -> bool:
+        """Whether `write` sends it with one system call of fewer than `size` bytes."""
+        frames = list(itertools.chain(*self.parts))
+        return len(frames) < system.VIEWS_PER_WRITE and sum(map(len, frames)) < size
+
     def copied(self) -> "Packet":
         """Returns a packet that shares no memory with the objects that this one was made from."""
         return self._replace(parts=[[bytearray(frame) for frame in part] for part in self.parts])

@@ -1,8 +1,11 @@
 """A user's compiled env gives the data of the same class in Python, with every feature of a pool."""
 
+import _thread
 import os
 import signal
 import sys
+import threading
+from functools import partial
 
 import numpy as np
 import psutil
@@ -12,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import nbrollout as nbr
-from nbrollout.rollout import compiled_evaluate, compiled_loop
+from nbrollout.rollout import compiled_evaluate, compiled_loop, dense_actor
 
 pytest.importorskip("numba")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
@@ -145,8 +148,12 @@ def test_the_compiled_loop_gives_the_data_of_the_ordinary_one(env, width, choice
     import keras
 
     net = keras.Sequential([keras.Input((width,)), keras.layers.Dense(18, "tanh"), keras.layers.Dense(choices)])
-    policy, blocks, run = nbr.Categorical(net, critic=nbr.NumpyMLP([width, 1], seed=1)), [], compiled_loop._run_blocks
-    monkeypatch.setattr(compiled_loop, "_run_blocks", lambda *args: blocks.append(run(*args)) or blocks[-1])
+    policy, blocks, run = (
+        nbr.Categorical(net, critic=nbr.NumpyMLP([width, 1], seed=1)),
+        [],
+        compiled_loop._run_stretches,
+    )
+    monkeypatch.setattr(compiled_loop, "_run_stretches", lambda *args: blocks.append(run(*args)) or blocks[-1])
     with inline(nbr.compiled(env), policy) as ours, inline(in_python(lambda: nbr.compiled(env)), policy) as theirs:
         for steps in (4, 1, 37, 513, 512, 1300):
             assert_same_batches(ours.collect(steps), theirs.collect(steps))
@@ -193,34 +200,112 @@ def test_evaluate_with_a_mask_and_envs_that_differ():
         np.testing.assert_array_equal(ours.evaluate(candidates, episodes=7), theirs.evaluate(candidates, episodes=7))
 
 
-def test_the_quick_network_stays_well_within_its_own_error_bound():
+@pytest.mark.parametrize("sizes", [[4, 64, 64, 2], [3, 83, 17, 2], [5, 150, 1, 2]])
+def test_the_quick_network_stays_well_within_its_own_error_bound(sizes):
     """Noise that makes the engine's two scores equal must always be too close to call, and a little more must not."""
-    rng = np.random.default_rng(0)
-    policy = nbr.Categorical(nbr.NumpyMLP([4, 64, 64, 2]))
-    layers = np.array([[0, 256, 4, 64, 1], [320, 4416, 64, 64, 1], [4480, 4608, 64, 2, 0]])
+    rng, net, count = np.random.default_rng(0), nbr.NumpyMLP(sizes), 2000
+    offsets = np.cumsum([0, *[weight.size for weight in net.weights]])
+    layers = np.array([[*offsets[2 * at : 2 * at + 2], *sizes[at : at + 2], at < 2] for at in range(3)])
     for scale in (0.01, 0.2, 1, 5):
-        weights, inputs = rng.normal(0, scale, (1, 4610)).astype("f4"), rng.normal(size=(2000, 4)).astype("f4")
-        policy.set_flat(weights[0])
-        scales, owners, actions = (
-            compiled_evaluate._error_scales(weights, layers),
-            np.zeros(2000, int),
-            np.zeros(2000, int),
-        )
-        for lead, unsure in ((0, 2000), (0.01 * max(1, scale**3), 0)):
-            noise = np.array([0, lead]) - policy.net(inputs)
-            arguments = (
-                weights,
-                owners,
-                layers,
-                scales,
-                inputs,
-                noise,
-                np.arange(2000),
-                np.zeros((2, 64), "f4"),
-                actions,
-            )
-            assert compiled_evaluate._kernel()(*arguments) == unsure
-        assert actions.all()
+        weights = rng.normal(0, scale, (1, offsets[-1])).astype("f4")
+        nbr.Categorical(net).set_flat(weights[0])
+        inputs, chosen = rng.normal(size=(count, sizes[0])).astype("f4"), np.zeros((count, 2), "f4")
+        choose = partial(dense_actor._kernel(), weights, layers, np.full((1, 3, 2), np.nan), np.zeros((2, 166), "f4"))
+        choose = partial(choose, np.zeros(count, int), np.zeros(count, bool))
+        for lead in (0, 0.01 * max(1, scale**3)):
+            noise = np.array([0, lead]) - net(inputs)
+            choose(noise[None], np.arange(count), np.zeros((0, 0, 0), "i1"), 0, np.zeros(1, int), inputs, chosen)
+            assert (chosen == [0, 1]).all() if lead else np.isnan(chosen).any(1).all()
+
+
+class Dice(Corridor):
+    """Its steps draw random numbers, and its rewards are not whole, so that the order of a sum shows."""
+
+    max_episode_steps = 900
+    fails_at: int = -1
+    legal_until: int = 10**6
+    age: int = 0
+
+    def start(self, rng):
+        self.position, self.age = 0, 0
+
+    def advance(self, action, rng):
+        self.position, self.age = rng.integers(0, 5) + action, self.age + 1
+        if self.age == self.fails_at:
+            raise ValueError("Bad luck.")
+        return rng.normal() + action, rng.random() < 0.004 * (1 + action)
+
+    def legal(self, out):
+        out[0], out[1] = self.age < self.legal_until, self.position > 0 and self.age < self.legal_until
+
+
+def dice_candidates(policy):
+    """The first has equal outputs, so that when it doesn't sample, the engine takes each of its steps."""
+    candidates = np.random.default_rng(0).normal(size=(12, len(policy.get_flat())))
+    candidates[0] = 0
+    return candidates
+
+
+@pytest.mark.parametrize("mask", [None, "action_mask"])
+def test_evaluate_over_several_blocks_leaves_collect_s_data_alone(mask):
+    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0), mask=mask)
+    with inline(Dice, policy) as ours, inline(in_python(Dice), policy) as theirs, inline(Dice, policy) as untouched:
+        for options in ({"episodes": 9}, {"episodes": 4, "deterministic": True}, {"episodes": 2, "max_steps": 300}):
+            returns = [pool.evaluate(dice_candidates(policy), **options) for pool in (ours, theirs)]
+            np.testing.assert_array_equal(*returns)
+            assert ours.workers[0].steps == theirs.workers[0].steps
+        assert_same_batches(ours.collect(50), untouched.collect(50))
+
+
+@pytest.mark.parametrize("field, text", [("fails_at", 'ValueError."Bad luck'), ("legal_until", "no action")])
+def test_evaluate_reports_a_fault_at_its_step(field, text):
+    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0), mask="action_mask")
+    with inline(lambda: Dice(**{field: 40}), policy) as pool, pytest.raises(nbr.WorkerError, match=text) as caught:
+        pool.evaluate(dice_candidates(policy), episodes=5, seed=1, deterministic=True)
+    assert f"at step {39 if field == 'fails_at' else 40} of the episode with seed" in str(caught.value)
+
+
+def test_evaluate_follows_set_attr():
+    policy = nbr.Categorical(nbr.NumpyMLP([1, 2], seed=0))
+    with inline(Corridor, policy) as pool:
+        for length in (10, 4, 7):
+            pool.set_attr("length", length)
+            assert -length <= pool.evaluate([[0, 0, 0, 9]], deterministic=True)[0] <= 2 - length
+        with pytest.warns(nbr.WorkerWarning, match="runs in Python"):
+            pool.set_attr("length", 4.5)
+        assert pool.evaluate([[0, 0, 0, 9]], episodes=30, deterministic=True)[0] < -3.5
+
+
+@pytest.mark.parametrize("call", ["collect", "evaluate"])
+def test_timeout_and_stop_end_the_compiled_loops(call):
+    import keras
+
+    class Slow(Corridor):
+        max_episode_steps = 10**8
+        hangs_at: int = -1
+        age: int = 0
+        total: float = 0.0
+
+        def advance(self, action, rng):
+            self.age += 1
+            for _ in range(20_000):
+                self.total += rng.random()
+            while self.age == self.hangs_at:
+                self.total += rng.random()
+            return 0.0, False
+
+    policy = nbr.Categorical(keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)]))
+    with nbr.RolloutPool(Slow, policy, num_envs=1, timeout=1) as pool:
+        run = partial(pool.collect, 10**6) if call == "collect" else partial(pool.evaluate, [policy.get_flat()])
+        pool.evaluate([policy.get_flat()], max_steps=2)
+        pid, timer = pool.workers[0].pid, threading.Timer(1.5, _thread.interrupt_main)
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            run()
+        assert pool.collect(5).steps == 5 and pool.workers[0].pid == pid
+        pool.set_attr("age", 0), pool.set_attr("hangs_at", 30)
+        with pytest.raises(nbr.WorkerError, match="the compiled methods of Slow"):
+            run()
 
 
 @pytest.mark.parametrize("backend", ["spawn", "thread"])

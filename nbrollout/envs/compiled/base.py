@@ -162,17 +162,22 @@ class CompiledEnv(gym.Env):
         return np.array(action, wide_dtype(space)).reshape(space.shape) if isinstance(space, _FIXED_SHAPE) else action
 
     def _observation(self) -> Any:
-        flat_space = FlatSpace(self.observation_space)
+        if isinstance(space := self.observation_space, spaces.Box):
+            return self._filled_by_observe(np.zeros(space.shape or 1, space.dtype)).reshape(space.shape)
+        flat_space = FlatSpace(space)
         parts = [np.zeros(leaf.shape or 1, leaf.dtype) for leaf in flat_space.leaves]
-        out = flat_space.nest(parts)
-        if (returned := self.observe(out)) is not None and returned is not out:  # type: ignore[func-returns-value]
-            raise TypeError("observe must write into out, as in out[0] = self.position, and return nothing.")
+        self._filled_by_observe(flat_space.nest(parts))
         return flat_space.nest(
             [
                 part.item() if isinstance(leaf.space, spaces.Discrete) else part.reshape(leaf.shape)
                 for leaf, part in zip(flat_space.leaves, parts)
             ]
         )
+
+    def _filled_by_observe(self, out: Any) -> Any:
+        if (returned := self.observe(out)) is not None and returned is not out:  # type: ignore[func-returns-value]
+            raise TypeError("observe must write into out, as in out[0] = self.position, and return nothing.")
+        return out
 
     def _info(self) -> dict[str, Any]:
         info = {self._number_in_info: getattr(self, self._number_in_info)} if self._number_in_info else {}

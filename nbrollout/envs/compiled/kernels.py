@@ -10,20 +10,25 @@ from nbrollout.envs.compiled.layout import Layout
 from nbrollout.envs.compiled.numba_types import call_object_at, floats_at, not_none, uncounted
 
 
-def sample(sampling: Any, step: int, rows: Any, t: int, actions: Any) -> bool:
+def sample(sampling: Any, step: int, records: Any, rows: Any, t: int, actions: Any) -> bool:
     """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
 
     `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise; and
-    an array to keep the logits in. It returns False if some env's logits are no distribution.
+    an array to keep the logits in. It returns False if some env's logits are no distribution, or all envs are idle.
     """
     noise, kept = uncounted(sampling[3]), uncounted(sampling[4])
     envs, entries, width = rows.shape[1], rows.shape[2], kept.shape[2]
     inputs, logits = floats_at(sampling[1]), floats_at(sampling[2])
+    running = 0
     for at in range(envs):
-        for entry in range(entries):
-            inputs[at * entries + entry] = rows[t, at, entry]
+        if not records[at]._is_idle:
+            running += 1
+            for entry in range(entries):
+                inputs[at * entries + entry] = rows[t, at, entry]
     call_object_at(sampling[0])
     for at in range(envs):
+        if records[at]._is_idle:
+            continue
         best = -np.inf
         for action in range(width):
             kept[step, at, action] = logit = logits[at * width + action]
@@ -34,7 +39,7 @@ def sample(sampling: Any, step: int, rows: Any, t: int, actions: Any) -> bool:
                 best, actions[step, at] = score, action
         if best == -np.inf:
             return False
-    return True
+    return running > 0
 
 
 def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
@@ -45,7 +50,7 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
     number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
 
     is_discrete = not layout.action[1] and np.dtype(layout.action[0]) == np.int64
-    choose = inlined(sample if is_discrete else lambda sampling, step, rows, t, actions: False)
+    choose = inlined(sample if is_discrete else lambda sampling, step, records, rows, t, actions: False)
 
     def step_all(  # type: ignore[no-untyped-def]
         start, actions, sampling, autoreset, records,
@@ -55,7 +60,7 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
         masks, next_masks = uncounted(masks), uncounted(next_masks)
         for step in range(len(actions)):
             t = start + step
-            if sampling is not None and not choose(not_none(sampling), step, rows, t, actions):
+            if sampling is not None and not choose(not_none(sampling), step, records, rows, t, actions):
                 break
             after = observations[t + 1]
             for at in range(len(records)):

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import ChainMap
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -132,7 +131,9 @@ def code_of(cls: type) -> ClassCode:
 def layout_of(env: CompiledEnv, code: ClassCode) -> Layout:
     annotations, fields, constants = annotations_of(type(env)), [], []
     # Unlike `getattr`, this runs no property.
-    members = ChainMap(vars(env), *map(vars, type(env).__mro__))  # type: ignore[arg-type]
+    members: dict[str, Any] = {}
+    for holder in (*reversed(type(env).__mro__), env):
+        members |= vars(holder)
     for name in code.methods.keys() & vars(env).keys():
         raise NotCompilable(f"its method {name} was replaced on the env itself")
     for name in sorted(annotations.keys() | code.names - code.methods.keys() - {"np_random", "_steps"}):
@@ -163,6 +164,8 @@ def layout_of(env: CompiledEnv, code: ClassCode) -> Layout:
 
 def _field(name: str, value: Any, annotation: Any) -> tuple[str, str, tuple[int, ...]]:
     kind = getattr(annotation, "__name__", str(annotation))
+    if kind == "float" and type(value) is float:
+        return name, np.dtype(float).str, ()
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf" and kind not in _KINDS:
         if not 0 < value.nbytes <= _MAX_RECORD_BYTES:
             raise NotCompilable(f"its field {name} has {value.nbytes:,} bytes, and must have from 1 to 64 MB")

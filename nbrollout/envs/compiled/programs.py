@@ -10,6 +10,7 @@ from nbrollout import serialization
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.compiled.check import check
 from nbrollout.envs.compiled.layout import ClassCode, Layout, NotCompilable, code_of, layout_of
+from nbrollout.serialization.identity import IdentityMap
 from nbrollout.task import WorkerStats
 
 _lock = threading.Lock()
@@ -29,10 +30,16 @@ class ProgramFinder:
     def __init__(self, stats: WorkerStats) -> None:
         self._stats = stats
         self._codes: dict[type, tuple[ClassCode, bytes]] = {}
+        self._found: IdentityMap[Any] = IdentityMap()
 
     def forget(self) -> None:
         """Call this when the user's code may have changed a global that an env's methods read."""
         self._codes.clear()
+        self._found = IdentityMap()
+
+    def program_of(self, env: Any) -> Any:
+        """Like `find` for one env, which it looks at only once. Methods that compile can't change an env's layout."""
+        return self._found.get(env) or self._found.put(env, self.find([env]))
 
     def find(self, envs: Sequence[Any]) -> Any:
         """The one `Program` that steps all of these envs. It raises `NotCompilable` if there is none."""

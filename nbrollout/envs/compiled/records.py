@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,6 +17,11 @@ _STEPS_BETWEEN_SAVES = 1024
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+@functools.lru_cache(256)
+def _address_of(generator: np.random.Generator) -> int:
+    return int(_capsule_pointer(generator.bit_generator.capsule, b"BitGenerator"))
 
 
 class StepArrays(NamedTuple):
@@ -43,19 +49,18 @@ class EnvRecords:
     """Copies envs' fields into records, which are then ahead of the envs until `store`. Their generators are shared."""
 
     def __init__(self, program: Any, envs: Sequence[CompiledEnv], generators: Sequence[Any] | None = None) -> None:
+        """`generators` take the place of the envs' own."""
         self.layout, self._step = program.layout, program.step
-        self.envs, self.records = envs, np.zeros(len(envs), program.dtype)
-        self.generators = [env.np_random for env in envs] if generators is None else generators
-        self.records["_generator"] = [
-            _capsule_pointer(each.bit_generator.capsule, b"BitGenerator") for each in self.generators
-        ]
         # One env may stand for many records, and is then read only once.
         distinct = {id(env): env for env in envs}
-        positions = {address: at for at, address in enumerate(distinct)}
-        order = [positions[id(env)] for env in envs]
+        own = np.zeros(len(distinct), program.dtype)
         for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
-            self.records[name] = np.array([getattr(env, name) for env in distinct.values()])[order]
-        self.records["_limit"] = np.ceil([env.max_episode_steps or 0 for env in distinct.values()])[order]
+            own[name] = np.array([getattr(env, name) for env in distinct.values()])
+        own["_limit"] = np.ceil([env.max_episode_steps or 0 for env in distinct.values()])
+        positions = dict(zip(distinct, itertools.count()))
+        self.envs, self.records = envs, own.take([positions[id(env)] for env in envs])
+        self.generators = [env.np_random for env in envs] if generators is None else generators
+        self.records["_generator"] = list(map(_address_of, self.generators))
         self._action_dtype = np.dtype(self.layout.action[0])
         self._steps_since_save = math.inf
 
@@ -89,10 +94,14 @@ class EnvRecords:
         )
         self._arguments = (autoreset, self.records, *self.arrays)
         if self._steps_since_save >= _STEPS_BETWEEN_SAVES:
-            self._saved = self.records.copy(), [each.bit_generator.state for each in self.generators]
-            self._actions, self._steps_since_save = list[np.ndarray](), 0
+            self.save([each.bit_generator.state for each in self.generators])
         self._steps_since_save += steps
         return self.arrays
+
+    def save(self, generator_states: Sequence[Any]) -> None:
+        """Keeps the present state for `explained`. `begin` does so when it is due, which takes longer."""
+        self._saved = self.records.copy(), generator_states
+        self._actions, self._steps_since_save = list[np.ndarray](), 0
 
     def step(self, actions: np.ndarray, t: int, sampling: Any = None) -> int:
         """Takes a step from `t` on for each row of `actions`, and returns how many episodes have ended since `begin`.
@@ -101,7 +110,10 @@ class EnvRecords:
         """
         actions = np.ascontiguousarray(actions, self._action_dtype)
         self._actions.append(actions)
-        return self._step(t, actions, sampling, *self._arguments)
+        ends = self._step(t, actions, sampling, *self._arguments)
+        if sampling is not None:
+            self._actions[-1] = actions[: self.arrays.counts[2]]
+        return ends
 
     def explained(self, error: BaseException) -> tuple[int, int, BaseException]:
         """For an error from `step`, gives the env's position, the step of its episode, and a better error if it can.

@@ -24,6 +24,11 @@ WeightLayout = tuple[tuple[int | None, int], ...]
 is None for a weight that the network doesn't read at inference."""
 
 
+def is_whole(layout: WeightLayout, shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Whether a flat vector holds all of a graph's weights, which have these shapes, in their own order."""
+    return [index for index, _ in layout] == list(range(len(shapes)))
+
+
 def by_rows(network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Runs a network on each row of a batch by itself."""
     rows = [network([leaf[row : row + 1] for leaf in leaves]) for row in range(len(leaves[0]))]
@@ -67,6 +72,8 @@ class DenseLayer(NamedTuple):
     bias: int
     activation: str
     """"linear", "tanh", "relu" or "softmax"."""
+    adds_bias_last: bool = False
+    """Whether the engine adds the bias after the products and not before them, which rounds differently."""
 
 
 class ReusableNetwork(Protocol):
@@ -169,6 +176,11 @@ class Architecture:
     """Why LiteRT can't run the network, if it was asked to."""
     find_fault: Callable[[list[np.ndarray]], str | None] = lambda inputs: None
     """Says how the graph's result for these inputs differs from the network's own, if it does."""
+
+    @property
+    def is_all_trainable(self) -> bool:
+        """Whether the weights in `read_joined` are the trainable ones, and in the order of a flat vector."""
+        return self.graph is not None and self.read_joined is not None and is_whole(self.trainable, self.shapes)
 
 
 class Engine(Protocol):

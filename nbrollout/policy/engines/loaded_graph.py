@@ -15,6 +15,7 @@ from nbrollout.policy.engines.base import (
     NetworkChooser,
     ReusableNetwork,
     WeightLayout,
+    is_whole,
     split_flat,
 )
 
@@ -97,7 +98,8 @@ class LoadedGraph:
     def is_dense(self) -> bool:
         return bool(self._graph.dense_layers)
 
-    def dense_layers(self) -> tuple[list[tuple[int, ...]], bool] | None:
+    @cached_property
+    def dense_layers(self) -> tuple[np.ndarray, bool] | None:
         """If it is a plain dense network and all trainable: its layers, and whether a softmax follows the last.
 
         Each has the offsets of its kernel and its bias in a flat vector, the kernel's shape, and 0, 1 or 2 for no
@@ -106,16 +108,16 @@ class LoadedGraph:
         ends = itertools.accumulate(size for _, size in self._trainable)
         offsets = {index: end - size for (index, size), end in zip(self._trainable, ends)}
         layers, codes = self._graph.dense_layers, {"tanh": 1, "relu": 2}
-        if not layers or any(kernel not in offsets or bias not in offsets for kernel, bias, _ in layers):
+        if not layers or any(kernel not in offsets or bias not in offsets for kernel, bias, *_ in layers):
             return None
         if "softmax" in [layer.activation for layer in layers[:-1]]:
             return None
         weights = self._weights
         found = [
             (offsets[kernel], offsets[bias], *weights[kernel].shape, codes.get(activation, 0))
-            for kernel, bias, activation in layers
+            for kernel, bias, activation, _ in layers
         ]
-        return found, layers[-1].activation == "softmax"
+        return np.array(found), layers[-1].activation == "softmax"
 
     @property
     def _weights(self) -> list[np.ndarray]:
@@ -127,7 +129,7 @@ class LoadedGraph:
 
     def _flat_with(self, rows: np.ndarray) -> np.ndarray:
         """For each flat vector of the trainable weights, one of all of the graph's."""
-        if [index for index, _ in self._trainable] == list(range(len(self._shapes))):
+        if is_whole(self._trainable, self._shapes):
             return np.asarray(rows, np.float32)
         return np.array([np.concatenate(self._weights_with(row), None) for row in rows])
 

@@ -89,11 +89,11 @@ class ProcessLink:
         self._requests: Any = None
         self._replies: Any = None
         self._wanted, self._ready, self._has_replied = True, False, False
-        self._cancelled = 0
+        self._cancelled = self._whole_bytes = 0
         self._reader = threads.start_daemon("read", self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
-        if self._ready and packet.is_small and system.SMALL_WRITES_ARE_WHOLE:
+        if self._ready and packet.fits(self._whole_bytes):
             # With `acquire` and `try`, an interrupt between the two would leave the lock held.
             with self._send_lock:
                 try:
@@ -150,6 +150,7 @@ class ProcessLink:
         with contextlib.ExitStack() as theirs:
             self._requests, their_requests = multiprocess.connection.Pipe()
             cleanup.callback(self._close, self._requests)
+            self._whole_bytes = system.widen(self._requests)
             handles = [theirs.enter_context(their_requests).fileno()]
             self._replies, their_replies = multiprocess.connection.Pipe()
             cleanup.callback(self._close, self._replies)

@@ -1,7 +1,7 @@
-"""Writes, in the notebook, a second LiteRT model of a dense network, which takes its weights as inputs.
+"""Recognises a plain dense network in the notebook, and writes a second LiteRT model that takes its weights as inputs.
 
-LiteRT's fast kernels start each sum from the bias. They round in the same way here, because each layer's input gets a
-column of ones in front, and its kernel the bias on top.
+Both must round alike. LiteRT's fast kernels start each sum from the bias, so in the second model, each layer's input
+gets a column of ones in front, and its kernel the bias on top. Where the first adds the bias last, both go last.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,57 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 
 from nbrollout.policy.engines.base import DenseLayer
+from nbrollout.policy.engines.litert.operators import kind_of, read_by, shape_of
+
+_KINDS = schema.BuiltinOperator
+_ACTIVATIONS = {_KINDS.TANH: "tanh", _KINDS.RELU: "relu", _KINDS.SOFTMAX: "softmax"}
+_FUSED = {schema.ActivationFunctionType.NONE: "linear", schema.ActivationFunctionType.RELU: "relu"}
+
+
+def dense_layers(
+    model: Any,
+    preparing: list[Any],
+    stepping: list[Any],
+    ends: list[int],
+    weights: dict[int, int],
+    transposed: dict[int, int],
+) -> tuple[DenseLayer, ...]:
+    """The layers, if the `stepping` operators lead in a line from one end to the other and do only what those do.
+
+    `weights` has each weight's number by its tensor, and `transposed` the tensor that each kernel is the transpose of.
+    """
+    if len(ends) != 2:
+        return ()
+    tensors, layers, (current, last) = model.subgraphs[0].tensors, list[DenseLayer](), ends
+    kernels = {index: weights[origin] for index, origin in transposed.items() if origin in weights}
+    for operator in preparing:  # The converter transposes a single row or column by reshaping it.
+        if kind_of(model, operator) == _KINDS.RESHAPE and (origin := read_by(operator)[0]) in weights:
+            shape, made = shape_of(tensors[origin]), int(operator.outputs[0])
+            if len(shape) == 2 and 1 in shape and shape_of(tensors[made]) == shape[::-1]:
+                kernels[made] = weights[origin]
+    unbiased = None
+    for operator in stepping:
+        kind, (rows, *others), options = kind_of(model, operator), read_by(operator) or [-1], operator.builtinOptions
+        fused = _FUSED.get(getattr(options, "fusedActivationFunction", -1))
+        has_bias = bool(others) and others[-1] in weights and fused is not None
+        has_bias = has_bias and shape_of(tensors[others[-1]]) == shape_of(tensors[operator.outputs[0]])[1:]
+        if rows != current or len(shape_of(tensors[rows])) != 2:
+            return ()
+        if unbiased is not None:
+            if kind != _KINDS.ADD or not has_bias or shape_of(tensors[rows])[1:] != shape_of(tensors[others[0]]):
+                return ()
+            layers.append(DenseLayer(unbiased, weights[others[0]], str(fused), adds_bias_last=True))
+            unbiased = None
+        elif kind == _KINDS.FULLY_CONNECTED and others[0] in kernels and len(others) == 2 and has_bias:
+            layers.append(DenseLayer(kernels[others[0]], weights[others[1]], str(fused)))
+        elif kind == _KINDS.FULLY_CONNECTED and others[0] in kernels and len(others) == 1 and fused == "linear":
+            unbiased = kernels[others[0]]
+        elif kind in _ACTIVATIONS and layers and layers[-1].activation == "linear" and getattr(options, "beta", 1) == 1:
+            layers[-1] = layers[-1]._replace(activation=_ACTIVATIONS[kind])
+        else:
+            return ()
+        current = int(operator.outputs[0])
+    return tuple(layers) if current == last and unbiased is None else ()
 
 
 def dense_model(layers: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]]) -> Any:
@@ -29,7 +80,7 @@ def dense_model(layers: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]])
 
     def operation(kind: str, inputs: list[int], width: int, options: Any = None) -> int:
         model.operatorCodes.append(code := schema.OperatorCodeT())
-        code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, kind)
+        code.builtinCode = code.deprecatedBuiltinCode = getattr(_KINDS, kind)
         graph.operators.append(made := schema.OperatorT())
         made.opcodeIndex, made.inputs, made.outputs = len(model.operatorCodes) - 1, inputs, [tensor(-1, -1, width)]
         if options is not None:
@@ -40,9 +91,9 @@ def dense_model(layers: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]])
     side_by_side, softmax = schema.ConcatenationOptionsT(), schema.SoftmaxOptionsT()
     side_by_side.axis, softmax.beta = 2, 1.0
     rows, ones = graph.inputs = [tensor(-1, -1, shapes[0][0]), tensor(-1, -1, 1)]
-    for (_, _, activation), (height, width) in zip(layers, shapes, strict=True):
+    for (_, _, activation, adds_bias_last), (height, width) in zip(layers, shapes, strict=True):
         graph.inputs.append(tensor(-1, height + 1, width))
-        rows = operation("CONCATENATION", [ones, rows], height + 1, side_by_side)
+        rows = operation("CONCATENATION", [rows, ones] if adds_bias_last else [ones, rows], height + 1, side_by_side)
         rows = operation("BATCH_MATMUL", [rows, graph.inputs[-1]], width, schema.BatchMatMulOptionsT())
         if activation != "linear":
             rows = operation(activation.upper(), [rows], width, softmax if activation == "softmax" else None)

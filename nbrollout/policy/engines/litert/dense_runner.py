@@ -23,11 +23,11 @@ class DenseRunner:
         self._source, self._width = feed.source, feed.shape[0]
         ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
         spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
-        self._layers = [
-            (index, spans[bias], spans[kernel], shapes[kernel][0] + 1, shapes[kernel][1])
-            for index, (kernel, bias, _) in zip(matrices, layers)
-        ]
+        self._layers: list[tuple[int, slice, slice, int, int]] = []
         """Each matrix's index in the model, where its two parts are in a flat vector of weights, and its shape."""
+        for index, (kernel, bias, _, adds_bias_last) in zip(matrices, layers):
+            top, bottom = (kernel, bias) if adds_bias_last else (bias, kernel)
+            self._layers.append((index, spans[top], spans[bottom], shapes[kernel][0] + 1, shapes[kernel][1]))
         self._weights = np.empty((0, 0), np.float32)
         """A flat vector for each set of weights."""
         self._shape, self._has_new_weights = (0, 0, 0), False
@@ -55,8 +55,8 @@ class DenseRunner:
             self._resize(rows.shape)
         native = self.interpreter._interpreter
         if self._has_new_weights:
-            for index, bias, kernel, height, width in self._layers:
-                matrices = np.concatenate((self._weights[:, bias], self._weights[:, kernel]), 1)
+            for index, top, bottom, height, width in self._layers:
+                matrices = np.concatenate((self._weights[:, top], self._weights[:, bottom]), 1)
                 native.SetTensor(index, matrices.reshape(-1, height, width))
             self._has_new_weights = False
         native.SetTensor(self._input, rows)

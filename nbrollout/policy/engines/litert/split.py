@@ -16,9 +16,10 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from nbrollout.policy.engines.base import DenseLayer, NetworkInput
-from nbrollout.policy.engines.litert.dense_model import dense_model
+from nbrollout.policy.engines.base import NetworkInput
+from nbrollout.policy.engines.litert.dense_model import dense_layers, dense_model
 from nbrollout.policy.engines.litert.graph import ALIGNMENT, Constant, LiteGraph
+from nbrollout.policy.engines.litert.operators import kind_of, read_by, shape_of
 
 _BYTES = {
     "FLOAT32": 4,
@@ -48,13 +49,13 @@ def split_graph(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds:
     varying = set(fed)
     preparing, stepping = list[Any](), list[Any]()
     for operator in graph.operators or ():
-        varies = not varying.isdisjoint(_read_by(operator))
+        varies = not varying.isdisjoint(read_by(operator))
         (stepping if varies else preparing).append(operator)
         varying.update(map(int, operator.outputs) if varies else ())
     transposed = _fuse_dense_layers(model, stepping, varying, results)
 
     made = {int(index) for operator in preparing for index in operator.outputs}
-    needed = {index for operator in stepping for index in _read_by(operator)} | set(results)
+    needed = {index for operator in stepping for index in read_by(operator)} | set(results)
     prepared = sorted({transposed.get(index, index) for index in needed} & made)
     constants, trailing = [], []
     for index in sorted(needed):
@@ -65,49 +66,12 @@ def split_graph(flatbuffer: bytes, inputs: list[str], outputs: list[str], feeds:
             trailing.append(index)
 
     prepare = _packed(_part(model, preparing, list(weights), prepared)) if prepared else None
-    fixed_batch = not any(-1 in _signature(graph.tensors[index]) for index in fed)
+    fixed_batch = not any(-1 in shape_of(graph.tensors[index]) for index in fed)
     header = _with_trailing_constants(_part(model, stepping, fed, results), trailing)
-    direct = {index: each.source for index, each in zip(trailing, constants) if each.source < len(weights)}
-    dense = _dense_layers(model, stepping, fed + results, direct, transposed) if len(fed + results) == 2 else ()
+    dense = dense_layers(model, preparing, stepping, fed + results, weights, transposed)
     shapes = [tuple(map(int, graph.tensors[index].shape)) for index in weights]
     second = _packed(dense_model(dense, [shapes[layer.kernel] for layer in dense])) if dense else None
     return LiteGraph(tuple(feeds), header, tuple(constants), prepare, fixed_batch, dense, second)
-
-
-def _dense_layers(
-    model: Any, operators: list[Any], ends: list[int], weights: dict[int, int], transposed: dict[int, int]
-) -> tuple[DenseLayer, ...]:
-    """The layers, if the operators lead in a line from one end to the other and do nothing but what those do."""
-    kinds, layers, (current, last) = schema.BuiltinOperator, list[DenseLayer](), ends
-    activations = {kinds.TANH: "tanh", kinds.RELU: "relu", kinds.SOFTMAX: "softmax"}
-    fused = {schema.ActivationFunctionType.NONE: "linear", schema.ActivationFunctionType.RELU: "relu"}
-    for operator in operators:
-        kind, (rows, *others), options = _kind(model, operator), _read_by(operator) or [-1], operator.builtinOptions
-        is_dense = kind == kinds.FULLY_CONNECTED and len(others) == 2 and others[0] in transposed
-        if rows == current and is_dense and weights.keys() >= {*others} and options.fusedActivationFunction in fused:
-            layers.append(DenseLayer(weights[others[0]], weights[others[1]], fused[options.fusedActivationFunction]))
-        elif rows == current and kind in activations and layers and layers[-1].activation == "linear":
-            if getattr(options, "beta", 1) != 1:
-                return ()
-            layers[-1] = layers[-1]._replace(activation=activations[kind])
-        else:
-            return ()
-        current = int(operator.outputs[0])
-    return tuple(layers) if current == last else ()
-
-
-def _read_by(operator: Any) -> list[int]:
-    return [] if operator.inputs is None else [int(index) for index in operator.inputs if index >= 0]
-
-
-def _signature(tensor: Any) -> list[int]:
-    shape = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
-    return [] if shape is None else list(shape)
-
-
-def _kind(model: Any, operator: Any) -> int:
-    code = model.operatorCodes[operator.opcodeIndex]
-    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
 
 
 def _fuse_dense_layers(model: Any, operators: list[Any], varying: set[int], results: list[int]) -> dict[int, int]:
@@ -120,10 +84,10 @@ def _fuse_dense_layers(model: Any, operators: list[Any], varying: set[int], resu
     dense.builtinCode = dense.deprecatedBuiltinCode = kinds.FULLY_CONNECTED
     model.operatorCodes.append(dense)
     for product in list(operators):
-        if _kind(model, product) != kinds.BATCH_MATMUL or product.builtinOptions.adjX:
+        if kind_of(model, product) != kinds.BATCH_MATMUL or product.builtinOptions.adjX:
             continue
-        rows, kernel = _read_by(product)
-        if kernel in varying or [len(_signature(tensors[index])) for index in (rows, kernel)] != [2, 2]:
+        rows, kernel = read_by(product)
+        if kernel in varying or [len(shape_of(tensors[index])) for index in (rows, kernel)] != [2, 2]:
             continue
         if tensors[kernel].type != schema.TensorType.FLOAT32 or model.buffers[tensors[kernel].buffer].data is not None:
             continue
@@ -135,10 +99,10 @@ def _fuse_dense_layers(model: Any, operators: list[Any], varying: set[int], resu
         product.builtinOptionsType = schema.BuiltinOptions.FullyConnectedOptions
         product.builtinOptions = schema.FullyConnectedOptionsT()
         result = int(product.outputs[0])
-        readers = [operator for operator in operators if result in _read_by(operator)]
-        if len(readers) == 1 and result not in results and _kind(model, readers[0]) == kinds.ADD:
-            bias = next((index for index in _read_by(readers[0]) if index not in varying), None)
-            if bias is not None and _signature(tensors[bias]) == [tensors[kernel].shape[0]]:
+        readers = [operator for operator in operators if result in read_by(operator)]
+        if len(readers) == 1 and result not in results and kind_of(model, readers[0]) == kinds.ADD:
+            bias = next((index for index in read_by(readers[0]) if index not in varying), None)
+            if bias is not None and shape_of(tensors[bias]) == [tensors[kernel].shape[0]]:
                 product.inputs, product.outputs = [rows, kernel, bias], readers[0].outputs
                 product.builtinOptions.fusedActivationFunction = readers[0].builtinOptions.fusedActivationFunction
                 operators.remove(readers[0])
@@ -164,7 +128,7 @@ def _with_trailing_constants(model: Any, trailing: list[int]) -> bytes:
     buffers = []
     for index in trailing:
         tensor, buffer = model.subgraphs[0].tensors[index], schema.BufferT()
-        shape = _signature(tensor)
+        shape = shape_of(tensor)
         if -1 in shape or 0 in shape:
             raise ValueError("the shape of something that it computes from its weights isn't fixed")
         buffer.offset, buffer.size = 2, math.prod(map(int, shape)) * _ITEM_BYTES[tensor.type]

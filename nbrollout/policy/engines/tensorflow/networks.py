@@ -39,8 +39,8 @@ def keras_layers(net: Any) -> list[Any]:
 
 
 def trainable_weights(net: Any) -> list[Any]:
-    if hasattr(net, "trainable_weights"):
-        return list(net.trainable_weights)
+    if (weights := getattr(net, "trainable_weights", None)) is not None:
+        return list(weights)
     if not hasattr(net, "trainable_variables"):
         raise TypeError("A bare tf.function doesn't list its weights. Make it the __call__ of a tf.Module.")
     # tf.Module doesn't look inside Keras 3 layers.
