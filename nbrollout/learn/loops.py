@@ -17,7 +17,7 @@ import tensorflow as tf
 from nbrollout.platform import interrupts
 from nbrollout.policy import tf_heads
 from nbrollout.policy.engines.litert.convert import quietly
-from nbrollout.policy.engines.tensorflow.tracing import digest, operation_kinds, variables_of
+from nbrollout.policy.engines.tensorflow.tracing import digest, operation_kinds, reader_of, variables_of
 
 T = TypeVar("T")
 GradientStep = Callable[[Any], dict[str, Any]]
@@ -85,6 +85,7 @@ class StepLoop:
             with tf_heads.watching() as self.is_outdated:
                 traced = tf.function(step, jit_compile=uses_xla, autograph=False).get_concrete_function(specs(size))
             self._variables, kinds = variables_of(traced), operation_kinds(traced)
+            self._read_variables = reader_of(self._variables)
             numbers = sum(math.prod(variable.shape) for variable in self._variables)
             is_costly = any(word in kind for kind in kinds for word in _COSTLY_OPERATIONS)
             self.is_small = size * numbers < _SMALL_WORK and not is_costly
@@ -119,18 +120,17 @@ class StepLoop:
         if self._compiled_for != self._lengths:
             self._compile(self._on_copies(), tensors)
         sums, start = self._zeros, 0
-        # Reading a variable copies nothing, until a step writes to it.
-        before = [(each, tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype)) for each in self._variables]
+        before = self._read_variables()  # This copies nothing, until a step writes to a variable.
         try:
             while start < len(rows):
                 stop = min(len(rows), start + max(1, int(_SECONDS_PER_CALL / self._seconds_per_step)))
                 began = perf_counter()
-                sums = self._graph(*tensors, tf.constant(start), tf.constant(stop), sums)
+                sums = _call(self._graph, tensors, start, stop, sums)
                 means = {name: float(total) / len(rows) for name, total in sums.items()}
                 self._seconds_per_step, start = (perf_counter() - began) / (stop - start), stop
         except KeyboardInterrupt:
             with interrupts.put_off():
-                for variable, value in before:
+                for variable, value in zip(self._variables, before):
                     variable.assign(value)
             raise
         return means
@@ -156,9 +156,8 @@ class StepLoop:
         self._compiled_for = self._lengths
 
     def _timed(self, graph: Any, tensors: tuple[Any, Any], count: int) -> float:
-        arguments = *tensors, tf.constant(0), tf.constant(count), self._zeros
         began = perf_counter()
-        _each(float, graph(*arguments))
+        _each(float, _call(graph, tensors, 0, count, self._zeros))
         return perf_counter() - began
 
     def _on_copies(self) -> Any:
@@ -173,6 +172,12 @@ class StepLoop:
             longest = max(map(len, tf.nest.flatten(data)))
             self._lengths = _grown(self._lengths[0], longest), _grown(self._lengths[1], len(rows))
         return _each(lambda part: _padded(part, self._lengths[0]), data), _padded(rows, self._lengths[1])
+
+
+def _call(graph: Any, tensors: tuple[Any, Any], start: int, stop: int, sums: Any) -> Any:
+    """Calls a loop's graph. The public way would first spend a millisecond on matching the arguments' types."""
+    arguments = tf.nest.flatten((tensors, tf.constant(start), tf.constant(stop), sums))
+    return graph._call_flat(arguments, graph.captured_inputs)
 
 
 def _over(graph: Any, replacements: dict[int, Any]) -> Any:

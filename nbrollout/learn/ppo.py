@@ -181,7 +181,8 @@ def ppo(
                 data, size = _sequences(batch, more, length), minibatch_size // length
             else:
                 data, size = batch.flatten(**more), minibatch_size
-                del data["next_observations"]
+                for unused in ("next_observations", "terminated", "truncated", "values", "next_values"):
+                    del data[unused]
 
             order = np.concatenate([run.rng.permutation(len(data["first"])) for _ in range(epochs)])
             minibatches = np.resize(order, (max(1, len(order) // size), size))

@@ -159,7 +159,7 @@ def _critic(head: Any) -> Architecture:
 
 def reads_log_std(head: Any) -> bool:
     """Whether it is a Gaussian whose network leaves the log-std to `head.log_std`."""
-    return getattr(_architecture_and_sampler(head)[1], "log_std", None) is not None
+    return "log_std" in head._SETTINGS and getattr(_architecture_and_sampler(head)[1], "log_std", None) is not None
 
 
 def _architecture_and_sampler(head: Any) -> tuple[Architecture, samplers.Sampler]:

@@ -11,13 +11,14 @@ import numpy as np
 from nbrollout.serialization import modules
 from nbrollout.serialization.fingerprints import fingerprint
 from nbrollout.serialization.introspection import module_name
-from nbrollout.serialization.reducers import keras_objects, stdlib
+from nbrollout.serialization.reducers import keras_objects, rng, stdlib
 from nbrollout.serialization.reducers.registry import reducer_for
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, np.float32, np.float64, np.int32, np.int64})
 _HASHED_OF_VARIABLE = attrgetter("_value", "_trainable")
-_PLAIN = ("DTypePolicy", "KerasTensor")
-"""Classes of Keras that hold nothing but their attributes."""
+_PLAIN = ("DTypePolicy", "KerasTensor", "DynamicBackend")
+"""Classes of Keras that hold nothing but their attributes, as its initializers do too."""
+_LIST_WRAPPER = "tensorflow.python.trackable.data_structures", "ListWrapper"
 
 
 class WatchedFingerprint:
@@ -72,22 +73,31 @@ class WatchedFingerprint:
             self._containers.append(obj)
             self._dicts += [obj] * isinstance(obj, dict)
             return [*obj, *obj.values()] if isinstance(obj, dict) else list(obj)
+        if (module_name(kind), kind.__name__) == _LIST_WRAPPER:  # A functional model keeps its layers in one.
+            self._watch_attributes(obj)
+            return [obj._storage]
         if (kind is FunctionType or issubclass(kind, type)) and _is_from_keras(obj):
+            return ()
+        if reducer is rng.reduce_seed_generator:  # A fingerprint holds only which generator it is.
             return ()
         if reducer is keras_objects.reduce_keras_variable:
             self._variables.append(obj)
             return ()
         is_layer = reducer is keras_objects.reduce_operation and not keras_objects.pickles_itself(kind)
-        is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind) and kind.__name__ in _PLAIN
+        is_plain = reducer is stdlib.reduce_instance and _is_from_keras(kind)
+        is_plain = is_plain and (kind.__name__ in _PLAIN or module_name(kind).startswith("keras.src.initializers."))
         if not (is_layer or is_plain):
             self._others.append(obj)
             return ()
-        self._instances.append(obj)
-        self._containers.append(vars(obj))
-        self._dicts.append(vars(obj))
+        self._watch_attributes(obj)
         if is_layer:
             return [kind, *keras_objects.hashed_attributes(vars(obj)).values()]
         return list(vars(obj).values())
+
+    def _watch_attributes(self, obj: Any) -> None:
+        self._instances.append(obj)
+        self._containers.append(vars(obj))
+        self._dicts.append(vars(obj))
 
 
 def _is_from_keras(obj: Any) -> bool:

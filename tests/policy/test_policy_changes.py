@@ -198,7 +198,8 @@ def test_a_users_own_compiled_step_follows_a_number_on_the_head():
 
 
 @pytest.mark.slow
-def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does():
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does(is_functional):
     import keras
 
     from nbrollout import serialization
@@ -210,7 +211,13 @@ def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does():
             return x * settings["scale"]
 
     first, own = keras.layers.Dense(3, "tanh"), Scaled()
-    net = keras.Sequential([keras.Input((2,)), first, own, keras.layers.Dense(2)])
+    norm, inputs = keras.layers.LayerNormalization(), keras.Input((2,))
+    layers = [first, own, norm, keras.layers.Dropout(0.1)]
+    net = (
+        keras.Model(inputs, layers[-1](norm(own(first(inputs)))))
+        if is_functional
+        else keras.Sequential([inputs, *layers])
+    )
     first.notes, first.table, first.other = [1, [2]], np.zeros(2), []
     changes = [
         lambda: setattr(first, "activation", keras.activations.relu),
@@ -229,7 +236,9 @@ def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does():
         lambda: settings.update(scale=2.0),
         lambda: setattr(Scaled, "call", lambda self, x: x),
         lambda: setattr(own, "__class__", keras.layers.Identity),
-        lambda: net.add(keras.layers.Dense(2)),
+        lambda: setattr(norm.gamma_initializer, "scale", 2),
+        lambda: vars(layers[-1]).update(seed_generator=keras.random.SeedGenerator(1)),
+        lambda: net._operations.append(keras.layers.Dense(2)) if is_functional else net.add(keras.layers.Dense(2)),
     ]
     watched = serialization.WatchedFingerprint(net)
     for number, change in enumerate(changes):

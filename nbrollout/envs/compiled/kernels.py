@@ -1,5 +1,6 @@
 """The loop that steps all of a worker's compiled envs, with the types of its arguments."""
 
+import math
 from typing import Any
 
 import numba
@@ -10,47 +11,51 @@ from nbrollout.envs.compiled.layout import Layout
 from nbrollout.envs.compiled.numba_types import call_object_at, floats_at, not_none, uncounted
 
 
-def sample(sampling: Any, step: int, records: Any, rows: Any, t: int, actions: Any) -> bool:
-    """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
+def _sampler(entries: int) -> Any:
+    """`entries` is the size of an observation. Loops of a known length compile sooner and run faster."""
 
-    `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise; and
-    an array to keep the logits in. It returns False if some env's logits are no distribution, or all envs are idle.
-    """
-    noise, kept = uncounted(sampling[3]), uncounted(sampling[4])
-    envs, entries, width = rows.shape[1], rows.shape[2], kept.shape[2]
-    inputs, logits = floats_at(sampling[1]), floats_at(sampling[2])
-    running = 0
-    for at in range(envs):
-        if not records[at]._is_idle:
-            running += 1
-            for entry in range(entries):
-                inputs[at * entries + entry] = rows[t, at, entry]
-    call_object_at(sampling[0])
-    for at in range(envs):
-        if records[at]._is_idle:
-            continue
-        best = -np.inf
-        for action in range(width):
-            kept[step, at, action] = logit = logits[at * width + action]
-            score = logit + noise[step, at, action]
-            if not score < np.inf:
+    def sample(sampling: Any, step: int, records: Any, rows: Any, t: int, actions: Any) -> bool:
+        """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
+
+        `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise;
+        and an array to keep the logits in. It returns False if some env's logits are no distribution, or all are idle.
+        """
+        inputs, logits, noise, kept = floats_at(sampling[1]), floats_at(sampling[2]), sampling[3], sampling[4]
+        width, running = kept.shape[2], 0
+        for at in range(len(records)):
+            if not records[at]._is_idle:
+                running += 1
+                for entry in range(entries):
+                    inputs[at * entries + entry] = rows[t, at, entry]
+        call_object_at(sampling[0])
+        for at in range(len(records)):
+            if records[at]._is_idle:
+                continue
+            best = -np.inf
+            for action in range(width):
+                kept[step, at, action] = logit = logits[at * width + action]
+                score = logit + noise[step, at, action]
+                if not score < np.inf:
+                    return False
+                if score > best:
+                    best, actions[step, at] = score, action
+            if best == -np.inf:
                 return False
-            if score > best:
-                best, actions[step, at] = score, action
-        if best == -np.inf:
-            return False
-    return running > 0
+        return running > 0
+
+    return sample
 
 
 def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
     """A function that takes steps with every env, and its signature. `StepArrays` says what the arrays hold."""
     name = layout.cls._number_in_info  # type: ignore[attr-defined]
-    has_masks, has_numbers, inlined = bool(layout.mask_width), bool(name), numba.njit(inline="always")
+    entries, mask_width = math.prod(layout.observation[1]), layout.mask_width
+    has_masks, has_numbers, inlined = bool(mask_width), bool(name), numba.njit(inline="always")
     legal = inlined((lambda env, out: env.legal(out)) if has_masks else lambda env, out: None)
     number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
 
     is_discrete = not layout.action[1] and np.dtype(layout.action[0]) == np.int64
-    choose = inlined(sample if is_discrete else lambda sampling, step, records, rows, t, actions: False)
+    choose = inlined(_sampler(entries) if is_discrete else lambda sampling, step, records, rows, t, actions: False)
 
     def step_all(  # type: ignore[no-untyped-def]
         start, actions, sampling, autoreset, records,
@@ -65,13 +70,13 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
             after = observations[t + 1]
             for at in range(len(records)):
                 env = records[at]
+                for entry in range(entries):
+                    rows[t + 1, at, entry] = 0
                 if env._is_idle:
-                    for entry in range(rows.shape[2]):
+                    for entry in range(entries):
                         rows[t + 1, at, entry] = rows[t, at, entry]
                     continue
                 counts[1] = at
-                for entry in range(rows.shape[2]):
-                    rows[t + 1, at, entry] = 0
                 reward, terminated = env.advance(actions[step, at], env.np_random)
                 env._steps += 1
                 env._return += reward
@@ -81,21 +86,22 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
                     numbers[t, at] = number_in_info(env)
                 if has_masks:
                     legal(env, next_masks[t, at])
-                if terminated or truncated:
-                    flags[0, t, at], flags[1, t, at], end = bool(terminated), truncated, counts[0]
-                    ends[end, 0], ends[end, 1], ends[end, 2], ends[end, 3] = t, at, env._return, env._steps
-                    counts[0], env._is_idle = end + 1, not autoreset
-                    if autoreset:
-                        for entry in range(rows.shape[2]):
-                            finals[end, entry], rows[t + 1, at, entry] = rows[t + 1, at, entry], 0
-                        env._steps, env._return = 0, 0.0
-                        env.start(env.np_random)
-                        env.observe(after[at])
-                        if has_masks:
-                            legal(env, masks[t + 1, at])
-                elif has_masks:
-                    for action in range(masks.shape[2]):
+                if not (terminated or truncated):
+                    for action in range(mask_width):
                         masks[t + 1, at, action] = next_masks[t, at, action]
+                    continue
+                flags[0, t, at], flags[1, t, at], end = bool(terminated), truncated, counts[0]
+                ends[end, 0], ends[end, 1], ends[end, 2], ends[end, 3] = t, at, env._return, env._steps
+                counts[0], env._is_idle = end + 1, not autoreset
+                if not autoreset:
+                    continue
+                for entry in range(entries):
+                    finals[end, entry], rows[t + 1, at, entry] = rows[t + 1, at, entry], 0
+                env._steps, env._return = 0, 0.0
+                env.start(env.np_random)
+                env.observe(after[at])
+                if has_masks:
+                    legal(env, masks[t + 1, at])
             counts[2] = step + 1
         return counts[0]
 

@@ -49,25 +49,34 @@ class Traced:
 
     def weights(self) -> list[np.ndarray]:
         """The variables' values, not copied: TensorFlow never changes memory that a tensor still holds."""
-        read = tf.raw_ops.ReadVariableOp
-        return [np.asarray(read(resource=handle, dtype=dtype)._numpy()) for handle, dtype in self._handles]
+        return [np.asarray(each._numpy()) for each in self._read()]
 
     def joined_reader(self) -> Callable[[], bytes] | None:
-        """If the variables are small and float32, a function that reads the bytes of all of them with one operation."""
-        handles, kinds = [handle for handle, _ in self._handles], {(e.dtype, e.handle.device) for e in self.variables}
-        size = sum(4 * math.prod(each.shape) for each in self.variables)
-        if not 0 < size <= _MAX_JOINED_BYTES or kinds != {(tf.float32, _CPU)}:
-            return None
-        attributes = "N", len(handles), "dtypes", [tf.float32.as_datatype_enum] * len(handles)
-        return lambda: b"".join(execute("_ReadVariablesOp", len(handles), handles, attributes, context()))
+        """If the variables are small and float32, a function that reads the bytes of all of them."""
+        size, read = sum(4 * math.prod(each.shape) for each in self.variables), self._read
+        is_fit = 0 < size <= _MAX_JOINED_BYTES and all(each.dtype == tf.float32 for each in self.variables)
+        return (lambda: b"".join(read())) if is_fit and _are_on_cpu(self.variables) else None
 
     @cached_property
     def variables(self) -> list[Any]:
         return variables_of(self.function)
 
     @cached_property
-    def _handles(self) -> list[tuple[Any, Any]]:
-        return [(variable.handle, variable.dtype) for variable in self.variables]
+    def _read(self) -> Callable[[], list[Any]]:
+        return reader_of(self.variables)
+
+
+def reader_of(variables: Sequence[Any]) -> Callable[[], list[Any]]:
+    """A function that gives the variables' present values as tensors. On the CPU, that is one operation for all."""
+    handles, dtypes = [each.handle for each in variables], [each.dtype.as_datatype_enum for each in variables]
+    if not variables or not _are_on_cpu(variables):
+        return lambda: [tf.raw_ops.ReadVariableOp(resource=each, dtype=dtype) for each, dtype in zip(handles, dtypes)]
+    attributes = "N", len(handles), "dtypes", dtypes
+    return lambda: execute("_ReadVariablesOp", len(handles), handles, attributes, context())
+
+
+def _are_on_cpu(variables: Sequence[Any]) -> bool:
+    return all(each.handle.device == _CPU for each in variables)
 
 
 def variables_of(function: Any) -> list[Any]:
