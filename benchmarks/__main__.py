@@ -15,6 +15,7 @@ from benchmarks.harness import Row
 SUITES = (
     "collect",
     "compiled",
+    "fixed_cost",
     "start",
     "evaluate",
     "dashboard",

@@ -1,8 +1,10 @@
 """What every benchmark shares. A suite is a module with `def rows(quick: bool) -> Iterator[Row]`."""
 
+import contextlib
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +62,20 @@ def rate(work: Callable[[], Any], amount: float, at_least: float = 0.5) -> Calla
         return count * amount / elapsed
 
     return measure
+
+
+@contextlib.contextmanager
+def peer_process(command: Sequence[Any], **options: Any) -> Iterator[Callable[[], float]]:
+    """A contender in a process of its own, which prints a line when it is ready, then a figure per line of input."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options) as process:
+        assert process.stdin is not None and process.stdout is not None
+        process.stdout.readline()
+
+        def measure() -> float:
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())  # type: ignore[union-attr]
+
+        yield measure
 
 
 def against_fastest(work: str, rates: Mapping[str, float], peers: list[str], must: float, goal: float | None) -> Row:

@@ -58,7 +58,7 @@ class Program:
         numba_pass.failures.clear()
         try:
             with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning), numba_types.quick_errors():
-                function = numba.njit(signature, nogil=True, no_cfunc_wrapper=True, _nrt=False)(kernel)
+                function = numba.njit(signature, nogil=True, no_cfunc_wrapper=True)(kernel)
         except Exception as error:
             raise NotCompilable(_reason(error)) from error
         # Compiled code has no frames. This one stands in for them in a traceback, and in the report of a timeout.
