@@ -31,7 +31,7 @@ def serve() -> None:
             times.append(seconds(partial(pool.collect, steps)))
         return 1000 * statistics.median(times)
 
-    with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=2) as pool:
+    with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net)) as pool:
         print("ready", flush=True)
         for _ in sys.stdin:
             few, more = milliseconds(FEW), milliseconds(MORE)

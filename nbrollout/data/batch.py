@@ -62,10 +62,16 @@ class Batch:
         self.episode_returns, self.episode_lengths = _by_step([each for each in ended if len(each.steps)])
         self.policy_version = policy_version
         self.agents = agents * (self.num_envs // len(agents)) if agents else None
-        self.alive: np.ndarray = np.concatenate(alive, 1) if agents else np.ones(self.rewards.shape, bool)
+        if agents:
+            self.alive = np.concatenate(alive, 1)
         # Kept apart from `observations`, so that changing those first doesn't change their successors.
         self._successors = list(zip(observations, finals))
         self._infos = [(each, part.shape) for each, part in zip(infos, rewards)]
+
+    @cached_property
+    def alive(self) -> np.ndarray:
+        """False in the rows of an agent that is out of its game, which are no transitions. Otherwise true."""
+        return np.ones(self.rewards.shape, bool)
 
     @cached_property
     def next_observations(self) -> Any:

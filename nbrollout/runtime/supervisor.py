@@ -84,13 +84,7 @@ class Supervisor(worker_set.WorkerSet):
 
     def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
         """Waits for the requests, sends again those whose workers die, and returns the results in order."""
-        for request in requests:
-            request.awaited_with = requests
-        try:
-            results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
-        finally:
-            for request in requests:  # This cycle would keep the replies in memory until the next garbage collection.
-                request.awaited_with = ()
+        results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
         return [results[position] for position in range(len(requests))]
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
@@ -142,8 +136,7 @@ class Supervisor(worker_set.WorkerSet):
             try:
                 self._wakeups.get(timeout=left)
             except Empty:
-                if not any(request.done for request in requests):  # A reply that woke no one is counted first.
-                    self.tick()
+                self.tick()
             else:
                 if monotonic() - self._ticked_at > 2 * HEARTBEAT_SECONDS:
                     self.tick()

@@ -30,8 +30,6 @@ class PendingRequest:
     environ: object = None
     reply: Packet | None = None
     cancelled: bool = False
-    awaited_with: Sequence["PendingRequest"] = ()
-    """If the caller needs the results of all of these, only the last of them wakes it."""
 
     @property
     def done(self) -> bool:
@@ -139,8 +137,7 @@ class WorkerHandle:
         self.replied_at = cells.clock.seconds()
         self.request, self.seconds_since_cancel = None, 0.0
         request.reply = reply
-        if reply.kind != PacketKind.RESULT or all(each.done for each in request.awaited_with):
-            self._wake(None)
+        self._wake(None)
 
     def printed(self, line: str) -> None:
         line = for_terminal(line)
