@@ -3,11 +3,10 @@
 It gives the same returns as `EpisodeRunner`'s usual way, without an interpreter per candidate or a reset per job.
 """
 
-import copy
 import functools
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,14 +26,25 @@ _MAX_JOBS, _CACHE_BYTES = 128, 1 << 20
 """Jobs run side by side as far as their candidates' weights stay in the CPU's cache."""
 
 
+class EpisodeStart(NamedTuple):
+    """An env as it is just after an episode's reset, from which every candidate's job for that episode begins."""
+
+    episode: EnvEpisode
+    observation: np.ndarray
+    records: EnvRecords
+    generator_state: Any
+    noise_seed: np.random.SeedSequence
+
+
 class CompiledEvaluation:
     """Plays one task's jobs. `options` is its `EpisodeOptions`."""
 
-    def __init__(self, worker: PoolWorkerState, options: Any, candidates: DenseCandidates) -> None:
-        self._worker, self._options, self._candidates = worker, options, candidates
+    def __init__(self, worker: PoolWorkerState, options: Any, candidates: DenseCandidates, spare: list[Any]) -> None:
+        """`spare` holds generators to reuse, since a new one takes ten times as long as setting one's state."""
+        self._worker, self._options, self._candidates, self._spare_generators = worker, options, candidates, spare
         self.anomalies: dict[str, str] = {}
 
-    def run(self, jobs: range, start: Callable[[int], "EpisodeStart"], refuse_endless: Any) -> list[float] | None:
+    def run(self, jobs: range, start: Callable[[int], EpisodeStart], refuse_endless: Any) -> list[float] | None:
         """Each job's return, or None if the envs don't compile. `start` resets an env for the episode of a number."""
         episodes, returns = self._options.episodes, list[float]()
         side_by_side = min(_MAX_JOBS, max(16, episodes * _CACHE_BYTES // self._candidates.weights[0].nbytes))
@@ -45,25 +55,31 @@ class CompiledEvaluation:
                 starts = [start(job % episodes) for job in group[:episodes]]
             except NotCompilable:
                 return None
-            if any(each.program is not starts[0].program for each in starts):
+            if any(each.records.layout is not starts[0].records.layout for each in starts):
                 return None
             which = np.arange(len(group)) % episodes
-            own = [starts[at] for at in which.tolist()]
-            generators = [each.generator(position) for position, each in enumerate(own)]
-            records = EnvRecords(starts[0].program, [each.episode.env for each in own], generators)
-            records.save([each.generator_state for each in own])
+            states = [starts[at].generator_state for at in which.tolist()]
+            records = EnvRecords.copies([each.records for each in starts], which, self._generators_with(states))
+            records.save(states)
             if not gives_mask(records, self._worker):
                 return None
             owners = np.arange(group.start, group.stop) // episodes - jobs[0] // episodes
             returns += self._play(records, starts, which, owners, refuse_endless)
         return returns
 
+    def _generators_with(self, states: list[Any]) -> list[np.random.Generator]:
+        spare = self._spare_generators
+        spare += [np.random.default_rng(0) for _ in range(len(states) - len(spare))]
+        for generator, state in zip(spare, states):
+            generator.bit_generator.state = state
+        return spare[: len(states)]
+
     def _play(
-        self, records: EnvRecords, starts: list["EpisodeStart"], which: Any, owners: Any, refuse_endless: Any
+        self, records: EnvRecords, starts: list[EpisodeStart], which: Any, owners: Any, refuse_endless: Any
     ) -> list[float]:
         """Runs blocks of steps, each with the jobs that are still running. `which` is each job's entry of `starts`."""
         worker, flat_space, max_steps = self._worker, self._worker.flat_spaces[0], self._options.max_steps
-        noises, rewards = [Noise(each.noise_seed) for each in starts], [list[np.ndarray]() for _ in range(len(which))]
+        noises, blocks = [Noise(each.noise_seed) for each in starts], list[_Block]()
         running, taken = np.arange(len(which)), 0
         current = np.array([each.observation for each in starts])[which]
         masks = np.array([each.episode.infos[0].get("action_mask", ()) for each in starts])[which]
@@ -78,16 +94,15 @@ class CompiledEvaluation:
             steps = self._run_block(envs, actor, most)
             found, taken = envs.arrays.rewards[:steps], taken + steps
             self.anomalies = anomalies.in_rewards(found, [each.index for each in episodes]) | self.anomalies
-            for position, (job, column) in enumerate(zip(running.tolist(), found.T)):
-                rewards[job].append(column[: envs.finished.get(position, steps)])
+            blocks.append(_Block(running, found, envs.finished))
             if not envs.running or taken == max_steps:
                 break
             actor.extras(steps)
             goes_on = np.flatnonzero(~envs.is_idle)
             current, masks = buffer.observations[0][steps, goes_on], envs.arrays.masks[steps, goes_on]
             records, running = records.only(goes_on), running[goes_on]
-        worker.stats.done += len(rewards)
-        return [float(np.add.reduce(np.concatenate(each) if len(each) > 1 else each[0])) for each in rewards]
+        worker.stats.done += len(which)
+        return _returns(blocks)
 
     def _run_block(self, envs: CompiledEnvStepper, actor: DenseActor, most: int) -> int:
         """Returns how many steps it took. Python takes only those in which the kernel is unsure of an action."""
@@ -112,21 +127,23 @@ class CompiledEvaluation:
         return t
 
 
-class EpisodeStart:
-    """An env as it is just after an episode's reset, from which every candidate's job for that episode begins."""
+class _Block(NamedTuple):
+    """A block's jobs; their rewards, which are 0 after an episode's end; and the steps of those that ended."""
 
-    def __init__(self, program: Any, episode: EnvEpisode, observation: Any, noise_seed: Any, spare: list[Any]) -> None:
-        """`spare` holds generators to reuse, since a new one takes ten times as long as setting one's state."""
-        self.program, self.episode, self.observation, self.noise_seed = program, episode, observation, noise_seed
-        episode.env = env = copy.copy(episode.env)
-        arrays = {
-            name: each for name, each in vars(env).items() if isinstance(each, np.ndarray) and each.flags.writeable
-        }
-        vars(env).update({name: each.copy() for name, each in arrays.items()})
-        self.generator_state, self._spare = env.np_random.bit_generator.state, spare
+    jobs: np.ndarray
+    rewards: np.ndarray
+    finished: dict[int, int]
 
-    def generator(self, position: int) -> np.random.Generator:
-        if position == len(self._spare):
-            self._spare.append(np.random.default_rng(0))
-        self._spare[position].bit_generator.state = self.generator_state
-        return self._spare[position]
+
+def _returns(blocks: list[_Block]) -> list[float]:
+    """Adds up each job's rewards as `EpisodeRunner` does, since the order of a sum decides how it is rounded."""
+    totals = np.zeros(len(blocks[0].jobs))
+    if all((each.rewards.clip(-1e6, 1e6).round() == each.rewards).all() for each in blocks):
+        for jobs, rewards, _ in blocks:  # A sum of whole numbers isn't rounded at all.
+            totals[jobs] += rewards.sum(0)
+        return totals.tolist()
+    parts = [list[np.ndarray]() for _ in totals]
+    for jobs, rewards, finished in blocks:
+        for position, job in enumerate(jobs.tolist()):
+            parts[job].append(rewards[: finished.get(position), position])
+    return [float(np.concatenate(each).sum()) for each in parts]

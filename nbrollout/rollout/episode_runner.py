@@ -13,6 +13,7 @@ from nbrollout.data.episode import Episode, game_episode
 from nbrollout.data.fragment import concatenate_leaves
 from nbrollout.envs import seeding
 from nbrollout.envs.compiled.base import CompiledEnv
+from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.group import EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.actors import Actor
@@ -126,14 +127,13 @@ class EpisodeRunner:
                 program = worker.programs.program_of(entry.env)  # type: ignore[union-attr]
                 self._stats.heartbeat += 1
                 ((observation,),) = (episode := EnvEpisode(entry.env, index)).reset(worker.flat_spaces[0], seed)
-                return EpisodeStart(
-                    program, episode, observation, seeding.sequence(seed, SeedUse.NOISE), self._spare_generators
-                )
+                records, state = EnvRecords(program, [entry.env]), entry.env.np_random.bit_generator.state
+                return EpisodeStart(episode, observation, records, state, seeding.sequence(seed, SeedUse.NOISE))
             finally:
                 self._eval_envs.release(entry)
 
         dense = DenseCandidates(worker, layers, candidates, deterministic=options.deterministic)
-        evaluation = CompiledEvaluation(worker, options, dense)
+        evaluation = CompiledEvaluation(worker, options, dense, self._spare_generators)
         returns = evaluation.run(jobs, start, lambda episode, steps: self._refuse_endless(episode, steps, options))
         self.anomalies = evaluation.anomalies
         return returns

@@ -51,18 +51,25 @@ class EnvRecords:
     def __init__(self, program: Any, envs: Sequence[CompiledEnv], generators: Sequence[Any] | None = None) -> None:
         """`generators` take the place of the envs' own."""
         self.layout, self._step = program.layout, program.step
-        # One env may stand for many records, and is then read only once.
-        distinct = {id(env): env for env in envs}
-        own = np.zeros(len(distinct), program.dtype)
-        for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
-            own[name] = np.array([getattr(env, name) for env in distinct.values()])
-        own["_limit"] = np.ceil([env.max_episode_steps or 0 for env in distinct.values()])
-        positions = dict(zip(distinct, itertools.count()))
-        self.envs, self.records = envs, own.take([positions[id(env)] for env in envs])
+        self.envs, self.records = envs, np.zeros(len(envs), program.dtype)
         self.generators = [env.np_random for env in envs] if generators is None else generators
         self.records["_generator"] = list(map(_address_of, self.generators))
+        for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
+            self.records[name] = np.array([getattr(env, name) for env in envs])
+        self.records["_limit"] = np.ceil([env.max_episode_steps or 0 for env in envs])
         self._action_dtype = np.dtype(self.layout.action[0])
         self._steps_since_save = math.inf
+
+    @staticmethod
+    def copies(singles: Sequence["EnvRecords"], which: np.ndarray, generators: Sequence[Any]) -> "EnvRecords":
+        """Copies of the `singles` at the positions `which`, each with a generator of its own. Never `store` them."""
+        joined = copy.copy(singles[0])
+        joined.envs, joined.generators = [singles[at].envs[0] for at in which.tolist()], generators
+        # `concatenate` would be slow to compare the fields of the types.
+        joined.records = np.frombuffer(b"".join([each.records.tobytes() for each in singles]), joined.records.dtype)
+        joined.records = joined.records.take(which)
+        joined.records["_generator"] = list(map(_address_of, generators))
+        return joined
 
     def store(self) -> None:
         """Writes the state back into the envs."""
