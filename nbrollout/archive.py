@@ -20,6 +20,8 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
+from nbrollout.validation import TooLarge, check_fits_in_memory
+
 T = TypeVar("T")
 AnyPath = str | os.PathLike[str]
 
@@ -37,10 +39,6 @@ _READERS = {
     "nbrollout.policy": ("a policy file", "nbr.load_policy"),
     "nbrollout.checkpoint": ("a checkpoint", "a learner's checkpoint="),
 }
-
-
-class TooLarge(Exception):
-    """Raised while a file is read, with the words that complete "it claims an absurd size, as ..."."""
 
 
 @dataclass(frozen=True)
@@ -176,13 +174,6 @@ class Decoder:
                 raise ValueError(f"{name} doesn't hold the plain array that its header describes")
             entry.seek(0)
             return npy.read_array(entry, allow_pickle=False)
-
-
-def check_fits_in_memory(size: int, what: str) -> None:
-    import psutil
-
-    if size > (total := psutil.virtual_memory().total):
-        raise TooLarge(f"{what} would take {size:,} bytes, and this machine has {total:,}")
 
 
 def _check_sizes(archive: zipfile.ZipFile, file_size: int, max_manifest_bytes: int) -> None:

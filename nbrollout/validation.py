@@ -45,3 +45,15 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return str(value)
+
+
+class TooLarge(Exception):
+    """Raised while a file is read, with the words that complete "it claims an absurd size, as ..."."""
+
+
+def check_fits_in_memory(size: int, what: str) -> None:
+    """For sizes that a saved file states, before anything of that size is made."""
+    import psutil  # Workers import this module, and seldom need it.
+
+    if size > (total := psutil.virtual_memory().total):
+        raise TooLarge(f"{what} would take {size:,} bytes, and this machine has {total:,}")

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from nbrollout import saved_spaces
-from nbrollout.archive import AnyPath, Decoder, FileFormat, check_fits_in_memory
+from nbrollout.archive import AnyPath, Decoder, FileFormat
 from nbrollout.policy.engines.base import CompiledGraph, NetworkOutput
 from nbrollout.policy.engines.registry import graph_from_record
 from nbrollout.policy.head_config import HeadConfig, SamplerFactory, action_outputs, checked_mask, initial_state
 from nbrollout.policy.normalization import RunningNorm, scalings
 from nbrollout.spaces import FlatSpace, leaves_of
+from nbrollout.validation import check_fits_in_memory
 
 FORMAT = FileFormat("nbrollout.policy", 1, max_manifest_bytes=64 << 20)
 NORM_FIELDS = ("clip", "epsilon", "mean", "var", "count")

@@ -134,10 +134,8 @@ class MlpGraph:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MlpGraph":
-        from nbrollout.archive import check_fits_in_memory  # A worker would otherwise load zipfile for nothing.
-
         activation = validation.choice("activation", record["activation"], ("tanh", "relu"))
-        check_fits_in_memory(8 * record["width"], "its network's input")
+        validation.check_fits_in_memory(8 * record["width"], "its network's input")
         return cls(int(record["width"]), activation, int(record["source"]), record["one_hot_start"])
 
     def _run(

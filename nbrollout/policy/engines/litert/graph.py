@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from nbrollout import validation
 from nbrollout.policy.engines.base import DenseLayer, Network, NetworkChooser, NetworkInput, by_rows
 from nbrollout.policy.engines.litert.dense_runner import DenseRunner, checked_runner
 from nbrollout.policy.engines.litert.runner import Runner, indices_of, side_by_side
@@ -70,14 +71,12 @@ class LiteGraph:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "LiteGraph":
-        from nbrollout.archive import check_fits_in_memory  # A worker would otherwise load zipfile for nothing.
-
         feeds = [NetworkInput(int(e["source"]), tuple(map(int, e["shape"])), str(e["dtype"])) for e in record["inputs"]]
         graph = cls(tuple(feeds), record["model"].tobytes(), (), None, bool(record["by_rows"]))
         interpreter = graph._runner(()).interpreter
         subgraphs = range(interpreter._interpreter.NumSubgraphs())
         shapes = [tensor["shape"].tolist() for at in subgraphs for tensor in interpreter.get_tensor_details(at)]
-        check_fits_in_memory(4 * sum(math.prod(map(abs, shape)) for shape in shapes), "its graph's tensors")
+        validation.check_fits_in_memory(4 * sum(math.prod(map(abs, shape)) for shape in shapes), "its graph's tensors")
         return graph
 
     def _runner(self, weights: Sequence[np.ndarray]) -> Runner:
