@@ -51,7 +51,8 @@ class EnvRecords:
     def __init__(self, program: Any, envs: Sequence[CompiledEnv], generators: Sequence[Any] | None = None) -> None:
         """`generators` take the place of the envs' own."""
         self.layout, self._step = program.layout, program.step
-        self.envs, self.records = envs, np.zeros(len(envs), program.dtype)
+        self.envs = envs
+        self.records: Any = np.zeros(len(envs), program.dtype)
         self.generators = [env.np_random for env in envs] if generators is None else generators
         self.records["_generator"] = list(map(_address_of, self.generators))
         for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
@@ -66,8 +67,8 @@ class EnvRecords:
         joined = copy.copy(singles[0])
         joined.envs, joined.generators = [singles[at].envs[0] for at in which.tolist()], generators
         # `concatenate` would be slow to compare the fields of the types.
-        joined.records = np.frombuffer(b"".join([each.records.tobytes() for each in singles]), joined.records.dtype)
-        joined.records = joined.records.take(which)
+        rows = np.frombuffer(b"".join([each.records.tobytes() for each in singles]), joined.records.dtype)
+        joined.records = rows.take(which)
         joined.records["_generator"] = list(map(_address_of, generators))
         return joined
 
