@@ -74,7 +74,9 @@ class StepLoop:
         def specs(rows: int | None) -> Any:
             return _each(lambda part: tf.TensorSpec((rows, *part.shape[1:]), part.dtype), data)
 
-        def loop(data: Any, rows: Any, start: Any, stop: Any, sums: Any) -> Any:
+        def loop(*arguments: Any) -> Any:
+            data, rows, start, stop, sums = tf.nest.pack_sequence_as(signature, arguments)
+
             def body(at: Any, sums: Any) -> Any:
                 figures = traced(_each(lambda part: tf.gather(part, rows[at]), data))
                 return at + 1, {name: sums[name] + tf.cast(figures[name], tf.float32) for name in sums}
@@ -103,8 +105,9 @@ class StepLoop:
                 graph, earlier, _ = _kept[key]
                 self._graph = _over(graph, dict(zip(map(id, earlier.captured_inputs), traced.captured_inputs)))
                 return
+            signature = specs(None), indices, index, index, dict.fromkeys(self._zeros, tf.TensorSpec(()))
             function = tf.function(loop, jit_compile=uses_xla, autograph=False)
-            self._graph = function.get_concrete_function(specs(None), indices, index, index, self._zeros)
+            self._graph = function.get_concrete_function(*tf.nest.flatten(signature))
             if key:
                 _kept[key] = self._graph, traced, self._variables
             if len(_kept) > _MAX_KEPT:
@@ -176,7 +179,7 @@ class StepLoop:
 
 def _call(graph: Any, tensors: tuple[Any, Any], start: int, stop: int, sums: Any) -> Any:
     """Calls a loop's graph. The public way would first spend a millisecond on matching the arguments' types."""
-    arguments = tf.nest.flatten((tensors, tf.constant(start), tf.constant(stop), sums))
+    arguments = tf.nest.flatten((*tensors, tf.constant(start), tf.constant(stop), sums))
     return graph._call_flat(arguments, graph.captured_inputs)
 
 

@@ -1,6 +1,6 @@
 """`evaluate` in a worker, for compiled envs and a plain dense network that picks one of a few actions.
 
-It gives the same returns as `EpisodeRunner`'s usual way, without an interpreter per candidate or a reset per job.
+It gives the same returns as `EpisodeRunner`'s usual way, without Python between steps or a reset per job.
 """
 
 import functools

@@ -45,10 +45,8 @@ class DenseCandidates:
         self.is_sampled = config.sampler.noise_width > 0 and not deterministic
         with worker.slow_section_if(not _kernel.cache_info().currsize):
             kernel = _kernel()
-        scales, scratch = (
-            np.full((len(rows), len(layers), 2), np.nan),
-            np.zeros((2, layers[:, 2:4].max() + 16), np.float32),
-        )
+        scales = np.full((len(rows), len(layers), 2), np.nan)
+        scratch = np.zeros((2, layers[:, 2:4].max() + 16), np.float32)
         self.choose = functools.partial(kernel, self.weights, layers, scales, scratch)
 
 
