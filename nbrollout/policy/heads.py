@@ -201,7 +201,8 @@ class Head:
             raise
 
     def _flat_size(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self._built_weights())
+        # A Keras variable's `shape` makes a new `TensorShape` each time, from the tuple in `_shape`.
+        return sum(math.prod(getattr(weight, "_shape", None) or weight.shape) for weight in self._built_weights())
 
     def _built_weights(self) -> list[Any]:
         weights = engine_for(self.net).trainable_weights(self.net)

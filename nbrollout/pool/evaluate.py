@@ -233,6 +233,9 @@ def _checked_candidates(candidates: Any, width: int) -> np.ndarray:
         raise ValueError(
             f"candidates has shape {rows.shape} and type {rows.dtype}, but must be numbers of shape {expected}."
         )
+    # The sum of squares takes one pass. It is finite only if every number is, and float64's may start threads.
+    if rows.dtype == np.float32 and math.isfinite(np.vdot(rows, rows)):
+        return rows
     with np.errstate(over="ignore"):
         if np.isfinite(np.array([rows.min(initial=0), rows.max(initial=0)]).astype(np.float32)).all():
             return rows

@@ -88,11 +88,6 @@ class CompiledEnvStepper(EpisodeStepper):
         """A view that says for each env whether its episode is over."""
         return self._records.records["_is_idle"]
 
-    @property
-    def steps_taken(self) -> int:
-        """The steps of all envs' present episodes, added up."""
-        return int(self._records.records["_steps"].sum())
-
     def _note_ends(self, ends: int, row: int) -> Any:
         """Follows the steps that led to this row of the buffer, and returns the envs that were reset, if it matters."""
         restarted = None

@@ -48,7 +48,8 @@ class CompiledEvaluation:
         """Each job's return, or None if the envs don't compile. `start` resets an env for the episode of a number."""
         episodes, returns = self._options.episodes, list[float]()
         side_by_side = min(_MAX_JOBS, max(16, episodes * _CACHE_BYTES // self._candidates.weights[0].nbytes))
-        start = functools.lru_cache(2 * _MAX_JOBS)(start)
+        if len(jobs) > side_by_side:
+            start = functools.lru_cache(2 * _MAX_JOBS)(start)
         for part in split_evenly(len(jobs), -(-len(jobs) // side_by_side)):
             group = jobs[part.start : part.stop]
             try:
@@ -59,7 +60,9 @@ class CompiledEvaluation:
                 return None
             which = np.arange(len(group)) % episodes
             states = [starts[at].generator_state for at in which.tolist()]
-            records = EnvRecords.copies([each.records for each in starts], which, self._generators_with(states))
+            records = EnvRecords.copies([each.records for each in starts], len(group))
+            if records.may_draw_in_steps:
+                records.draw_from(self._generators_with(states))
             records.save(states)
             if not gives_mask(records, self._worker):
                 return None
@@ -112,15 +115,15 @@ class CompiledEvaluation:
         t, size = 0, compiled_loop.FIRST_STRETCH
         actions = np.empty((most, len(actor.chosen)), np.int64)
         # The kernel has added the noise already, and its marks need not be kept.
-        noise, kept = np.zeros((most, *actor.chosen.shape)), np.empty((most, *actor.chosen.shape), np.float32)
+        noise, kept = np.zeros((1, *actor.chosen.shape)), np.empty((1, *actor.chosen.shape), np.float32)
         addresses = actor.inputs.ctypes.data, actor.chosen.ctypes.data
         while t < most and envs.running:
-            stop, began, before = min(most, t + size), perf_counter(), envs.steps_taken
+            stop, began = min(most, t + size), perf_counter()
             call = actor.native_call(t, envs.arrays.counts[2:])
             taken = envs.sample_and_step(actions[t:stop], t, (id(call), *addresses, noise, kept))
             stats.model_seconds += (seconds := perf_counter() - began)  # Nearly all of it is the network's.
             stats.heartbeat += 1
-            stats.completed += envs.steps_taken - before
+            stats.completed += int(envs.arrays.counts[3])
             t, size = t + taken, compiled_loop.next_stretch(size, max(1, taken), seconds)
             if t < stop and envs.running:
                 t = loop.run(envs, actor, t + 1, stats, counts_progress=False, start=t)

@@ -265,6 +265,31 @@ def test_evaluate_reports_a_fault_at_its_step(field, text):
     assert f"at step {39 if field == 'fails_at' else 40} of the episode with seed" in str(caught.value)
 
 
+class DrawsFromSelf(Corridor):
+    def roll(self):
+        return self.np_random.random()
+
+    def advance(self, action, rng):
+        return self.roll() + action, False
+
+
+class DrawsInAClosure(Corridor):
+    def advance(self, action, generator):
+        def roll():
+            return generator.random()
+
+        return roll() + action, False
+
+
+@pytest.mark.parametrize("env", [DrawsFromSelf, DrawsInAClosure, Corridor])
+def test_each_candidate_gets_the_same_random_numbers_however_the_env_draws_them(env):
+    """Jobs share a generator only if their steps draw nothing, like the corridor's."""
+    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0))
+    with inline(env, policy) as ours, inline(in_python(env), policy) as theirs:
+        assert ours.compiled
+        np.testing.assert_array_equal(*[pool.evaluate(dice_candidates(policy), episodes=5) for pool in (ours, theirs)])
+
+
 def test_evaluate_follows_set_attr():
     policy = nbr.Categorical(nbr.NumpyMLP([1, 2], seed=0))
     with inline(Corridor, policy) as pool:

@@ -40,6 +40,7 @@ class Program:
 
     def __init__(self, layout: Layout, code: ClassCode) -> None:
         self.layout, self._copies = layout, dict[Any, Any]()
+        self.may_draw_in_steps = code.may_draw_in_steps
         self.dtype = np.dtype([*OWN_FIELDS, *layout.fields], align=True)
         record = _record_type(self.dtype, layout.state)
         for name, member in code.methods.items():

@@ -18,10 +18,11 @@ def _sampler(entries: int) -> Any:
         """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
 
         `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise;
-        and an array to keep the logits in. It returns False if some env's logits are no distribution, or all are idle.
+        and an array to keep the logits in. The last two have a row for each step, or one for all. It returns False if
+        some env's logits are no distribution, or all are idle.
         """
         inputs, logits, noise, kept = floats_at(sampling[1]), floats_at(sampling[2]), sampling[3], sampling[4]
-        width, running = kept.shape[2], 0
+        width, running, row = kept.shape[2], 0, min(step, len(kept) - 1)
         for at in range(len(records)):
             if not records[at]._is_idle:
                 running += 1
@@ -33,8 +34,8 @@ def _sampler(entries: int) -> Any:
                 continue
             best = -np.inf
             for action in range(width):
-                kept[step, at, action] = logit = logits[at * width + action]
-                score = logit + noise[step, at, action]
+                kept[row, at, action] = logit = logits[at * width + action]
+                score = logit + noise[row, at, action]
                 if not score < np.inf:
                     return False
                 if score > best:
@@ -61,7 +62,7 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
         start, actions, sampling, autoreset, records,
         observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts,
     ):  # fmt: skip
-        actions, observations, counts[2] = uncounted(actions), uncounted(observations), 0
+        actions, observations, counts[2], counts[3] = uncounted(actions), uncounted(observations), 0, 0
         masks, next_masks = uncounted(masks), uncounted(next_masks)
         for step in range(len(actions)):
             t = start + step
@@ -70,13 +71,13 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
             after = observations[t + 1]
             for at in range(len(records)):
                 env = records[at]
-                for entry in range(entries):
-                    rows[t + 1, at, entry] = 0
                 if env._is_idle:
                     for entry in range(entries):
                         rows[t + 1, at, entry] = rows[t, at, entry]
                     continue
-                counts[1] = at
+                for entry in range(entries):
+                    rows[t + 1, at, entry] = 0
+                counts[1], counts[3] = at, counts[3] + 1
                 reward, terminated = env.advance(actions[step, at], env.np_random)
                 env._steps += 1
                 env._return += reward

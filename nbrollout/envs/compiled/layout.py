@@ -1,5 +1,6 @@
 """Works out, in a worker, how a `CompiledEnv` is stored as a record, and which code and constants it is made of."""
 
+import dis
 import inspect
 import sys
 from dataclasses import dataclass
@@ -34,6 +35,17 @@ class ClassCode:
     """Every name in that code. Any attribute of `self` that it reads is among them."""
     inputs: tuple[Any, ...]
     """The code objects, defaults, globals and closures. Numba fixes their values as it compiles."""
+
+    @property
+    def may_draw_in_steps(self) -> bool:
+        """False only if `advance` never touches its `rng`, and nothing reaches that as `self.np_random`."""
+        advance = self.methods["advance"]
+        is_plain = isinstance(advance, FunctionType) and advance.__code__.co_argcount == 3
+        if self.names & {"np_random", "getattr"} or not is_plain:
+            return True
+        # From Python 3.13, one instruction can load two variables.
+        used = [each.argval if type(each.argval) is tuple else [each.argval] for each in dis.get_instructions(advance)]
+        return any(advance.__code__.co_varnames[2] in names for names in used)
 
 
 @dataclass(frozen=True)

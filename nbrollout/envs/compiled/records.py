@@ -42,7 +42,7 @@ class StepArrays(NamedTuple):
     ends: np.ndarray
     """The step, env, return and length of each episode that ended."""
     counts: np.ndarray
-    """How many episodes have ended, which env is being stepped, and how many steps the latest call has finished."""
+    """The episodes that have ended; the env being stepped; the latest call's finished steps; and its transitions."""
 
 
 class EnvRecords:
@@ -50,11 +50,10 @@ class EnvRecords:
 
     def __init__(self, program: Any, envs: Sequence[CompiledEnv], generators: Sequence[Any] | None = None) -> None:
         """`generators` take the place of the envs' own."""
-        self.layout, self._step = program.layout, program.step
+        self.layout, self._step, self.may_draw_in_steps = program.layout, program.step, program.may_draw_in_steps
         self.envs = envs
         self.records: Any = np.zeros(len(envs), program.dtype)
-        self.generators = [env.np_random for env in envs] if generators is None else generators
-        self.records["_generator"] = list(map(_address_of, self.generators))
+        self.draw_from([env.np_random for env in envs] if generators is None else generators)
         for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
             self.records[name] = np.array([getattr(env, name) for env in envs])
         self.records["_limit"] = np.ceil([env.max_episode_steps or 0 for env in envs])
@@ -62,15 +61,19 @@ class EnvRecords:
         self._steps_since_save = math.inf
 
     @staticmethod
-    def copies(singles: Sequence["EnvRecords"], which: np.ndarray, generators: Sequence[Any]) -> "EnvRecords":
-        """Copies of the `singles` at the positions `which`, each with a generator of its own. Never `store` them."""
-        joined = copy.copy(singles[0])
-        joined.envs, joined.generators = [singles[at].envs[0] for at in which.tolist()], generators
+    def copies(singles: Sequence["EnvRecords"], count: int) -> "EnvRecords":
+        """So many copies of the `singles` in turn, which share their generators. Never `store` them."""
+        joined, rounds = copy.copy(singles[0]), -(-count // len(singles))
+        joined.envs = ([each.envs[0] for each in singles] * rounds)[:count]
+        joined.generators = ([each.generators[0] for each in singles] * rounds)[:count]
         # `concatenate` would be slow to compare the fields of the types.
-        rows = np.frombuffer(b"".join([each.records.tobytes() for each in singles]), joined.records.dtype)
-        joined.records = rows.take(which)
-        joined.records["_generator"] = list(map(_address_of, generators))
+        rows = bytearray().join([each.records.tobytes() for each in singles] * rounds)
+        joined.records = np.frombuffer(rows, joined.records.dtype, count)
         return joined
+
+    def draw_from(self, generators: Sequence[Any]) -> None:
+        self.generators = generators
+        self.records["_generator"] = list(map(_address_of, generators))
 
     def store(self) -> None:
         """Writes the state back into the envs."""
@@ -98,7 +101,7 @@ class EnvRecords:
             np.empty((steps, count)),
             np.empty((most_ends * autoreset, rows.shape[2]), rows.dtype),
             np.empty((most_ends, 4)),
-            np.zeros(3, np.int64),
+            np.zeros(4, np.int64),
         )
         self._arguments = (autoreset, self.records, *self.arrays)
         if self._steps_since_save >= _STEPS_BETWEEN_SAVES:
