@@ -129,6 +129,17 @@ def test_bad_candidates_get_the_expected_shape(rows):
         cartpole().evaluate(rows)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_candidate_that_is_not_finite_is_named_and_a_huge_one_is_not(dtype, value):
+    rows = np.zeros((4, 58), dtype)
+    rows[1, 0], rows[2, 57] = 1e30, value
+    with cartpole() as pool:
+        assert pool.evaluate(rows[:2]).shape == (2,)
+        with pytest.raises(ValueError, match="Candidate 2 holds NaN or infinity"):
+            pool.evaluate(rows)
+
+
 def test_evaluate_needs_a_head():
     with pytest.raises(TypeError, match="nbr.Categorical"):
         inline(Counter).evaluate(np.zeros((1, 1)))
