@@ -162,6 +162,8 @@ class EpisodeScheduler:
         supervisor, held, held_by_infos = self._supervisor, 0, 0
         settings = options.max_steps, options.render, candidates is None
         self._pace = self._pace if self._pace[0] == settings else (settings, math.inf)
+        # Joined weights are all float32, so workers would round the candidates anyway. This halves what is sent.
+        dtype = np.float32 if (actor := self._core.version.actor) and actor.joined else None
 
         def task(jobs: range) -> tuple[range, RunEpisodes]:
             rows = slice(jobs[0] // options.episodes, jobs[-1] // options.episodes + 1)
@@ -170,7 +172,7 @@ class EpisodeScheduler:
                 if held_by_infos
                 else options
             )
-            return jobs, RunEpisodes(own, jobs, None if candidates is None else candidates[rows])
+            return jobs, RunEpisodes(own, jobs, None if candidates is None else np.asarray(candidates[rows], dtype))
 
         rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:

@@ -4,6 +4,7 @@ Its arithmetic rounds differently from the policy's own engine. So it tracks how
 leaves to the engine every choice that is too close to call.
 """
 
+import functools
 from typing import Any
 
 import numba
@@ -56,13 +57,17 @@ def _block_of_layer(lanes: int) -> Any:
         def vector_at(start: Any, index: Any) -> Any:
             return builder.bitcast(builder.gep(start, [index]), vector.as_pointer())
 
-        sums = cgutils.alloca_once_value(builder, builder.load(vector_at(weights, bias), align=4))
+        # Several sums take turns, so that an addition need not wait for the one before it.
+        starts = [builder.load(vector_at(weights, bias), align=4), *[vector(None)] * (1 if lanes == 64 else 3)]
+        sums = [cgutils.alloca_once_value(builder, each) for each in starts]
         with cgutils.for_range(builder, height) as entry:
             one = builder.insert_element(vector(None), builder.load(builder.gep(x, [entry.index])), height.type(0))
             row = builder.load(vector_at(weights, builder.add(kernel, builder.mul(entry.index, width))), align=4)
             product = builder.fmul(builder.shuffle_vector(one, one, first), row, flags=["contract"])
-            builder.store(builder.fadd(builder.load(sums), product, flags=["contract"]), sums)
-        builder.store(builder.load(sums), vector_at(y, height.type(0)), align=4)
+            oldest, *others = map(builder.load, sums)
+            for value, place in zip([*others, builder.fadd(oldest, product, flags=["contract"])], sums):
+                builder.store(value, place)
+        builder.store(functools.reduce(builder.fadd, map(builder.load, sums)), vector_at(y, height.type(0)), align=4)
 
     return intrinsic(typed)
 
