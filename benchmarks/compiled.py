@@ -64,7 +64,7 @@ def evaluating(repeats: int) -> Iterator[Row]:
             candidates = (flat + spread * np.random.default_rng(0).normal(size=(100, len(flat)))).astype(np.float32)
             calls = {each.compiled: partial(each.evaluate, candidates, seed=0) for each in (pool, by_id)}
             assert np.array_equal(calls[True](), calls[False]())
-            ours, theirs = race({name: rate(call, 100) for name, call in calls.items()}, repeats).values()
+            ours, theirs = race({name: rate(call, 100, 0.2) for name, call in calls.items()}, repeats).values()
             work = f"`evaluate`, 100 {which} candidates, compiled CartPole"
             yield Row(work, "episodes/s", ours, "by id", theirs, ours / theirs, 10, 30)
 
@@ -116,6 +116,7 @@ def training(repeats: int) -> Iterator[Row]:
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    yield from collecting(1 if quick else 7)
-    yield from evaluating(1 if quick else 11)
+    # Calls of a few milliseconds feel a busy host most, so they take many turns.
+    yield from collecting(1 if quick else 31)
+    yield from evaluating(1 if quick else 101)
     yield from training(1 if quick else 5)
