@@ -71,7 +71,7 @@ def mask_cost(quick: bool) -> Row:
     ):
         pools = {"masked": masked, "plain": plain}
         rates = race(
-            {name: rate(functools.partial(pool.collect, 128), 1024) for name, pool in pools.items()}, 3 if quick else 9
+            {name: rate(functools.partial(pool.collect, 128), 1024) for name, pool in pools.items()}, 3 if quick else 41
         )
     ours, theirs = rates.values()
     return Row("`collect(128)`, 8 × Taxi-v4, with a mask", "steps/s", ours, "without", theirs, ours / theirs, 0.8, 0.95)
