@@ -74,30 +74,39 @@ def train(pool: Any, steps: int) -> None:
 
 
 def first_run(steps: int) -> None:
-    """Runs in a new process. Once the libraries are imported, it times making the network and the pool, and `ppo`."""
+    """Runs in a new process, once the libraries are imported. It prints the seconds of three phases."""
     import keras  # noqa: F401
 
     began = time.perf_counter()
-    with nbr.RolloutPool(nbr.compiled("CartPole-v1"), nbr.Categorical(keras_mlp(4, 2, 0)), num_envs=16) as pool:
-        print(time.perf_counter() - began, seconds(partial(train, pool, steps)))
+    policy = nbr.Categorical(keras_mlp(4, 2, 0))
+    made = time.perf_counter()
+    with nbr.RolloutPool(nbr.compiled("CartPole-v1"), policy, num_envs=16) as pool:
+        opened, call = time.perf_counter(), seconds(partial(train, pool, steps))
+    # Compiling the env is taken to be all the time that a pool by id doesn't need to open.
+    ended = time.perf_counter()
+    with nbr.RolloutPool("CartPole-v1", policy, num_envs=16):
+        starting = time.perf_counter() - ended
+    print(made - began + starting, opened - made - starting, call)
 
 
 def training(repeats: int) -> Iterator[Row]:
-    command, calls = [sys.executable, "-c", "from benchmarks.compiled import first_run; first_run(409_600)"], []
+    command, phases = [sys.executable, "-c", "from benchmarks.compiled import first_run; first_run(409_600)"], []
 
     def ours() -> float:
-        setting_up, call = map(float, subprocess.run(command, check=True, capture_output=True).stdout.split())
-        calls.append(call)
-        return setting_up + call
+        phases.append([float(each) for each in subprocess.run(command, check=True, capture_output=True).stdout.split()])
+        return sum(phases[-1][1:])
 
     def theirs() -> float:
         with jax_peer("rejax", 409_600) as rejax:
             return rejax()
 
-    (whole, peer), call = race({"ours": ours, "rejax": theirs}, repeats).values(), float(np.median(calls))
+    own, peer = race({"ours": ours, "rejax": theirs}, repeats).values()
+    others = {
+        "the `ppo` call alone": float(np.median(phases, 0)[2]),
+        "with making the network and starting the workers": float(np.median(np.sum(phases, 1))),
+    }
     work = "`ppo`, compiled CartPole, 409,600 steps, compilation included"
-    yield Row(work, "s", call, "rejax", peer, peer / call, 1, 2)
-    yield Row("the same, with making the network and the pool", "s", whole, "rejax", peer, peer / whole)
+    yield Row(work, "s", own, "rejax", peer, peer / own, 1, 2, others=others)
 
     policy = nbr.Categorical(keras_mlp(4, 2, 0))
     with (
@@ -119,4 +128,4 @@ def rows(quick: bool) -> Iterator[Row]:
     # Calls of a few milliseconds feel a busy host most, so they take many turns.
     yield from collecting(1 if quick else 31)
     yield from evaluating(1 if quick else 101)
-    yield from training(1 if quick else 5)
+    yield from training(1 if quick else 11)
