@@ -1,4 +1,4 @@
-"""What a `collect` with new weights costs besides its steps, against the release 0.1.0, which git must have."""
+"""What a `collect` with new weights costs besides its steps, against the first release, which git must have."""
 
 import contextlib
 import os
@@ -53,4 +53,5 @@ def rows(quick: bool) -> Iterator[Row]:
         shutil.copytree(HERE, Path(name, HERE.name))
         with version(HERE.parent) as now, version(Path(name)) as released:
             ours, theirs = race({"now": now, "released": released}, 5 if quick else 150).values()
-    yield Row("a `collect` besides its steps, with new weights", "ms", ours, "0.1.0", theirs, theirs / ours, 3, 10)
+    work = "a `collect` besides its steps, with new weights"
+    yield Row(work, "ms", ours, "the first release", theirs, theirs / ours, 3, 10)
