@@ -74,7 +74,7 @@ def train(pool: Any, steps: int) -> None:
 
 
 def first_run(steps: int) -> None:
-    """Runs in a new process, once the libraries are imported. It prints the seconds of three phases."""
+    """Runs in a new process. It prints the seconds for the network and the workers, compiling the env, and `ppo`."""
     import keras  # noqa: F401
 
     began = time.perf_counter()

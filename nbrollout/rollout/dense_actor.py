@@ -41,7 +41,7 @@ class DenseCandidates:
         config, network = worker.policy.config, worker.policy.actor_network
         assert config is not None and isinstance(network, LoadedGraph)
         self.config, self.network, self.actions = config, network, worker.flat_spaces[1]
-        self.weights = rows if rows.dtype == np.float32 and rows.flags.carray else np.array(rows, np.float32, order="C")
+        self.weights = np.require(rows, np.float32, ["C", "ALIGNED", "WRITEABLE"])
         self.is_sampled = config.sampler.noise_width > 0 and not deterministic
         with worker.slow_section_if(not _kernel.cache_info().currsize):
             kernel = _kernel()
