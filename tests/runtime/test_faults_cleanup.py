@@ -1,5 +1,6 @@
 """Nothing is left behind, and nothing is open to others: kernels that die, cells that are run again."""
 
+import contextlib
 import os
 import stat
 from pathlib import Path
@@ -152,11 +153,17 @@ def test_pools_that_pile_up_are_pointed_out(notebook):
 
 @linux_only
 def test_fifty_dropped_pools_leave_no_process_thread_descriptor_or_segment(nb):
+    """The kernel may hold less afterwards: ipykernel keeps a socket for some seconds after a thread that drew ends."""
     nb.run("""
+import collections, contextlib
 def holdings():
     me = psutil.Process()
-    shared = [m.path for m in me.memory_maps() if "/dev/shm" in m.path or "memfd" in m.path]
-    return len(me.children(recursive=True)), threading.active_count(), me.num_fds(), shared
+    held = [m.path for m in me.memory_maps() if "/dev/shm" in m.path or "memfd" in m.path]
+    held += ["process" for _ in me.children(recursive=True)] + [each.name for each in threading.enumerate()]
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            held.append(os.readlink(descriptor).rstrip("[0123456789]"))
+    return collections.Counter(held)
 make().collect(1); time.sleep(0.5)
 before = holdings()
 for number in range(50):
@@ -164,7 +171,9 @@ for number in range(50):
     pool.collect(2) if number % 2 else next(pool.stream(2))
 del pool
 """)
-    until(lambda: nb.value("holdings()") == nb.value("before"), "all that was held to be freed", seconds=3)
+    with contextlib.suppress(AssertionError):
+        until(lambda: not nb.value("holdings() - before"), seconds=patience(3))
+    assert nb.value("holdings() - before") == {}
 
 
 @linux_only
