@@ -324,7 +324,7 @@ def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
         maps = sum("memfd:nbrollout" in each.path for each in me.memory_maps(grouped=False))
         # The least of several looks, since another test's monitor thread may have a file in /proc open just now.
         descriptors = min(time.sleep(0.01) or me.num_fds() for _ in range(10))
-        return descriptors, len(me.children()), maps
+        return np.array([descriptors, len(me.children()), maps])
 
     gc.collect()
     before = held()
@@ -334,13 +334,13 @@ def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
         with pytest.raises(KeyError):
             envs.step(ONES * Counter.RAISE)
         envs.step(ONES)
-        assert held() != before
+        assert (held() > before).all()
         del envs
-        assert held() == before
+        assert (held() <= before).all()  # It is less if something that an earlier test left has ended.
         (closed := started()).close()
         with pytest.raises(ZeroDivisionError) as kept:
             nbr.ParallelVectorEnv([Counter, lambda: 1 / 0], num_workers=2)
-        assert held() == before and closed.closed and kept.value
+        assert (held() <= before).all() and closed.closed and kept.value
     finally:
         gc.enable()
 
