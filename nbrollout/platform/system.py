@@ -269,11 +269,15 @@ def nameless_file(size: int) -> io.FileIO:
     return file
 
 
-def reopen(pid: int, descriptor: int) -> io.FileIO:
+def reopen(pid: int, descriptor: int, inode: int) -> io.FileIO:
     """Opens a file or pipe that a process of the same user holds, for reading and writing that never block."""
     if sys.platform != "linux":
         raise OSError("This system can't open another process's files.")
-    return io.FileIO(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY), "r+")
+    file = io.FileIO(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY), "r+")
+    if os.fstat(file.fileno()).st_ino != inode:  # In another PID namespace, the path is some other process's file.
+        file.close()
+        raise OSError("The other process's file is not where it said.")
+    return file
 
 
 def readiness(descriptor: int) -> Callable[[float], Any]:

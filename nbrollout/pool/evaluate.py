@@ -18,7 +18,9 @@ from nbrollout.policy.frozen import FrozenPolicy
 from nbrollout.policy.heads import Head
 from nbrollout.pool.core import PoolCore
 from nbrollout.pool.sync import run_on_all
+from nbrollout.rollout import shared_candidates
 from nbrollout.rollout.episode_runner import EpisodeOptions, NoRoomForFrames
+from nbrollout.rollout.shared_candidates import CanOpen, SharedCandidates
 from nbrollout.rollout.tasks import RunEpisodes
 from nbrollout.runtime import resources
 from nbrollout.serialization import Payload
@@ -44,6 +46,11 @@ class EpisodeScheduler:
         """Returns what the latest call had finished, if that call failed or was interrupted."""
         self._pace: tuple[Any, float] = None, math.inf
         """The settings of the latest jobs, and the seconds that each of those took."""
+        self._shared: SharedCandidates | None = None
+        self._may_share = core.supervisor.backend in ("spawn", "forkserver")
+
+    def close(self) -> None:
+        self._shared, self._may_share = None, False
 
     def episodes(self, n: int, **settings: Any) -> Episodes:
         n = validation.count("n", n, most=_MAX_EPISODES)
@@ -162,8 +169,7 @@ class EpisodeScheduler:
         supervisor, held, held_by_infos = self._supervisor, 0, 0
         settings = options.max_steps, options.render, candidates is None
         self._pace = self._pace if self._pace[0] == settings else (settings, math.inf)
-        # Joined weights are all float32, so workers would round the candidates anyway. This halves what is sent.
-        dtype = np.float32 if (actor := self._core.version.actor) and actor.joined else None
+        for_task = self._candidates_for_tasks(candidates)
 
         def task(jobs: range) -> tuple[range, RunEpisodes]:
             rows = slice(jobs[0] // options.episodes, jobs[-1] // options.episodes + 1)
@@ -172,7 +178,7 @@ class EpisodeScheduler:
                 if held_by_infos
                 else options
             )
-            return jobs, RunEpisodes(own, jobs, None if candidates is None else np.asarray(candidates[rows], dtype))
+            return jobs, RunEpisodes(own, jobs, *for_task(rows))
 
         rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:
@@ -190,6 +196,30 @@ class EpisodeScheduler:
                         f"{len(results):,} of {count:,} episodes already take {resources.show_bytes(held)}, which is "
                         "the limit that free memory sets. They are in pool.partial. Ask for fewer, or lower max_steps."
                     )
+
+    def _candidates_for_tasks(self, candidates: np.ndarray | None) -> Callable[[slice], tuple[Any, Any]]:
+        """A function that gives `RunEpisodes` its `candidates` and `place`, for some of the rows."""
+        if candidates is None:
+            return lambda rows: (None, None)
+        # Joined weights are all float32, so workers would round the candidates anyway. This halves what is sent.
+        dtype = np.dtype(np.float32) if (actor := self._core.version.actor) and actor.joined else candidates.dtype
+        fits = shared_candidates.MIN_BYTES <= candidates.size * dtype.itemsize <= shared_candidates.MAX_BYTES
+        if fits and (shared := self._shared_memory()):
+            return lambda rows: shared.put(candidates[rows], rows.start, dtype)
+        return lambda rows: (np.asarray(candidates[rows], dtype), None)
+
+    def _shared_memory(self) -> SharedCandidates | None:
+        """Makes the memory at the first call, and keeps it if every worker can open it."""
+        if self._shared is None and self._may_share:
+            try:
+                shared = SharedCandidates()
+            except OSError:
+                self._may_share = False
+            else:
+                tasks = dict.fromkeys(range(self._supervisor.size), CanOpen(shared.address))
+                self._may_share = all(self._supervisor.run(tasks))
+                self._shared = shared if self._may_share else None
+        return self._shared
 
     def _adaptive_chunks(self, count: int) -> Iterator[range]:
         """Chunks for whichever worker is free. They shrink towards the end, so that all workers finish together."""

@@ -441,6 +441,7 @@ class RolloutPool(WorkerOwner):
     def close(self) -> None:
         """Closes the envs and ends the workers. So do the end of `with`, garbage collection and exit."""
         self._supervisor.close()
+        self._episode_scheduler.close()
 
     def __repr__(self) -> str:
         state = "closed" if self._supervisor.closed else f"{self.backend}, {self.engine}"

@@ -26,6 +26,7 @@ from nbrollout.rollout.compiled import CompiledCollector
 from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.serial_collector import SerialCollector
+from nbrollout.rollout.shared_candidates import Address, memory_at
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.task import Isolation, UserCodeError, WorkerContext
 
@@ -183,19 +184,23 @@ class RunEpisodes(EnvTask, serialization.Compact):
     options: EpisodeOptions
     jobs: range
     candidates: np.ndarray | None
+    place: tuple[Address, int] | None = None
+    """Where the candidates are in `SharedCandidates`, if they need not be sent."""
 
     def to_plain(self) -> Any:
         if (rows := self.candidates) is None or not rows.size or self.options.reset_options is not None:
             return None
-        return tuple(vars(self.options).values()), self.jobs.start, self.jobs.stop, rows.shape, rows.dtype.str
+        jobs = self.jobs.start, self.jobs.stop
+        return tuple(vars(self.options).values()), jobs, rows.shape, rows.dtype.str, self.place
 
     def large_frames(self) -> list[memoryview]:
-        return [np.ascontiguousarray(self.candidates).reshape(-1).view(np.uint8).data]
+        return [] if self.place else [np.ascontiguousarray(self.candidates).reshape(-1).view(np.uint8).data]
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "RunEpisodes":
-        options, start, stop, shape, dtype = plain
-        return cls(EpisodeOptions(*options), range(start, stop), np.ndarray(shape, dtype, frames[0]))
+        options, jobs, shape, dtype, place = plain
+        memory, offset = (memory_at(place[0]), place[1]) if place else (frames[0], 0)
+        return cls(EpisodeOptions(*options), range(*jobs), np.ndarray(shape, dtype, memory, offset))
 
     def run_on(self, worker: PoolWorker) -> JobResults:
         began = perf_counter()

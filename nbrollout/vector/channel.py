@@ -42,10 +42,8 @@ class ShmChannel:
 
     def __init__(self, address: ChannelAddress, *, is_caller: bool = False) -> None:
         with contextlib.ExitStack() as close_on_error:
-            files = [close_on_error.enter_context(system.reopen(address.pid, each)) for each in address.descriptors]
-            # In another PID namespace, the same path would be some other process's file.
-            if tuple(os.fstat(file.fileno()).st_ino for file in files) != address.inodes:
-                raise OSError("The caller's shared memory is not where it said.")
+            wanted = zip(address.descriptors, address.inodes)
+            files = [close_on_error.enter_context(system.reopen(address.pid, *each)) for each in wanted]
             self.memory = mmap.mmap(files[0].fileno(), 0)
             close_on_error.pop_all()
         self._files = files
