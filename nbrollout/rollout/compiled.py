@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from nbrollout.data.fragment import NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations, Fragment
-from nbrollout.envs.compiled.layout import NotCompilable
+from nbrollout.envs.compiled.layout import Layout, NotCompilable
 from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.group import user_code
 from nbrollout.policy.actors import Actor, HeadActor
@@ -32,9 +32,9 @@ def load_records(worker: PoolWorkerState, episodes: Sequence[EnvEpisode]) -> Env
     return records
 
 
-def gives_mask(records: EnvRecords, worker: PoolWorkerState) -> bool:
+def gives_mask(layout: Layout, worker: PoolWorkerState) -> bool:
     """Whether the policy needs no mask, or the one that compiled code gives. Any other takes a call into Python."""
-    return worker.policy.mask is None or (worker.policy.mask.name == "action_mask" and records.layout.mask_width > 0)
+    return worker.policy.mask is None or (worker.policy.mask.name == "action_mask" and layout.mask_width > 0)
 
 
 def store_records(records: EnvRecords, episodes: Sequence[EnvEpisode]) -> None:
@@ -82,11 +82,6 @@ class CompiledEnvStepper(EpisodeStepper):
         ends = self._advance(actions, t, sampling)
         self._note_ends(ends, t + (taken := int(self.arrays.counts[2])))
         return taken
-
-    @property
-    def is_idle(self) -> np.ndarray:
-        """A view that says for each env whether its episode is over."""
-        return self._records.records["_is_idle"]
 
     def _note_ends(self, ends: int, row: int) -> Any:
         """Follows the steps that led to this row of the buffer, and returns the envs that were reset, if it matters."""
@@ -169,7 +164,7 @@ class CompiledCollector(SerialCollector):
     def collect(self, steps: int) -> list[Fragment]:
         worker = self._worker
         records = self._records = self._records or load_records(worker, self._episodes)
-        if records is None or not gives_mask(records, worker):
+        if records is None or not gives_mask(records.layout, worker):
             self.update_envs()
             return super().collect(steps)
         buffer = RolloutBuffer(self._flat_space, steps, self._observations)

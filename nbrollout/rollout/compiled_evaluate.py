@@ -1,9 +1,11 @@
 """`evaluate` in a worker, for compiled envs and a plain dense network that picks one of a few actions.
 
-It gives the same returns as `EpisodeRunner`'s usual way, without Python between steps or a reset per job.
+It gives the same returns as `EpisodeRunner`'s usual way, without Python between steps or a reset per job. If the env
+or the network goes wrong, it gives up, and the usual way then meets the same fault and says where it is.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -11,29 +13,57 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbrollout.envs.compiled.layout import NotCompilable
-from nbrollout.envs.compiled.records import EnvRecords
-from nbrollout.envs.factories import split_evenly
+from nbrollout.envs.compiled.records import address_of
 from nbrollout.policy.noise import Noise
-from nbrollout.rollout import anomalies, compiled_loop, loop
-from nbrollout.rollout.buffer import RolloutBuffer
-from nbrollout.rollout.compiled import CompiledEnvStepper, gives_mask
-from nbrollout.rollout.dense_actor import DenseActor, DenseCandidates
+from nbrollout.rollout import anomalies, compiled_loop
+from nbrollout.rollout.compiled import gives_mask
+from nbrollout.rollout.dense_candidates import DenseCandidates
 from nbrollout.rollout.stepper import EnvEpisode
 from nbrollout.rollout.worker_state import PoolWorkerState
 
-_FIRST_BLOCK_STEPS, _BLOCK_STEPS, _BLOCK_BYTES = 256, 512, 1 << 24
-_MAX_JOBS, _CACHE_BYTES = 128, 1 << 20
-"""Jobs run side by side as far as their candidates' weights stay in the CPU's cache."""
+_FIRST_BLOCK_STEPS, _BLOCK_STEPS, _MAX_JOBS = 256, 512, 128
+_UNSURE = -1
+"""As in `dense_kernel`, which can't be imported without Numba."""
+
+_kernels: dict[Any, Any] = {}
+
+
+class _Fault(Exception):
+    """The env or the network went wrong."""
 
 
 class EpisodeStart(NamedTuple):
     """An env as it is just after an episode's reset, from which every candidate's job for that episode begins."""
 
     episode: EnvEpisode
+    program: Any
+    record: np.ndarray
+    """The env's record, in an array of one."""
     observation: np.ndarray
-    records: EnvRecords
-    generator_state: Any
+    generator: np.random.Generator
     noise_seed: np.random.SeedSequence
+
+
+class RunningJobs(NamedTuple):
+    """Arrays with a row for each job whose episode is not over."""
+
+    positions: np.ndarray
+    """Its place among the jobs that were started together."""
+    owners: np.ndarray
+    """Its candidate."""
+    starts: np.ndarray
+    """Its `EpisodeStart`, and so its noise."""
+    records: np.ndarray
+    observations: np.ndarray
+    masks: np.ndarray
+
+
+class PlayedBlock(NamedTuple):
+    """The positions of a block's jobs; their rewards, which are 0 after an episode's end; and the steps each took."""
+
+    positions: np.ndarray
+    rewards: np.ndarray
+    lengths: np.ndarray
 
 
 class CompiledEvaluation:
@@ -45,108 +75,100 @@ class CompiledEvaluation:
         self.anomalies: dict[str, str] = {}
 
     def run(self, jobs: range, start: Callable[[int], EpisodeStart], refuse_endless: Any) -> list[float] | None:
-        """Each job's return, or None if the envs don't compile. `start` resets an env for the episode of a number."""
+        """Each job's return, or None if it gave up. `start` resets an env for the episode of a number."""
         episodes, returns = self._options.episodes, list[float]()
-        side_by_side = min(_MAX_JOBS, max(16, episodes * _CACHE_BYTES // self._candidates.weights[0].nbytes))
-        if len(jobs) > side_by_side:
+        if len(jobs) > _MAX_JOBS:
             start = functools.lru_cache(2 * _MAX_JOBS)(start)
-        for part in split_evenly(len(jobs), -(-len(jobs) // side_by_side)):
-            group = jobs[part.start : part.stop]
+        for first in range(0, len(jobs), _MAX_JOBS):
+            group = jobs[first : first + _MAX_JOBS]
             try:
                 starts = [start(job % episodes) for job in group[:episodes]]
-            except NotCompilable:
+                program = starts[0].program
+                if any(each.program is not program for each in starts) or not gives_mask(program.layout, self._worker):
+                    return None
+                owners = np.arange(group.start, group.stop) // episodes - jobs[0] // episodes
+                returns += self._play(self._kernel(program), starts, self._started(starts, owners), refuse_endless)
+            except (NotCompilable, _Fault):
                 return None
-            if any(each.records.layout is not starts[0].records.layout for each in starts):
-                return None
-            which = np.arange(len(group)) % episodes
-            states = [starts[at].generator_state for at in which.tolist()]
-            records = EnvRecords.copies([each.records for each in starts], len(group))
-            if records.may_draw_in_steps:
-                records.draw_from(self._generators_with(states))
-            records.save(states)
-            if not gives_mask(records, self._worker):
-                return None
-            owners = np.arange(group.start, group.stop) // episodes - jobs[0] // episodes
-            returns += self._play(records, starts, which, owners, refuse_endless)
         return returns
 
-    def _generators_with(self, states: list[Any]) -> list[np.random.Generator]:
-        spare = self._spare_generators
-        spare += [np.random.default_rng(0) for _ in range(len(states) - len(spare))]
-        for generator, state in zip(spare, states):
-            generator.bit_generator.state = state
-        return spare[: len(states)]
+    def _kernel(self, program: Any) -> Any:
+        if program not in _kernels:
+            with self._worker.stats.slow_section():
+                from nbrollout.rollout import episode_kernel
 
-    def _play(
-        self, records: EnvRecords, starts: list[EpisodeStart], which: Any, owners: Any, refuse_endless: Any
-    ) -> list[float]:
-        """Runs blocks of steps, each with the jobs that are still running. `which` is each job's entry of `starts`."""
-        worker, flat_space, max_steps = self._worker, self._worker.flat_spaces[0], self._options.max_steps
-        noises, blocks = [Noise(each.noise_seed) for each in starts], list[_Block]()
-        running, taken = np.arange(len(which)), 0
-        current = np.array([each.observation for each in starts])[which]
-        masks = np.array([each.episode.infos[0].get("action_mask", ()) for each in starts])[which]
+                _kernels[program] = episode_kernel.compile_for(program)
+        return _kernels[program]
+
+    def _started(self, starts: list[EpisodeStart], owners: np.ndarray) -> RunningJobs:
+        """Jobs that begin from the `starts` in turn. They share a generator unless their steps may draw from it."""
+        positions, program = np.arange(len(owners)), starts[0].program
+        which, rounds = positions % len(starts), -(-len(owners) // len(starts))
+        # `concatenate` would be slow to compare the fields of the types.
+        copies = bytearray().join([each.record.tobytes() for each in starts] * rounds)
+        records = np.frombuffer(copies, program.dtype, len(owners))
+        if program.may_draw_in_steps:
+            spare, states = self._spare_generators, [each.generator.bit_generator.state for each in starts]
+            spare += [np.random.default_rng(0) for _ in range(len(owners) - len(spare))]
+            for generator, at in zip(spare, which.tolist()):
+                generator.bit_generator.state = states[at]
+            records["_generator"] = list(map(address_of, spare[: len(owners)]))
+        observations = np.array([each.observation for each in starts]).reshape(-1, *program.layout.observation[1])
+        masks = np.array([each.episode.infos[0].get("action_mask", ()) for each in starts], np.int8)
+        return RunningJobs(positions, owners, which, records, observations[which], masks[which])
+
+    def _play(self, kernel: Any, starts: list[EpisodeStart], jobs: RunningJobs, refuse_endless: Any) -> list[float]:
+        """Runs blocks of steps, each with the jobs that are still running, and returns each job's return."""
+        noises, max_steps = [Noise(each.noise_seed) for each in starts], self._options.max_steps
+        blocks, totals, taken = list[PlayedBlock](), np.empty(len(jobs.positions)), 0
         while True:
-            episodes = [starts[at].episode for at in which[running].tolist()]
-            refuse_endless(episodes[0], taken)
-            most = min(_BLOCK_STEPS, _FIRST_BLOCK_STEPS + taken, max(1, _BLOCK_BYTES // current.nbytes))
-            most = min(most, max_steps - taken) if max_steps else most
-            buffer = RolloutBuffer(flat_space, most, [current])
-            envs = CompiledEnvStepper(worker, episodes, buffer, None, autoreset=False, records=records, masks=masks)
-            actor = DenseActor(self._candidates, envs, noises, owners[running], which[running])
-            steps = self._run_block(envs, actor, most)
-            found, taken = envs.arrays.rewards[:steps], taken + steps
-            self.anomalies = anomalies.in_rewards(found, [each.index for each in episodes]) | self.anomalies
-            blocks.append(_Block(running, found, envs.finished))
-            if not envs.running or taken == max_steps:
+            steps = min(_BLOCK_STEPS, _FIRST_BLOCK_STEPS + taken, max_steps - taken if max_steps else _BLOCK_STEPS)
+            blocks.append(self._run_block(kernel, jobs, noises, steps))
+            totals[jobs.positions], taken = jobs.records["_return"], taken + steps
+            if taken == max_steps or (has_ended := jobs.records["_is_idle"]).all():
                 break
-            actor.extras(steps)
-            goes_on = np.flatnonzero(~envs.is_idle)
-            current, masks = buffer.observations[0][steps, goes_on], envs.arrays.masks[steps, goes_on]
-            records, running = records.only(goes_on), running[goes_on]
-        worker.stats.done += len(which)
-        return _returns(blocks)
+            jobs = RunningJobs(*[array[~has_ended] for array in jobs])
+            refuse_endless(starts[jobs.starts[0]].episode, taken)
+        returns = totals.tolist()
+        if math.isnan(sum(returns)):
+            returns = _added_up(blocks)
+            for positions, rewards, _ in blocks:
+                envs = [starts[at % len(starts)].episode.index for at in positions]
+                self.anomalies = anomalies.in_rewards(rewards.T, envs) | self.anomalies
+        self._worker.stats.done += len(returns)
+        return returns
 
-    def _run_block(self, envs: CompiledEnvStepper, actor: DenseActor, most: int) -> int:
-        """Returns how many steps it took. Python takes only those in which the kernel is unsure of an action."""
-        stats = self._worker.stats
-        if actor.needs_python:
-            return loop.run(envs, actor, most, stats, counts_progress=False)
-        t, size = 0, compiled_loop.FIRST_STRETCH
-        actions = np.empty((most, len(actor.chosen)), np.int64)
-        # The kernel has added the noise already, and its marks need not be kept.
-        noise, kept = np.zeros((1, *actor.chosen.shape)), np.empty((1, *actor.chosen.shape), np.float32)
-        addresses = actor.inputs.ctypes.data, actor.chosen.ctypes.data
-        while t < most and envs.running:
-            stop, began = min(most, t + size), perf_counter()
-            call = actor.native_call(t, envs.arrays.counts[2:])
-            taken = envs.sample_and_step(actions[t:stop], t, (id(call), *addresses, noise, kept))
+    def _run_block(self, kernel: Any, jobs: RunningJobs, noises: list[Noise], steps: int) -> PlayedBlock:
+        """Takes up to so many steps of each job. Python runs only now and then, and for actions too close to call."""
+        stats, candidates, count = self._worker.stats, self._candidates, len(jobs.records)
+        rewards, lengths = np.zeros((count, steps)), np.zeros(count, np.int64)
+        noise, added = candidates.draw_noise(noises, steps)
+        arguments = *jobs[1:], jobs.observations.reshape(count, -1), rewards, lengths, added, *candidates.arguments
+        job, choice, budget = 0, _UNSURE, compiled_loop.FIRST_STRETCH * count
+        while job < count:
+            if stats.check_in_requested:
+                stats.check_in()
+            began = perf_counter()
+            try:
+                job, taken = kernel(job, choice, budget, *arguments)
+                choice = _UNSURE
+                if job < count and taken < budget:
+                    row = noise[lengths[job], jobs.starts[job]]
+                    observation = jobs.observations[job].reshape(self._worker.flat_spaces[0].space.shape)
+                    choice = candidates.ask_engine(jobs.owners[job], observation, jobs.masks[job], row)
+            except Exception as error:
+                raise _Fault from error
             stats.model_seconds += (seconds := perf_counter() - began)  # Nearly all of it is the network's.
             stats.heartbeat += 1
-            stats.completed += int(envs.arrays.counts[3])
-            t, size = t + taken, compiled_loop.next_stretch(size, max(1, taken), seconds)
-            if t < stop and envs.running:
-                t = loop.run(envs, actor, t + 1, stats, counts_progress=False, start=t)
-        return t
+            stats.completed += taken
+            budget = compiled_loop.next_stretch(budget, max(1, taken), seconds)
+        return PlayedBlock(jobs.positions, rewards, lengths)
 
 
-class _Block(NamedTuple):
-    """A block's jobs; their rewards, which are 0 after an episode's end; and the steps of those that ended."""
-
-    jobs: np.ndarray
-    rewards: np.ndarray
-    finished: dict[int, int]
-
-
-def _returns(blocks: list[_Block]) -> list[float]:
+def _added_up(blocks: list[PlayedBlock]) -> list[float]:
     """Adds up each job's rewards as `EpisodeRunner` does, since the order of a sum decides how it is rounded."""
-    totals = np.zeros(len(blocks[0].jobs))
-    if all((each.rewards.clip(-1e6, 1e6).round() == each.rewards).all() for each in blocks):
-        for jobs, rewards, _ in blocks:  # A sum of whole numbers isn't rounded at all.
-            totals[jobs] += rewards.sum(0)
-        return totals.tolist()
-    parts = [list[np.ndarray]() for _ in totals]
-    for jobs, rewards, finished in blocks:
-        for position, job in enumerate(jobs.tolist()):
-            parts[job].append(rewards[: finished.get(position), position])
+    parts = [list[np.ndarray]() for _ in blocks[0].positions]
+    for positions, rewards, lengths in blocks:
+        for position, row, length in zip(positions.tolist(), rewards, lengths.tolist()):
+            parts[position].append(row[:length])
     return [float(np.concatenate(each).sum()) for each in parts]

@@ -13,7 +13,7 @@ from nbrollout.data.episode import Episode, game_episode
 from nbrollout.data.fragment import concatenate_leaves
 from nbrollout.envs import seeding
 from nbrollout.envs.compiled.base import CompiledEnv
-from nbrollout.envs.compiled.records import EnvRecords
+from nbrollout.envs.compiled.records import as_record
 from nbrollout.envs.group import EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.actors import Actor
@@ -23,7 +23,7 @@ from nbrollout.rollout import anomalies, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.compiled import CompiledEnvStepper, gives_mask, load_records
 from nbrollout.rollout.compiled_evaluate import CompiledEvaluation, EpisodeStart
-from nbrollout.rollout.dense_actor import DenseCandidates, dense_layers
+from nbrollout.rollout.dense_candidates import DenseCandidates, dense_layers
 from nbrollout.rollout.episode_record import EpisodeRecord, InfoCopier
 from nbrollout.rollout.eval_envs import EvalEnvCache
 from nbrollout.rollout.frames import FrameRecorder
@@ -127,8 +127,9 @@ class EpisodeRunner:
                 program = worker.programs.program_of(entry.env)  # type: ignore[union-attr]
                 self._stats.heartbeat += 1
                 ((observation,),) = (episode := EnvEpisode(entry.env, index)).reset(worker.flat_spaces[0], seed)
-                records, state = EnvRecords(program, [entry.env]), entry.env.np_random.bit_generator.state
-                return EpisodeStart(episode, observation, records, state, seeding.sequence(seed, SeedUse.NOISE))
+                generator, noise_seed = entry.env.np_random, seeding.sequence(seed, SeedUse.NOISE)
+                record = np.array([as_record(program.layout, entry.env, generator)], program.dtype)
+                return EpisodeStart(episode, program, record, observation, generator, noise_seed)
             finally:
                 self._eval_envs.release(entry)
 
@@ -245,7 +246,7 @@ class EpisodeRunner:
         buffer = RolloutBuffer(flat_space, block_steps, concatenate_leaves([each.current for each in running]))
         records = None if options.render else load_records(worker, episodes)
         make: Any = stepper_type(worker)
-        if records is not None and gives_mask(records, worker):
+        if records is not None and gives_mask(records.layout, worker):
             make = partial(CompiledEnvStepper, records=records)
         stepper = make(worker, episodes, buffer, self._copier if keeps_data else None, autoreset=False)
         actor = worker.policy.actor(

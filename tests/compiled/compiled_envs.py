@@ -125,3 +125,7 @@ def assert_same_episodes(ours, theirs):
 
 def inline(env, policy=None, **options):
     return nbr.RolloutPool(env, policy, **{"backend": "inline", "seed": 0, "num_envs": 5} | options)
+
+
+def maze_policy(**options):
+    return nbr.Categorical(nbr.NumpyMLP([16, 8, 4], seed=0), mask="action_mask", **options)

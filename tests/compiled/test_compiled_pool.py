@@ -10,19 +10,15 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-from compiled_envs import Corridor, Maze, assert_same_batches, assert_same_episodes, in_python, inline
+from compiled_envs import Corridor, Maze, assert_same_batches, assert_same_episodes, in_python, inline, maze_policy
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import nbrollout as nbr
-from nbrollout.rollout import compiled_evaluate, compiled_loop, dense_actor
+from nbrollout.rollout import compiled_loop
 
 pytest.importorskip("numba")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
-
-
-def maze_policy(**options):
-    return nbr.Categorical(nbr.NumpyMLP([16, 8, 4], seed=0), mask="action_mask", **options)
 
 
 def test_by_itself_it_is_an_ordinary_env():
@@ -113,36 +109,6 @@ def test_a_recurrent_policy_and_a_learner():
         assert ours.episodes(10, deterministic=True).lengths.max() <= 3
 
 
-def dense(*activations):
-    import keras
-
-    hidden = [keras.layers.Dense(18, each) for each in activations[:-1]]
-    return keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(2, activations[-1])])
-
-
-@pytest.mark.parametrize(
-    "make, is_quick",
-    [
-        (lambda: nbr.Categorical(dense("tanh", "tanh", None)), True),
-        (lambda: nbr.Categorical(dense("relu", "softmax"), normalize=nbr.RunningNorm()), True),
-        (lambda: nbr.Deterministic(nbr.NumpyMLP([4, 5, 2], activation="relu")), True),
-        (lambda: nbr.Categorical(dense("elu", None)), False),
-    ],
-)
-def test_evaluate_gives_the_returns_of_the_id(make, is_quick, monkeypatch):
-    policy, runs, run = make(), [], compiled_evaluate.CompiledEvaluation.run
-    monkeypatch.setattr(compiled_evaluate.CompiledEvaluation, "run", lambda *args: runs.append(1) or run(*args))
-    if policy.normalize:
-        policy.normalize.update(np.random.default_rng(0).normal(0, 0.2, (9, 4)))
-    candidates = np.random.default_rng(0).normal(size=(40, len(policy.get_flat())))
-    # With weights this small, the outputs are equal, or differ only by rounding.
-    candidates[:8] *= np.array([0, 1e-30, 1e-9, 1e-4, 1e-2, 0.1, 10, 1e3])[:, None]
-    with inline(nbr.compiled("CartPole-v1"), policy) as ours, inline("CartPole-v1", policy) as theirs:
-        for options in ({"episodes": 3}, {"deterministic": True, "max_steps": 70}):
-            np.testing.assert_array_equal(ours.evaluate(candidates, **options), theirs.evaluate(candidates, **options))
-    assert bool(runs) == is_quick
-
-
 @pytest.mark.parametrize("env, width, choices", [("CartPole-v1", 4, 2), ("Acrobot-v1", 6, 3)])
 def test_the_compiled_loop_gives_the_data_of_the_ordinary_one(env, width, choices, monkeypatch):
     import keras
@@ -188,117 +154,6 @@ def test_the_compiled_loop_reports_nan_and_errors_as_the_ordinary_one_does():
                     pool.collect(100)
             errors.append(str(caught.value).splitlines()[0])
         assert errors[0] == errors[1]
-
-
-def test_evaluate_with_a_mask_and_envs_that_differ():
-    makes = [lambda cost=cost: Maze(cost) for cost in (0.1, 0.3, 0.7)]
-    candidates = np.random.default_rng(0).normal(size=(20, len(maze_policy().get_flat())))
-    with (
-        inline(makes, maze_policy(), num_envs=3) as ours,
-        inline(list(map(in_python, makes)), maze_policy(), num_envs=3) as theirs,
-    ):
-        np.testing.assert_array_equal(ours.evaluate(candidates, episodes=7), theirs.evaluate(candidates, episodes=7))
-
-
-@pytest.mark.parametrize("sizes", [[4, 64, 64, 2], [3, 83, 17, 2], [5, 150, 1, 2]])
-def test_the_quick_network_stays_well_within_its_own_error_bound(sizes):
-    """Noise that makes the engine's two scores equal must always be too close to call, and a little more must not."""
-    rng, net, count = np.random.default_rng(0), nbr.NumpyMLP(sizes), 2000
-    offsets = np.cumsum([0, *[weight.size for weight in net.weights]])
-    layers = np.array([[*offsets[2 * at : 2 * at + 2], *sizes[at : at + 2], at < 2] for at in range(3)])
-    for scale in (0.01, 0.2, 1, 5):
-        weights = rng.normal(0, scale, (1, offsets[-1])).astype("f4")
-        nbr.Categorical(net).set_flat(weights[0])
-        inputs, chosen = rng.normal(size=(count, sizes[0])).astype("f4"), np.zeros((count, 2), "f4")
-        choose = partial(dense_actor._kernel(), weights, layers, np.full((1, 3, 2), np.nan), np.zeros((2, 166), "f4"))
-        choose = partial(choose, np.zeros(count, int), np.zeros(count, bool))
-        for lead in (0, 0.01 * max(1, scale**3)):
-            noise = np.array([0, lead]) - net(inputs)
-            choose(noise[None], np.arange(count), np.zeros((0, 0, 0), "i1"), 0, np.zeros(1, int), inputs, chosen)
-            assert (chosen == [0, 1]).all() if lead else np.isnan(chosen).any(1).all()
-
-
-class Dice(Corridor):
-    """Its steps draw random numbers, and its rewards are not whole, so that the order of a sum shows."""
-
-    max_episode_steps = 900
-    fails_at: int = -1
-    legal_until: int = 10**6
-    age: int = 0
-
-    def start(self, rng):
-        self.position, self.age = 0, 0
-
-    def advance(self, action, rng):
-        self.position, self.age = rng.integers(0, 5) + action, self.age + 1
-        if self.age == self.fails_at:
-            raise ValueError("Bad luck.")
-        return rng.normal() + action, rng.random() < 0.004 * (1 + action)
-
-    def legal(self, out):
-        out[0], out[1] = self.age < self.legal_until, self.position > 0 and self.age < self.legal_until
-
-
-def dice_candidates(policy):
-    """The first has equal outputs, so that when it doesn't sample, the engine takes each of its steps."""
-    candidates = np.random.default_rng(0).normal(size=(12, len(policy.get_flat())))
-    candidates[0] = 0
-    return candidates
-
-
-@pytest.mark.parametrize("mask", [None, "action_mask"])
-def test_evaluate_over_several_blocks_leaves_collect_s_data_alone(mask):
-    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0), mask=mask)
-    with inline(Dice, policy) as ours, inline(in_python(Dice), policy) as theirs, inline(Dice, policy) as untouched:
-        for options in ({"episodes": 9}, {"episodes": 4, "deterministic": True}, {"episodes": 2, "max_steps": 300}):
-            returns = [pool.evaluate(dice_candidates(policy), **options) for pool in (ours, theirs)]
-            np.testing.assert_array_equal(*returns)
-            assert ours.workers[0].steps == theirs.workers[0].steps
-        assert_same_batches(ours.collect(50), untouched.collect(50))
-
-
-@pytest.mark.parametrize("field, text", [("fails_at", 'ValueError."Bad luck'), ("legal_until", "no action")])
-def test_evaluate_reports_a_fault_at_its_step(field, text):
-    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0), mask="action_mask")
-    with inline(lambda: Dice(**{field: 40}), policy) as pool, pytest.raises(nbr.WorkerError, match=text) as caught:
-        pool.evaluate(dice_candidates(policy), episodes=5, seed=1, deterministic=True)
-    assert f"at step {39 if field == 'fails_at' else 40} of the episode with seed" in str(caught.value)
-
-
-class DrawsFromSelf(Corridor):
-    def roll(self):
-        return self.np_random.random()
-
-    def advance(self, action, rng):
-        return self.roll() + action, False
-
-
-class DrawsInAClosure(Corridor):
-    def advance(self, action, generator):
-        def roll():
-            return generator.random()
-
-        return roll() + action, False
-
-
-@pytest.mark.parametrize("env", [DrawsFromSelf, DrawsInAClosure, Corridor])
-def test_each_candidate_gets_the_same_random_numbers_however_the_env_draws_them(env):
-    """Jobs share a generator only if their steps draw nothing, like the corridor's."""
-    policy = nbr.Categorical(nbr.NumpyMLP([1, 7, 2], seed=0))
-    with inline(env, policy) as ours, inline(in_python(env), policy) as theirs:
-        assert ours.compiled
-        np.testing.assert_array_equal(*[pool.evaluate(dice_candidates(policy), episodes=5) for pool in (ours, theirs)])
-
-
-def test_evaluate_follows_set_attr():
-    policy = nbr.Categorical(nbr.NumpyMLP([1, 2], seed=0))
-    with inline(Corridor, policy) as pool:
-        for length in (10, 4, 7):
-            pool.set_attr("length", length)
-            assert -length <= pool.evaluate([[0, 0, 0, 9]], deterministic=True)[0] <= 2 - length
-        with pytest.warns(nbr.WorkerWarning, match="runs in Python"):
-            pool.set_attr("length", 4.5)
-        assert pool.evaluate([[0, 0, 0, 9]], episodes=30, deterministic=True)[0] < -3.5
 
 
 @pytest.mark.parametrize("call", ["collect", "evaluate"])

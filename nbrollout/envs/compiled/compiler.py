@@ -42,7 +42,7 @@ class Program:
         self.layout, self._copies = layout, dict[Any, Any]()
         self.may_draw_in_steps = code.may_draw_in_steps
         self.dtype = np.dtype([*OWN_FIELDS, *layout.fields], align=True)
-        record = _record_type(self.dtype, layout.state)
+        self.record = record = _record_type(self.dtype, layout.state)
         for name, member in code.methods.items():
             function = function_of(member)
             function = (
@@ -53,9 +53,10 @@ class Program:
             _register(overload_attribute, record, name, _giving(constant.value))
         _register(overload_attribute, record, "np_random", _own_generator)
         self._place = function_of(code.methods["advance"]).__code__
-        self.step = self._compiled(*kernels.step_kernel(layout, record))
+        self.step = self.compiled(*kernels.step_kernel(layout, record))
 
-    def _compiled(self, kernel: Any, signature: Any) -> Callable[..., Any]:
+    def compiled(self, kernel: Any, signature: Any) -> Callable[..., Any]:
+        """Compiles a function that calls the env's methods on values of the type `record`."""
         numba_pass.failures.clear()
         try:
             with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning), numba_types.quick_errors():

@@ -11,38 +11,38 @@ from nbrollout.envs.compiled.layout import Layout
 from nbrollout.envs.compiled.numba_types import call_object_at, floats_at, not_none, uncounted
 
 
+def array_type(dtype: Any, dimensions: int) -> Any:
+    return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
+
+
 def _sampler(entries: int) -> Any:
     """`entries` is the size of an observation. Loops of a known length compile sooner and run faster."""
 
-    def sample(sampling: Any, step: int, records: Any, rows: Any, t: int, actions: Any) -> bool:
+    def sample(sampling: Any, step: int, rows: Any, t: int, actions: Any) -> bool:
         """Runs a network on `rows[t]`, and puts each env's highest logit plus noise in `actions[step]`.
 
         `sampling` has the addresses of the function that runs the network, of its input and of its output; the noise;
-        and an array to keep the logits in. The last two have a row for each step, or one for all. It returns False if
-        some env's logits are no distribution, or all are idle.
+        and an array to keep the logits in. The last two have a row for each step. It returns False if some env's logits
+        are no distribution.
         """
         inputs, logits, noise, kept = floats_at(sampling[1]), floats_at(sampling[2]), sampling[3], sampling[4]
-        width, running, row = kept.shape[2], 0, min(step, len(kept) - 1)
-        for at in range(len(records)):
-            if not records[at]._is_idle:
-                running += 1
-                for entry in range(entries):
-                    inputs[at * entries + entry] = rows[t, at, entry]
+        count, width = kept.shape[1:]
+        for at in range(count):
+            for entry in range(entries):
+                inputs[at * entries + entry] = rows[t, at, entry]
         call_object_at(sampling[0])
-        for at in range(len(records)):
-            if records[at]._is_idle:
-                continue
+        for at in range(count):
             best = -np.inf
             for action in range(width):
-                kept[row, at, action] = logit = logits[at * width + action]
-                score = logit + noise[row, at, action]
+                kept[step, at, action] = logit = logits[at * width + action]
+                score = logit + noise[step, at, action]
                 if not score < np.inf:
                     return False
                 if score > best:
                     best, actions[step, at] = score, action
             if best == -np.inf:
                 return False
-        return running > 0
+        return True
 
     return sample
 
@@ -56,17 +56,17 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
     number_in_info = inlined((lambda env: env[name]) if has_numbers else lambda env: 0.0)
 
     is_discrete = not layout.action[1] and np.dtype(layout.action[0]) == np.int64
-    choose = inlined(_sampler(entries) if is_discrete else lambda sampling, step, records, rows, t, actions: False)
+    choose = inlined(_sampler(entries) if is_discrete else lambda sampling, step, rows, t, actions: False)
 
     def step_all(  # type: ignore[no-untyped-def]
         start, actions, sampling, autoreset, records,
         observations, rows, rewards, flags, masks, next_masks, numbers, finals, ends, counts,
     ):  # fmt: skip
-        actions, observations, counts[2], counts[3] = uncounted(actions), uncounted(observations), 0, 0
+        actions, observations, counts[2] = uncounted(actions), uncounted(observations), 0
         masks, next_masks = uncounted(masks), uncounted(next_masks)
         for step in range(len(actions)):
             t = start + step
-            if sampling is not None and not choose(not_none(sampling), step, records, rows, t, actions):
+            if sampling is not None and not choose(not_none(sampling), step, rows, t, actions):
                 break
             after = observations[t + 1]
             for at in range(len(records)):
@@ -77,7 +77,7 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
                     continue
                 for entry in range(entries):
                     rows[t + 1, at, entry] = 0
-                counts[1], counts[3] = at, counts[3] + 1
+                counts[1] = at
                 reward, terminated = env.advance(actions[step, at], env.np_random)
                 env._steps += 1
                 env._return += reward
@@ -106,10 +106,7 @@ def step_kernel(layout: Layout, record: Any) -> tuple[Any, Any]:
             counts[2] = step + 1
         return counts[0]
 
-    def array(dtype: Any, dimensions: int) -> Any:
-        return types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
-
-    (observed, observed_shape), (acted, action_shape) = layout.observation, layout.action
+    (observed, observed_shape), (acted, action_shape), array = layout.observation, layout.action, array_type
     sampling = types.Tuple([types.uintp, types.uintp, types.uintp, array("f8", 3), array("f4", 3)])
     return step_all, (
         *(types.int64, array(acted, 2 + len(action_shape or ())), types.Optional(sampling)),

@@ -2,15 +2,16 @@
 
 import copy
 import ctypes
-import functools
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbrollout.envs.compiled.base import CompiledEnv
+from nbrollout.envs.compiled.layout import Layout
 
 _STEPS_BETWEEN_SAVES = 1024
 
@@ -19,9 +20,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-@functools.lru_cache(256)
-def _address_of(generator: np.random.Generator) -> int:
+@lru_cache(256)
+def address_of(generator: np.random.Generator) -> int:
     return int(_capsule_pointer(generator.bit_generator.capsule, b"BitGenerator"))
+
+
+def as_record(layout: Layout, env: CompiledEnv, generator: np.random.Generator) -> tuple[Any, ...]:
+    """The values of `OWN_FIELDS`, and then those of the env's fields."""
+    own = env._steps, math.ceil(env.max_episode_steps or 0), address_of(generator), 0.0, False
+    return *own, *[getattr(env, name) for name, _, _ in layout.fields]
 
 
 class StepArrays(NamedTuple):
@@ -42,7 +49,7 @@ class StepArrays(NamedTuple):
     ends: np.ndarray
     """The step, env, return and length of each episode that ended."""
     counts: np.ndarray
-    """The episodes that have ended; the env being stepped; the latest call's finished steps; and its transitions."""
+    """The episodes that have ended; the env being stepped; and the latest call's finished steps."""
 
 
 class EnvRecords:
@@ -50,42 +57,16 @@ class EnvRecords:
 
     def __init__(self, program: Any, envs: Sequence[CompiledEnv], generators: Sequence[Any] | None = None) -> None:
         """`generators` take the place of the envs' own."""
-        self.layout, self._step, self.may_draw_in_steps = program.layout, program.step, program.may_draw_in_steps
-        self.envs = envs
-        self.records: Any = np.zeros(len(envs), program.dtype)
-        self.draw_from([env.np_random for env in envs] if generators is None else generators)
-        for name in ("_steps", *[name for name, _, _ in self.layout.fields]):
-            self.records[name] = np.array([getattr(env, name) for env in envs])
-        self.records["_limit"] = np.ceil([env.max_episode_steps or 0 for env in envs])
+        self.layout, self._step, self.envs = program.layout, program.step, envs
+        self.generators = [env.np_random for env in envs] if generators is None else generators
+        self.records: Any = np.array(list(map(partial(as_record, self.layout), envs, self.generators)), program.dtype)
         self._action_dtype = np.dtype(self.layout.action[0])
         self._steps_since_save = math.inf
-
-    @staticmethod
-    def copies(singles: Sequence["EnvRecords"], count: int) -> "EnvRecords":
-        """So many copies of the `singles` in turn, which share their generators. Never `store` them."""
-        joined, rounds = copy.copy(singles[0]), -(-count // len(singles))
-        joined.envs = ([each.envs[0] for each in singles] * rounds)[:count]
-        joined.generators = ([each.generators[0] for each in singles] * rounds)[:count]
-        # `concatenate` would be slow to compare the fields of the types.
-        rows = bytearray().join([each.records.tobytes() for each in singles] * rounds)
-        joined.records = np.frombuffer(rows, joined.records.dtype, count)
-        return joined
-
-    def draw_from(self, generators: Sequence[Any]) -> None:
-        self.generators = generators
-        self.records["_generator"] = list(map(_address_of, generators))
 
     def store(self) -> None:
         """Writes the state back into the envs."""
         for env, record in zip(self.envs, self.records):
             self._write(record, env)
-
-    def only(self, positions: np.ndarray) -> "EnvRecords":
-        """A copy with only some of the envs."""
-        part = copy.copy(self)
-        part.envs, part.generators = [self.envs[at] for at in positions], [self.generators[at] for at in positions]
-        part.records, part._steps_since_save = self.records[positions], math.inf
-        return part
 
     def begin(self, observations: np.ndarray, flags: np.ndarray, *, autoreset: bool) -> StepArrays:
         """Sets up a run of steps into these arrays. Memory that is never written costs nothing."""
@@ -101,18 +82,15 @@ class EnvRecords:
             np.empty((steps, count)),
             np.empty((most_ends * autoreset, rows.shape[2]), rows.dtype),
             np.empty((most_ends, 4)),
-            np.zeros(4, np.int64),
+            np.zeros(3, np.int64),
         )
         self._arguments = (autoreset, self.records, *self.arrays)
         if self._steps_since_save >= _STEPS_BETWEEN_SAVES:
-            self.save([each.bit_generator.state for each in self.generators])
+            # `explained` starts from this state.
+            self._saved = self.records.copy(), [each.bit_generator.state for each in self.generators]
+            self._actions, self._steps_since_save = list[np.ndarray](), 0
         self._steps_since_save += steps
         return self.arrays
-
-    def save(self, generator_states: Sequence[Any]) -> None:
-        """Keeps the present state for `explained`. `begin` does so when it is due, which takes longer."""
-        self._saved = self.records.copy(), generator_states
-        self._actions, self._steps_since_save = list[np.ndarray](), 0
 
     def step(self, actions: np.ndarray, t: int, sampling: Any = None) -> int:
         """Takes a step from `t` on for each row of `actions`, and returns how many episodes have ended since `begin`.
