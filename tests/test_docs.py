@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.kernel import Kernel
 
 import nbrollout as nbr
 
@@ -16,31 +17,36 @@ def text_of(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
+def code_of(name):
+    blocks = re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL)
+    assert blocks
+    return blocks
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all the pages, because importing TensorFlow is slow."""
+    with Kernel() as kernel:
+        yield kernel
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/guide.md",
-        "docs/data.md",
-        "docs/learning.md",
-        "docs/dashboard.md",
-        "docs/keeping.md",
-        "docs/games.md",
-        "docs/compiled.md",
-    ],
-)
-def test_the_page_s_code_runs(page, tmp_path):
-    if "games" in page:
-        pytest.importorskip("mpe2")
-    if "compiled" in page:
-        pytest.importorskip("numba")
-    blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL)
-    assert blocks
-    (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
+def test_the_readme_s_code_runs_as_a_script(tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(code_of("README.md")), encoding="utf-8")
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("page", ["guide", "data", "learning", "dashboard", "keeping", "games", "compiled"])
+def test_the_page_s_code_runs_as_cells(page, kernel, tmp_path):
+    if package := {"games": "mpe2", "compiled": "numba"}.get(page):
+        pytest.importorskip(package)
+    kernel.run(f"import os; os.chdir({str(tmp_path)!r})\n%reset -f")
+    for block in code_of(f"docs/{page}.md"):
+        kernel.run(block, timeout=250)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

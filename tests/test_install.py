@@ -30,14 +30,18 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "arguments", "expected"),
+    [(wheel, ["demo", "--seconds=2"], "steps per second"), (git_url, ["lab", "course", "--copy-only"], "course")],
+    ids=["wheel", "git"],
+)
+def test_the_command_runs_when_installed_outside_the_checkout(source, arguments, expected, tmp_path):
     site = tmp_path / "site-packages"
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
     run(sys.executable, "-m", "pip", "install", *options, source(tmp_path))
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run(sys.executable, "-c", "import nbrollout; print(nbrollout.__file__)", **elsewhere)
-    assert "steps per second" in run(shutil.which("nbrollout", path=site / "bin"), "demo", **elsewhere)
+    assert expected in run(shutil.which("nbrollout", path=site / "bin"), *arguments, **elsewhere)
 
 
 @pytest.mark.slow

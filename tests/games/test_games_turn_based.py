@@ -172,7 +172,7 @@ def test_self_play_needs_no_tensorflow_in_workers_and_is_the_same_for_any_number
             with pytest.warns(nbr.WorkerWarning):
                 episodes = pool.episodes(6, seed=0, render=workers == 1)
             assert (episodes.returns == expected).all() and isinstance(pool.get_attr("opponent")[0], nbr.FrozenPolicy)
-            assert workers == 2 or len(np.unique(episodes[0].frames, axis=0)) == len(episodes[0]) + 1
+            assert workers == 2 or len({frame.tobytes() for frame in episodes[0].frames}) == len(episodes[0]) + 1
     np.testing.assert_equal(*found)
     episodes.save(tmp_path / "games.zip")
     np.testing.assert_equal(nbr.Episodes.load(tmp_path / "games.zip")[0].infos, episodes[0].infos)

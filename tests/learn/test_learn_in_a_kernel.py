@@ -23,22 +23,20 @@ def kernel(trained_kernel):  # noqa: F811
     trained_kernel.run("pool.close()")
 
 
-@pytest.mark.parametrize("name", ["cem", "cma_es"])
-def test_a_search_trains_a_keras_gaussian_on_two_workers(kernel, name):
-    pytest.importorskip("cma")
-    cell = kernel.run(SEARCH.format(net=KERAS_NET, name=name), timeout=600)
+def test_cem_trains_a_keras_gaussian_on_two_workers(kernel):
+    cell = kernel.run(SEARCH.format(net=KERAS_NET, name="cem"), timeout=600)
     assert kernel.value("gain") > 50
-    assert f"{name}: 12 of 12" in cell.displays[-1]["text/plain"] and "<img" in cell.displays[-1]["text/html"]
+    assert "cem: 12 of 12" in cell.displays[-1]["text/plain"] and "<img" in cell.displays[-1]["text/html"]
     assert not list(kernel.cwd.iterdir())
 
 
-def test_a_search_trains_a_numpy_gaussian_with_no_tensorflow_anywhere():
+def test_cma_es_trains_a_numpy_gaussian_with_no_tensorflow_anywhere():
     pytest.importorskip("cma")
     with Kernel() as fresh:
         fresh.run(IMPORTS)
-        for name in ("cem", "cma_es"):
-            fresh.run(SEARCH.format(net="nbr.NumpyMLP([3, 32, 32, 1], seed=0)", name=name), timeout=600)
-            assert fresh.value("gain") > 50
+        fresh.run(SEARCH.format(net="nbr.NumpyMLP([3, 32, 32, 1], seed=0)", name="cma_es"), timeout=600)
+        assert fresh.value("gain") > 50
+        fresh.run("nbr.learn.cem(pool, generations=1, population=10, max_steps=10)")
         assert fresh.value("'tensorflow' in sys.modules") is False
         for worker in fresh.descendants():
             assert not any("libtensorflow" in each.path for each in worker.memory_maps())

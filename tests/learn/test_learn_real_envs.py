@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support.kernel import start_trained
+from support.kernel import trained_kernel  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -31,20 +31,24 @@ gain = pool.episodes(30, seed=1).returns.mean() - before
 """
 
 
-def test_lunar_lander_with_box2d_outside_site_packages(tmp_path):
+@pytest.fixture
+def kernel(trained_kernel):  # noqa: F811
+    trained_kernel.run("keras.utils.set_random_seed(0)")
+    return trained_kernel
+
+
+def test_lunar_lander_with_box2d_outside_site_packages(kernel):
     pytest.importorskip("Box2D")
     home = Path(find_spec("Box2D").origin).parent
     for folder in (home, *home.parent.glob("[Bb]ox2[Dd].libs")):
-        shutil.copytree(folder, tmp_path / "elsewhere" / folder.name)
-    with start_trained(tmp_path) as kernel:
-        kernel.run(LUNAR_LANDER + TRAINING, timeout=500)
-        assert "elsewhere" in kernel.value("sys.modules['Box2D'].__file__")
-        assert kernel.value("pool.engine") == "litert" and kernel.value("gain") > 20
+        shutil.copytree(folder, kernel.cwd / "elsewhere" / folder.name)
+    kernel.run(LUNAR_LANDER + TRAINING, timeout=500)
+    assert "elsewhere" in kernel.value("sys.modules['Box2D'].__file__")
+    assert kernel.value("pool.engine") == "litert" and kernel.value("gain") > 20
 
 
-def test_stock_minigrid_with_the_default_critic():
+def test_stock_minigrid_with_the_default_critic(kernel):
     pytest.importorskip("minigrid")
-    with start_trained() as kernel:
-        kernel.run(MINIGRID + TRAINING, timeout=500)
-        assert kernel.value("pool.engine") == "litert" and kernel.value("gain") > 0.3
-        assert kernel.value("pool.collect(1).observations['mission'][0, 0]") == "get to the green goal square"
+    kernel.run(MINIGRID + TRAINING, timeout=500)
+    assert kernel.value("pool.engine") == "litert" and kernel.value("gain") > 0.3
+    assert kernel.value("pool.collect(1).observations['mission'][0, 0]") == "get to the green goal square"

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from fault_tools import LEDGER_CELL, TOOLS_CELL, processes, warnings_in
-from support.kernel import start_trained
+from support.kernel import IMPORTS, Kernel
 from support.marks import linux_only, posix_only
 from support.waiting import is_running, patience, until, until_ended
 
@@ -36,7 +36,8 @@ class Parent(Ledger):
 @pytest.mark.parametrize("end", ["kill", "restart"])
 def test_workers_in_native_code_and_their_children_end_with_the_kernel(end):
     segments = set(os.listdir("/dev/shm"))
-    with start_trained() as kernel:
+    with Kernel() as kernel:
+        kernel.run(IMPORTS)
         kernel.run(LEDGER_CELL)
         kernel.run(TOOLS_CELL + PARENT)
         kernel.run("""

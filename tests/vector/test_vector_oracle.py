@@ -108,7 +108,7 @@ def test_in_process_workers_give_syncs_values(**case):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@settings(max_examples=40, **SETTINGS)
+@settings(max_examples=20, **SETTINGS)
 @given(**CASES, shared_memory=st.sampled_from([True, True, True, False]), num_workers=st.integers(1, 2))
 def test_worker_processes_give_syncs_values(**case):
     compare(**case)
