@@ -223,9 +223,12 @@ pool = make(Talks, num_envs=2)
 @pytest.mark.parametrize(
     "flood", ["for n in range(10**6): print(n)", "for n in range(1000): os.write(1, b'x\\n' * 1000)"]
 )
-def test_a_million_lines_are_cut_short_and_counted(nb, flood):
-    nb.run(f"class Floods(Ledger):\n def flood(self):\n  {flood}\npool = make(Floods, num_envs=1)")
-    cells = [nb.run("pool.call('flood');"), nb.run("time.sleep(0.5); Auditor().check(pool.collect(5), 5, 1)")]
+def test_a_million_lines_are_cut_short_and_counted(notebook, flood):
+    notebook.run(f"class Floods(Ledger):\n def flood(self):\n  {flood}\npool = make(Floods, num_envs=1)")
+    cells = [
+        notebook.run("pool.call('flood');"),
+        notebook.run("time.sleep(0.5); Auditor().check(pool.collect(5), 5, 1)"),
+    ]
     shown = "".join(cell.stdout for cell in cells)
     left_out = sum(int(count.replace(",", "")) for count in re.findall(r"([\d,]+) more lines", shown))
     assert 100 < shown.count("[worker 0]") < 3000
