@@ -150,6 +150,8 @@ class FlatSpace:
     def clipper(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
         """Makes the function that gives the leaves of actions this space's types, and clips them to its bounds."""
         rules = [_clipper(leaf) for leaf in self.leaves]
+        if len(rules) == 1:  # This runs at every step, and most spaces have one leaf.
+            return lambda actions: [rules[0](actions[0])]
         return lambda actions: list(map(operator.call, rules, actions))
 
 

@@ -10,9 +10,8 @@ import numpy as np
 
 from nbrollout.policy.actors import HeadActor
 from nbrollout.policy.engines.litert.runner import InPlaceCall, in_place_call
-from nbrollout.policy.engines.loaded_graph import LoadedGraph
-from nbrollout.policy.samplers import CategoricalSampler
 from nbrollout.rollout import loop
+from nbrollout.rollout.dense_loop import is_dense_categorical
 from nbrollout.rollout.worker_state import PoolWorkerState
 
 _MIN_STEPS = 4
@@ -21,14 +20,7 @@ FIRST_STRETCH, _STRETCH_SECONDS = 16, 0.01
 
 
 def can_run(worker: PoolWorkerState, steps: int) -> bool:
-    config, network = worker.policy.config, worker.policy.actor_network
-    if steps < _MIN_STEPS or config is None or not isinstance(network, LoadedGraph) or not network.is_dense:
-        return False
-    if config.scalings or config.state is not None or config.mask is not None or config.value_at is not None:
-        return False
-    sampler, actions = config.sampler, worker.flat_spaces[1].leaves[0]
-    is_one_choice = isinstance(sampler, CategoricalSampler) and not sampler.choices.shape and not actions.space.start
-    return is_one_choice and sampler.from_logits and actions.dtype == np.int64  # type: ignore[attr-defined]
+    return steps >= _MIN_STEPS and is_dense_categorical(worker)
 
 
 def run(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int) -> int:

@@ -7,6 +7,8 @@ import numpy as np
 from nbrollout.data.fragment import NO_EPISODES, NO_INFOS, EndedEpisodes, Fragment, SerialInfos
 from nbrollout.envs import infos, seeding
 from nbrollout.envs.factories import split_evenly
+from nbrollout.policy.actors import Actor, HeadActor
+from nbrollout.rollout import dense_loop, loop
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.collector import Collector
 from nbrollout.rollout.multi_agent import GameEpisode, GameStepper
@@ -46,6 +48,11 @@ class SerialCollector(Collector):
         if count <= _ENVS_IN_CACHE or steps < _MIN_STEPS_TO_SPLIT or not self._worker.policy.is_batch_invariant:
             return [self._fragment(steps, range(count))]
         return [self._fragment(steps, group) for group in split_evenly(count, -(-count // _ENVS_IN_CACHE))]
+
+    def _loop(self, envs: loop.EnvStepper, actor: Actor, max_steps: int) -> int:
+        if isinstance(actor, HeadActor) and dense_loop.can_run(self._worker, max_steps):
+            return dense_loop.run(envs, actor, max_steps, self._stats)
+        return super()._loop(envs, actor, max_steps)
 
     def _fragment(self, steps: int, envs: range) -> Fragment:
         worker, width = self._worker, self._worker.columns_per_env
