@@ -10,6 +10,7 @@ from support.marks import linux_only
 from support.waiting import until
 
 import nbrollout as nbr
+from nbrollout.platform import system
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.child_memory import children
 
@@ -120,17 +121,25 @@ def test_the_hubs_memory_limit_counts(machine, monkeypatch, text):
     assert resources.memory(500 * MB) == resources.Memory(2 * GB, "MEM_LIMIT", 2 * GB - 600 * MB)
 
 
-def test_any_process_that_the_kernel_started_counts_against_the_hubs_memory_limit(machine, monkeypatch):
+@pytest.fixture
+def hub(machine, monkeypatch):
+    """A hub's limit of 64 GB. What earlier tests left running, such as the fork server, doesn't count against it."""
     monkeypatch.setenv("MEM_LIMIT", "64G")
+    descendants, earlier = system.descendants, system.descendants(os.getpid())
+    monkeypatch.setattr(system, "descendants", lambda pid: [each for each in descendants(pid) if each not in earlier])
+    for name, empty in {"_readers": set(), "_others": {}, "_due": 0.0}.items():
+        monkeypatch.setattr(children, name, empty)
+
+
+def test_any_process_that_the_kernel_started_counts_against_the_hubs_memory_limit(hub):
+    assert resources.memory(0).free == 64 * GB
     with subprocess.Popen([sys.executable, "-c", f"kept = b'x' * {300 * MB}; input()"], stdin=subprocess.PIPE) as child:
         until(lambda: resources.memory(0).free < 64 * GB - 300 * MB, "the child to be counted", seconds=30)
-        while_running = resources.memory(0).free
         child.communicate(b"\n")
-    until(lambda: resources.memory(0).free > while_running + 250 * MB, "the child to be dropped", seconds=30)
+    until(lambda: resources.memory(0).free == 64 * GB, "the child to be dropped", seconds=30)
 
 
-def test_open_pools_count_against_the_hubs_memory_limit(machine, monkeypatch):
-    monkeypatch.setenv("MEM_LIMIT", "64G")
+def test_open_pools_count_against_the_hubs_memory_limit(hub):
     with nbr.RolloutPool("CartPole-v1", num_envs=1) as pool:
         assert pool.workers[0].memory_bytes > 5 * MB
         while_open = resources.memory(0).free
