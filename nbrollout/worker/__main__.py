@@ -17,11 +17,10 @@ def _main(arguments: list[str]) -> None:
             gc.freeze()
             gc.enable()
             process.run(*connections)
-        case ["fork", socket, idle_seconds, *modules]:
+        case ["fork", socket, idle_seconds, *modules] if sys.platform == "linux":
             system.die_with_parent()
             from nbrollout.worker import forkserver
 
-            assert sys.platform == "linux"
             forkserver.run(int(socket), float(idle_seconds), modules)
         case _:
             sys.exit("nbrollout starts this module itself. To see workers run, try: nbrollout demo")
