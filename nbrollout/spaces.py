@@ -198,5 +198,5 @@ def leaves_of(nested: Any) -> list[Any]:
 
 
 def all_finite(array: np.ndarray) -> bool:
-    # On a small array, `all` takes three times as long as counting does.
-    return bool(np.count_nonzero(np.isfinite(array)) == array.size)
+    # `argmax` finds the first NaN. On a small array, this is quicker than `np.isfinite`.
+    return not array.size or (math.isfinite(array.item(array.argmax())) and math.isfinite(array.item(array.argmin())))

@@ -57,7 +57,8 @@ class Batch:
         self.observations = self._flat_space.nest(joined)
         self.actions = self._action_flat_space.nest(concatenate_leaves(actions, 1))
         self.rewards: np.ndarray = np.concatenate(rewards, 1)
-        self.terminated, self.truncated, self.first = np.concatenate(flags, 2)
+        stack = np.concatenate(flags, 2)
+        self.terminated, self.truncated, self.first = stack[0], stack[1], stack[2]  # Unpacking an array is slow.
         self.extras: dict[str, Any] = stacked(extras, partial(np.concatenate, axis=1))
         self.episode_returns, self.episode_lengths = _by_step([each for each in ended if len(each.steps)])
         self.policy_version = policy_version

@@ -1,7 +1,6 @@
 """`Fragment`: the part of a batch that one worker collects and sends to the notebook."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,19 +120,19 @@ class Fragments(list[Fragment], Compact):
         ends = [*ended, *finals.observations] if len(ended.steps) else []
         plain = []
         for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
-            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES or each.dtype not in _CODES:
+            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES or not (code := _CODES.get(each.dtype)):
                 return None
-            plain.append((each.shape, _CODES[each.dtype], each.tobytes()))
+            plain.append((each.shape, code, each.tobytes()))
         return plain, len(observations), len(actions), list(map(str, extras))
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "Fragments":
         parts, observation_leaves, action_leaves, names = plain
-        arrays = iter([np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts])
-        rewards, flags = islice(arrays, 2)
-        observations, actions = list(islice(arrays, observation_leaves)), list(islice(arrays, action_leaves))
-        extras, finals, ended = dict(zip(names, arrays)), NO_FINALS, NO_EPISODES
-        if ends := list(arrays):
+        rewards, flags, *arrays = [np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts]
+        leaves = observation_leaves + action_leaves
+        observations, actions = arrays[:observation_leaves], arrays[observation_leaves:leaves]
+        extras, finals, ended = dict(zip(names, arrays[leaves:])), NO_FINALS, NO_EPISODES
+        if ends := arrays[leaves + len(names) :]:
             finals, ended = FinalObservations(ends[0], ends[1], ends[4:]), EndedEpisodes(*ends[:4])
         return cls([Fragment(observations, finals, actions, rewards, flags, extras, NO_INFOS, ended)])
 

@@ -125,8 +125,9 @@ class user_code(contextlib.AbstractContextManager[None]):
         self._who, self._when = who, when
 
     def __exit__(self, cls: object, error: BaseException | None, trace: object) -> None:
-        is_explained = isinstance(error, (UserCodeError, CallerError, TransferError))
-        if isinstance(error, (Exception, SystemExit)) and not is_explained:
+        if error is None or isinstance(error, (UserCodeError, CallerError, TransferError)):
+            return
+        if isinstance(error, (Exception, SystemExit)):
             raise UserCodeError(self._who if isinstance(self._who, str) else f"env {self._who}", self._when) from error
 
 

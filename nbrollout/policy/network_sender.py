@@ -14,7 +14,7 @@ from nbrollout.policy.receiver import ModelUpdate
 from nbrollout.spaces import FlatSpace
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class NetworkVersion:
     """A network at one moment: the weights for its graph; or, if it has no graph, a snapshot of the model itself."""
 

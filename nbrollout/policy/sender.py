@@ -41,7 +41,7 @@ def as_policy(policy: Any) -> Any:
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class PolicyVersion:
     """A policy at one moment: a head's settings and networks, or a function, or nothing for random actions."""
 

@@ -99,7 +99,7 @@ class LoadPolicy(EnvTask):
             worker.stats.transfer_seconds += perf_counter() - began
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadWeights(serialization.Compact):
     """Takes the place of `LoadPolicy` when nothing has changed but the joined weights of one network or both."""
 
@@ -145,7 +145,7 @@ class CommitChange(EnvTask):
         return worker.change_applier.commit()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Collect(EnvTask, serialization.Compact):
     """Resets the envs if `reset_state` calls for it, and then collects. With zero steps, it only resets."""
 

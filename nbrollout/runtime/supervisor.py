@@ -27,7 +27,7 @@ from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
 from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
-from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Frames, Packet, PacketKind
 
 T = TypeVar("T")
 StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
@@ -84,8 +84,10 @@ class Supervisor(worker_set.WorkerSet):
 
     def gather(self, requests: Sequence[PendingRequest]) -> list[Any]:
         """Waits for the requests, sends again those whose workers die, and returns the results in order."""
-        results = dict(self._as_completed(dict(zip(requests, itertools.count())), iter(())))
-        return [results[position] for position in range(len(requests))]
+        results: list[Any] = [None] * len(requests)
+        for position, result in self._as_completed(dict(zip(requests, range(len(requests)))), iter(())):
+            results[position] = result
+        return results
 
     def spread(self, tasks: Iterable[tuple[T, Task]]) -> Iterator[tuple[T, Any]]:
         """Gives each labelled task to the next free worker, and yields labels and results in the order they finish."""
@@ -183,7 +185,7 @@ class Supervisor(worker_set.WorkerSet):
                     continue
                 result = self.result(request)
                 if (progress := self.monitor.progress) is not None:
-                    progress.done += Counters(*request.reply.counters).done
+                    progress.done += request.done_count
                 yield label, result
                 if (following := next(waiting, None)) is not None:
                     labels[self.submit(worker.index, following[1])] = following[0]

@@ -29,6 +29,8 @@ class PendingRequest:
     """The packet is kept until it has certainly been sent, so that it can be sent again after an interrupt."""
     environ: object = None
     reply: Packet | None = None
+    done_count: int = 0
+    """The steps or other units of work that the reply stands for."""
     cancelled: bool = False
 
     @property
@@ -131,12 +133,13 @@ class WorkerHandle:
     def _finish(self, request: PendingRequest, reply: Packet) -> None:
         for sync_task in request.sync_tasks[: reply.finished]:
             self.synced[sync_task.key] = sync_task.value
-        for sync_task in request.sync_tasks[reply.finished : reply.finished + 1]:
-            self.synced.pop(sync_task.key, None)  # This task may have been applied in part, so it must be sent again.
+        if reply.finished < len(request.sync_tasks):
+            # This task may have been applied in part, so it must be sent again.
+            self.synced.pop(request.sync_tasks[reply.finished].key, None)
         self.reply_count += 1
         self.replied_at = cells.clock.seconds()
         self.request, self.seconds_since_cancel = None, 0.0
-        request.reply = reply
+        request.done_count, request.reply = self.counters.done, reply
         self._wake(None)
 
     def printed(self, line: str) -> None:

@@ -1,6 +1,5 @@
 """The packets that a worker and the notebook exchange, and how they are written to a connection."""
 
-import itertools
 import marshal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,12 +66,12 @@ class Packet(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return sum(map(len, itertools.chain(*self.parts))) < _SMALL_BYTES
+        return sum([len(frame) for part in self.parts for frame in part]) < _SMALL_BYTES
 
     def fits(self, size: int) -> bool:
         """Whether `write` sends it with one system call of fewer than `size` bytes."""
-        frames = list(itertools.chain(*self.parts))
-        return len(frames) < system.VIEWS_PER_WRITE and sum(map(len, frames)) < size
+        lengths = [len(frame) for part in self.parts for frame in part]
+        return len(lengths) < system.VIEWS_PER_WRITE and sum(lengths) < size
 
     def copied(self) -> "Packet":
         """Returns a packet that shares no memory with the objects that this one was made from."""

@@ -59,6 +59,14 @@ def test_episodes_that_span_batches_are_counted_whole_by_step_then_env():
     assert not batch.first[0].any()
 
 
+@seeded
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=8))
+def test_first_marks_each_episode_s_start_however_the_steps_are_split(sizes):
+    pool = inline([lambda n=n: Counter(n) for n in (5, 3, 4)], num_workers=2)
+    first = np.concatenate([pool.collect(size).first for size in sizes])
+    assert same(first, np.arange(sum(sizes))[:, None] % [5, 3, 4] == 0)
+
+
 def test_editing_one_field_changes_no_other():
     batch = inline(Counter).collect(3)
     batch.observations[:] = -1

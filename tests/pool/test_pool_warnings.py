@@ -66,6 +66,14 @@ def test_a_bad_reward_and_a_bad_observation_get_one_warning_each(call, mode):
         assert warned(*[lambda each=each: each(pool) for each in CALLS.values()]) == []
 
 
+@pytest.mark.parametrize("reward", [np.inf, -np.inf])
+def test_an_infinite_reward_of_either_sign_gets_a_warning(reward):
+    pool = inline(lambda: Faulty(spaces.Discrete(2), 0, 0, reward))
+    pool.set_attr("is_faulty", [False, True, False])
+    (text,) = warned(lambda: pool.collect(3))
+    assert text.startswith(f"env 1 gave the reward {reward}")
+
+
 @pytest.mark.parametrize("call", ["collect", "episodes"])
 @pytest.mark.parametrize(
     ("arguments", "text"),

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class DenseRunner:
         self._weights = np.empty((0, 0), np.float32)
         """A flat vector for each set of weights."""
         self._shape, self._has_new_weights = (0, 0, 0), False
+        self._matrices: dict[int, np.ndarray] = {}
+        """Each layer's kernel and bias, joined as the model takes them, by their index in it."""
+        self._parts: list[tuple[np.ndarray, Any]] = []
+        """A view of each kernel and bias in `_matrices`, and where it is in `_weights`."""
 
     def load(self, weights: np.ndarray) -> Network:
         self._weights, self._has_new_weights = weights[None], True
@@ -55,9 +60,10 @@ class DenseRunner:
             self._resize(rows.shape)
         native = self.interpreter._interpreter
         if self._has_new_weights:
-            for index, top, bottom, height, width in self._layers:
-                matrices = np.concatenate((self._weights[:, top], self._weights[:, bottom]), 1)
-                native.SetTensor(index, matrices.reshape(-1, height, width))
+            for part, where in self._parts:
+                part[...] = self._weights[where]
+            for index, matrices in self._matrices.items():
+                native.SetTensor(index, matrices)
             self._has_new_weights = False
         native.SetTensor(self._input, rows)
         native.Invoke()
@@ -68,8 +74,12 @@ class DenseRunner:
         self._shape, self._has_new_weights, ones = (0, 0, 0), True, np.ones((*shape[:2], 1), np.float32)
         self.interpreter.resize_tensor_input(self._input, shape)
         self.interpreter.resize_tensor_input(self._ones, ones.shape)
-        for index, _, _, height, width in self._layers:
-            self.interpreter.resize_tensor_input(index, (shape[0], height, width))
+        self._parts = []
+        for index, top, bottom, height, width in self._layers:
+            self._matrices[index] = matrices = np.empty((shape[0], height, width), np.float32)
+            flat, split = matrices.reshape(shape[0], -1), top.stop - top.start
+            self._parts += (flat[:, :split], np.s_[:, top]), (flat[:, split:], np.s_[:, bottom])
+            self.interpreter.resize_tensor_input(index, matrices.shape)
         allocate(self.interpreter)
         self.interpreter.set_tensor(self._ones, ones)
         self._shape = shape
