@@ -30,7 +30,7 @@ class PendingRequest:
     environ: object = None
     reply: Packet | None = None
     done_count: int = 0
-    """The steps or other units of work that the reply stands for."""
+    """How many units of work the reply stands for, for the progress bar."""
     cancelled: bool = False
 
     @property
