@@ -197,6 +197,11 @@ def leaves_of(nested: Any) -> list[Any]:
     return found
 
 
+def has_nan(array: np.ndarray) -> bool:
+    # `argmax` finds the first NaN, several times faster than `isnan` would.
+    return array.dtype.kind == "f" and array.size > 0 and math.isnan(array.item(array.argmax()))
+
+
 def all_finite(array: np.ndarray) -> bool:
-    # `argmax` finds the first NaN. On a small array, this is quicker than `np.isfinite`.
+    # If there is a NaN, `argmax` finds it. On a small array, this is quicker than `np.isfinite`.
     return not array.size or (math.isfinite(array.item(array.argmax())) and math.isfinite(array.item(array.argmin())))

@@ -87,7 +87,7 @@ class WorkerContext:
 
 
 class Task(Protocol):
-    """A small frozen dataclass that is sent to a worker and run there."""
+    """A small dataclass that is sent to a worker and run there. It must not be changed once it is made."""
 
     def run(self, context: WorkerContext) -> Any: ...
 

@@ -11,7 +11,7 @@ from nbrollout.policy.actors import check_output, split_outputs
 from nbrollout.policy.engines.base import Network
 from nbrollout.policy.head_config import HeadConfig
 from nbrollout.policy.masks import as_flat_mask, missing_mask
-from nbrollout.spaces import FlatSpace, Leaf, leaves_of, map_nested
+from nbrollout.spaces import FlatSpace, Leaf, has_nan, leaves_of, map_nested
 
 
 class PolicyCaller:
@@ -75,9 +75,7 @@ class PolicyCaller:
             leaf.fit(parts[at], "observation", lead).reshape(count, *leaf.shape) if at in parts else np.empty(count)
             for at, leaf in enumerate(space.leaves)
         ]
-        if any(
-            part.dtype.kind == "f" and part.size and math.isnan(part.item(part.argmax())) for part in parts.values()
-        ):
+        if any(map(has_nan, parts.values())):
             self._warn_once("The policy was given an observation that holds NaN, so its action may mean nothing.")
         return lead, rows
 

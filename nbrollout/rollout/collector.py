@@ -122,12 +122,11 @@ class Collector(abc.ABC):
         observations, finals = [array[: steps + 1] for array in buffer.observations], envs.finals()
         for current, part in zip(self._observations, observations):
             current[columns] = part[-1]
-        if state:
-            write_leaves(self._recurrent_state[1], columns, actor.state)
+        write_leaves(self._recurrent_state[1], columns, actor.state)
         is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
         with self._worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
             extras = actor.extras(steps) | actor.values(observations, finals, steps)
-        return steps, actor, finals, (extras | envs.mask_reader.extras(steps)) if envs.mask_reader else extras
+        return steps, actor, finals, extras | (envs.mask_reader.extras(steps) if envs.mask_reader else {})
 
     def _follow(self, config: HeadConfig | None) -> None:
         """Adapts the noise and the recurrent state to a head that has changed, or to envs that were reset."""
@@ -152,9 +151,6 @@ class Collector(abc.ABC):
 
     def _mark_first(self, flags: np.ndarray, columns: slice, alive: np.ndarray | None = None) -> None:
         """Fills in `first`, the third of the flags, which is true in the first step after an episode's end."""
-        if alive is None and not np.count_nonzero(flags):  # No episode has ended.
-            flags[2, 0], self._first[columns] = self._first[columns], False
-            return
         ended = flags[0] | flags[1] if alive is None else flags[0] | flags[1] | ~alive
         flags[2, 0], flags[2, 1:] = self._first[columns], ended[:-1]
         self._first[columns] = ended[-1]

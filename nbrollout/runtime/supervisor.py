@@ -27,7 +27,7 @@ from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
 from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
-from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Frames, Packet, PacketKind
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind
 
 T = TypeVar("T")
 StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
@@ -185,7 +185,7 @@ class Supervisor(worker_set.WorkerSet):
                     continue
                 result = self.result(request)
                 if (progress := self.monitor.progress) is not None:
-                    progress.done += request.done_count
+                    progress.done += Counters(*request.reply.counters).done
                 yield label, result
                 if (following := next(waiting, None)) is not None:
                     labels[self.submit(worker.index, following[1])] = following[0]

@@ -29,8 +29,6 @@ class PendingRequest:
     """The packet is kept until it has certainly been sent, so that it can be sent again after an interrupt."""
     environ: object = None
     reply: Packet | None = None
-    done_count: int = 0
-    """How many units of work the reply stands for, for the progress bar."""
     cancelled: bool = False
 
     @property
@@ -139,7 +137,7 @@ class WorkerHandle:
         self.reply_count += 1
         self.replied_at = cells.clock.seconds()
         self.request, self.seconds_since_cancel = None, 0.0
-        request.done_count, request.reply = self.counters.done, reply
+        request.reply = reply
         self._wake(None)
 
     def printed(self, line: str) -> None:

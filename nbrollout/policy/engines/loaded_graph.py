@@ -18,6 +18,7 @@ from nbrollout.policy.engines.base import (
     is_whole,
     split_flat,
 )
+from nbrollout.spaces import has_nan
 
 _CANDIDATE_BYTES = 16 << 20
 """The memory that the weights of `evaluate`'s candidates may take in one worker."""
@@ -146,7 +147,5 @@ class LoadedGraph:
 
 def refuse_nan(weights: Iterable[np.ndarray]) -> None:
     """On some CPUs, LiteRT's activations turn NaN into a number, so the network's output wouldn't show it."""
-    for each in weights:
-        # `argmax` finds the first NaN, several times faster than `isnan` would.
-        if each.dtype.kind == "f" and each.size and math.isnan(each.item(each.argmax())):
-            raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
+    if any(map(has_nan, weights)):
+        raise FloatingPointError("The network's weights hold NaN. A learning rate that is too high does that.")
