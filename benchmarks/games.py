@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from mpe2 import simple_spread_v4
-from pettingzoo.classic import tictactoe_v3
 
 import nbrollout as nbr
 from benchmarks.harness import Row, race, rate
@@ -39,7 +37,7 @@ def tic_tac_toe(seed: int) -> float:
     keras.utils.set_random_seed(seed)
     hidden = [layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(128, "relu")]
     policy = nbr.Categorical(keras.Sequential([keras.Input((3, 3, 2)), *hidden, layers.Dense(9)]), mask="action_mask")
-    with nbr.RolloutPool(WatchedGame(tictactoe_v3.env), policy, num_envs=32, seed=seed) as pool:
+    with nbr.RolloutPool(WatchedGame("classic/tictactoe_v3"), policy, num_envs=32, seed=seed) as pool:
         past: list[Any] = []
 
         def play_past_selves(history: Any) -> None:
@@ -56,7 +54,7 @@ def tic_tac_toe(seed: int) -> float:
 def spread(seed: int) -> tuple[float, float]:
     """The mean returns of the trained policy and of random play."""
     policy = nbr.Categorical(keras_mlp(18, 5, seed), normalize=nbr.RunningNorm())
-    with nbr.RolloutPool(nbr.MultiAgent(simple_spread_v4.parallel_env), policy, seed=seed) as pool:
+    with nbr.RolloutPool(nbr.MultiAgent("mpe/simple_spread_v4"), policy, seed=seed) as pool:
         nbr.learn.ppo(pool, total_steps=200_000, gamma=0.9, progress=False)
         trained = pool.episodes(200, seed=HELD_OUT_SEED).returns.mean()
         pool.policy = None

@@ -1,5 +1,6 @@
-"""Calling a policy by hand, and what checkpoints and an interruption cost a run."""
+"""Calling a policy by hand, the size of a rendered episode, and what checkpoints and an interruption cost a run."""
 
+import pickle
 import statistics
 import tempfile
 import time
@@ -12,7 +13,7 @@ import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, race, rate
 from benchmarks.learn import HELD_OUT_EPISODES, HELD_OUT_SEED, keras_mlp
-from nbrollout.learn import checkpoints
+from nbrollout.learn.run import checkpoints
 
 
 def calls(quick: bool) -> Iterator[Row]:
@@ -30,6 +31,21 @@ def calls(quick: bool) -> Iterator[Row]:
     for name, work, must in (("frozen", "a `FrozenPolicy`", 10), ("head", "a head", 1)):
         ours, theirs, others = micros[name], micros["Keras"], {"`tf.function`": micros["`tf.function`"]}
         yield Row(f"one action from {work}", "µs", ours, "Keras", theirs, theirs / ours, must, others=others)
+
+
+def sizes() -> Iterator[Row]:
+    """A whole CartPole episode with its frames, and the page that steps through it, against the frames as one array."""
+    policy = nbr.Categorical(nbr.NumpyMLP([4, 2]), critic=nbr.NumpyMLP([4, 1], seed=0))
+    policy.set_flat([0, 10, 0, 50, 0, 500, 0, 100, 0, 0])  # These weights balance the pole to the end.
+    with nbr.RolloutPool("CartPole-v1", policy, num_envs=1, seed=0, progress=False) as pool:
+        episode = pool.episodes(1, render=True)[0]
+    assert len(episode) == 500
+    raw = episode.frames.nbytes / 1e6
+    held = len(pickle.dumps(episode)) / 1e6
+    page = len(episode.inspect(policy)._repr_html_().encode()) / 1e6
+    targets = [("a rendered CartPole episode of 500 steps", held, 15, 3), ("its page from `inspect`", page, 3, 1)]
+    for work, ours, must, goal in targets:
+        yield Row(work, "MB", ours, "its frames as an array", raw, ours / raw, must / raw, goal / raw, True)
 
 
 def saving(quick: bool) -> Row:
@@ -65,6 +81,7 @@ def final_return(seed: int, *, is_split: bool) -> float:
 
 def rows(quick: bool) -> Iterator[Row]:
     yield from calls(quick)
+    yield from sizes()
     yield saving(quick)
     seeds = range(1 if quick else 3)
     split, whole = (statistics.mean(final_return(seed, is_split=flag) for seed in seeds) for flag in (True, False))

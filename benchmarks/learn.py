@@ -99,8 +99,6 @@ class Task:
 
             callback = is_perfect if "generations" in self.budget and not whole_budget else None
             history = getattr(nbr.learn, self.learner)(pool, **self.budget, callback=callback, progress=False)
-            if history.ending == "interrupted":
-                raise KeyboardInterrupt
             workers = {worker.pid for worker in pool.workers} - {os.getpid(), None}
             used = time.process_time() - began + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in workers)
             sampled, deterministic = (

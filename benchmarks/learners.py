@@ -98,9 +98,7 @@ class Task:
         keras.utils.set_random_seed(seed)
         began = time.perf_counter()
         with nbr.RolloutPool(self.env, self.head(), num_envs=NUM_ENVS, seed=seed, progress=False) as pool:
-            history = getattr(nbr.learn, self.learner)(pool, total_steps=self.steps, progress=False, **self.settings)
-            if history.ending == "interrupted":
-                raise KeyboardInterrupt
+            getattr(nbr.learn, self.learner)(pool, total_steps=self.steps, progress=False, **self.settings)
             seconds = time.perf_counter() - began
             return Outcome(pool.episodes(episodes, seed=HELD_OUT_SEED, deterministic=True).returns.mean(), seconds)
 

@@ -1,6 +1,7 @@
 """`ppo` as it runs by default, against itself with `jit_compile=False`, for networks that XLA suits and doesn't."""
 
 import _thread
+import contextlib
 import statistics
 import threading
 import time
@@ -81,7 +82,8 @@ def seconds_to_stop(case: str, after: float) -> float:
         pool.collect(1)
         due = time.monotonic() + after
         threading.Timer(after, _thread.interrupt_main).start()
-        nbr.learn.ppo(pool, total_steps=10**9, progress=False)
+        with contextlib.suppress(KeyboardInterrupt):
+            nbr.learn.ppo(pool, total_steps=10**9, progress=False)
         return time.monotonic() - due
 
 

@@ -11,7 +11,7 @@ import psutil
 import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, race
-from nbrollout.policy.engines.litert import convert
+from nbrollout.engines.litert import convert
 from nbrollout.runtime.backends import forkserver
 
 STEPS = 128

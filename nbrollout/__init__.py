@@ -3,25 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from nbrollout.data.advantages import gae
     from nbrollout.data.batch import Batch
     from nbrollout.data.episode import Episode
     from nbrollout.data.episodes import Episodes
+    from nbrollout.engines.numpy_mlp import NumpyMLP
     from nbrollout.envs.compiled.base import CompiledEnv
     from nbrollout.envs.compiled.builtin import compiled
     from nbrollout.envs.factories import Batched
     from nbrollout.envs.multi_agent import MultiAgent
+    from nbrollout.envs.turn_based import TurnBased
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
-    from nbrollout.games import TurnBased
-    from nbrollout.policy.callables import Unbatched
-    from nbrollout.policy.engines.numpy_mlp import NumpyMLP
-    from nbrollout.policy.frozen import FrozenPolicy, load_policy
-    from nbrollout.policy.heads import Categorical, Deterministic, EpsilonGreedy, Gaussian, SquashedGaussian
-    from nbrollout.policy.masks import Random
+    from nbrollout.playing.game import play
+    from nbrollout.policy.acting.functions import Unbatched
+    from nbrollout.policy.acting.masks import Random
+    from nbrollout.policy.heads.categorical import Categorical
+    from nbrollout.policy.heads.deterministic import Deterministic
+    from nbrollout.policy.heads.epsilon_greedy import EpsilonGreedy
+    from nbrollout.policy.heads.gaussian import Gaussian
+    from nbrollout.policy.heads.hybrid import Hybrid
+    from nbrollout.policy.heads.squashed_gaussian import SquashedGaussian
+    from nbrollout.policy.keeping.frozen import FrozenPolicy, load_policy
     from nbrollout.policy.normalization import RunningNorm
     from nbrollout.pool.pool import RolloutPool
     from nbrollout.runtime.backends import warm_up
@@ -39,6 +45,7 @@ __all__ = [
     "Executor",
     "FrozenPolicy",
     "Gaussian",
+    "Hybrid",
     "MultiAgent",
     "NumpyMLP",
     "ParallelVectorEnv",
@@ -57,6 +64,7 @@ __all__ = [
     "gae",
     "load_policy",
     "make_vec",
+    "play",
     "warm_up",
 ]
 
@@ -64,10 +72,16 @@ __all__ = [
 _MODULES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
     "executor": ["Executor"],
-    "policy.callables": ["Unbatched"],
-    "policy.frozen": ["FrozenPolicy", "load_policy"],
-    "policy.heads": ["Categorical", "Deterministic", "EpsilonGreedy", "Gaussian", "SquashedGaussian"],
-    "policy.engines.numpy_mlp": ["NumpyMLP"],
+    "playing.game": ["play"],
+    "policy.acting.functions": ["Unbatched"],
+    "policy.keeping.frozen": ["FrozenPolicy", "load_policy"],
+    "policy.heads.categorical": ["Categorical"],
+    "policy.heads.deterministic": ["Deterministic"],
+    "policy.heads.epsilon_greedy": ["EpsilonGreedy"],
+    "policy.heads.gaussian": ["Gaussian"],
+    "policy.heads.hybrid": ["Hybrid"],
+    "policy.heads.squashed_gaussian": ["SquashedGaussian"],
+    "engines.numpy_mlp": ["NumpyMLP"],
     "policy.normalization": ["RunningNorm"],
     "pool.pool": ["RolloutPool"],
     "data.advantages": ["gae"],
@@ -78,8 +92,8 @@ _MODULES = {
     "envs.compiled.builtin": ["compiled"],
     "envs.factories": ["Batched"],
     "envs.multi_agent": ["MultiAgent"],
-    "games": ["TurnBased"],
-    "policy.masks": ["Random"],
+    "envs.turn_based": ["TurnBased"],
+    "policy.acting.masks": ["Random"],
     "runtime.backends": ["warm_up"],
     "vector.gymnasium_env": ["ParallelVectorEnv", "make_vec"],
 }

@@ -1,4 +1,4 @@
-"""The errors and the warning that nbrollout raises in the notebook."""
+"""The errors and the warning that nbrollout raises."""
 
 import os
 import sys
@@ -12,6 +12,12 @@ class WorkerError(RuntimeError):
     The original exception is `__cause__`. `WorkerDied` and `WorkerTimeout` are subclasses, so catching this class
     catches them too.
     """
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through nbrollout's own files."""
+        from nbrollout.platform import tracebacks  # Every worker imports this module, and none needs that one.
+
+        return tracebacks.users_lines_first(self)
 
 
 class WorkerDied(WorkerError):
@@ -39,7 +45,7 @@ class TransferError(TypeError):
 class WorkerWarning(RuntimeWarning):
     """The work went on, but not as planned.
 
-    A worker was replaced, a slower route was taken, or the data may not be what you meant.
+    A worker was replaced, a slower route was taken, or a run of a sweep failed.
     """
 
 

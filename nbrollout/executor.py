@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
-from nbrollout import serialization, validation
-from nbrollout.domain import TASK_TERMS
-from nbrollout.owner import WorkerOwner
+from nbrollout import serialization
+from nbrollout.core import validation
+from nbrollout.core.status import TASK_TERMS
+from nbrollout.core.task import SyncTask
+from nbrollout.lifetime.owner import WorkerOwner
 from nbrollout.platform.ipython import kernel_shell
 from nbrollout.runtime import backends
 from nbrollout.runtime.executor_queue import Dispatcher, Job
 from nbrollout.runtime.task_future import TaskFuture
-from nbrollout.task import SyncTask
+from nbrollout.serialization.reducers.rng import GeneratorUses
 from nbrollout.worker import executor_tasks
 
 __all__ = ["Executor"]
@@ -22,6 +24,7 @@ __all__ = ["Executor"]
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _map_numbers = itertools.count()
+_generator_uses = GeneratorUses()
 
 
 class Executor(WorkerOwner, concurrent.futures.Executor):
@@ -57,7 +60,8 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         memory_limit: float | str | None = None,
         gpu: bool = False,
     ) -> None:
-        self._anchor, needs_tensorflow = None, False
+        self._anchor = None
+        needs_tensorflow = False
         self._setup: tuple[SyncTask, ...] = ()
         arguments = {"initargs": list(initargs)}
         if initializer is not None:
@@ -105,7 +109,8 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         self._dispatcher.refuse_if_finishing()
         payload = serialization.pack((self._anchor, fn, {"args": list(args), "kwargs": kwargs}), "the task")
         environ = self._supervisor.environ.current()
-        future, task = TaskFuture(self._observer.tick), executor_tasks.Invoke(payload)
+        future = TaskFuture(self._observer.tick)
+        task = executor_tasks.Invoke(payload, _generator_uses.take(payload.generators, 1))
         self._dispatcher.add([Job(future, task, self._setup, payload.needs_tensorflow, environ)])
         return future
 
@@ -138,20 +143,26 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         chunksize = validation.count("chunksize", chunksize)
         buffersize = None if buffersize is None else validation.count("buffersize", buffersize)
         deadline = None if timeout is None else monotonic() + timeout
-        dispatcher, anchor, tick = self._dispatcher, self._anchor, self._observer.tick
+        dispatcher = self._dispatcher
+        anchor = self._anchor
+        tick = self._observer.tick
         dispatcher.refuse_if_finishing()
         function = serialization.pack((anchor, fn), "the task")
         sync_tasks = (*self._setup, SyncTask("function", next(_map_numbers), executor_tasks.LoadMapFunction(function)))
-        items, environ = zip(*iterables), self._supervisor.environ.current()
+        items = zip(*iterables)
+        environ = self._supervisor.environ.current()
         futures: deque[TaskFuture] = deque()
 
         def add(most: int | None) -> None:
+            """Queues up to `most` more chunks, or all that are left if it is None."""
             jobs = []
-            for chunk in itertools.islice(iter(lambda: list(itertools.islice(items, chunksize)), []), most):
+            chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])  # This ends at the first empty one.
+            for chunk in itertools.islice(chunks, most):
                 payload = serialization.pack((anchor, {"items": chunk}), "the task")
                 needs_tensorflow = function.needs_tensorflow or payload.needs_tensorflow
-                task = executor_tasks.Chunk(payload)
-                jobs.append(Job(TaskFuture(tick), task, sync_tasks, needs_tensorflow, environ, len(chunk)))
+                function_uses = _generator_uses.take(function.generators, len(chunk))
+                task = executor_tasks.Chunk(payload, _generator_uses.take(payload.generators, 1), function_uses)
+                jobs.append(Job(TaskFuture(tick), task, sync_tasks, needs_tensorflow, environ, calls=len(chunk)))
             if jobs:
                 futures.extend(job.future for job in jobs)
                 dispatcher.add(jobs)
@@ -197,8 +208,11 @@ class Executor(WorkerOwner, concurrent.futures.Executor):
         """Ends the workers now. Waiting futures are cancelled, and running ones fail with `CancelledError`."""
         self._dispatcher.close()
 
-    def __exit__(self, *exception: Any) -> None:
-        self.close() if isinstance(exception[1], KeyboardInterrupt) else self.shutdown()
+    def __exit__(self, *exception: object) -> None:
+        if isinstance(exception[1], KeyboardInterrupt):
+            self.close()
+        else:
+            self.shutdown()
 
     def __repr__(self) -> str:
         state = ", closed" if self._supervisor.closed else ""

@@ -1,8 +1,9 @@
-"""`ParallelVecEnv`: a drop-in for Stable-Baselines3's `SubprocVecEnv`, on the notebook's side."""
+"""`ParallelVecEnv`: a drop-in for Stable-Baselines3's `SubprocVecEnv`."""
 
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -75,15 +76,25 @@ class ParallelVecEnv(VectorEnvBase, VecEnv):
         gpu: bool = False,
     ) -> None:
         arguments.check_start_method("start_method", start_method)
-        self.waiting = self.closed = False
+        self.waiting = False
+        self.closed = False
         self._received_step: StepBatch | None = None
-        self.num_envs = len(env_fns := arguments.env_list(env_fns))
+        env_fns = arguments.env_list(env_fns)
+        self.num_envs = len(env_fns)
         deferred = {name: frozenset(vars(sys.modules[name])) for name in _DEFERRED}
-        settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        with self._building(VectorCore(list(map(_with_own_globals, env_fns)), deferred, gpu=gpu, **settings)) as envs:
+        core = VectorCore(
+            list(map(_with_own_globals, env_fns)),
+            deferred,
+            backend=backend,
+            num_workers=num_workers,
+            timeout=timeout,
+            memory_limit=memory_limit,
+            gpu=gpu,
+        )
+        with self._building(core) as envs:
             spaces = envs[0].observation_space, envs[0].action_space
             arguments.check_same_shapes(envs, spaces[0])
-            self._core.call("start", self._stepper.attach, *spaces, AutoresetMode.SAME_STEP, True, True)
+            core.call("start", partial(core.stepper.attach, *spaces, AutoresetMode.SAME_STEP, shared=True, copies=True))
             VecEnv.__init__(self, self.num_envs, *spaces)
 
     def reset(self) -> Any:
@@ -144,14 +155,17 @@ class ParallelVecEnv(VectorEnvBase, VecEnv):
             WorkerError: An env raised. The error is also an instance of the original exception's class.
         """
         self._receive_step()
-        outcome, self._received_step = self._received_step, None
+        outcome = self._received_step
+        self._received_step = None
         if outcome is None:
             raise NoAsyncCallError("Calling `step_wait` without any prior call to `step_async`.", "step")
         return self._sb3_step(outcome)
 
     def close(self) -> None:
         """Closes the envs and ends the workers."""
-        self.closed, is_pending, self.waiting = True, self.waiting, False
+        self.closed = True
+        is_pending = self.waiting
+        self.waiting = False
         self._core.close(None, is_pending=is_pending)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -210,7 +224,7 @@ class ParallelVecEnv(VectorEnvBase, VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Calls a method of some envs. What it changes is gone if that env's worker is lost.
+        """Calls a method of some envs. If a worker is lost, its new envs get the attributes that this changed.
 
         Args:
             method_name: The method, which is looked for through the env's wrappers.
@@ -239,7 +253,12 @@ class ParallelVecEnv(VectorEnvBase, VecEnv):
         return self._access_some(AttrOperation.IS_WRAPPED, wrapper_class.__name__, indices, (wrapper_class,))
 
     def _access_some(
-        self, operation: AttrOperation, name: str, indices: _Indices, args: Any = (), kwargs: Any = None
+        self,
+        operation: AttrOperation,
+        name: str,
+        indices: _Indices,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> list[Any]:
         self._receive_step()
         frozen = freeze((args, kwargs or {}), "the arguments")
@@ -254,18 +273,21 @@ class ParallelVecEnv(VectorEnvBase, VecEnv):
 
     def _abandon_step(self) -> None:
         self._refuse_if_closed()
-        self.waiting, self._received_step = False, None
+        self.waiting = False
+        self._received_step = None
 
     def _sb3_step(self, outcome: StepBatch) -> _Step:
         rows = infos.unpack(outcome.infos, self.num_envs)
         for index, (observation, info) in outcome.finals.items():
-            self.reset_infos[index], rows[index] = rows[index], {**info, "terminal_observation": observation}
-        for info, is_cut_short in zip(rows, (outcome.truncated > outcome.terminated).tolist()):
+            self.reset_infos[index] = rows[index]
+            rows[index] = {**info, "terminal_observation": observation}
+        only_truncated = outcome.truncated > outcome.terminated  # This is `truncated & ~terminated` in one operation.
+        for info, is_cut_short in zip(rows, only_truncated.tolist()):
             info["TimeLimit.truncated"] = is_cut_short
         return outcome.observations, outcome.rewards, outcome.terminated | outcome.truncated, rows
 
 
-def _with_own_globals(env_fn: Any) -> Any:
+def _with_own_globals(env_fn: object) -> object:
     """Copies `make_vec_env`'s closure out of its module, so that a worker imports only the names that it uses."""
     if type(env_fn) is not FunctionType or env_fn.__module__ != "stable_baselines3.common.env_util":
         return env_fn

@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+from support import browser
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -24,3 +25,29 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+def pytest_collection_modifyitems(items):
+    """Files with browser tests go last. Playwright keeps an event loop running, and its processes are our children."""
+    with_browser = {item.path for item in items if "chromium" in item.fixturenames}
+    items.sort(key=lambda item: item.path in with_browser)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    with browser.running_chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def lab(chromium, tmp_path_factory):
+    """Serves JupyterLab and Notebook 7. Give each notebook a name of its own, and put the light theme back."""
+    with browser.running_lab(chromium, tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def colab(chromium, tmp_path_factory):
+    """A JupyterLab whose kernels and widget extensions have Colab's versions."""
+    with browser.running_lab(chromium, tmp_path_factory.mktemp("colab"), packages=browser.colab_packages()) as running:
+        yield running

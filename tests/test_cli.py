@@ -96,7 +96,7 @@ def test_the_doctor_tries_every_backend_and_finds_a_sound_machine_sound():
         assert re.search(rf"ok +{name}: started and took 200 steps", done.stdout)
     assert f"tensorflow {importlib.metadata.version('tensorflow')}" in done.stdout
     assert re.search(r"note +1 of the machine's \d+ CPUs can be used\n +Workers will take turns", done.stdout)
-    assert re.search(r"note .* of 1.9 GB \(MEM_LIMIT\) is free\n +Prefer heads", done.stdout)
+    assert re.search(r"note .* of 1.9 GiB \(MEM_LIMIT\) is free\n +Prefer heads", done.stdout)
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_the_doctor_says_what_to_do_when_workers_can_not_start(tmp_path):
         ({"jupyterlab": "4.0", "jupyterlab_widgets": None}, {}, "lacks the extension", "jupyterlab_widgets>="),
         ({"ipywidgets": "7.7.1", "jupyterlab_widgets": "3.0.17"}, {}, "lacks the extension", "widgets>=1,<3"),
         ({}, {"KERAS_BACKEND": "jax"}, "KERAS_BACKEND is 'jax'", "KERAS_BACKEND=tensorflow"),
-        ({}, {"MEM_LIMIT": "300M"}, "of 300 MB (MEM_LIMIT)", "Shut down other kernels"),
+        ({}, {"MEM_LIMIT": "300M"}, "of 300 MiB (MEM_LIMIT)", "Shut down other kernels"),
         ({}, {"NBROLLOUT_MAX_WORKERS": "few"}, "NBROLLOUT_MAX_WORKERS is 'few'", "Set it to a whole number"),
     ],
 )

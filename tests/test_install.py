@@ -20,7 +20,9 @@ def run(*command, **options):
 def wheel(folder):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     (built,) = folder.glob("*.whl")
-    assert {"nbrollout/py.typed", "nbrollout/notebooks/01_quickstart.ipynb"} <= set(zipfile.ZipFile(built).namelist())
+    static = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("nbrollout/display/static/*")}
+    wanted = {"nbrollout/py.typed", "nbrollout/notebooks/01_quickstart.ipynb", *static}
+    assert static and wanted <= set(zipfile.ZipFile(built).namelist())
     return built
 
 

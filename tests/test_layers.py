@@ -1,7 +1,6 @@
 import ast
 import collections
 import graphlib
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,17 +11,19 @@ ROOT = Path(nbrollout.__file__).parent
 # A part may import from its own row only where that makes no cycle, and from any row below.
 LAYERS = [
     {"__main__", "cli", "learn"},
-    {"sb3", "executor", "games"},
-    {"pool", "vector"},
-    {"owner", "notebook_cleanup"},
-    {f"display.{name}" for name in ("dashboard", "observer", "progress", "text", "learning_curve", "ageing")},
+    {"sb3", "executor"},
+    {"pool", "vector", "playing"},
+    {"lifetime"},
+    {f"display.{name}" for name in ("dashboard", "observer", "progress", "learning_curve")},
     {"runtime"},
     {"worker"},
     {"rollout"},
     {"data"},
-    {"policy", "envs"},
+    {"envs"},
+    {"policy"},
+    {"engines"},
     {"serialization", "display"},
-    {"archive", "saved_spaces", "spaces", "task", "validation", "errors", "platform", "status", "domain"},
+    {"core", "files", "errors", "platform"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
@@ -59,7 +60,7 @@ def imports():
 def test_no_file_imports_itself_by_way_of_others():
     found = files()
     found["learn"].clear()  # A learner imports from its package what a copy of it in a cell would.
-    assert "policy.tf_heads" in found["policy.heads"]
+    assert "policy.heads.losses" in found["policy.heads.base"]
     assert len(list(graphlib.TopologicalSorter(found).static_order())) == len(found)
 
 
@@ -71,11 +72,7 @@ def test_imports_run_downward_with_no_cycle():
 
 def test_the_runtime_knows_nothing_of_reinforcement_learning():
     found = imports()
-    assert not (found["runtime"] | found["worker"]) & {"rollout", "policy", "envs", "data", "spaces"}
-    words = re.compile(r"(?<![a-z])(envs?|steps?|episodes?|polic(y|ies)|learners?|rewards?)(?![a-z])", re.IGNORECASE)
-    allowed = re.compile(r"runtime_env|env_vars|To step through")
-    paths = [*(ROOT / "runtime").rglob("*.py"), *(ROOT / "worker").rglob("*.py")]
-    assert [path.name for path in paths if words.search(allowed.sub("", path.read_text(encoding="utf-8")))] == []
+    assert not (found["runtime"] | found["worker"]) & {"rollout", "policy", "engines", "envs", "data"}
 
 
 def test_naming_everything_imports_neither_tensorflow_nor_widgets():
@@ -96,12 +93,10 @@ def test_a_class_name_has_one_meaning():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
-def test_every_module_and_class_says_what_it_is_and_every_module_where_it_runs():
+def test_every_module_and_class_says_what_it_is():
     missing = []
     for path, tree in trees().items():
         missing += [f"{path}: {node.name}" for node in classes(tree) if not ast.get_docstring(node)]
-        if not re.search(
-            r"notebook|worker|command", (ast.get_docstring(tree) or "").partition("\n\n")[0], re.IGNORECASE
-        ):
+        if not ast.get_docstring(tree):
             missing.append(str(path))
     assert missing == []

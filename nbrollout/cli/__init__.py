@@ -28,12 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _COMMANDS[options.command].run(options)
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
-        return 130
+        return 130  # Shells report an end by SIGINT as 128 + 2.
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Redirecting keeps Python from complaining again when it flushes at
         # exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # Shells report an end by SIGPIPE as 128 + 13.
     except (ValueError, nbrollout.WorkerError) as error:
         print(f"nbrollout {options.command}: {error}", file=sys.stderr)
         return 1

@@ -24,22 +24,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     print("Loading TensorFlow...", flush=True)
     policy = nbr.Categorical(small_network(4, 2, 16))
-    settings = {"num_envs": options.envs, "num_workers": options.workers, "backend": options.backend}
-    with nbr.RolloutPool("CartPole-v1", policy, seed=0, progress=False, **settings) as pool:
+    with nbr.RolloutPool(
+        "CartPole-v1",
+        policy,
+        num_envs=options.envs,
+        num_workers=options.workers,
+        backend=options.backend,
+        seed=0,
+        progress=False,
+    ) as pool:
         workers = f"{counted(pool.num_workers, 'worker')} (backend {pool.backend}, engine {pool.engine})"
         print(f"CartPole-v1 with a Keras policy: {pool.num_envs} envs on {workers}", flush=True)
         _collect(pool, options.seconds / 2)
         _train(pool, options.seconds / 2)
         for worker in pool.workers:
-            memory = f", {worker.memory_bytes / 2**20:.0f} MB" if worker.memory_bytes else ""
+            memory = f", {worker.memory_bytes / 2**20:.0f} MiB" if worker.memory_bytes else ""
             print(f"  worker {worker.index}: pid {worker.pid}, {worker.steps:,} steps{memory}")
     print("In a notebook: pool = nbr.RolloutPool(env, nbr.Categorical(model)); batch = pool.collect(128)")
     return 0
 
 
-def _collect(pool: Any, seconds: float) -> None:
+def _collect(pool: "nbr.RolloutPool", seconds: float) -> None:
     pool.collect(1)  # The first call resets the envs, which should not count in the rate.
-    steps, elapsed, began = 0, 0.0, time.perf_counter()
+    steps = 0
+    elapsed = 0.0
+    began = time.perf_counter()
     with _bar("collecting", seconds) as bar:
         while elapsed < seconds:
             steps += pool.collect(256).rewards.size
@@ -48,20 +57,26 @@ def _collect(pool: Any, seconds: float) -> None:
     print(f"Collected {steps:,} steps in {elapsed:.1f} s: {steps / elapsed:,.0f} steps per second.", flush=True)
 
 
-def _train(pool: Any, seconds: float) -> None:
+def _train(pool: "nbr.RolloutPool", seconds: float) -> None:
     """Trains the policy with the cross-entropy method for about `seconds`."""
     import numpy as np
 
-    rng, before = np.random.default_rng(0), pool.episodes(20, seed=1).returns.mean()
-    mean, spread = pool.policy.get_flat(), 0.5
-    generations, elapsed, began = 0, 0.0, time.perf_counter()
+    rng = np.random.default_rng(0)
+    before = pool.episodes(20, seed=1).returns.mean()
+    mean = pool.policy.get_flat()
+    spread = 0.5
+    generations = 0
+    elapsed = 0.0
+    began = time.perf_counter()
     with _bar("training  ", seconds) as bar:
         while elapsed < seconds:
             candidates = rng.normal(mean, spread, (50, len(mean)))
             returns = pool.evaluate(candidates)
             best = candidates[np.argsort(returns)[-5:]]
-            mean, spread = best.mean(0), best.std(0) + 0.05
-            generations, elapsed = generations + 1, time.perf_counter() - began
+            mean = best.mean(0)
+            spread = best.std(0) + 0.05
+            generations += 1
+            elapsed = time.perf_counter() - began
             _advance(bar, elapsed, f"mean return {returns.mean():.0f}")
     pool.policy.set_flat(mean)
     after = pool.episodes(20, seed=1).returns.mean()

@@ -41,7 +41,9 @@ class Finding:
     advice: str = ""
 
 
-_ok, _note, _problem = (partial(Finding, each) for each in (Severity.OK, Severity.NOTE, Severity.PROBLEM))
+_ok = partial(Finding, Severity.OK)
+_note = partial(Finding, Severity.NOTE)
+_problem = partial(Finding, Severity.PROBLEM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +63,13 @@ def run(options: argparse.Namespace) -> int:
     for title, check in sections.items():
         print(title, flush=True)
         for finding in _guarded(check):
-            problems += finding.severity is Severity.PROBLEM
+            if finding.severity is Severity.PROBLEM:
+                problems += 1
             more = textwrap.indent("\n".join([*finding.text.splitlines()[1:], finding.advice]).strip(), " " * 11)
             print(f"  {finding.severity:<8} {finding.text.splitlines()[0]}\n{more}".rstrip(), flush=True)
-    print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
-    return int(problems > 0)
+    noun = "problem" if problems == 1 else "problems"
+    print(f"\n{problems or 'No'} {noun} found.")
+    return 1 if problems else 0
 
 
 def _guarded(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
@@ -87,7 +91,8 @@ def versions() -> Iterator[Finding]:
                 text = f"{name} {found} is older than {least}" if found else f"{name} is not installed"
                 yield _problem(text, f'Run: pip install "{requirement}"')
     yield from keras_backend()
-    if (spec := importlib.util.find_spec("tensorflow")) and spec.origin and spec.cached:
+    spec = importlib.util.find_spec("tensorflow")
+    if spec and spec.origin and spec.cached:
         folder = os.path.dirname(spec.origin)
         if not os.path.exists(spec.cached) and (sys.dont_write_bytecode or not os.access(folder, os.W_OK)):
             text = "TensorFlow has no bytecode and none can be written, so each import of it is several times slower"
@@ -97,7 +102,8 @@ def versions() -> Iterator[Finding]:
 def keras_backend() -> Iterator[Finding]:
     """Checks Keras's backend without importing Keras, which is slow and fails if that backend isn't installed."""
     if backend := os.environ.get("KERAS_BACKEND"):
-        text, advice = f"KERAS_BACKEND is {backend!r}", "Set"
+        text = f"KERAS_BACKEND is {backend!r}"
+        advice = "Set"
     else:
         home = os.path.expanduser("~")
         folder = os.environ.get("KERAS_HOME", os.path.join(home if os.access(home, os.W_OK) else "/tmp", ".keras"))
@@ -107,7 +113,8 @@ def keras_backend() -> Iterator[Finding]:
                 backend = json.load(file).get("backend", "tensorflow")
         except (OSError, ValueError, AttributeError):
             return
-        text, advice = f"Keras's backend is {backend!r} in {path}", 'Put "backend": "tensorflow" in that file, or set'
+        text = f"Keras's backend is {backend!r} in {path}"
+        advice = 'Put "backend": "tensorflow" in that file, or set'
     if backend != "tensorflow":
         advice += " KERAS_BACKEND=tensorflow before the notebook imports Keras."
         yield _problem(f"{text}, and heads run TensorFlow networks", advice)
@@ -116,7 +123,9 @@ def keras_backend() -> Iterator[Finding]:
 def machine() -> Iterator[Finding]:
     from nbrollout.runtime import resources
 
-    cpus, memory, show = resources.cpus(), resources.memory(), resources.show_bytes
+    cpus = resources.cpus()
+    memory = resources.memory()
+    show = resources.show_bytes
     text = f"{cpus} of the machine's {os.cpu_count()} CPUs can be used"
     advice = 'Workers will take turns. For more speed, ask for more CPUs, or use backend="ray" on a cluster.'
     yield _ok(text) if cpus > 1 else _note(text, advice)
@@ -144,20 +153,24 @@ def notebooks() -> Iterator[Finding]:
         yield _ok(f"ipykernel {kernel}")
     else:
         yield _note("ipykernel is not installed, so no notebook can use this Python", install)
-    if not (widgets := _version("ipywidgets")):
+    widgets = _version("ipywidgets")
+    lab = _version("jupyterlab")
+    if not widgets:
         yield _note("Without ipywidgets there is no `pool.dashboard` widget", "Run: pip install ipywidgets")
-    elif not (lab := _version("jupyterlab")):
+    elif not lab:
         advice = (
             "If Jupyter runs from another Python, install jupyterlab_widgets there. Colab and VS Code need nothing."
         )
         yield _note("JupyterLab is not installed beside this Python", f"{advice}\nOtherwise: {install}")
     else:
-        extension, major = _version("jupyterlab_widgets"), 3 if _numbers(widgets) >= (8,) else 1
+        extension = _version("jupyterlab_widgets")
+        major = 3 if _numbers(widgets) >= (8,) else 1
         # The extension for ipywidgets 8 can't show the widgets of 7, though pip installs it with ipywidgets 7.7.1.
         if extension and _numbers(extension) >= (major,) and (major == 3 or _numbers(extension) < (3,)):
             yield _ok(f"JupyterLab {lab} can show the dashboard's widget (jupyterlab_widgets {extension})")
         else:
-            advice = f'Run: pip install "jupyterlab_widgets>={major}{",<3" * (major == 1)}", then reload the page.'
+            wanted = ">=1,<3" if major == 1 else ">=3"
+            advice = f'Run: pip install "jupyterlab_widgets{wanted}", then reload the page.'
             yield _problem(f"JupyterLab {lab} lacks the extension for ipywidgets {widgets}", advice)
 
 
@@ -183,12 +196,24 @@ def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
         yield _attempt("Keras on LiteRT", advice, partial(small_network, 4, 2, 8), [], engine="litert")
 
 
-def _attempt(name: str, advice: str, network: Callable[[], Any], expected: list[Any], **options: Any) -> Finding:
+def _attempt(
+    name: str,
+    advice: str,
+    network: Callable[[], Any],
+    expected: list[Any],
+    *,
+    backend: str = "auto",
+    engine: str = "auto",
+) -> Finding:
+    """Collects one seeded batch, adds its observations to `expected`, and compares them with the first there."""
     try:
-        policy, began = nbr.Categorical(network()), time.perf_counter()
+        policy = nbr.Categorical(network())
+        began = time.perf_counter()
         with (
             warnings.catch_warnings(action="error", category=nbr.WorkerWarning),
-            nbr.RolloutPool("CartPole-v1", policy, num_envs=2, seed=0, timeout=30, progress=False, **options) as pool,
+            nbr.RolloutPool(
+                "CartPole-v1", policy, num_envs=2, seed=0, timeout=30, progress=False, backend=backend, engine=engine
+            ) as pool,
         ):
             batch = pool.collect(100)
     except Exception as error:

@@ -13,13 +13,20 @@ from nbrollout.display.text import counted
 HELP = "Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."
 _PACKAGE = Path(__file__).resolve().parent.parent
 _FIRST = "01_quickstart.ipynb"
-_NEEDED = {"jupyterlab": "JupyterLab", "matplotlib": "matplotlib", "pygame": "pygame-ce", "cma": "cma"}
-_NEEDED |= {"numba": "Numba", "pettingzoo": "PettingZoo"}
+# The modules that the course imports, each with the name by which an error asks for it.
+_NEEDED = {
+    "jupyterlab": "JupyterLab",
+    "matplotlib": "matplotlib",
+    "pygame": "pygame-ce",
+    "cma": "cma",
+    "numba": "Numba",
+    "pettingzoo": "PettingZoo",
+}
 _RELEASED = """
 687ffec2980c 9e28e5ab1cc9 829a45d464fd 589d496b797e 07f1ec4a8ac4 078269a3d1ca 8fe4d88dd2fc
 f9df6a99ccc8 88607482bc4a 67068591740b 7b974c8bee6f 70a3fa6e54bb 3c631b0fb41b
 """
-"""How the SHA-256 of each file of an earlier release's course begins. Such a file has no edits, and is replaced."""
+"""The start of the SHA-256 of each file in earlier releases. A file that matches has no edits, so it is replaced."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +51,9 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f'The course needs {", ".join(missing)}. Run: pip install "nbrollout[lab]"')
 
     # -P keeps a student's random.py in the working folder from hiding the standard library's.
-    command = [sys.executable, "-P", "-m", "jupyterlab", str(folder), *["--no-browser"] * options.no_browser]
+    command = [sys.executable, "-P", "-m", "jupyterlab", str(folder)]
+    if options.no_browser:
+        command.append("--no-browser")
     if not any("default_url" in argument for argument in options.jupyter):
         command.append(f"--LabApp.default_url=/lab/tree/{_FIRST}")
     command += options.jupyter
@@ -70,9 +79,11 @@ def _course() -> Path:
 
 
 def _copy_course(source: Path, folder: Path) -> None:
-    copied, edited = 0, []
+    copied = 0
+    edited = []
     for file in sorted([*source.glob("*.ipynb"), *source.glob("labkit/*.py")]):
-        target, content = folder / file.relative_to(source), file.read_bytes()
+        target = folder / file.relative_to(source)
+        content = file.read_bytes()
         target.parent.mkdir(parents=True, exist_ok=True)
         own = target.read_bytes() if target.is_file() and not target.is_symlink() else content
         if own != content and hashlib.sha256(own).hexdigest()[:12] in _RELEASED.split():

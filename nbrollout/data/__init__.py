@@ -1,1 +1,1 @@
-"""The results that a pool gives, and what can be done with them in the notebook."""
+"""The results that a pool gives, and what can be done with them."""

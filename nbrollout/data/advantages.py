@@ -1,22 +1,21 @@
-"""Generalised advantage estimation, in the notebook."""
-
-from typing import Any
+"""Generalised advantage estimation (GAE)."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from nbrollout import validation
+from nbrollout.core import validation
 
 
 def gae(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     gamma: float = 0.99,
     lam: float = 0.95,
     *,
-    first: Any = None,
+    first: ArrayLike | None = None,
 ) -> np.ndarray:
     """Computes generalised advantage estimates (Schulman et al., 2016). Every array is `[steps, num_envs]`.
 
@@ -42,7 +41,8 @@ def gae(
         >>> nbr.gae([[1.0], [1.0]], zeros, zeros, [[False], [True]], [[False], [False]], gamma=0.5, lam=1).tolist()
         [[1.5], [1.0]]
     """
-    gamma, lam = validation.number("gamma", gamma, least=0, most=1), validation.number("lam", lam, least=0, most=1)
+    gamma = validation.number("gamma", gamma, least=0, most=1)
+    lam = validation.number("lam", lam, least=0, most=1)
     given = {
         "rewards": rewards,
         "values": values,
@@ -63,7 +63,8 @@ def gae(
             )
     rewards, values, next_values, terminated, truncated, first = arrays.values()
     advantages = rewards + gamma * np.where(terminated, 0.0, next_values.astype(np.float64)) - values
-    goes_on = ~(terminated.astype(bool) | truncated.astype(bool))[:-1] & ~first.astype(bool)[1:]
+    has_ended = terminated.astype(bool) | truncated.astype(bool)
+    goes_on = ~has_ended[:-1] & ~first.astype(bool)[1:]
     for t in reversed(range(len(goes_on))):
         advantages[t] += gamma * lam * np.where(goes_on[t], advantages[t + 1], 0.0)
     return advantages.astype(np.result_type(values.dtype, np.float32))

@@ -1,4 +1,4 @@
-"""`Batch`: what `collect` and `stream` return, put together in the notebook from the workers' fragments."""
+"""`Batch`: what `collect` and `stream` return, put together from the workers' fragments."""
 
 import copy
 import itertools
@@ -7,14 +7,17 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from nbrollout import validation
+from nbrollout.core import validation
+from nbrollout.core.spaces import FlatSpace, leaves_of, map_nested
 from nbrollout.data.fragment import EndedEpisodes, Fragment, concatenate_leaves
+from nbrollout.data.scores import Scores
 from nbrollout.display import summaries
-from nbrollout.policy.callables import stacked
-from nbrollout.spaces import FlatSpace, leaves_of, map_nested
+from nbrollout.policy.acting.functions import stacked
 
 _PER_STEP = ("observations", "actions", "rewards", "terminated", "truncated", "next_observations", "first")
+"""The attributes that have an entry for each step and env, and that `flatten` returns."""
 
 
 class Batch:
@@ -39,9 +42,11 @@ class Batch:
             head has them. For a function as the policy, it has whatever extras that returned.
         infos: `infos[t][n]` is the info dict of env `n` at step `t`.
         episode_returns, episode_lengths: Those of the whole episodes that ended in this batch, by step and then env.
+            A return is the sum of the rewards here, also if the env records another score.
         policy_version: A number that goes up whenever the pool finds that the policy has changed.
         agents: With `MultiAgent`, the name of each column's agent. Otherwise None.
-        alive: False in the rows of an agent that is out of its game, which are no transitions. Otherwise true.
+        alive: False in rows that are no transitions: those of an agent that is out of its game, and that of a
+            `TurnBased` game which was over before the learner's turn. Otherwise true.
     """
 
     def __init__(
@@ -52,26 +57,33 @@ class Batch:
         agents: tuple[Any, ...] = (),
     ) -> None:
         self._flat_space, self._action_flat_space = flat_spaces
-        observations, finals, actions, rewards, flags, extras, infos, ended, alive = zip(*fragments)
+        observations, finals, actions, rewards, flags, extras, infos, ended, alive, games, *_ = zip(*fragments)
         joined = [np.concatenate([part[:-1] for part in parts], 1) for parts in zip(*observations)]
         self.observations = self._flat_space.nest(joined)
         self.actions = self._action_flat_space.nest(concatenate_leaves(actions, 1))
         self.rewards: np.ndarray = np.concatenate(rewards, 1)
         stack = np.concatenate(flags, 2)
-        self.terminated, self.truncated, self.first = stack[0], stack[1], stack[2]  # Unpacking an array is slow.
+        # Indexing three times is quicker than unpacking the array, which matters for very short batches.
+        self.terminated = stack[0]
+        self.truncated = stack[1]
+        self.first = stack[2]
         self.extras: dict[str, Any] = stacked(extras, partial(np.concatenate, axis=1))
         self.episode_returns, self.episode_lengths = _by_step([each for each in ended if len(each.steps)])
+        self._games = list(zip(games, ended)) if any(games) else None
+        """Each fragment's games and episodes. It is None if the games are just the episodes."""
         self.policy_version = policy_version
         self.agents = agents * (self.num_envs // len(agents)) if agents else None
-        if agents:
-            self.alive = np.concatenate(alive, 1)
-        # Kept apart from `observations`, so that changing those first doesn't change their successors.
+        if any(each is not None for each in alive):
+            parts = [np.ones(part.shape, bool) if each is None else each for each, part in zip(alive, rewards)]
+            self.alive = np.concatenate(parts, 1)
+        # The fragments' own arrays are kept, so that a user who changes `observations` in place before reading
+        # `next_observations` doesn't change those too.
         self._successors = list(zip(observations, finals))
         self._infos = [(each, part.shape) for each, part in zip(infos, rewards)]
 
     @cached_property
     def alive(self) -> np.ndarray:
-        """False in the rows of an agent that is out of its game, which are no transitions. Otherwise true."""
+        """False in the rows of a game in which the agent had no move, which are no transitions. Otherwise true."""
         return np.ones(self.rewards.shape, bool)
 
     @cached_property
@@ -91,6 +103,16 @@ class Batch:
         """`infos[t][n]` is the info dict of env `n` at step `t`. They are built when this is first read."""
         columns = [infos.rows(*shape) for infos, shape in self._infos]
         return [list(itertools.chain(*row)) for row in zip(*columns)]
+
+    @cached_property
+    def _scores(self) -> Scores:
+        """The scores of the whole games that ended in this batch, by step and then env."""
+        if self._games is None:
+            successes = np.full(len(self.episode_returns), np.nan)
+            return Scores(self.episode_returns.copy(), successes, self.episode_lengths.astype(np.float64))
+        by_fragment = [games or ended.as_games() for games, ended in self._games]
+        steps, results = map(np.concatenate, zip(*by_fragment))
+        return Scores(*results[steps.argsort(kind="stable")].T)
 
     @property
     def steps(self) -> int:
@@ -119,9 +141,10 @@ class Batch:
         fields = {name: getattr(self, name) for name in _PER_STEP}
         # An extra with a field's name is renamed, whereas an array that the caller passes replaces the field.
         extras = {f"extras_{name}" if name in fields else name: value for name, value in self.extras.items()}
-        lead, rows = self.rewards.shape, slice(None) if self.alive.all() else self.alive.ravel()
+        lead = self.rewards.shape
+        rows = slice(None) if self.alive.all() else self.alive.ravel()
 
-        def merged(name: str, part: Any) -> np.ndarray:
+        def merged(name: str, part: ArrayLike) -> np.ndarray:
             array = np.array(part, order="C")
             if array.shape[:2] != lead:
                 raise ValueError(f"{name} has shape {array.shape}, but must start with [steps, num_envs] = {lead}.")
@@ -142,7 +165,9 @@ class Batch:
             Tuples of `(observation, action, reward, next_observation, terminated, truncated)`. A Discrete part is an
             int, and a MultiDiscrete or MultiBinary part a tuple of ints, so that they can index a table or key a dict.
         """
-        rows, observations, actions = self.flatten(), self._flat_space, self._action_flat_space
+        rows = self.flatten()
+        observations = self._flat_space
+        actions = self._action_flat_space
         return list(
             zip(
                 _plain_rows(observations, rows["observations"]),
@@ -177,9 +202,7 @@ class Batch:
         seed = None if seed is None else validation.count("seed", seed, least=0)
         rows = self.flatten(**more)
         for name, value in rows.items():
-            if any(
-                part.dtype.hasobject and not all(isinstance(e, str) for e in part.flat) for part in leaves_of(value)
-            ):
+            if any(map(_is_ragged, leaves_of(value))):
                 raise ValueError(
                     f"{name} holds objects of no fixed shape, which a tensor can't. Take the arrays from flatten(), "
                     "pad them, and pass them here under the same name."
@@ -208,8 +231,15 @@ def _by_step(ended: list[EndedEpisodes]) -> tuple[np.ndarray, np.ndarray]:
     return returns[order], lengths[order]
 
 
+def _is_ragged(array: np.ndarray) -> bool:
+    """Whether the array holds objects other than strings, which no tensor can hold."""
+    return array.dtype.hasobject and not all(isinstance(entry, str) for entry in array.flat)
+
+
 def _plain_rows(flat_space: FlatSpace, value: Any) -> list[Any]:
-    def hashable(row: Any) -> Any:
+    """Splits a nested batch into its rows, in which discrete parts are ints or tuples of ints."""
+
+    def hashable(row: object) -> object:
         return tuple(map(hashable, row)) if isinstance(row, list) else row
 
     parts = [(leaf, flat_space.part(value, leaf, "the batch")) for leaf in flat_space.leaves]

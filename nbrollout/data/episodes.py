@@ -1,15 +1,16 @@
-"""`Episodes`, which `pool.episodes` gives in the notebook, and the forms that it can be turned into."""
+"""`Episodes`, which `pool.episodes` gives, and the forms that it can be turned into."""
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from nbrollout.core.frames import is_video
+from nbrollout.core.spaces import map_nested
 from nbrollout.data import dataframes, episodes_io, minari_export
-from nbrollout.data.episode import Episode
+from nbrollout.data.episode import Episode, score_of
 from nbrollout.display import gif, summaries
-from nbrollout.spaces import map_nested
 
 
 class Episodes(Sequence[Episode]):
@@ -19,7 +20,7 @@ class Episodes(Sequence[Episode]):
         episodes: The episodes, in order.
 
     Attributes:
-        returns: The sum of each episode's rewards, as an array.
+        returns: Each episode's return, as an array: the score that the env recorded, or else the sum of the rewards.
         lengths: Each episode's number of steps, as an array.
 
     Example:
@@ -31,7 +32,7 @@ class Episodes(Sequence[Episode]):
 
     def __init__(self, episodes: Iterable[Episode]) -> None:
         self._episodes = list(episodes)
-        self.returns: np.ndarray = np.array([each.rewards.sum() for each in self._episodes], np.float64)
+        self.returns: np.ndarray = np.array(list(map(score_of, self._episodes)), np.float64)
         self.lengths: np.ndarray = np.array(list(map(len, self._episodes)), np.int64)
 
     def __len__(self) -> int:
@@ -48,6 +49,14 @@ class Episodes(Sequence[Episode]):
 
     def __add__(self, other: "Episodes") -> "Episodes":
         return Episodes([*self, *other]) if isinstance(other, Episodes) else NotImplemented
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            text = f"'Episodes' object has no attribute {name!r}"
+            if not name.startswith("_") and (hasattr(Episode, name) or name in Episode.__dataclass_fields__):
+                text += f". Each of its episodes has, as in episodes[0].{name}."
+            raise AttributeError(text)
 
     def flatten(self) -> dict[str, Any]:
         """Joins the episodes into one row per transition, in order. A game gives each agent's episode in turn.
@@ -70,7 +79,7 @@ class Episodes(Sequence[Episode]):
     def to_minari(self, dataset_id: str, **options: Any) -> Any:
         """Writes the episodes as a local Minari dataset, which `minari.load_dataset(dataset_id)` opens.
 
-        Images are stored without loss. It keeps the infos that every step of an episode has, if they are numbers.
+        It has the actions that the env got, clipped to their bounds, and every info. Images are stored without loss.
 
         Args:
             dataset_id: Minari's name for it, such as "cartpole/random-v0".
@@ -81,7 +90,8 @@ class Episodes(Sequence[Episode]):
             The `MinariDataset`.
 
         Raises:
-            ImportError: Minari is missing. It comes with `pip install "nbrollout[minari]"`.
+            ImportError: Minari is missing. In the clone, run `pip install ".[minari]"`.
+            TypeError: An info holds an object that Minari can't store.
             ValueError: The dataset exists, the name is malformed, or the spaces are unknown, mixed or not Minari's.
         """
         return minari_export.write(self._episodes, dataset_id, options)
@@ -104,13 +114,11 @@ class Episodes(Sequence[Episode]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that all later releases can load. It holds no pickle. After an error, `path` is as it was.
 
-        An info or an extra that only pickle could store is left out, with a warning.
-
         Args:
             path: The file to write, such as "episodes.zip".
 
         Raises:
-            TypeError: An observation or an action is an object that only pickle could store.
+            TypeError: An observation, an action, an info or an extra is an object that only pickle could store.
             OSError: The file can't be written.
         """
         episodes_io.write(path, self._episodes)
@@ -137,11 +145,17 @@ class Episodes(Sequence[Episode]):
         if not self._episodes:
             return summaries.table("No episodes", [])
         cut_short = sum(each.truncated for each in self._episodes)
-        rows = [("return", summaries.spread(self.returns)), ("length", summaries.spread(self.lengths))]
-        rows += [("truncated", f"{cut_short:,} of {len(self):,}")]
-        table = summaries.table(f"{len(self):,} episode{'s' * (len(self) != 1)}", rows)
-        films = [(each.frames, each.fps or 30.0, each._summary()) for each in self if each.frames is not None]
-        return table * (len(self) > 1) + gif.animations_html(films) if films else table
+        rows = [
+            ("return", summaries.spread(self.returns)),
+            ("length", summaries.spread(self.lengths)),
+            ("truncated", f"{cut_short:,} of {len(self):,}"),
+        ]
+        table = summaries.table("1 episode" if len(self) == 1 else f"{len(self):,} episodes", rows)
+        films = [(each.frames, each._rate(), each._summary()) for each in self if is_video(each.frames)]
+        if not films:
+            return table
+        # The caption of a single animation says all that the table would.
+        return gif.animations_html(films) if len(self) == 1 else table + gif.animations_html(films)
 
 
 def _transitions(episode: Episode) -> dict[str, Any]:

@@ -10,14 +10,16 @@ from nbrollout.envs.vector_infos import unbatch
 from nbrollout.serialization import Compact
 
 _USUAL_EXTRAS = frozenset({"log_probs", "values", "next_values", "state", "mask", "next_mask"})
+"""The extras that the built-in heads give. A fragment with any other is pickled, and not sent as plain data."""
 _DTYPES = {name: np.dtype(name) for name in ("?", "i1", "u1", "i2", "i4", "i8", "f4", "f8")}
 _CODES = {dtype: name for name, dtype in _DTYPES.items()}
+"""The dtypes that can be sent as plain data, each with the short name that is sent in its place."""
 _MAX_COMPACT_BYTES = 1 << 15
-"""If an array is larger, it is quicker to pickle, which doesn't copy it."""
+"""A fragment with a larger array is pickled. That is then quicker, because pickle doesn't copy the array."""
 
 
 class FinalObservations(NamedTuple):
-    """The last observations of episodes. In `Fragment.observations`, the next episode's first replaces each."""
+    """The last observations of episodes. `Fragment.observations` has the next episode's first in their place."""
 
     steps: np.ndarray
     envs: np.ndarray
@@ -39,10 +41,22 @@ class EndedEpisodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
 
+    def as_games(self) -> "EndedGames":
+        """The episodes as games, for envs in which a game is one episode and no info has `is_success`."""
+        return EndedGames(self.steps, np.stack([self.returns, np.full(len(self.steps), np.nan), self.lengths], 1))
+
+
+class EndedGames(NamedTuple):
+    """The step of each whole game that ended in a fragment, and a row with its score, its success and its length."""
+
+    steps: np.ndarray
+    results: np.ndarray
+
 
 _NONE = np.empty(0, np.intp)
-NO_FINALS, NO_EPISODES = FinalObservations(_NONE, _NONE, []), EndedEpisodes(_NONE, _NONE, np.empty(0), _NONE)
-"""For a fragment in which no episode ended, as in most short ones."""
+# A fragment in which no episode ended, as in most short ones, uses these two and so makes no arrays for them.
+NO_FINALS = FinalObservations(_NONE, _NONE, [])
+NO_EPISODES = EndedEpisodes(_NONE, _NONE, np.empty(0), _NONE)
 
 
 class SerialInfos:
@@ -55,8 +69,13 @@ class SerialInfos:
             by_keys.setdefault(keys, []).append(position)
         self._tables = [(each, tabulate([infos[position] for position in each])) for each in by_keys.values()]
 
+    def has_key(self, key: str) -> bool:
+        return any(key in table.keys for _, table in self._tables)
+
     def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        found = {at: info for each, table in self._tables for at, info in zip(each, unpack(table, len(each)))}
+        found: dict[int, dict[str, Any]] = {}
+        for positions, table in self._tables:
+            found.update(zip(positions, unpack(table, len(positions))))
         return [[found.get(step * envs + env, {}) for env in range(envs)] for step in range(steps)]
 
 
@@ -106,21 +125,33 @@ class Fragment(NamedTuple):
     ended_episodes: EndedEpisodes
     alive: np.ndarray | None = None
     """In multi-agent games, whether each column's agent took each step."""
+    games: EndedGames | None = None
+    """It is None if the games are just the `ended_episodes`, and no info had `is_success`."""
+    statistics: Sequence[dict[str, Any]] = ()
+    """The running statistics of all the worker's envs, if this is its last fragment."""
 
 
 class Fragments(list[Fragment], Compact):
-    """A worker's reply to a `collect`. If it is sent as plain data, its arrays arrive read-only."""
+    """A worker's reply to a `collect`.
+
+    A small, ordinary reply is sent as plain bytes, which is quicker than pickle. Its arrays then arrive read-only.
+    """
 
     def to_plain(self) -> Any:
         if len(self) != 1:
             return None
-        observations, finals, actions, rewards, flags, extras, infos, ended, alive = self[0]
+        observations, finals, actions, rewards, flags, extras, infos, ended, alive, games, *others = self[0]
         if infos is not NO_INFOS or alive is not None or not _USUAL_EXTRAS.issuperset(extras):
+            return None
+        if games is not None or any(others):
             return None
         ends = [*ended, *finals.observations] if len(ended.steps) else []
         plain = []
         for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
-            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES or not (code := _CODES.get(each.dtype)):
+            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES:
+                return None
+            code = _CODES.get(each.dtype)
+            if code is None:
                 return None
             plain.append((each.shape, code, each.tobytes()))
         return plain, len(observations), len(actions), list(map(str, extras))
@@ -130,11 +161,27 @@ class Fragments(list[Fragment], Compact):
         parts, observation_leaves, action_leaves, names = plain
         rewards, flags, *arrays = [np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts]
         leaves = observation_leaves + action_leaves
-        observations, actions = arrays[:observation_leaves], arrays[observation_leaves:leaves]
-        extras, finals, ended = dict(zip(names, arrays[leaves:])), NO_FINALS, NO_EPISODES
-        if ends := arrays[leaves + len(names) :]:
-            finals, ended = FinalObservations(ends[0], ends[1], ends[4:]), EndedEpisodes(*ends[:4])
-        return cls([Fragment(observations, finals, actions, rewards, flags, extras, NO_INFOS, ended)])
+        observations = arrays[:observation_leaves]
+        actions = arrays[observation_leaves:leaves]
+        extras = dict(zip(names, arrays[leaves:]))
+        finals = NO_FINALS
+        ended = NO_EPISODES
+        ends = arrays[leaves + len(names) :]
+        if ends:
+            steps, envs, returns, lengths, *final_observations = ends
+            finals = FinalObservations(steps, envs, final_observations)
+            ended = EndedEpisodes(steps, envs, returns, lengths)
+        fragment = Fragment(
+            observations=observations,
+            finals=finals,
+            actions=actions,
+            rewards=rewards,
+            flags=flags,
+            extras=extras,
+            infos=NO_INFOS,
+            ended_episodes=ended,
+        )
+        return cls([fragment])
 
 
 def concatenate_leaves(values: Sequence[Sequence[np.ndarray]], axis: int = 0) -> list[np.ndarray]:

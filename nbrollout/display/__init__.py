@@ -1,1 +1,1 @@
-"""Turns results and the workers' status into text, HTML and pictures, in the notebook."""
+"""Turns results and the workers' status into text, HTML, pictures and widgets."""

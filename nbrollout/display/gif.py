@@ -1,13 +1,18 @@
-"""Encodes rendered frames as a GIF in the notebook, without ffmpeg or a screen."""
+"""Encodes rendered frames as a GIF, without ffmpeg or a screen."""
 
 import base64
 import io
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
+from nbrollout.core.frames import PackedFrames, is_video
 from nbrollout.display.markup import escape, literal
+from nbrollout.files.archive import AnyPath, replacing
+
+Video = PackedFrames | np.ndarray
 
 # GIF delays are whole hundredths of a second, and browsers play anything under two of them as ten.
 _FASTEST = 50.0
@@ -18,32 +23,52 @@ _INLINE_BYTES = 2_000_000
 _MOST_ANIMATIONS = 4
 
 
-def to_gif(frames: np.ndarray, fps: float) -> bytes:
+def to_gif(frames: Video, fps: float) -> bytes:
     """Encodes uint8 frames of shape `[time, height, width, 3]` as a looping GIF. Above 50 fps it drops frames."""
-    frames = _checked(frames, fps)
+    frames = checked_video(frames, fps)
     return _encode(frames, fps, len(frames), max(frames.shape[1:3]))
 
 
-def animations_html(films: Sequence[tuple[np.ndarray, float, str]]) -> str:
+def save_gif(path: AnyPath, frames: Video, fps: float) -> None:
+    """Writes `to_gif`'s bytes, unless the name promises another format. After an error, `path` is as it was."""
+    check_suffix(path, ".gif", "save_gif writes a GIF")
+    gif = to_gif(frames, fps)
+    with replacing(path) as file:
+        file.write(gif)
+
+
+def check_suffix(path: AnyPath, expected: str, what: str) -> None:
+    """Refuses a name that promises another format. It may have no ending, or a number as "rate_0.5" has."""
+    suffix = Path(path).suffix
+    if suffix.lower() != expected and any(map(str.isalpha, suffix)):
+        name = Path(path).with_suffix(expected).name
+        raise ValueError(f"{what}, which no program would open as {suffix}. Name the file {name!r}.")
+
+
+def animations_html(films: Sequence[tuple[Video, float, str]]) -> str:
     """Returns the first few of some animations side by side. Each is given as its frames, their rate and a caption."""
     shown = films[:_MOST_ANIMATIONS]
     pictures = "".join(animation_html(*film, among=len(shown)) for film in shown)
-    note = f"These are the first {len(shown)} of {len(films):,}. To watch another, show it by its index."
-    return (
-        f'<div style="display:flex;flex-wrap:wrap;column-gap:12px;row-gap:8px">{pictures}</div>'
-        + f'<div style="font-size:12px;opacity:0.7;padding-top:6px">{note}</div>' * (len(films) > len(shown))
-    )
+    html = f'<div style="display:flex;flex-wrap:wrap;column-gap:12px;row-gap:8px">{pictures}</div>'
+    if len(films) > len(shown):
+        note = f"These are the first {len(shown)} of {len(films):,}. To watch another, show it by its index."
+        html += f'<div style="font-size:12px;opacity:0.7;padding-top:6px">{note}</div>'
+    return html
 
 
-def animation_html(frames: np.ndarray, fps: float, caption: str, *, among: int = 1) -> str:
+def animation_html(
+    frames: Video, fps: float, caption: str, *, among: int = 1, most_frames: int = _INLINE_FRAMES
+) -> str:
     """Returns HTML with an embedded GIF. A large one loses frames and pixels to fit 2 MB, but lasts just as long.
 
     One that is `among` several is drawn smaller, and shares the 2 MB with the others.
     """
-    most_bytes, most_side = _INLINE_BYTES // among, _INLINE_SIDE if among == 1 else _INLINE_SIDE * 2 // 3
-    frames = _checked(frames, fps)
+    most_bytes = _INLINE_BYTES // among
+    most_side = _INLINE_SIDE if among == 1 else _INLINE_SIDE * 2 // 3
+    frames = checked_video(frames, fps)
     height, width = frames.shape[1:3]
-    count, side = min(len(frames), _INLINE_FRAMES), min(max(height, width), most_side)
+    count = min(len(frames), most_frames)
+    side = min(max(height, width), most_side)
     shown_width = max(1, round(width * max(side, 240) / max(height, width)))
 
     # The size is first estimated from a few frames, which saves encoding a large episode twice.
@@ -52,7 +77,8 @@ def animation_html(frames: np.ndarray, fps: float, caption: str, *, among: int =
     while True:
         if size > most_bytes:
             shrink = (0.9 * most_bytes / size) ** (1 / 3)
-            count, side = max(2, int(count * shrink)), max(16, int(side * shrink))
+            count = max(2, int(count * shrink))
+            side = max(16, int(side * shrink))
         gif = _encode(frames, fps, count, side)
         size = len(gif)
         if size <= most_bytes:
@@ -64,9 +90,9 @@ def animation_html(frames: np.ndarray, fps: float, caption: str, *, among: int =
     )
 
 
-def _checked(frames: np.ndarray, fps: float) -> np.ndarray:
-    frames = np.asarray(frames)
-    if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or not frames.size:
+def checked_video(frames: Video, fps: float) -> Video:
+    frames = frames if isinstance(frames, PackedFrames) else np.asarray(frames)
+    if not is_video(frames):
         raise ValueError(
             f"frames must be a non-empty uint8 array of shape [time, height, width, 3], as render_mode='rgb_array' "
             f"gives; got {frames.dtype} of shape {list(frames.shape)}."
@@ -76,7 +102,7 @@ def _checked(frames: np.ndarray, fps: float) -> np.ndarray:
     return frames
 
 
-def _encode(frames: np.ndarray, fps: float, most: int, side: int) -> bytes:
+def _encode(frames: Video, fps: float, most: int, side: int) -> bytes:
     from PIL import Image
 
     seconds = len(frames) / fps

@@ -1,4 +1,4 @@
-"""Decides whether the notebook shows progress, and keeps an error in drawing from stopping the work."""
+"""Decides whether progress is shown, and keeps an error in drawing from stopping the work."""
 
 import os
 import sys

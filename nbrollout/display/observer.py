@@ -1,14 +1,14 @@
-"""Shows the workers' progress in the notebook: the dashboard if the user asked for it, and a progress bar."""
+"""Shows the workers' progress: the dashboard if the user asked for it, and a progress bar."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from nbrollout.core.status import StatusReport
 from nbrollout.display.host import SuppressDrawErrors, progress_wanted
 from nbrollout.display.progress import ProgressBar
 from nbrollout.display.text import report_text
 from nbrollout.platform import cells
 from nbrollout.platform.ipython import kernel_shell
-from nbrollout.status import StatusReport
 
 if TYPE_CHECKING:
     from nbrollout.display.dashboard.renderer import Renderer

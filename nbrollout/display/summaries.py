@@ -1,4 +1,4 @@
-"""The short descriptions and small HTML tables with which results, such as a `Batch`, show in the notebook."""
+"""The short descriptions and small HTML tables with which results, such as a `Batch`, show in a notebook."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout.display.markup import literal
+from nbrollout.display.text import precise
 
 # Inline styles survive in an untrusted notebook, and translucent greys suit both themes.
 _CELL = "text-align:left;padding:3px 18px 3px 0;border:none;border-top:1px solid rgba(128,128,128,0.25)"
@@ -24,14 +25,15 @@ def outcome(returns: np.ndarray) -> str:
     if not len(returns):
         return "no whole episode"
     if len(returns) == 1:
-        return f"1 episode, return {returns[0]:.4g}"
+        return f"1 episode, return {precise(returns[0])}"
     return f"{len(returns):,} episodes, return {spread(returns)}"
 
 
 def spread(values: np.ndarray) -> str:
     if values.min() == values.max():
-        return f"{values[0]:.4g}{' in each' * (len(values) > 1)}"
-    return f"{values.mean():.4g} ± {values.std():.3g} (from {values.min():.4g} to {values.max():.4g})"
+        return f"{precise(values[0])} in each" if len(values) > 1 else precise(values[0])
+    extent = f"from {precise(values.min())} to {precise(values.max())}"
+    return f"{precise(values.mean())} ± {precise(values.std(), 3)} ({extent})"
 
 
 def heading_html(title: str) -> str:

@@ -3,8 +3,8 @@
 import math
 import time
 
+from nbrollout.core.status import StatusReport
 from nbrollout.display.markup import printable
-from nbrollout.status import StatusReport
 
 
 def number(value: float) -> str:
@@ -18,6 +18,13 @@ def number(value: float) -> str:
     if size >= 9999.5:
         return f"{value / 1e3:.3g}k"
     return f"{value:,.0f}" if size >= 100 else f"{value:.3g}"
+
+
+def precise(value: float, figures: int = 4) -> str:
+    """Formats a result with so many significant figures, or all of its whole part: 0.0625, 136.2, 14,450."""
+    if math.isfinite(value) and 999.5 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.{figures}g}"
 
 
 def byte_unit(size: float) -> tuple[int, str]:
@@ -51,7 +58,8 @@ def shortened(text: str, most: int) -> str:
 
 
 def limit_name(report: StatusReport) -> str:
-    size, source = memory(report.memory_limit), report.memory_limit_source
+    size = memory(report.memory_limit)
+    source = report.memory_limit_source
     return f"the {size} MEM_LIMIT" if source == "MEM_LIMIT" else f"the {source}'s {size}"
 
 
@@ -62,7 +70,7 @@ def facts(report: StatusReport) -> list[str]:
     phrases = [
         counted(len(report.workers), "worker"),
         counted(len(hosts), "host") if hosts else "",
-        counted(envs, "env") if envs else "",
+        counted(envs, "compiled env" if report.is_compiled else "env") if envs else "",
         f"{report.backend} backend",
         f"{report.engine} engine" if report.engine else "",
     ]

@@ -1,4 +1,4 @@
-"""Checks that envs keep to Gymnasium's interface, mostly in a worker, and explains what to change if they don't."""
+"""Checks that envs keep to Gymnasium's interface, and explains what to change if they don't."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,8 @@ _OLD_RESET = (
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The env's observation space and action space."""
     for name in ("observation_space", "action_space"):
-        if not isinstance(space := getattr(env, name, None), gym.Space):
+        space = getattr(env, name, None)
+        if not isinstance(space, gym.Space):
             raise TypeError(
                 foreign.describe(env)
                 or f"{type(env).__name__}.{name} is {space!r:.80}. Set it to one of `gymnasium.spaces`, in __init__."
@@ -34,12 +35,16 @@ def first_different(spaces: Sequence[gym.Space]) -> int | None:
     return next((index for index, space in enumerate(spaces) if not _are_equal(spaces[0], space)), None)
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    if type(one).__eq__ is object.__eq__:  # Copies of such a space would never be equal, so it can't be compared.
+def _are_equal(one: gym.Space, other: gym.Space) -> bool:
+    # A custom space without `__eq__` differs even from its own copy, so it gets the benefit of the doubt.
+    if type(one).__eq__ is object.__eq__:
         return True
-    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image.
-    is_box = type(one) is type(other) is gym.spaces.Box and one.dtype == other.dtype
-    return (is_box and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high)) or one == other
+    # `Box.__eq__` compares within a tolerance, which takes milliseconds for an image. Exact equality is much quicker.
+    if type(one) is gym.spaces.Box and type(other) is gym.spaces.Box:
+        has_same_dtype = one.dtype == other.dtype
+        if has_same_dtype and np.array_equal(one.low, other.low) and np.array_equal(one.high, other.high):
+            return True
+    return one == other
 
 
 def reset(env: Any, **options: Any) -> tuple[Any, Any]:
@@ -56,7 +61,7 @@ def reset(env: Any, **options: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def reset_with_seed(env: Any, seed: int | None, options: Any = None) -> tuple[Any, Any]:
+def reset_with_seed(env: Any, seed: int | None, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
     """Passes `seed` and `options` only if they are given, since not every env's `reset` takes them."""
     if options is not None:
         return reset(env, seed=seed, options=options)
@@ -84,7 +89,7 @@ def _is_from_wrapper(error: BaseException) -> bool:
     return trace is not None and trace.tb_frame.f_globals.get("__name__", "").startswith(("gymnasium.", "nbrollout."))
 
 
-def as_reward(value: Any) -> float:
+def as_reward(value: object) -> float:
     if isinstance(value, (float, np.number, int)):
         return float(value)
     array = np.asarray(value)

@@ -12,15 +12,18 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from nbrollout import serialization, validation
+from nbrollout import serialization
+from nbrollout.core import validation
 from nbrollout.envs import api_checks, foreign, titles
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.instances import InstanceAdvice, is_env
 from nbrollout.envs.multi_agent import MultiAgent, ParallelGame
 
 _FORMS = 'an id such as "CartPole-v1", an EnvSpec, an env class, a function that returns an env, or an env'
+RENDER_MODES = ("rgb_array", "ansi")
+"""The modes whose frames can be kept and shown, with the better one first."""
 
 
 class Batched:
@@ -33,7 +36,7 @@ class Batched:
 
     Args:
         make: A function that takes `n` and returns a Gymnasium vector env of `n` envs. If it also takes `seed`, it is
-            given one, which is the only way to seed EnvPool.
+            given one.
 
     Raises:
         TypeError: `make` is not callable.
@@ -74,8 +77,18 @@ class EnvSetup:
 class PackedEnvs:
     """The `env` argument after it was checked and pickled. Envs that are made alike share one pickled factory."""
 
-    def __init__(self, env: Any, count: int, kwargs: Mapping[str, Any] | None = None) -> None:
-        if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
+    def __init__(
+        self,
+        env: Any,
+        count: int,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str = "env",
+        for_pool: bool = False,
+    ) -> None:
+        """`name` is what error messages call the argument."""
+        are_keywords = isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)
+        if kwargs is not None and not are_keywords:
             raise TypeError(
                 f'env_kwargs must be a dict of keyword arguments, such as {{"g": 1.6}}; not {kwargs!r:.80}.'
             )
@@ -84,27 +97,38 @@ class PackedEnvs:
             raise ValueError(
                 f"env is a list of {len(env)}, but num_envs is {count}. Give one for each, or leave it out."
             )
-        sources, ids = env if is_list else [env] * count, dict[int, int]()
+        sources = env if is_list else [env] * count
+        ids: dict[int, int] = {}
         self.is_batched = isinstance(env, Batched)
         self.factories: list[serialization.Payload] = []
+        self.descriptions: list[dict[str, str]] = []
+        """For a pool, a description of each factory, by which a checkpoint knows its envs."""
         self.spec: EnvSpec | None = None
         """The spec that makes every one of the envs, if there is one."""
         for index, source in enumerate(sources):
             if id(source) not in ids:
-                ids[id(source)], name = len(ids), f"env[{index}]" if is_list else "env"
+                ids[id(source)] = len(ids)
+                label = f"{name}[{index}]" if is_list else name
                 with InstanceAdvice([source]).added_to_errors(is_sending_envs=True):
-                    checked = env if self.is_batched else _checked(source, name)
-                    checked = _with_kwargs(checked, dict(kwargs), name) if kwargs else checked
-                    self.factories.append(serialization.pack(checked, name))
+                    checked = env if self.is_batched else _checked(source, label)
+                    if kwargs:
+                        checked = _with_kwargs(checked, dict(kwargs), label)
+                    self.factories.append(serialization.pack(checked, label))
+                if for_pool:
+                    # This import is here because workers import this module too, and never describe anything.
+                    from nbrollout.serialization.describing import describe
+
+                    self.descriptions.append(describe(checked, label))
                 self.spec = checked if len(ids) == 1 and isinstance(checked, EnvSpec) else None
         self.factory_ids = tuple(ids[id(source)] for source in sources)
         self.needs_tensorflow = any(factory.needs_tensorflow for factory in self.factories)
-        self.count, self.advice = count, InstanceAdvice(sources)
+        self.count = count
+        self.advice = InstanceAdvice(sources)
         self._names = [titles.given_name(env.make if self.is_batched else source) for source in sources]
         self.title = titles.title(self._names)
 
     def title_from(self, built_names: Sequence[str]) -> str:
-        """The title once the envs are built, when an env whose factory has no telling name gives its own."""
+        """The title once the envs are built. An env whose factory has no useful name is called by its own."""
         return titles.title([given or built for given, built in zip(self._names, built_names)])
 
     def shares(self, workers: int) -> list[range]:
@@ -113,7 +137,14 @@ class PackedEnvs:
 
     def setup(self, indices: range, seed: int, imports: Mapping[str, frozenset[str]]) -> EnvSetup:
         own = {self.factory_ids[index]: self.factories[self.factory_ids[index]] for index in indices}
-        return EnvSetup(seed, indices, self.factory_ids, own, self.is_batched, imports)
+        return EnvSetup(
+            seed=seed,
+            indices=indices,
+            factory_ids=self.factory_ids,
+            env_factories=own,
+            is_batched=self.is_batched,
+            imports=imports,
+        )
 
 
 def _checked(env: Any, name: str) -> Any:
@@ -125,11 +156,13 @@ def _checked(env: Any, name: str) -> Any:
     if not (isinstance(env, EnvSpec) or is_env(env) or callable(env) or isinstance(env, MultiAgent)):
         raise TypeError(foreign.describe(env) or f"{name} must be {_FORMS}; not {env!r:.80}.")
     if is_env(env) and not isinstance(env, gym.Env) and foreign.describe(env):
-        api_checks.spaces_of(env)  # This raises now, before the copy can fail for some lesser reason.
+        # This raises the advice for the env's library now, before pickling it can fail with a less helpful error.
+        api_checks.spaces_of(env)
     return env
 
 
 def _with_kwargs(source: Any, kwargs: dict[str, Any], name: str) -> Any:
+    """The same form of `env` argument, with `env_kwargs` bound to it."""
     if isinstance(source, EnvSpec):
         # `gym.make` takes these itself, and a spec has a field for each.
         own = {key: kwargs.pop(key) for key in ("max_episode_steps", "disable_env_checker") if key in kwargs}
@@ -140,6 +173,8 @@ def _with_kwargs(source: Any, kwargs: dict[str, Any], name: str) -> Any:
         return dataclasses.replace(source, kwargs=source.kwargs | kwargs, **own)
     if isinstance(source, Batched | MultiAgent):
         return type(source)(partial(source.make, **kwargs))
+    if hasattr(type(source), "_with_options"):  # A `TurnBased` passes them on to its game.
+        return source._with_options(kwargs)
     if is_env(source):
         raise TypeError(f"{name} is an env that has been made already, so it can't take env_kwargs. Pass its class.")
     return partial(source, **kwargs)
@@ -175,28 +210,53 @@ def _registered(env_id: str) -> EnvSpec | None:
     return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def takes(function: Any, keyword: str, *, by_name: bool = False) -> bool:
+def takes(function: Callable[..., object], keyword: str, *, by_name: bool = False) -> bool:
     """Whether `function` accepts this keyword argument. With `by_name`, `**kwargs` doesn't count."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
-    return keyword in parameters or (not by_name and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+    if keyword in parameters:
+        return True
+    return not by_name and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def render_mode_for(env: Any) -> str:
+    """The mode in which to render an env, its class or its spec: pictures, unless it says that it has only text."""
+    if isinstance(env, EnvSpec):
+        env = load_env_creator(env.entry_point) if isinstance(env.entry_point, str) else env.entry_point
+    metadata = getattr(env.func if isinstance(env, partial) else env, "metadata", None)
+    modes = (metadata.get("render_modes") or ()) if isinstance(metadata, Mapping) else ()
+    return next((mode for mode in RENDER_MODES if mode in modes), RENDER_MODES[0])
+
+
+def _game_that_renders(make: Callable[..., Any]) -> Any:
+    game = make(render_mode=render_mode_for(make))
+    if render_mode_for(game) == render_mode_for(make):
+        return game
+    game.close()  # A function doesn't tell which modes its game has, so that shows only now.
+    return make(render_mode=render_mode_for(game))
 
 
 def build(source: Any, *, render: bool = False) -> Any:
     """Makes an env from an unpickled spec, instance, class or function."""
-    options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+    options: dict[str, Any] = {"render_mode": render_mode_for(source)} if render else {}
     if isinstance(source, EnvSpec):
         return gym.make(source, **options)
     if isinstance(source, MultiAgent):
-        return ParallelGame(source.make(**options) if takes(source.make, "render_mode") else source.make())
-    takes_mode = isinstance(getattr(source, "func", source), type) and takes(source, "render_mode")
-    env = source if is_env(source) else source(**options) if takes_mode else source()
+        can_render = render and takes(source.make, "render_mode")
+        return ParallelGame(_game_that_renders(source.make) if can_render else source.make())
+    is_class = isinstance(getattr(source, "func", source), type)  # `func` looks inside a `partial`.
+    if is_env(source):
+        env = source
+    elif is_class and takes(source, "render_mode"):
+        env = source(**options)
+    else:
+        env = source()
     if isinstance(env, MultiAgent):
         return build(env, render=render)
     if render and isinstance(env, CompiledEnv) and type(env).render is not gym.Env.render:
-        env.render_mode = "rgb_array"
+        env.render_mode = render_mode_for(env)
     if render and hasattr(type(env), "_render_to_arrays"):
         env._render_to_arrays()
     if isinstance(env, gym.vector.VectorEnv):

@@ -1,4 +1,4 @@
-"""Packs envs' info dicts in a worker, and unpacks them in the notebook.
+"""Packs envs' info dicts so that they are quick to send, and unpacks them.
 
 Most simulators return the same few numbers in every info. Pickling NumPy scalars one by one would cost more than a
 MuJoCo step, so infos that have the same keys travel as a table, in which all the numbers are one string of bytes.
@@ -13,13 +13,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SCALAR_TYPES: tuple[type, ...] = (
-    *(bool, int, float, np.bool_, np.float16, np.float32, np.float64),
-    *(np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
-)
-_STRUCT_CODES = "?qd?efdbhiqBHIQ"
+_NUMBER_CODES: dict[type, str] = {
+    bool: "?",
+    int: "q",
+    float: "d",
+    np.bool_: "?",
+    np.float16: "e",
+    np.float32: "f",
+    np.float64: "d",
+    np.int8: "b",
+    np.int16: "h",
+    np.int32: "i",
+    np.int64: "q",
+    np.uint8: "B",
+    np.uint16: "H",
+    np.uint32: "I",
+    np.uint64: "Q",
+}
+"""The types of numbers that a table holds as bytes, each with its code in the `struct` module."""
+_SCALAR_TYPES = tuple(_NUMBER_CODES)
+_STRUCT_CODES = tuple(_NUMBER_CODES.values())
 _TYPE_IDS = {cls: number for number, cls in enumerate(_SCALAR_TYPES)}
 IMMUTABLE = frozenset([*_SCALAR_TYPES, str, bytes, type(None)])
+"""The types whose values can't be changed in place, and so never need a copy."""
 
 
 class InfoTable(NamedTuple):
@@ -34,9 +50,11 @@ class InfoTable(NamedTuple):
     def columns(self) -> list[tuple[Any, type | None, Any]]:
         """Each key with its type of number and an array of its values, or with None and a list of them."""
         record, types, lookups = _layout(self.type_ids)
-        table, width = np.frombuffer(self.numbers, record) if self.numbers else None, self.type_ids.count(None)
+        # NumPy can't read records of no bytes, which is what a table without numbers would have.
+        table: Any = np.frombuffer(self.numbers, record) if self.numbers else None
+        width = self.type_ids.count(None)
         return [
-            (key, cls, table[lookup] if cls else self.objects[lookup::width])  # type: ignore[index]
+            (key, cls, table[lookup] if cls else self.objects[lookup::width])
             for key, cls, lookup in zip(self.keys, types, lookups)
         ]
 
@@ -56,6 +74,7 @@ def copied(info: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def pack(infos: list[dict[Any, Any]]) -> PackedInfos:
+    """Packs one step's infos, one for each env. They become a table if they all have the same keys."""
     if not any(infos):
         return None
     has_same_keys = [*chain(*infos)] == [*infos[0]] * len(infos)
@@ -64,13 +83,16 @@ def pack(infos: list[dict[Any, Any]]) -> PackedInfos:
 
 def tabulate(infos: Sequence[dict[Any, Any]]) -> InfoTable:
     """Packs infos that are known to have the same keys, in the same order."""
-    keys, values = tuple(infos[0]), [*chain(*map(dict.values, infos))]
-    all_types, width = tuple(map(type, values)), len(keys)
+    keys = tuple(infos[0])
+    values = [*chain(*map(dict.values, infos))]
+    all_types = tuple(map(type, values))
+    width = len(keys)
     types = all_types[:width]
-    if types * len(infos) != all_types:
+    if types * len(infos) != all_types:  # A key whose values differ in type is stored among the objects.
         types = tuple(cls if len(set(all_types[at::width])) == 1 else object for at, cls in enumerate(types))
     type_ids, codes = _type_ids_and_codes(types)
-    numbers, objects = values, []
+    numbers = values
+    objects = []
     if len(codes) < width:
         numbers = [*compress(values, cycle([each is not None for each in type_ids]))]
         objects = [*compress(values, cycle([each is None for each in type_ids]))]
@@ -85,6 +107,7 @@ def join(parts: Sequence[PackedInfos], counts: Sequence[int]) -> PackedInfos:
     first = parts[0]
     if len(parts) == 1 or not any(parts):
         return first
+    # The first two fields of a table are its keys and their types.
     if isinstance(first, InfoTable) and all(isinstance(part, InfoTable) and part[:2] == first[:2] for part in parts):
         _, _, numbers, objects = zip(*parts)
         return InfoTable(first.keys, first.type_ids, b"".join(numbers), [*chain(*objects)])

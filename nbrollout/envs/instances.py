@@ -1,4 +1,4 @@
-"""Adds advice, in the notebook, to errors that may have arisen because workers get copies of an env instance."""
+"""Adds advice to errors that may have arisen because workers get copies of an env instance."""
 
 import contextlib
 import dis
@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import gymnasium as gym
 
@@ -22,8 +21,9 @@ _ADVICE = (
 class InstanceAdvice:
     """Knows which envs were given as instances, without keeping those alive, and suggests a factory when one fails."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        is_copied = {address: _is_copied(env) for address, env in {id(env): env for env in envs}.items()}
+    def __init__(self, envs: Sequence[object]) -> None:
+        distinct = {id(env): env for env in envs}
+        is_copied = {address: _is_copied(env) for address, env in distinct.items()}
         self._indices = {index for index, env in enumerate(envs) if is_copied[id(env)]}
 
     def add_to(self, error: BaseException, *, is_sending_envs: bool = False) -> None:
@@ -49,13 +49,13 @@ class InstanceAdvice:
             raise
 
 
-def is_env(candidate: Any) -> bool:
+def is_env(candidate: object) -> bool:
     return not isinstance(candidate, type) and hasattr(candidate, "step") and hasattr(candidate, "reset")
 
 
-def _is_copied(source: Any) -> bool:
+def _is_copied(source: object) -> bool:
     """Whether `source` is an env instance, or a function such as `lambda: env` that refers to one."""
-    held: list[Any] = []
+    held: list[object] = []
     if isinstance(source, partial):
         held = [*source.args, *source.keywords.values()]
     elif isinstance(source, FunctionType):

@@ -12,13 +12,18 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from nbrollout.core.task import Isolation
 from nbrollout.serialization import RngRegistry
-from nbrollout.task import Isolation
 
-_ENV_SEEDS = 2**31  # Simulators written in C take a signed 32-bit seed.
+_ENV_SEEDS = 2**31
+"""The seeds of envs are below this, because simulators written in C take a signed 32-bit seed."""
 _NO_CHANGE = contextlib.nullcontext()
+
+_GlobalState = tuple[Any, Any] | None
+"""The states of NumPy's and `random`'s global generators. It is None in a thread, which leaves them alone."""
 
 
 class SeedUse(IntEnum):
@@ -34,6 +39,7 @@ class SeedUse(IntEnum):
     UNSEEDED_CALL = 7
     TENSORFLOW = 8
     CALLS = 9
+    OWN_GENERATORS = 10
 
 
 def sequence(seed: int, use: SeedUse, *key: int) -> np.random.SeedSequence:
@@ -54,12 +60,22 @@ def env_seed(seed: int, index: int, salt: int) -> int:
     return nth_seed(first_seed(seed, SeedUse.RESET, salt), index)
 
 
-def seed_spaces(env: Any, seed: int) -> None:
+def seed_spaces(env: object, seed: int) -> None:
     """Seeds an env's spaces, in case it calls their `sample()`. A space would otherwise seed itself from the system."""
     inner = getattr(env, "unwrapped", env)
     for number, name in enumerate(("action_space", "observation_space"), 1):
         if (space := getattr(inner, name, None)) is not None:
             space.seed(seed + number * _ENV_SEEDS)
+
+
+def seed_np_random(env: object, seed: int, last_seed: int | None) -> None:
+    """Seeds `np_random`, in case the env's `reset` doesn't.
+
+    An env whose last reset did seed it with `last_seed` is left alone, since making a generator takes time.
+    """
+    inner = getattr(env, "unwrapped", None)
+    if isinstance(inner, gym.Env) and (last_seed is None or getattr(inner, "_np_random_seed", None) != last_seed):
+        inner.np_random = np.random.default_rng(seed)
 
 
 class GlobalRngs:
@@ -71,7 +87,7 @@ class GlobalRngs:
 
     def __init__(self, isolation: Isolation) -> None:
         self._isolation = isolation
-        self._worker_state: Any = None
+        self._worker_state: _GlobalState = None
         self._may_seed_torch = False
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
@@ -100,8 +116,9 @@ class GlobalRngs:
     @contextlib.contextmanager
     def restoring_with_torch(self) -> Iterator[None]:
         """Like `restoring`, and puts PyTorch's generator back too."""
-        generator, could_seed_torch = self.torch_generator(), self._may_seed_torch
-        state = generator and generator.get_state()
+        generator = self.torch_generator()
+        could_seed_torch = self._may_seed_torch
+        state = None if generator is None else generator.get_state()
         try:
             self._may_seed_torch = True
             with self.restoring():
@@ -118,24 +135,27 @@ class GlobalRngs:
 
     def seed(self, seed: np.random.SeedSequence) -> None:
         if self._isolation is not Isolation.THREAD:
+            # Each library gets words of its own, so that they don't draw the same numbers.
             words = seed.generate_state(9)
             np.random.seed(words[:4])
             random.seed(words[4:8].tobytes())
             if self._isolation is Isolation.OWN_PROCESS and "torch" in sys.modules:
                 sys.modules["torch"].manual_seed(int(words[8]))
-            elif self._may_seed_torch and (generator := self.torch_generator()) is not None:
-                generator.manual_seed(int(words[8]))
+            elif self._may_seed_torch:
+                generator = self.torch_generator()
+                if generator is not None:
+                    generator.manual_seed(int(words[8]))
 
     def fingerprint(self, rngs: Sequence[RngRegistry] = ()) -> bytes:
         """Bytes that change whenever anything draws from the global generators or from `rngs`."""
         generator = self.torch_generator()
-        torch_state = generator and generator.get_state().numpy().tobytes()
+        torch_state = None if generator is None else generator.get_state().numpy().tobytes()
         return pickle.dumps([self._save(), torch_state, *[each.states() for each in rngs]])
 
-    def _save(self) -> Any:
+    def _save(self) -> _GlobalState:
         return None if self._isolation is Isolation.THREAD else (np.random.get_state(legacy=False), random.getstate())
 
-    def _restore(self, state: Any) -> None:
+    def _restore(self, state: _GlobalState) -> None:
         if state is not None:
             np.random.set_state(state[0])
             random.setstate(state[1])

@@ -1,6 +1,6 @@
-"""The tasks that both a pool and a vector env send to their workers. They are made in the notebook and run there."""
+"""The tasks that both a pool and a vector env send to their workers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import gymnasium as gym
 
 from nbrollout import serialization
+from nbrollout.core.task import WorkerContext
 from nbrollout.envs.factories import EnvSetup
 from nbrollout.envs.group import EnvDescription, EnvGroup, user_code, wrapper_chain
 from nbrollout.envs.titles import name_of
-from nbrollout.task import WorkerContext
 
 Encoded = tuple[bytes, ...]
 
 
-def freeze(value: Any, name: str) -> Encoded:
+def freeze(value: object, name: str) -> Encoded:
     """Encodes `value` as it is now. Every env decodes a copy of its own, as it would have in a process of its own."""
     return tuple(map(bytes, serialization.encode(value, name)))
 
@@ -42,7 +42,8 @@ class CreateEnvs:
     def run(self, context: WorkerContext) -> None:
         if context.state is not None:  # An earlier try failed half way.
             context.state.close()
-        context.state = worker = self.group_type(context, self.setup)
+        worker = self.group_type(context, self.setup)
+        context.state = worker
         with worker.running_task(), context.stats.slow_section():
             worker.open()
 
@@ -77,7 +78,9 @@ class EnvAttr(EnvTask):
     """Pairs of an env's index and its `(args, kwargs)`. A value to set is the only one in `args`."""
 
     def run_on(self, worker: EnvGroup) -> list[Any]:
-        envs, results, latest = worker.live_envs(), [], dict[int, Any]()
+        envs = worker.live_envs()
+        results = []
+        latest: dict[int, Any] = {}
         for index, packed in self.arguments:
             if (env := envs.get(index)) is None:
                 continue
@@ -89,7 +92,7 @@ class EnvAttr(EnvTask):
             results.append(latest[id(env)])
         return results
 
-    def _apply(self, worker: EnvGroup, env: Any, args: Any, kwargs: Any) -> Any:
+    def _apply(self, worker: EnvGroup, env: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operation = self.operation
         if operation is AttrOperation.IS_WRAPPED:
             return any(isinstance(layer, args[0]) for layer in wrapper_chain(env)[:-1])
@@ -97,7 +100,8 @@ class EnvAttr(EnvTask):
             env.set_wrapper_attr(self.name, args[0])
             return None
         if operation in (AttrOperation.SET_THROUGH, AttrOperation.SET_OUTERMOST):
-            return setattr(env, self.name, args[0])
+            setattr(env, self.name, args[0])
+            return None
         try:
             found = worker.get_attribute(env, self.name)
         except AttributeError:
@@ -106,7 +110,7 @@ class EnvAttr(EnvTask):
             raise
         if operation is AttrOperation.CALL or (operation is AttrOperation.CALL_OR_GET and callable(found)):
             return found(*args, **kwargs)
-        return operation is AttrOperation.HAS or found
+        return True if operation is AttrOperation.HAS else found
 
 
 def _unpacked(worker: EnvGroup, packed: Encoded | serialization.Payload) -> Any:

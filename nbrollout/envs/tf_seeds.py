@@ -6,13 +6,21 @@ would draw the same numbers, and draw them again after each update. And each eag
 
 import itertools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 _EAGER_SEEDS = 251
-_original: Any = None
-_rng: Any = None
+"""Eager operations take turns among this many seeds, which bounds the number of kernels that TensorFlow caches."""
+_MAX_SEED = 2**31 - 1
+"""TensorFlow takes seeds modulo this number."""
+_Seeds = tuple[int | None, ...]
+"""What `get_seed` returns: the global seed and the operation's own."""
+
+_original: Callable[[int | None], _Seeds] | None = None
+"""TensorFlow's own `get_seed`, once ours has replaced it."""
+_rng: np.random.Generator | None = None
 _base = 0
 _calls = itertools.count()
 
@@ -20,8 +28,9 @@ _calls = itertools.count()
 def seed(sequence: np.random.SeedSequence) -> None:
     """Seeds whatever is traced or run eagerly from now on, even if TensorFlow is imported only later."""
     global _rng, _base, _calls
-    _rng, _calls = np.random.default_rng(sequence), itertools.count()
-    _base = int(_rng.integers(1, 2**31 - 1))
+    _rng = np.random.default_rng(sequence)
+    _calls = itertools.count()
+    _base = int(_rng.integers(1, _MAX_SEED))
     install()
 
 
@@ -30,15 +39,20 @@ def install() -> None:
     global _original
     module: Any = sys.modules.get("tensorflow.python.framework.random_seed")
     if module and _original is None and _rng is not None and hasattr(module, "get_seed"):
-        _original, module.get_seed = module.get_seed, _get_seed
+        _original = module.get_seed
+        module.get_seed = _get_seed
 
 
-def _get_seed(op_seed: int | None) -> tuple[Any, Any]:
+def _get_seed(op_seed: int | None) -> _Seeds:
     import tensorflow as tf
 
+    assert _original is not None and _rng is not None  # `install` puts this function in place only after both are set.
     if _original(None) != (None, None):  # The user's own code has set a seed in this worker.
         return _original(op_seed)
     if tf.executing_eagerly():
-        # TensorFlow caches a kernel per seed, which continues its stream. So reusing a few seeds repeats no number.
-        return _base, next(_calls) % _EAGER_SEEDS + 1 if op_seed is None else int(op_seed) % (2**31 - 1)
-    return tuple(_rng.integers(1, 2**31 - 1, 2).tolist())
+        if op_seed is not None:
+            return _base, int(op_seed) % _MAX_SEED
+        # TensorFlow caches a kernel for each seed, and a kernel that is used again continues its stream of numbers.
+        # So taking turns among a few seeds repeats no number.
+        return _base, next(_calls) % _EAGER_SEEDS + 1
+    return tuple(_rng.integers(1, _MAX_SEED, 2).tolist())

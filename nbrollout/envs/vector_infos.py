@@ -1,4 +1,4 @@
-"""Converts, in the notebook, between one info dict per env and Gymnasium's batched form of a vector env's infos."""
+"""Converts between one info dict per env and Gymnasium's batched form of a vector env's infos."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,10 +9,14 @@ from nbrollout.envs.infos import InfoTable, PackedInfos
 
 
 def batch(infos: PackedInfos, count: int) -> dict[Any, Any]:
-    """Gymnasium's form: an array per key, and a mask under "_key". The array's dtype holds every env's value."""
+    """The infos in Gymnasium's batched form: an array for each key, and under "_key" a mask of the envs that have it.
+
+    Each array gets a dtype that holds every env's value.
+    """
     if not isinstance(infos, InfoTable):
         return _batch(dict(enumerate(infos)), count) if infos else {}
-    batched, everyone = {}, np.ones(count, bool)
+    batched = {}
+    everyone = np.ones(count, bool)
     for key, cls, values in infos.columns():
         # Gymnasium keeps NumPy's bools as objects, and we do the same.
         is_ready = cls is not None and cls is not np.bool_
@@ -29,13 +33,14 @@ def _batch(infos: dict[int, dict[Any, Any]], count: int) -> dict[Any, Any]:
     batched = {}
     for key, column in columns.items():
         batched[key] = _column(key, column, count)
-        batched[f"_{key}"] = mask = np.zeros(count, bool)
+        mask = np.zeros(count, bool)
         for index in column:
             mask[index] = True
+        batched[f"_{key}"] = mask
     return batched
 
 
-def _column(key: Any, column: dict[int, Any], count: int) -> Any:
+def _column(key: object, column: dict[int, Any], count: int) -> Any:
     """One key's values as an array of numbers if that loses nothing, and as an array of objects otherwise."""
     values = list(column.values())
     first = values[0]
@@ -59,18 +64,24 @@ def _column(key: Any, column: dict[int, Any], count: int) -> Any:
     return _objects(column, count)
 
 
-def _form(value: Any) -> tuple[tuple[int, ...], np.dtype]:
+def _form(value: object) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and the dtype that the value would have as an array."""
     if isinstance(value, np.ndarray | np.number | np.bool_):
         return value.shape, value.dtype
-    if isinstance(value, int | float):
-        return (), np.dtype(bool if isinstance(value, bool) else int if isinstance(value, int) else float)
+    for cls in (bool, int, float):  # A bool is also an int, so it comes first.
+        if isinstance(value, cls):
+            return (), np.dtype(cls)
     array = np.asarray(value)
     return array.shape, array.dtype
 
 
-def _is_kept(stored: Any, value: Any) -> bool:
-    """Compares as Python's numbers, since NumPy would round a large int on both sides. NaN counts as kept."""
-    ours, theirs = np.asarray(stored).astype(object), np.asarray(value).astype(object)
+def _is_kept(stored: object, value: object) -> bool:
+    """Whether storing `value` in an array has left it exactly as it was. A NaN counts as kept.
+
+    They are compared as Python's numbers, since NumPy would round a large int to a float and then find them equal.
+    """
+    ours = np.asarray(stored).astype(object)
+    theirs = np.asarray(value).astype(object)
     return bool(np.all((ours == theirs) | (theirs != theirs)))
 
 
@@ -92,9 +103,12 @@ def unbatch(info: Mapping[str, Any], env: int, envs: int) -> dict[str, Any]:
 def _entries(info: Mapping[str, Any], env: int, envs: int) -> Iterator[tuple[str, Any]]:
     for key, value in info.items():
         mask = info.get(f"_{key}")
-        if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[env]):
+        is_mask = str(key).startswith("_") and key[1:] in info
+        if is_mask or (mask is not None and not mask[env]):
             continue
         if isinstance(value, Mapping):
             yield key, dict(_entries(value, env, envs))
+        elif isinstance(value, np.ndarray) and value.shape[:1] == (envs,):
+            yield key, value[env]
         else:
-            yield key, value[env] if isinstance(value, np.ndarray) and value.shape[:1] == (envs,) else value
+            yield key, value

@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al., 2015) with double Q (van Hasselt et al., 2016) and n-step returns, in the notebook."""
+"""Deep Q-learning (Mnih et al., 2015) with double Q (van Hasselt et al., 2016) and n-step returns."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbrollout as nbr
-from nbrollout.learn import History, ReplayBuffer, Run, compile_steps, trainable_variables
+from nbrollout.learn import Default, History, ReplayBuffer, Run, compile_steps, make_optimizer, trainable_variables
 
 
 def dqn(
@@ -19,7 +19,7 @@ def dqn(
     updates_per_step: float = 0.25,
     learning_starts: int | None = None,
     buffer_size: int = 100_000,
-    learning_rate: float = 2e-3,
+    learning_rate: float | Callable[[float], float] = Default(2e-3),
     anneal: bool = True,
     gamma: float = 0.99,
     n_step: int = 5,
@@ -28,15 +28,19 @@ def dqn(
     final_epsilon: float = 0.02,
     exploration_fraction: float = 0.2,
     max_grad_norm: float = 10.0,
+    optimizer: Any = None,
+    rewards: Callable[[nbr.Batch], Any] | None = None,
+    buffer: ReplayBuffer | None = None,
     jit_compile: bool = True,
     seed: int | None = None,
     max_seconds: float | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool = True,
-    resume: History | None = None,
+    resume: History | str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 10,
+    eval_env: Any = None,
     tensorboard: str | os.PathLike[str] | None = None,
 ) -> History:
     """Trains the network of `pool.policy` in place by DQN, and lowers its `epsilon` as it goes.
@@ -47,10 +51,12 @@ def dqn(
         batch_size: Transitions collected between two rounds of gradient steps.
         minibatch_size: Transitions drawn from the replay buffer for each gradient step.
         updates_per_step: Gradient steps per collected transition.
-        learning_starts: Transitions before the first gradient step. By default 1,000, or a quarter of a shorter run.
+        learning_starts: Transitions collected before the first gradient step. By default 1,000, or a quarter of a
+            shorter run.
         buffer_size: How many of the latest transitions the replay buffer keeps in memory.
-        learning_rate: Adam's learning rate at the start.
-        anneal: Lower the learning rate in a straight line, to zero at `total_steps`.
+        learning_rate: Adam's learning rate at the start; or a Keras schedule; or a function of the share of the run
+            that is left, from 1 to 0, which is read at each round.
+        anneal: Lower a learning rate that is a number in a straight line, to zero at `total_steps`.
         gamma: The discount.
         n_step: How many real rewards a target has before it bootstraps. 1 is the original DQN.
         tau: The share by which the target network moves toward the network at each gradient step.
@@ -58,25 +64,35 @@ def dqn(
             head's own `epsilon`.
         exploration_fraction: The share of `total_steps` over which `epsilon` falls from the one to the other.
         max_grad_norm: Gradients are scaled down to at most this global norm.
-        jit_compile: Compile the gradient step with XLA, unless a short trial finds a plain graph clearly faster.
+        optimizer: A Keras optimizer, whose configuration is used in place of Adam's. So is its learning rate, unless
+            you give `learning_rate`.
+        rewards: A function from a `Batch` to the rewards to learn from, such as the env's plus a bonus. The returns in
+            the history stay the env's.
+        buffer: A `ReplayBuffer` of your own, perhaps filled with demonstrations, or a `HindsightBuffer`. It is added
+            to, and its capacity counts in place of `buffer_size`.
+        jit_compile: Compile the gradient step with XLA, unless it is of a kind that runs faster as a plain graph.
         seed: Seeds the learner's own random draws. By default it follows from `pool.seed` and the starting weights.
         max_seconds: Stop after the first round that ends past this time.
         callback: Called with the history after each round. It may return True to stop the run.
         progress: Whether to draw the learning curve while training.
-        resume: The history of an earlier run to go on with. `total_steps` then counts from the start of that run.
-        checkpoint: A folder in which the run saves itself, about every minute and when it ends. The same call goes on
-            from there, also in a new kernel.
+        resume: The history or the checkpoint folder of an earlier run, to go on with under the present settings.
+            `total_steps` then counts from the start of that run.
+        checkpoint: A folder in which the run saves itself, about every minute and when it ends. It belongs to one
+            experiment. The same call goes on from there, also in a new kernel, and a changed one is refused.
         eval_every: Play deterministic episodes after every so many steps, for the column `eval_return` and for
             `history.best`.
         eval_episodes: How many episodes each of those evaluations plays.
+        eval_env: The env to evaluate on, in any form that a pool takes. By default it is the pool's envs as they were
+            when the run began.
         tensorboard: A folder in which to log every column for TensorBoard.
 
     Returns:
-        The `History`, with a row per round. It is returned after an interrupt too.
+        The `History`, with a row per round.
 
     Raises:
         TypeError: The policy has another head, or a network that gives no gradients.
         ValueError: A setting is out of range, the policy is recurrent, or the replay buffer can't fit in memory.
+        KeyboardInterrupt: The run was stopped. It has saved its checkpoint, and its history is `pool.partial`.
 
     Example:
         >>> import keras
@@ -98,40 +114,49 @@ def dqn(
         checkpoint=checkpoint,
         eval_every=eval_every,
         eval_episodes=eval_episodes,
+        eval_env=eval_env,
         tensorboard=tensorboard,
+        rewards=rewards,
     )
     run.require_gradients(nbr.EpsilonGreedy)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
-    run.check(gamma=gamma, n_step=n_step, tau=tau, max_grad_norm=max_grad_norm)
+    run.check(gamma=gamma, n_step=n_step, tau=tau, max_grad_norm=max_grad_norm, anneal=anneal)
     run.check(initial_epsilon=initial_epsilon, final_epsilon=final_epsilon, exploration_fraction=exploration_fraction)
-    run.keep(buffer=(buffer := ReplayBuffer(min(buffer_size, total_steps + pool.num_envs))))
-    import keras
+    run.check(optimizer=optimizer, buffer=buffer)
+    if buffer is None:
+        buffer = ReplayBuffer(min(buffer_size, total_steps + pool.num_envs))
+    run.keep(buffer=buffer)
     import tensorflow as tf
 
-    policy, start = pool.policy, int(getattr(pool.action_space, "start", 0))
+    policy = pool.policy
+    start = int(getattr(pool.action_space, "start", 0))
     if learning_starts is None:
         learning_starts = min(1000, total_steps // 4)
 
-    def set_up(theta: list[Any]) -> tuple[Any, list[Any]]:
-        optimizer = keras.optimizers.Adam(float(learning_rate), global_clipnorm=max_grad_norm)
-        optimizer.build(theta)
-        theta_target = [tf.Variable(variable.numpy(), trainable=False) for variable in theta]
-        run.keep(optimizer=optimizer, target=theta_target)
-        return optimizer, theta_target
-
-    optimizer, theta_target = set_up(theta := trainable_variables(policy))
+    optimizer = make_optimizer(
+        run,
+        trainable_variables(policy),
+        owners=[policy],
+        like=optimizer,
+        learning_rate=learning_rate,
+        anneal=anneal,
+        max_grad_norm=max_grad_norm,
+        target="target",
+    )
+    # As a variable, a setting is an input of the step, so that runs with other values share its compiled code.
+    share = tf.Variable(float(tau), trainable=False)
 
     def step(rows: dict[str, Any]) -> dict[str, Any]:
         def next_q() -> Any:
             return policy.action_values(rows["next_observations"], mask=rows.get("next_mask"))
 
         # The target network is the same network, run while it holds the slow copy of its weights.
-        online = [tf.convert_to_tensor(variable) for variable in theta]
-        for variable, value in zip(theta, theta_target):
-            variable.assign(value)
+        online = [tf.convert_to_tensor(variable) for variable, _ in optimizer.targets]
+        for variable, slow in optimizer.targets:
+            variable.assign(slow)
         q_target = next_q()
-        for variable, value in zip(theta, online):
+        for (variable, _), value in zip(optimizer.targets, online):
             variable.assign(value)
 
         # Double Q: the network picks the next action, and the target network says what it is worth.
@@ -142,19 +167,18 @@ def dqn(
         with tf.GradientTape() as tape:
             q_all = policy.action_values(rows["observations"], mask=rows.get("mask"))
             q = tf.gather(q_all, tf.cast(rows["actions"], tf.int32) - start, batch_dims=1)
-            loss = tf.reduce_mean(tf.square(q - y))
-        optimizer.apply(tape.gradient(loss, theta), theta)
-        for slow, variable in zip(theta_target, theta):
-            slow.assign_add(tau * (variable - slow))
-        return {"q_loss": loss, "q": tf.reduce_mean(q)}
+            q_loss = tf.reduce_mean(tf.square(q - y))
+            loss = q_loss + nbr.learn.penalty(policy, [policy.net], rows["observations"])
+        optimizer.apply(tape.gradient(loss, optimizer.variables))
+        optimizer.move_targets(share)
+        return {"q_loss": q_loss, "q": tf.reduce_mean(q)}
 
     update = compile_steps(step, jit_compile=jit_compile)
 
     with run:
         while run.going:
             # A callback may have frozen a layer, or replaced the network.
-            if list(map(id, now := trainable_variables(policy))) != list(map(id, theta)):
-                optimizer, theta_target = set_up(theta := now)
+            optimizer.follow(trainable_variables(policy))
             policy.epsilon = float(
                 np.interp(run.done / total_steps, [0, exploration_fraction], [initial_epsilon, final_epsilon])
             )
@@ -163,11 +187,12 @@ def dqn(
             if policy.normalize is not None:
                 policy.normalize.update(batch)
 
-            figures, steps = {}, batch.alive.sum()
+            optimizer.set_rate()
+            figures = {}
+            steps = batch.alive.sum()
             if run.done + steps >= learning_starts:
                 count = minibatch_size * max(1, round(updates_per_step * steps))
                 data = buffer.sample(count, run.rng, n_step=n_step, gamma=gamma)
-                optimizer.learning_rate = learning_rate * (1 - run.done / total_steps if anneal else 1.0)
                 figures = update(data, np.arange(count).reshape(-1, minibatch_size))
             run.record(batch, epsilon=policy.epsilon, **figures)
     return run.history

@@ -1,1 +1,1 @@
-"""Helpers for the operating system, signals, threads and IPython, used in the notebook and in workers."""
+"""Helpers for the operating system, signals, threads and IPython."""

@@ -1,4 +1,4 @@
-"""Knows, in the notebook, which cell is running and for how long cells have run.
+"""Keeps track of which notebook cell is running, and of how long cells have run.
 
 Outside IPython, the whole program counts as one cell that never ends.
 """
@@ -8,7 +8,6 @@ import contextvars
 import uuid
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
 
 from nbrollout.platform import ipython
 
@@ -18,12 +17,13 @@ class CellClock:
 
     def __init__(self) -> None:
         self.run_id: str | None = uuid.uuid4().hex
-        """Is different for each run of a cell, and None between cells."""
+        """An id that is different for each run of a cell. It is None between cells."""
         self.context = contextvars.copy_context()
         """The context variables of the latest cell."""
         self._depth = 0
-        # The reading, and the moment since which it advances, are one value so that any thread sees a matching pair.
-        self._state: tuple[float, float | None] = 0.0, monotonic()
+        # This is the clock's reading, and the moment since which it has advanced, or None if it is stopped. They are
+        # one tuple so that another thread never sees a new reading with an old moment.
+        self._state: tuple[float, float | None] = (0.0, monotonic())
 
     def follow_cells(self) -> None:
         """Has IPython start and stop this clock from now on. Until that is called, the clock always runs."""
@@ -42,22 +42,24 @@ class CellClock:
         """Leaves out the time of the block, which is for nbrollout's own work in the middle of a cell."""
         was_running = self._state[1] is not None
         try:
-            self._state = self.seconds(), None
+            self._state = (self.seconds(), None)
             yield
         finally:
-            self._state = self.seconds(), monotonic() if was_running else None
+            self._state = (self.seconds(), monotonic() if was_running else None)
 
-    def cell_began(self, *_: Any) -> None:
+    def cell_began(self, *_: object) -> None:
         # A magic such as %%capture runs its body as a cell inside the cell.
         if not self._depth:
-            self.run_id, self._state = uuid.uuid4().hex, (self.seconds(), monotonic())
+            self.run_id = uuid.uuid4().hex
+            self._state = (self.seconds(), monotonic())
             self.context = contextvars.copy_context()
         self._depth += 1
 
-    def cell_ended(self, *_: Any) -> None:
+    def cell_ended(self, *_: object) -> None:
         self._depth = max(0, self._depth - 1)
         if not self._depth:
-            self.run_id, self._state = None, (self.seconds(), None)
+            self.run_id = None
+            self._state = (self.seconds(), None)
 
 
 clock = CellClock()

@@ -4,9 +4,56 @@ import _thread
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_REPEAT_SECONDS = 0.05
+"""The wait before an interrupt is repeated, in which the finalizer that dropped it can end."""
+
+
+class _ThreadStop(threading.local):
+    """Signals reach only the main thread. Another can be stopped only where it asks whether it should be."""
+
+    check: Callable[[], None] | None = None
+
+
+_this_thread = _ThreadStop()
+
+
+def poll() -> None:
+    """Lets a background job's Stop take effect here, as `KeyboardInterrupt`. Long waits and long work call this."""
+    if _this_thread.check is not None:
+        _this_thread.check()
+
+
+@contextmanager
+def polling(check: Callable[[], None] | None) -> Iterator[None]:
+    """Has `poll` call `check` in this thread during the block."""
+    usual = _this_thread.check
+    _this_thread.check = check
+    try:
+        yield
+    finally:
+        _this_thread.check = usual
+
+
+def call_then_leave(body: Callable[[], T], leave: Callable[[], None]) -> T:
+    """Calls `leave` after `body`, and again if an interrupt cuts that short. It must bear being repeated.
+
+    This is no context manager, because an interrupt just as its `__exit__` began would skip all of that.
+    """
+    try:
+        return body()
+    finally:
+        try:
+            leave()
+        except KeyboardInterrupt:
+            leave()
+            raise
 
 
 def put_off() -> AbstractContextManager[None]:
@@ -29,15 +76,19 @@ def never_lost() -> AbstractContextManager[None]:
 
 @contextmanager
 def _intercepted(held_back: float) -> Iterator[None]:
+    """Holds back the first `held_back` interrupts until the block ends, and lets any further one through."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
+        with polling(None if held_back else _this_thread.check):
+            yield
         return
-    count, is_due = 0, False
+    count = 0
+    is_due = False
 
     def intercept(number: int, frame: FrameType | None) -> None:
         nonlocal count, is_due
-        count, is_due = count + 1, True
+        count += 1
+        is_due = True
         if count > held_back:
             handler(number, frame)
             is_due = False  # The handler returned, so it is the program's own, and there is nothing to raise later.
@@ -60,7 +111,7 @@ def repeat_soon() -> None:
     Python drops an interrupt that arrives in a finalizer, and the cell would otherwise run on.
     """
     with suppress(RuntimeError):  # The interpreter is exiting anyway.
-        timer = threading.Timer(0.05, _interrupt)
+        timer = threading.Timer(_REPEAT_SECONDS, _interrupt)
         timer.daemon = True
         timer.start()
 

@@ -1,4 +1,4 @@
-"""Limits how often something is printed or drawn, in the notebook and in workers."""
+"""Limits how often something is printed or drawn."""
 
 from time import monotonic
 
@@ -7,12 +7,16 @@ class RateLimiter:
     """A token bucket: it allows `burst` events at once, and `per_second` events on average after that."""
 
     def __init__(self, per_second: float, burst: int = 1) -> None:
-        self._per_second, self._burst = per_second, burst
-        self._tokens, self._counted_at = float(burst), monotonic()
+        self._per_second = per_second
+        self._burst = burst
+        self._tokens = float(burst)
+        self._counted_at = monotonic()
 
     def allows(self) -> bool:
         """Returns whether an event may happen now, and if so counts it."""
         now = monotonic()
         tokens = min(self._burst, self._tokens + (now - self._counted_at) * self._per_second)
-        self._tokens, self._counted_at = tokens - (tokens >= 1), now
-        return tokens >= 1
+        is_allowed = tokens >= 1
+        self._tokens = tokens - 1 if is_allowed else tokens
+        self._counted_at = now
+        return is_allowed

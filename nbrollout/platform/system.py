@@ -1,4 +1,4 @@
-"""The calls that differ between Linux, macOS and Windows, for the notebook and for workers.
+"""The system calls that differ between Linux, macOS and Windows.
 
 The fork server runs only on Linux, and makes its own calls.
 """
@@ -13,15 +13,41 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 VIEWS_PER_WRITE = 128
+_BYTES_PER_VIEW = 8 << 20
+"""With `VIEWS_PER_WRITE`, this keeps one `writev` within what macOS takes: 1,024 views, and less than 2 GB."""
+_BYTES_PER_READ = 1 << 30
+"""macOS refuses to read 2 GB or more in one call."""
+_BYTES_PER_WINDOWS_MESSAGE = 1 << 20
+"""On Windows the reader holds a copy of each message, so large data is sent in pieces of this size."""
+_READ_AHEAD_BYTES = 64 << 10
+"""This is enough for most messages to be read, together with their size, in one system call."""
 _SEND_BUFFER_BYTES = 4 << 20
+"""The send buffer that `widen` asks for. Linux gives less if its own limit is lower."""
+_START_TIME_FIELD = 19
+"""Where /proc/PID/stat has the process's start time, counted from the first field after the program's name."""
+_LOWEST_GROUP = 2
+"""To `kill`, the group 0 means the caller's own, and 1 means every process that the user may signal."""
 
-_closed_in_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+class _Closable(Protocol):
+    """A file, a socket or a connection."""
+
+    def close(self) -> None: ...
 
 
-def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], sentinel: int, output: int) -> Any:
+_File = TypeVar("_File", bound=_Closable)
+_closed_in_forks: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
+
+
+def launch(
+    command: Sequence[str], env: Mapping[str, str], handles: Sequence[int], sentinel: int, output: int
+) -> subprocess.Popen[bytes]:
     """Starts a process that inherits only `handles`, has `sentinel` as its input and never sees the kernel's Ctrl-C."""
     common: dict[str, Any] = {"env": env, "stdin": sentinel, "stdout": output, "stderr": output}
     if sys.platform == "win32":
@@ -38,7 +64,7 @@ def launch(command: Sequence[str], env: Mapping[str, str], handles: Sequence[int
     return subprocess.Popen(command, pass_fds=handles, start_new_session=True, **common)
 
 
-def inherited_connection(handle: int) -> Any:
+def inherited_connection(handle: int) -> "Connection":
     """Opens the worker's end of a `multiprocess.Pipe` from the handle that it inherited."""
     # Only bytes are sent, which the standard library frames in the same way. Importing `multiprocess` would also import
     # dill in every worker.
@@ -51,21 +77,23 @@ def inherited_connection(handle: int) -> Any:
     return multiprocessing.connection.Connection(handle)
 
 
-def widen(connection: Any) -> int:
+def widen(connection: "Connection") -> int:
     """Asks for a large send buffer. Returns how many bytes the idle connection then takes in one system call.
 
-    No interrupt can split such a call. Only Linux is relied on for that: macOS and Windows take just 8 KB.
+    An interrupt can't cut a message that is written in one call. The result is 0 except on Linux, since macOS and
+    Windows take only 8 KB at a time.
     """
     if sys.platform != "linux":
         return 0
     with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
         copy.setblocking(True)  # A default timeout would have made the shared descriptor non-blocking.
         copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        # Half is for Linux's own bookkeeping, and a request may be sent twice after an interrupt.
+        # Linux uses half of the buffer for its own bookkeeping, and the rest must hold a request twice, since one may
+        # be sent again after an interrupt.
         return copy.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
 
 
-def shutdown_connection(connection: Any) -> None:
+def shutdown_connection(connection: "Connection") -> None:
     """Ends any read or write that another thread is blocked in, even if some process still holds the other end."""
     if sys.platform != "win32":
         # On Windows the worker's children don't inherit the other end, so it closes when the worker's job object does.
@@ -79,17 +107,18 @@ def shutdown_connection(connection: Any) -> None:
 class MessageReader:
     """Reads what `write_message` sends. Nothing else may read the connection, since this reads ahead."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: "Connection") -> None:
         self._connection = connection
         if sys.platform != "win32":
             # The connection's own methods take two system calls for a message, and copy an image twice more.
-            self._file = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), 1 << 16)
+            self._file = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False), _READ_AHEAD_BYTES)
 
     def read_message(self) -> bytes:
         if sys.platform == "win32":
             return self._connection.recv_bytes()
         size = int.from_bytes(self._file.read(4))
-        if not size or len(message := self._file.read(size)) < size:
+        message = self._file.read(size)
+        if not size or len(message) < size:
             raise EOFError
         return message
 
@@ -98,24 +127,24 @@ class MessageReader:
             if sys.platform == "win32":
                 count = self._connection.recv_bytes_into(target)
             else:
-                count = self._file.readinto(target[: 1 << 30])
+                count = self._file.readinto(target[:_BYTES_PER_READ])
             if not count:
                 raise EOFError
             target = target[count:]
 
 
-def write_message(connection: Any, message: bytes, bulk: Sequence[memoryview]) -> None:
+def write_message(connection: "Connection", message: bytes, bulk: Sequence[memoryview]) -> None:
     """Writes a message for `MessageReader.read_message` on the other side, and then raw bytes for `read_into`."""
     if sys.platform == "win32":
         connection.send_bytes(message)
         for view in bulk:
-            for start in range(0, len(view), 1 << 20):
-                connection.send_bytes(view[start : start + (1 << 20)])
+            for start in range(0, len(view), _BYTES_PER_WINDOWS_MESSAGE):
+                connection.send_bytes(view[start : start + _BYTES_PER_WINDOWS_MESSAGE])
         return
-    # Every further system call would wake the reader once more. macOS takes at most 1,024 views and 2 GB in one.
-    views: list[Any] = [len(message).to_bytes(4) + message]
+    # All parts go in one system call if they can, because every further call would wake the reader once more.
+    views: list[bytes | memoryview] = [len(message).to_bytes(4) + message]
     for view in bulk:
-        views += [view[start : start + (1 << 23)] for start in range(0, len(view), 1 << 23)]
+        views += [view[start : start + _BYTES_PER_VIEW] for start in range(0, len(view), _BYTES_PER_VIEW)]
     while views:
         count = os.writev(connection.fileno(), views[:VIEWS_PER_WRITE])
         while views and count >= len(views[0]):
@@ -135,20 +164,25 @@ def die_with_parent(*, by_signal: bool = sys.platform == "linux") -> None:
         os.dup2(nothing.fileno(), 0)
     if sys.platform == "win32":
         return  # The job object made in `launch` does this.
-    if sys.platform == "linux" and by_signal:
+    if os.getsid(0) != os.getpid():
+        # The whole process group is killed, so it must hold nothing but this process and its children. It would hold
+        # more if something other than `launch` had started this process.
+        os.setsid()
+    if sys.platform == "linux" and by_signal and os.getpgrp() >= _LOWEST_GROUP:
         with contextlib.suppress(OSError):
             _kill_when_other_end_closes(sentinel, os.getpgrp())
             with contextlib.suppress(BlockingIOError):
                 os.read(sentinel, 1)
                 exit_with_children()  # The other end closed before the signal was set up.
             return
+    # Without that signal, a small shell waits for the pipe to close, and then kills the process group that it is in.
     guard = ["/bin/sh", "-c", "read line; kill -9 0"]
     os.posix_spawn(guard[0], guard, {}, file_actions=[(os.POSIX_SPAWN_DUP2, sentinel, 0)])
 
 
-def kill_on_close(group: int) -> list[Any]:
+def kill_on_close(group: int) -> list[io.FileIO]:
     """Returns files whose closing kills a process group, also when this process dies. Off Linux there are none."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not _may_signal(group):
         return []
     # Both ends of the pipe get the signal set up, because a dying process may close either one first.
     ends = [closed_in_forks(io.FileIO(end, mode)) for end, mode in zip(os.pipe(), "rw")]
@@ -167,10 +201,11 @@ def _kill_when_other_end_closes(end: int, group: int) -> None:
 
 
 def descendants(pid: int) -> list[int]:
+    """Returns the ids of a process's children, of their children, and so on."""
     if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
         import psutil
 
-        try:  # This reads every process of the machine.
+        try:  # psutil reads every process of the machine for this, so it is used only if /proc can't list children.
             return [child.pid for child in psutil.Process(pid).children(recursive=True)]
         except psutil.Error:
             return []
@@ -189,12 +224,34 @@ def groups_below(pid: int) -> set[int]:
     if sys.platform != "win32":  # On Windows, no descendant can leave the worker's job object.
         for each in descendants(pid):
             with contextlib.suppress(OSError):
-                groups.add(os.getpgid(each))
-    return groups - {pid}
+                # A worker starts a session of its own. A process in our session is therefore no descendant of it, and
+                # has only been given the id of one that has ended.
+                if os.getsid(each) != os.getsid(0):
+                    groups.add(os.getpgid(each))
+    return set(filter(_may_signal, groups - {pid}))
+
+
+def _may_signal(group: int) -> bool:
+    """Returns whether a worker or one of its descendants can have made a process group of this number."""
+    return sys.platform != "win32" and group >= _LOWEST_GROUP and group not in (os.getpgrp(), os.getsid(0))
+
+
+def start_time(pid: int) -> float | None:
+    """Returns a process's start time, which tells it from a later one with the same id, or None if there is none."""
+    import psutil
+
+    if sys.platform == "linux":
+        # Linux counts ticks since the boot. Unlike psutil's time of day, they don't change when the clock is set.
+        with contextlib.suppress(OSError, IndexError), io.FileIO(f"/proc/{pid}/stat") as stat:
+            return float(stat.readall().rpartition(b")")[2].split()[_START_TIME_FIELD])
+        return None
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).create_time()
+    return None
 
 
 def group_exists(group: int) -> bool:
-    if sys.platform != "win32":
+    if sys.platform != "win32" and _may_signal(group):
         with contextlib.suppress(OSError):
             os.killpg(group, 0)
             return True
@@ -223,25 +280,39 @@ def yield_to_waker() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def lower_priority() -> None:
+    """Has this process give way to others when the CPUs are busy, without being starved by them."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            import psutil
+
+            psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        else:
+            os.nice(5)
+
+
 def exit_with_children() -> NoReturn:
-    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+    if sys.platform != "win32" and os.getsid(0) == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
 
-def kill_group(pid: int) -> None:
-    """Ends a process made by `launch` or the fork server, with the children that stayed in its group."""
-    if sys.platform != "win32":
+def kill_group(group: int, leader_started: float | None) -> None:
+    """Ends the process group of a worker or of one of its descendants, given its leader's `start_time`.
+
+    Once a group is empty, a stranger's process can get its number. That one has another start time, and is left alone.
+    """
+    if sys.platform != "win32" and _may_signal(group) and start_time(group) in (None, leader_started):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+            os.killpg(group, signal.SIGKILL)
 
 
-def in_forked_children(action: Any) -> None:
+def in_forked_children(action: Callable[[], object]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=action)
 
 
-def closed_in_forks(file: Any) -> Any:
+def closed_in_forks(file: _File) -> _File:
     """Arranges for `file` to be closed in forked children, and returns it.
 
     Another process learns of this one's death when the file closes. A child that the user forked must not keep it open.
@@ -280,7 +351,7 @@ def reopen(pid: int, descriptor: int, inode: int) -> io.FileIO:
     return file
 
 
-def readiness(descriptor: int) -> Callable[[float], Any]:
+def readiness(descriptor: int) -> Callable[[float], object]:
     """Returns a function that waits up to so many milliseconds for a pipe, and gives a true value if it has data."""
     if sys.platform == "win32":
         raise OSError("This system can't poll a pipe.")
@@ -302,6 +373,7 @@ def describe_exit(code: int | None) -> str:
         with contextlib.suppress(ValueError):
             return f"was killed by signal {signal.Signals(-code).name} ({-code})"
         return f"was killed by signal {-code}"
+    # Windows reports a crash by a large code, such as 0xc0000005, which people look up in hexadecimal.
     return f"exited with code {code:#x}" if code > 0xFFFF else f"exited with code {code}"
 
 
@@ -324,7 +396,8 @@ if sys.platform == "win32":
                 ("memory_limits", ctypes.c_size_t * 4),
             )
 
-        kill_on_close, extended_limit_information = 0x2000, 9
+        kill_on_close = 0x2000
+        extended_limit_information = 9
         kernel = ctypes.WinDLL("kernel32", use_last_error=True)
         kernel.CreateJobObjectW.restype = wintypes.HANDLE
         job = wintypes.HANDLE(kernel.CreateJobObjectW(None, None))

@@ -1,12 +1,18 @@
-"""Starts and waits for background threads, in the notebook and in workers."""
+"""Starts background threads, and waits for them."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+
+JOB_NAME = "nbrollout_job"
+"""The name of each thread that runs a learner in the background."""
 
 
-def start_daemon(name: str, target: Callable[..., None], *arguments: Any) -> threading.Thread:
-    """Starts a daemon thread. Its name gets the prefix by which a finalizer knows that it runs in one of ours."""
+def is_in_job() -> bool:
+    return threading.current_thread().name == JOB_NAME
+
+
+def start_daemon(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:
+    """Starts a daemon thread. Its name starts with "nbrollout_", so that a finalizer can tell that it is ours."""
     thread = threading.Thread(target=target, args=arguments, name=f"nbrollout_{name}", daemon=True)
     thread.start()
     return thread

@@ -1,11 +1,11 @@
-"""Policies: the heads and their senders in the notebook, and what chooses actions in a worker. It knows no env.
+"""Policies: the heads, what sends them to the workers, and what chooses actions. It knows nothing of envs.
 
-    notebook                                                     worker
-    head ──── sender ───────────── HeadConfig ─────────────────▶ receiver ──▶ actors ──▶ samplers
-    network ─ network_sender ─┬─ engines/numpy_mlp ─ weights ──▶ NumPy   ◀──────┤
-                              ├─ engines/litert ──── weights ──▶ LiteRT  ◀──────┤
-                              └─ serialization ───── the model ▶ TensorFlow ◀───┘
-    function ─ serialization ──────────────────────────────────▶ callables
+    notebook                                                                   worker
+    head ───── transfer/sender ────────────────────── HeadConfig ────────────▶ transfer/receiver ──▶ acting/actors
+    network ── architectures ── its engine ─┬─ a graph once, then weights ───▶ LoadedGraph ◀────────────┤
+                                            └─ or else the network itself ───▶ LoadedModel ◀────────────┤
+    function ─ serialization ────────────────────────────────────────────────▶ acting/functions ◀───────┘
 
-`tf_heads` and `tf_distributions` repeat the workers' arithmetic in the notebook's TensorFlow, for losses.
+`heads/` says how outputs become actions, and gives losses their tensors. `keeping/` freezes, saves and loads a head.
+All that depends on a network's library is behind the protocol in `engines/base.py`.
 """

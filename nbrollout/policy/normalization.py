@@ -1,27 +1,26 @@
 """Observation statistics. They are updated only in the notebook, so that every worker scales alike."""
 
-import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from nbrollout import validation
-from nbrollout.spaces import FlatSpace, map_nested
+from nbrollout.core import validation
+from nbrollout.core.spaces import FlatSpace, Leaf, map_nested
+from nbrollout.engines.matching import Path
+from nbrollout.engines.scaling import Scaling, listeners
 
 _MAX_DEVIATIONS_IN_FLOAT32 = 2048
 """With a mean this many standard deviations from zero, float32 rounds a value by about 1e-4 of one."""
-
-listeners: "weakref.WeakKeyDictionary[RunningNorm, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-"""Functions to call when a `RunningNorm` changes. They update the variables that traced functions read it from."""
 
 
 class RunningNorm:
     """Scales observations to zero mean and unit variance. Give it to a head as `normalize=`.
 
     The statistics `mean`, `var` and `count` move only in `update`, which the learners call for you. Until the first
-    update, observations pass unchanged. Integer parts other than uint8 are taken for indices, and never scaled.
+    update, observations pass unchanged. A head leaves unscaled the parts that are no quantities: Discrete and the
+    like, whole numbers from 0 to 1, its mask, and any Box that its networks look up or compare, as `Embedding` does.
 
     Args:
         clip: Scaled values are clipped to plus or minus this. None leaves them unclipped.
@@ -36,6 +35,13 @@ class RunningNorm:
         >>> norm([[10.0], [20.0], [40.0]]).ravel().tolist()
         [-1.0, 0.0, 2.0]
     """
+
+    _unscaled: frozenset[Path] = frozenset()
+    """The parts of the observation that a head needs as they are. They get no statistics."""
+    _knows_indices = False
+    """Whether a head or a file has told it which whole numbers may be scaled."""
+    _is_settled = False
+    """Whether the statistics came from a file. They then scale the parts that they did, as its weights need that."""
 
     def __init__(self, *, clip: float | None = 10.0, epsilon: float = 1e-8) -> None:
         self.clip = None if clip is None else validation.number("clip", clip, least=0)
@@ -61,11 +67,13 @@ class RunningNorm:
         is_batch = hasattr(batch, "observations")
         lead = np.ndim(batch.rewards) if is_batch else 1
         rows = map_nested(lambda part: _rows(part, lead), _arrays(batch.observations if is_batch else batch))
-        if is_batch and not np.all(alive := getattr(batch, "alive", True)):
+        alive = getattr(batch, "alive", True) if is_batch else True
+        if not np.all(alive):
             rows = map_nested(lambda part: part[np.ravel(alive)], rows)
         counts: list[int] = []
         map_nested(lambda part: counts.append(len(part)), rows)
-        if not (added := counts[0]):
+        added = counts[0]
+        if not added:
             return
         mean = map_nested(lambda part: part.mean(0, np.float64) if _is_scaled(part) else None, rows)
         var = map_nested(lambda part: part.var(0, np.float64) if _is_scaled(part) else None, rows)
@@ -81,7 +89,38 @@ class RunningNorm:
 
             var = map_nested(merged_var, self.mean, self.var, mean, var)
             mean = map_nested(lambda old, new: None if old is None else old + share * (new - old), self.mean, mean)
-        self.mean, self.var, self.count = mean, var, self.count + added
+        self._set_statistics(mean, var)
+        self.count += added
+
+    def _leave_unscaled(self, paths: frozenset[Path]) -> None:
+        if not (self._is_settled or (self._knows_indices and paths <= self._unscaled)):
+            self._knows_indices = True
+            self._unscaled |= paths
+            self._set_statistics(self.mean, self.var)
+
+    def _set_statistics(self, mean: Any, var: Any) -> None:
+        # Both are worked out before either is set, so that an error or an interrupt is unlikely to fall between them.
+        mean = self._without_unscaled(mean)
+        var = self._without_unscaled(var)
+        self.mean = mean
+        self.var = var
+
+    def _refuse_mixed(self, network_name: str, leaf: Leaf) -> None:
+        """Raises for a Box that holds both ids and quantities, unless a file has settled how it is scaled."""
+        if not self._is_settled:
+            raise ValueError(
+                f"{network_name} looks up or compares some columns of {leaf.name('an observation')} and takes others "
+                "as quantities, but normalize= scales a Box whole or not at all. Make them two keys of a Dict "
+                "observation, as gymnasium.wrappers.TransformObservation can, and give each key an Input of its name. "
+                "Or leave normalize= out, and scale the quantities in the network."
+            )
+
+    def _without_unscaled(self, statistics: Any, path: Path = ()) -> Any:
+        if isinstance(statistics, Mapping):
+            return {key: self._without_unscaled(part, (*path, key)) for key, part in statistics.items()}
+        if isinstance(statistics, tuple):
+            return tuple(self._without_unscaled(part, (*path, at)) for at, part in enumerate(statistics))
+        return None if path in self._unscaled else statistics
 
     def __call__(self, observations: Any) -> Any:
         """Scales observations as a worker does before the network sees them.
@@ -90,40 +129,39 @@ class RunningNorm:
             observations: Raw observations with any leading axes, nested like their space.
 
         Returns:
-            The same structure, with the scaled parts as float32.
+            The same structure, with the scaled parts as float32. Until this is the `normalize=` of a head in a
+            pool, it can't tell counts from indices, and leaves whole numbers other than uint8 as they are.
         """
         if self.mean is None:
             return _arrays(observations)
-        return map_nested(lambda m, v, part: self._scaling(m, v)(part), self.mean, self.var, _arrays(observations))
 
-    def _scaling(self, mean: Any, var: Any) -> "Scaling":
+        def scaled(mean: Any, var: Any, part: np.ndarray) -> np.ndarray:
+            may_be_index = not self._knows_indices and part.dtype.kind in "iu" and part.dtype != np.uint8
+            return part if may_be_index else self._scaling(mean, var)(part)
+
+        return map_nested(scaled, self.mean, self.var, _arrays(observations))
+
+    def _scalings(self, space: FlatSpace) -> Sequence[Scaling] | None:
+        return scalings(self, space)
+
+    def _scaling(self, mean: Any, var: Any) -> Scaling:
         if mean is None:
             return Scaling(None, None, None)
         factor = 1 / np.sqrt(np.asarray(var, np.float64) + self.epsilon)
         offset = np.where(np.abs(mean) * factor > _MAX_DEVIATIONS_IN_FLOAT32, mean, 0.0)
-        rest, factor = np.array(mean - offset, np.float32), np.array(factor, np.float32)
+        rest = np.array(mean - offset, np.float32)
+        factor = np.array(factor, np.float32)
         return Scaling(rest, factor, self.clip, offset if offset.any() else None)
 
     def __repr__(self) -> str:
         return f"RunningNorm(count={self.count})"
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """The statistics for one leaf of the observation, in the form that a worker applies."""
-
-    mean: np.ndarray | None
-    factor: np.ndarray | None
-    clip: float | None
-    offset: np.ndarray | None = None
-    """Means that are too far from zero for float32. They are subtracted first, in float64, and are 0 in `mean`."""
-
-    def __call__(self, part: np.ndarray) -> np.ndarray:
-        if self.mean is None:
-            return part
-        part = part if self.offset is None else part - self.offset
-        scaled = (np.asarray(part, np.float32) - self.mean) * self.factor
-        return scaled if self.clip is None else np.minimum(np.maximum(scaled, -self.clip), self.clip)
+def is_quantity(leaf: Leaf) -> bool:
+    """Whether a part of an observation may be scaled. Flags may not, because a network may apply them as a mask."""
+    if not isinstance(leaf.space, spaces.Box):
+        return False
+    return leaf.dtype.kind == "f" or bool((leaf.space.low < 0).any() or (leaf.space.high > 1).any())
 
 
 def scalings(norm: RunningNorm | None, flat_space: FlatSpace) -> Sequence[Scaling] | None:
@@ -132,10 +170,12 @@ def scalings(norm: RunningNorm | None, flat_space: FlatSpace) -> Sequence[Scalin
         return None
     found = []
     for leaf in flat_space.leaves:
-        mean, var = norm.mean, norm.var
+        mean = norm.mean
+        var = norm.var
         try:
             for key in leaf.path:
-                mean, var = mean[key], var[key]
+                mean = mean[key]
+                var = var[key]
         except (KeyError, IndexError, TypeError):
             raise ValueError(f"normalize= has no statistics for {leaf.name('observations')}.") from None
         if mean is not None and np.shape(mean) != leaf.shape:
@@ -145,6 +185,16 @@ def scalings(norm: RunningNorm | None, flat_space: FlatSpace) -> Sequence[Scalin
             )
         found.append(norm._scaling(mean, var))
     return found
+
+
+def refuse_env_normalizer(wrapper: str | None) -> None:
+    """Raises if a policy that is to leave the notebook was trained behind a wrapper with running statistics."""
+    if wrapper is not None:
+        raise ValueError(
+            f"This policy sees observations that the env's {wrapper} has scaled by running statistics, which a saved "
+            "or exported policy wouldn't have, so it would act wrongly. Leave that wrapper out, and train a head with "
+            "normalize=nbr.RunningNorm(), whose statistics are saved. A learner's checkpoint= does keep the wrapper's."
+        )
 
 
 def _arrays(observations: Any) -> Any:
@@ -160,4 +210,4 @@ def _rows(part: np.ndarray, lead: int) -> np.ndarray:
 
 
 def _is_scaled(part: np.ndarray) -> bool:
-    return part.dtype.kind == "f" or part.dtype == np.uint8
+    return part.dtype.kind in "fiu"

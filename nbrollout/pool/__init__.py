@@ -1,4 +1,4 @@
-"""`RolloutPool`, on the notebook's side: what its workers must have, and how each call is cut into tasks."""
+"""`RolloutPool`: what its workers must have, and how each call is cut into tasks."""
 
 from nbrollout.pool.pool import RolloutPool
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Generator
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.fragment import Fragment
 from nbrollout.envs.tasks import EnvTask
 from nbrollout.platform import interrupts
-from nbrollout.policy.sender import PolicyVersion
+from nbrollout.policy.transfer.sender import PolicyVersion
 from nbrollout.pool.core import PoolCore
 from nbrollout.pool.sync import run_on_all
 from nbrollout.rollout import anomalies
 from nbrollout.rollout.collector import ResetState
-from nbrollout.rollout.tasks import Collect
+from nbrollout.rollout.tasks import Collect, Collected
 from nbrollout.runtime import resources
 from nbrollout.runtime.worker_handle import PendingRequest
 from nbrollout.serialization import Payload
@@ -28,7 +28,9 @@ class CollectScheduler:
     """Asks the workers for batches, and has the envs reset after a batch that never reached the caller."""
 
     def __init__(self, core: PoolCore) -> None:
-        self._core, self._supervisor, self._num_envs = core, core.supervisor, core.envs.count
+        self._core = core
+        self._supervisor = core.supervisor
+        self._num_envs = core.envs.count
         self._reset_state = ResetState(core.seed, 0, (0,) * core.supervisor.size, 0)
         self._is_undelivered = False
         """True from when a batch is requested until it is received. If it never is, the envs must be reset."""
@@ -37,12 +39,16 @@ class CollectScheduler:
 
     def checked_steps(self, steps: int) -> int:
         """Refuses a number of steps whose batch would not fit in memory."""
-        steps, config = validation.count("steps", steps), self._core.version.config
+        steps = validation.count("steps", steps)
+        config = self._core.version.config
         observations, actions = self._core.flat_spaces
         width = config.sampler.noise_width if config else 0
         # The workers' copy, the one that arrives and the batch's own are all there at one moment.
         step_bytes = self._core.columns * (3 * (observations.nbytes + actions.nbytes) + 32 * width + _BOOKKEEPING_BYTES)
-        if steps * step_bytes > _SMALL_BATCH_BYTES and steps * step_bytes > (memory := resources.memory()).free:
+        if steps * step_bytes <= _SMALL_BATCH_BYTES:
+            return steps
+        memory = resources.memory()
+        if steps * step_bytes > memory.free:
             needed, free, limit = map(resources.show_bytes, (steps * step_bytes, memory.free, memory.limit))
             raise ValueError(
                 f"{steps:,} steps of {self._num_envs:,} envs need about {needed}, and {free} of {limit} "
@@ -66,7 +72,8 @@ class CollectScheduler:
 
     def stream(self, steps: int, pool: object) -> Generator[Batch, None, None]:
         """Requests each batch before it yields the one before. It holds `pool` so that the workers stay alive."""
-        core, token = self._core, object()
+        core = self._core
+        token = object()
         pending: tuple[PolicyVersion, list[PendingRequest]] | None = None
 
         def advance() -> Batch:
@@ -84,7 +91,8 @@ class CollectScheduler:
                 yield core.call_unguarded("stream", advance, steps * self._num_envs)
         finally:
             if core.open_stream is token:
-                core.open_stream, self.has_lost_batch = None, True
+                core.open_stream = None
+                self.has_lost_batch = True
                 try:
                     self._supervisor.cancel()
                 except KeyboardInterrupt:  # Leaving a `for` loop runs this as a finaliser, whose errors are ignored.
@@ -97,28 +105,43 @@ class CollectScheduler:
         reset_state = self._reset_state
         if self._is_undelivered or self.has_lost_batch:
             reset_state = reset_state._replace(gaps=reset_state.gaps + 1)
-        self._reset_state, self._is_undelivered, self.has_lost_batch = reset_state, True, False
+        self._reset_state = reset_state
+        self._is_undelivered = True
+        self.has_lost_batch = False
         task = Collect(reset_state, steps, options)
         return [self._supervisor.submit(index, task) for index in range(self._supervisor.size)]
 
     def _receive(self, version: PolicyVersion, requests: list[PendingRequest]) -> Batch:
-        fragments = [fragment for reply in self._supervisor.gather(requests) for fragment in reply]
+        replies: list[Collected] = list(self._supervisor.gather(requests))
+        fragments = [fragment for reply in replies for fragment in reply.fragments]
         batch = Batch(fragments, self._core.flat_spaces, version.number, self._core.agents)
-        self._supervisor.monitor.add_scores(batch.episode_returns.tolist())
+        core = self._core
+        is_right = core.with_steady_policy(
+            lambda: core.sender.check_engine(batch.observations, batch.extras.get("state"), core.flat_spaces[0])
+        )
+        if is_right is False:
+            return self._receive(*self._request(batch.steps))  # It was never delivered, so the envs are reset.
+        scores = batch.episode_returns if batch._games is None else batch._scores.returns
+        self._supervisor.monitor.add_scores(scores.tolist())
+        if self._core.statistics.has_any:
+            self._core.statistics.note(record for fragment in fragments for record in fragment.statistics)
+        self._core.compilation.note_plans([reply.plan for reply in replies], version.mask)
         self._check(batch, fragments)
         self._is_undelivered = False
         return batch
 
     def _check(self, batch: Batch, fragments: list[Fragment]) -> None:
-        """Checks the engine on real observations, and warns of rewards and observations that can't be right."""
-        core, (observations, actions) = self._core, self._core.flat_spaces
-        core.sender.check_engine(batch.observations, batch.extras.get("state"), observations)
-        envs, warn_once = core.env_of_column, core.warnings.warn_once
-        warn_once(anomalies.in_rewards(batch.rewards, envs))
+        """Reports rewards and observations that can't be right."""
+        core = self._core
+        observations, actions = core.flat_spaces
+        envs = core.env_of_column
+        core.report(anomalies.in_rewards(batch.rewards, envs))
         if not observations.is_single and "mask" not in batch.extras:
-            warn_once(anomalies.in_actions(batch.observations, batch.actions, actions, batch.alive))
-        for fragment in fragments if observations.has_discrete else ():
+            core.report(anomalies.in_actions(batch.observations, batch.actions, actions, batch.alive))
+        if not observations.has_discrete:
+            return
+        for fragment in fragments:
             finals = [part[None] for part in fragment.finals.observations]
-            warn_once(anomalies.in_observations(observations, fragment.observations, envs))
-            warn_once(anomalies.in_observations(observations, finals, envs[fragment.finals.envs]))
+            core.report(anomalies.in_observations(observations, fragment.observations, envs))
+            core.report(anomalies.in_observations(observations, finals, envs[fragment.finals.envs]))
             envs = envs[fragment.rewards.shape[1] :]

@@ -1,41 +1,90 @@
-"""Has a pool's workers compile their envs, and tells the user in the notebook if they can't."""
+"""Has a pool's workers compile their envs, reads their plans, and tells the user if the envs run in Python."""
 
 from collections.abc import Callable
+from typing import Any
 
-from nbrollout.policy.masks import MaskSpec
+from nbrollout.policy.acting.masks import MaskSpec
 from nbrollout.pool.warnings import PoolWarnings
+from nbrollout.rollout.plan import CompileResult, Plan, why_in_python
 from nbrollout.rollout.tasks import Compile
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.worker_errors import with_cell_names
 
 
 class Compilation:
-    """Knows whether the envs run compiled. Unless `is_wanted`, which takes a `CompiledEnv`, it does nothing."""
+    """Knows whether the envs run compiled. Unless `is_wanted`, which takes a `CompiledEnv`, they never do.
+
+    After a `collect`, that is what the workers' plans say. If the envs or the mask have changed since, it is what their
+    next plans will say: `plan.py`'s own rule, applied to what the workers found when they last compiled.
+    """
 
     def __init__(self, supervisor: Supervisor, warnings: PoolWarnings, is_wanted: bool) -> None:
-        self._supervisor, self._warnings, self._is_wanted = supervisor, warnings, is_wanted
-        self._has_compiled: bool | None = None
-        self._has_other_mask = False
+        self._supervisor = supervisor
+        self._warnings = warnings
+        self._is_wanted = is_wanted
+        self._is_compiled: bool | None = None
+        """None until the workers have first replied."""
+        self._results: list[CompileResult] = []
+        self._plans: list[tuple[Any, ...]] = []
+        self._mask: MaskSpec | None = None
 
     @property
     def is_compiled(self) -> bool:
-        return bool(self._has_compiled) and not self._has_other_mask
+        return bool(self._is_compiled)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """How each worker has carried out the latest `collect`."""
+        return [Plan(*fields) for fields in self._plans]
 
     def refresh(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Has the workers compile. Call it again after the envs were changed, since a value may not fit its field."""
         workers = range(self._supervisor.size) if self._is_wanted else ()
         requests = [self._supervisor.submit(index, Compile()) for index in workers]
         meanwhile()
-        reasons = [reason for reply in self._supervisor.gather(requests) for reason in reply]
-        is_news, self._has_compiled = self._has_compiled is not False, self._is_wanted and not reasons
-        if reasons and is_news:
-            self._warn(with_cell_names(reasons[0]))
+        self._results = list(self._supervisor.gather(requests))
+        self._follow_results()
 
     def note_mask(self, mask: MaskSpec | None) -> None:
-        self._has_other_mask = self._is_wanted and mask is not None and mask.name != "action_mask"
-        if mask and self._has_other_mask:
-            self._warn(f'the mask {mask.name!r} is a Python method. Write legal(self, out), and use mask="action_mask"')
+        has_changed = (mask and mask.name) != (self._mask and self._mask.name)
+        self._mask = mask
+        if has_changed:
+            self._follow_results()
 
-    def _warn(self, reason: str) -> None:
-        stop = "" if "\n" in reason or reason.endswith((".", ']"')) else "."
-        self._warnings.warn_once({reason: f"This CompiledEnv runs in Python, and so slowly, because {reason}{stop}"})
+    def note_fallback(self, reason: str) -> None:
+        """`reason` is empty unless a worker has given up on compiled code while it played whole episodes."""
+        if reason:
+            self._results = [CompileResult(reason)] * len(self._results)
+            self._follow_results()
+
+    def note_plans(self, plans: list[tuple[Any, ...]], mask: MaskSpec | None) -> None:
+        """Takes the fields of each worker's `Plan`, from a `collect` whose policy had this mask."""
+        self._plans = plans
+        if not self._is_wanted:
+            return
+        self._mask = mask
+        is_compiled = True
+        for worker, plan in enumerate(self.plans):
+            is_compiled &= plan.stepper == "compiled"
+            if plan.compiled is not None:
+                self._results[worker] = CompileResult(*plan.compiled)
+        if is_compiled != self._is_compiled:
+            self._set(is_compiled)
+
+    def _follow_results(self) -> None:
+        if self._results:
+            self._set(not self._why_in_python())
+
+    def _why_in_python(self) -> str:
+        reasons = [why_in_python(result, self._mask) for result in self._results]
+        return next(filter(None, reasons), "")
+
+    def _set(self, is_compiled: bool) -> None:
+        is_news = self._is_compiled is not False
+        self._is_compiled = is_compiled
+        self._supervisor.monitor.is_compiled = is_compiled
+        reason = with_cell_names(self._why_in_python())
+        if reason and is_news:
+            stop = "" if "\n" in reason or reason.endswith((".", ']"')) else "."
+            text = f"This CompiledEnv runs in Python, and so slowly, because {reason}{stop}"
+            self._warnings.warn_once({reason: text})

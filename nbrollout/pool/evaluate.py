@@ -9,22 +9,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nbrollout import validation
-from nbrollout.data.episode import Episode, EpisodeOrigin
+from nbrollout.core import shortcuts, validation
+from nbrollout.core.frames import bytes_held
+from nbrollout.core.spaces import leaves_of
+from nbrollout.data.episode import Episode, EpisodeOrigin, score_of
 from nbrollout.data.episodes import Episodes
+from nbrollout.data.scores import Scores
 from nbrollout.envs import seeding
 from nbrollout.envs.tasks import EnvTask
-from nbrollout.policy.frozen import FrozenPolicy
-from nbrollout.policy.heads import Head
+from nbrollout.policy.heads.base import Head
+from nbrollout.policy.keeping.frozen import FrozenPolicy
 from nbrollout.pool.core import PoolCore
+from nbrollout.pool.evaluation_task import EvaluationTask
 from nbrollout.pool.sync import run_on_all
-from nbrollout.rollout import shared_candidates
-from nbrollout.rollout.episode_runner import EpisodeOptions, NoRoomForFrames
+from nbrollout.rollout import plan
+from nbrollout.rollout.episodes.options import EpisodeOptions, NoRoomForFrames
 from nbrollout.rollout.shared_candidates import CanOpen, SharedCandidates
 from nbrollout.rollout.tasks import RunEpisodes
 from nbrollout.runtime import resources
 from nbrollout.serialization import Payload
-from nbrollout.spaces import leaves_of
 
 T = TypeVar("T")
 
@@ -40,7 +43,8 @@ class EpisodeScheduler:
     """Checks the arguments, hands out the jobs, and keeps the results so far in case the call is interrupted."""
 
     def __init__(self, core: PoolCore) -> None:
-        self._core, self._supervisor = core, core.supervisor
+        self._core = core
+        self._supervisor = core.supervisor
         self.unseeded_calls = 0
         self.partial: Callable[[], Any] = lambda: None
         """Returns what the latest call had finished, if that call failed or was interrupted."""
@@ -50,7 +54,8 @@ class EpisodeScheduler:
         self._may_share = core.supervisor.backend in ("spawn", "forkserver")
 
     def close(self) -> None:
-        self._shared, self._may_share = None, False
+        self._shared = None
+        self._may_share = False
 
     def episodes(self, n: int, **settings: Any) -> Episodes:
         n = validation.count("n", n, most=_MAX_EPISODES)
@@ -67,30 +72,45 @@ class EpisodeScheduler:
         return self._call("episodes", n, None, in_order, settings)
 
     def evaluate(self, candidates: Any, episodes: int, **settings: Any) -> np.ndarray:
-        if not isinstance(policy := self._core.policy, Head):
-            raise TypeError(
-                f"evaluate tries other weights in the policy's network, and the policy is {policy!r:.80}. "
-                "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
-            )
-        rows = _checked_candidates(candidates, policy._flat_size())
-        episodes = validation.count("episodes", episodes, most=max(1, _MAX_EPISODES // len(rows)))
-        shape = len(rows), episodes
+        rows, episodes = self._checked(candidates, episodes)
 
         def means(results: dict[int, Any]) -> np.ndarray:
-            returns = np.full(shape, np.nan)
+            returns = np.full((len(rows), episodes), np.nan)
             returns.flat[list(results)] = list(results.values())
             return returns.mean(1)
 
         return self._call("evaluate", episodes, rows, means, settings)
 
+    def score(self, candidates: Any, episodes: int, **settings: Any) -> Scores:
+        rows, episodes = self._checked(candidates, episodes)
+
+        def scores(results: dict[int, Any]) -> Scores:
+            table = np.full((3, len(rows) * episodes), np.nan)
+            table[:, list(results)] = np.reshape(list(results.values()), (-1, 3)).T
+            return Scores(*table.reshape(3, len(rows), episodes))
+
+        return self._call("evaluate", episodes, rows, scores, settings | {"gives_details": True})
+
+    def _checked(self, candidates: Any, episodes: int) -> tuple[np.ndarray, int]:
+        policy = self._core.policy
+        if not isinstance(policy, Head):
+            raise TypeError(
+                f"evaluate tries other weights in the policy's network, and the policy is {policy!r:.80}. "
+                "Set pool.policy to a head, such as nbr.Categorical(net) or nbr.Gaussian(net)."
+            )
+        rows = _checked_candidates(candidates, policy._flat_size())
+        return rows, validation.count("episodes", episodes, most=max(1, _MAX_EPISODES // len(rows)))
+
     def _call(self, name: str, episodes: int, rows: np.ndarray | None, assemble: Callable[..., T], settings: Any) -> T:
         """`assemble` makes the call's result from the results of its jobs, or of those that have finished."""
-        count, results = episodes * (1 if rows is None else len(rows)), dict[int, Any]()
+        count = episodes * (1 if rows is None else len(rows))
+        results: dict[int, Any] = {}
 
         def body() -> T:
             options = self._options(episodes, keeps_data=rows is None, **settings)
             self.partial = lambda: assemble(results)
-            self._core.sync.envs_to_copy = episodes
+            self._core.statistics.freeze_for_episodes(self._core.envs.factory_ids)
+            self._core.sync.envs_to_copy = 0 if options.uses_evaluation_envs else episodes
             try:
                 self._run_jobs(options, count, rows, results)
             finally:
@@ -111,30 +131,38 @@ class EpisodeScheduler:
         keeps_data: bool,
         render: bool = False,
         options: Payload | None = None,
+        gives_details: bool = False,
+        task: EvaluationTask | None = None,
     ) -> EpisodeOptions:
-        core, deterministic = self._core, bool(deterministic)
+        core = self._core
+        deterministic = bool(deterministic)
         max_steps = None if max_steps is None else validation.count("max_steps", max_steps)
+        if deterministic and not isinstance(core.policy, Head | FrozenPolicy):
+            raise ValueError(
+                "deterministic=True takes a head's likeliest action, and this policy is random or a function, which "
+                "decides for itself whether it samples. Leave it out, or use a head such as nbr.Categorical(net)."
+            )
         if seed is None:
             first_seed = seeding.first_seed(core.seed, seeding.SeedUse.UNSEEDED_CALL, self.unseeded_calls)
             self.unseeded_calls += 1
         else:
             first_seed = seeding.first_seed(validation.count("seed", seed, least=0), seeding.SeedUse.EPISODES)
-        core.warnings.before_episodes(
-            ignores_deterministic=deterministic and not isinstance(core.policy, Head | FrozenPolicy)
-        )
+        core.warnings.before_episodes()
         version = core.snapshot_policy(for_candidates=not keeps_data)
-        is_invariant = version.is_batch_invariant and not core.envs.needs_tensorflow
+        is_invariant = version.is_batch_invariant and not (task or core).envs.needs_tensorflow
         max_bytes = resources.memory().free // (4 * self._supervisor.size) if keeps_data else sys.maxsize
         return EpisodeOptions(
-            first_seed,
-            episodes,
-            max_steps,
-            deterministic,
-            bool(render),
-            is_invariant,
-            max_bytes,
-            max_bytes // 2,
-            options,
+            first_seed=first_seed,
+            episodes=episodes,
+            max_steps=max_steps,
+            deterministic=deterministic,
+            render=bool(render),
+            is_batch_invariant=is_invariant,
+            max_bytes=max_bytes,
+            max_info_bytes=max_bytes // 2,
+            reset_options=options,
+            gives_details=gives_details,
+            uses_evaluation_envs=task is not None and task.activate(),
         )
 
     def _run_jobs(
@@ -143,6 +171,7 @@ class EpisodeScheduler:
         """Fills `results` as chunks come in, so that it holds what was finished whatever ends the call."""
         if not options.render:
             return self._in_parallel(options, count, candidates, results)
+        self._supervisor.monitor.clock.set_call_apart()
         memory = resources.memory()
         if count > 1:
             with contextlib.suppress(NoRoomForFrames):
@@ -160,34 +189,40 @@ class EpisodeScheduler:
                 task = RunEpisodes(dataclasses.replace(options, max_bytes=room), range(job, job + 1), None)
                 (reply,) = self._supervisor.run({0: task})
                 (results[job],) = reply.found
-                self._core.warnings.warn_once(reply.anomalies)
+                self._core.report(reply.anomalies)
                 room -= _bytes_of(results[job])
 
     def _in_parallel(
         self, options: EpisodeOptions, count: int, candidates: np.ndarray | None, results: dict[int, Any]
     ) -> None:
-        supervisor, held, held_by_infos = self._supervisor, 0, 0
+        supervisor = self._supervisor
+        held = 0
+        held_by_infos = 0
         settings = options.max_steps, options.render, candidates is None
-        self._pace = self._pace if self._pace[0] == settings else (settings, math.inf)
+        if self._pace[0] != settings:
+            self._pace = settings, math.inf
         for_task = self._candidates_for_tasks(candidates)
+        is_charted = not options.render  # Rendered episodes are often cut short, which would mislead on the chart.
+        is_evaluation = options.deterministic and (candidates is None or len(candidates) == 1)
 
         def task(jobs: range) -> tuple[range, RunEpisodes]:
             rows = slice(jobs[0] // options.episodes, jobs[-1] // options.episodes + 1)
-            own = (
-                dataclasses.replace(options, max_info_bytes=options.max_info_bytes - held_by_infos // supervisor.size)
-                if held_by_infos
-                else options
-            )
+            own = options
+            if held_by_infos:
+                left = options.max_info_bytes - held_by_infos // supervisor.size
+                own = dataclasses.replace(options, max_info_bytes=left)
             return jobs, RunEpisodes(own, jobs, *for_task(rows))
 
         rounds = [self._adaptive_chunks(count)] if options.is_batch_invariant else self._in_fixed_rounds(count)
         for chunks in rounds:
             for jobs, reply in supervisor.spread(map(task, chunks)):
-                results.update(zip(jobs, found := reply.found))
-                self._core.warnings.warn_once(reply.anomalies)
+                found = reply.found
+                results.update(zip(jobs, found))
+                self._core.compilation.note_fallback(reply.fallback)
+                self._core.report(reply.anomalies)
                 self._pace = settings, reply.seconds / len(jobs)
-                if not options.render:  # Rendered episodes are often cut short, which would mislead on the chart.
-                    supervisor.monitor.add_scores([e.rewards.sum() for e in found] if candidates is None else found)
+                if is_charted and not is_evaluation:
+                    supervisor.monitor.add_scores(_scores_in(found, options))
                 if candidates is None:
                     held += sum(map(_bytes_of, found))
                     held_by_infos += sum(map(_bytes_of_infos, found))
@@ -196,15 +231,19 @@ class EpisodeScheduler:
                         f"{len(results):,} of {count:,} episodes already take {resources.show_bytes(held)}, which is "
                         "the limit that free memory sets. They are in pool.partial. Ask for fewer, or lower max_steps."
                     )
+        if is_charted and is_evaluation:
+            supervisor.monitor.add_evaluation(_scores_in(list(results.values()), options))
 
     def _candidates_for_tasks(self, candidates: np.ndarray | None) -> Callable[[slice], tuple[Any, Any]]:
         """A function that gives `RunEpisodes` its `candidates` and `place`, for some of the rows."""
         if candidates is None:
             return lambda rows: (None, None)
         # Joined weights are all float32, so workers would round the candidates anyway. This halves what is sent.
-        dtype = np.dtype(np.float32) if (actor := self._core.version.actor) and actor.joined else candidates.dtype
-        fits = shared_candidates.MIN_BYTES <= candidates.size * dtype.itemsize <= shared_candidates.MAX_BYTES
-        if fits and (shared := self._shared_memory()):
+        actor = self._core.version.actor
+        dtype = np.dtype(np.float32) if actor and actor.joined else candidates.dtype
+        shared = self._shared_memory() if plan.shares_candidates(candidates.size * dtype.itemsize) else None
+        if shared is not None:
+            shortcuts.SHARED_CANDIDATES.uses += 1
             return lambda rows: shared.put(candidates[rows], rows.start, dtype)
         return lambda rows: (np.asarray(candidates[rows], dtype), None)
 
@@ -223,30 +262,42 @@ class EpisodeScheduler:
 
     def _adaptive_chunks(self, count: int) -> Iterator[range]:
         """Chunks for whichever worker is free. They shrink towards the end, so that all workers finish together."""
-        workers, start, largest = self._supervisor.size, 0, 64
+        workers = self._supervisor.size
+        start = 0
+        largest = 64
         while start < count:
             by_time = int(_CHUNK_SECONDS / max(self._pace[1], 1e-6))
             smallest = min(max(16, by_time // 10), math.ceil(count / workers))
             size = max(1, min(by_time, max(math.ceil((count - start) / (1.5 * workers)), smallest), largest))
             yield range(start, min(start + size, count))
-            start, largest = start + size, min(2 * largest, _LARGEST_CHUNK)
+            start += size
+            largest = min(2 * largest, _LARGEST_CHUNK)
 
     def _in_fixed_rounds(self, count: int) -> Iterator[Iterator[range]]:
         """Chunks for a policy whose results depend on its batch. Who runs what must then not depend on timing."""
         workers = self._supervisor.size
-        share, start, size = math.ceil(self._core.envs.count / workers), 0, 1
+        share = math.ceil(self._core.envs.count / workers)
+        start = 0
+        size = 1
         if count <= share * workers:
             size = share
         while start < count:
             size = min(size, math.ceil((count - start) / workers))
             stop = min(start + size * workers, count)
             yield (range(at, min(at + size, stop)) for at in range(start, stop, size))
-            start, size = stop, min(max(2 * size, share), 4 * share)
+            start = stop
+            size = min(max(2 * size, share), 4 * share)
+
+
+def _scores_in(found: list[Any], options: EpisodeOptions) -> list[float]:
+    if options.gives_details:
+        return [score for score, _, _ in found]
+    return list(map(score_of, found)) if isinstance(found[0], Episode) else found
 
 
 def _bytes_of(episode: Episode) -> int:
-    arrays = leaves_of((episode.observations, episode.actions, episode.rewards, episode.frames))
-    return _EPISODE_OBJECT_BYTES + sum(each.nbytes for each in arrays if each is not None)
+    arrays = leaves_of((episode.observations, episode.actions, episode.rewards))
+    return _EPISODE_OBJECT_BYTES + sum(each.nbytes for each in arrays) + bytes_held(episode.frames)
 
 
 def _bytes_of_infos(episode: Episode) -> int:
@@ -265,7 +316,8 @@ def _checked_candidates(candidates: Any, width: int) -> np.ndarray:
         raise ValueError(
             f"candidates has shape {rows.shape} and type {rows.dtype}, but must be numbers of shape {expected}."
         )
-    # The sum of squares takes one pass. It is finite only if every number is, and float64's may start threads.
+    # The sum of squares is finite only if every number is, and takes just one pass. It isn't used for float64, where
+    # NumPy may start threads for it.
     if rows.dtype == np.float32 and math.isfinite(np.vdot(rows, rows)):
         return rows
     with np.errstate(over="ignore"):

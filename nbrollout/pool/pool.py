@@ -1,25 +1,29 @@
-"""`RolloutPool`: the public interface, in the notebook, to workers that run a policy on envs."""
+"""`RolloutPool`: the public interface to workers that run a policy on envs."""
 
-import secrets
 from collections.abc import Generator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from nbrollout import serialization, validation
+from nbrollout import serialization
+from nbrollout.core import validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.episodes import Episodes
 from nbrollout.envs.factories import PackedEnvs
-from nbrollout.envs.tasks import AttrOperation, one_per_env
-from nbrollout.owner import WorkerOwner
+from nbrollout.lifetime.owner import WorkerOwner
 from nbrollout.pool.collect import CollectScheduler
 from nbrollout.pool.core import PoolCore
+from nbrollout.pool.env_access import EnvAccess
 from nbrollout.pool.evaluate import EpisodeScheduler
+from nbrollout.pool.training import TrainingAccess
+from nbrollout.pool.watching.watch import MOST_ENVS, Watch
 from nbrollout.runtime import backends
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
 
 _MAX_ENVS = 65_536
+_FIRST_GUEST_CALL = 1 << 31
+"""Beside a job, unseeded calls are numbered from here, so that they get other episodes than the job's own calls."""
 
 
 class _DefaultCount(int):
@@ -35,18 +39,7 @@ def _pack_options(options: Any) -> serialization.Payload | None:
     return None if options is None else serialization.pack(options, "options")
 
 
-def _check_name(name: Any) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"An attribute's name must be a string, not {name!r:.80}.")
-
-
-def _check_method_name(name: Any) -> None:
-    _check_name(name)
-    if name in ("reset", "step", "close"):
-        raise ValueError(f"Calling {name} behind the pool's back would spoil its data. Use the pool's own methods.")
-
-
-class RolloutPool(WorkerOwner):
+class RolloutPool(WorkerOwner, EnvAccess):
     """Runs a policy on envs in worker processes. Each call uses the policy as it is in the notebook at that moment.
 
     >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 16, 2], seed=0))
@@ -99,9 +92,11 @@ class RolloutPool(WorkerOwner):
     ) -> None:
         num_envs = len(env) if num_envs is _EIGHT and isinstance(env, list | tuple) else num_envs
         num_envs = validation.count("num_envs", num_envs, most=_MAX_ENVS)
-        seed = secrets.randbits(31) if seed is None else validation.count("seed", seed, least=0)
+        seed = None if seed is None else validation.count("seed", seed, least=0)
         tensorflow_backend = backends.resolve(backend, needs_tensorflow=True)
-        self._core = core = PoolCore(PackedEnvs(env, num_envs, env_kwargs), policy, engine, seed)
+        core = PoolCore(PackedEnvs(env, num_envs, env_kwargs, for_pool=True), policy, engine, seed)
+        self._core = core
+        self._watch: Watch | None = None
         settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
         # Whether LiteRT can run the network is known only once the spaces are. If it can't, the workers start again.
         for needs_tensorflow in (core.sender.will_need_tensorflow(core.policy), True):
@@ -111,7 +106,11 @@ class RolloutPool(WorkerOwner):
                 break
             self._supervisor.close()
         self._observer.progress = progress
-        self._collect_scheduler, self._episode_scheduler = CollectScheduler(core), EpisodeScheduler(core)
+        self._collect_scheduler = CollectScheduler(core)
+        self._episode_scheduler = EpisodeScheduler(core)
+        self._guest_scheduler = EpisodeScheduler(core)
+        self._guest_scheduler.unseeded_calls = _FIRST_GUEST_CALL
+        self._training = TrainingAccess(core, self._collect_scheduler, self._episode_scheduler, self._observer)
 
     def collect(self, steps: int) -> Batch:
         """Takes `steps` steps in every env. The envs carry on from where the last `collect` left them.
@@ -132,15 +131,17 @@ class RolloutPool(WorkerOwner):
         Raises:
             TypeError, ValueError: `steps` is not a positive whole number, or the batch would not fit in memory.
             WorkerError: An env or the policy raised, hung or kept killing its worker.
-            RuntimeError: The pool is closed, or a stream is open on it.
+            RuntimeError: The pool is closed, a stream is open on it, or a job is training on it.
         """
+        self._core.refuse_if_trained("pool.collect")  # This comes first, as any later error makes the envs reset.
         scheduler = self._collect_scheduler
         steps = scheduler.checked_steps(steps)
         try:
             return self._core.call("collect", lambda: scheduler.collect(steps), steps * self.num_envs)
         except BaseException:
             # An interrupt may have come after the batch was complete, so the envs may be ahead of the caller.
-            scheduler.has_lost_batch |= self._core.open_stream is None
+            if self._core.open_stream is None:
+                scheduler.has_lost_batch = True
             raise
 
     def stream(self, steps: int) -> Generator[Batch, None, None]:
@@ -171,10 +172,10 @@ class RolloutPool(WorkerOwner):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Starts new episodes in `collect`'s envs.
 
-        With a seed, the envs' resets and the sampled actions start over as they would in a new pool with that seed.
-        The envs are not made again, though. What their constructors drew, such as a random maze, stays as it was
-        drawn under the pool's first seed, and so does any state that an env keeps across resets. The functions of
-        `tf.random` are not restarted either.
+        With a seed, the envs and the sampled actions start over as they would in a new pool with that seed. An env
+        that remembers earlier episodes, such as the lives that are left, is made again, and keeps only what `set_attr`
+        and calls have changed and its normalising statistics. What constructors draw, such as a random maze, stays as
+        it was drawn under the pool's first seed. The functions of `tf.random` are not restarted.
 
         Args:
             seed: The pool's new seed. With None, all random generators carry on.
@@ -189,7 +190,9 @@ class RolloutPool(WorkerOwner):
 
         def reset() -> None:
             if seed is not None:
-                self._core.seed, self._episode_scheduler.unseeded_calls = seed, 0
+                self._core.seed = seed
+                self._core.given_seed = seed
+                self._episode_scheduler.unseeded_calls = 0
             self._collect_scheduler.reset(seed, packed)
 
         self._core.call("reset", reset)
@@ -206,7 +209,8 @@ class RolloutPool(WorkerOwner):
     ) -> Episodes:
         """Runs exactly `n` whole episodes. They run on copies of the envs, so `collect` is not disturbed.
 
-        Episode `i` depends only on the seed and on `i`, unless the env keeps state across resets.
+        Episode `i` depends only on the seed and on `i`. If the env records its score, as `RecordEpisodeStatistics` and
+        `Monitor` do, an episode is a whole game, lost lives and all, and its return is that score.
 
         >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
         ...     pool.episodes(3, seed=0, max_steps=5).lengths
@@ -216,7 +220,7 @@ class RolloutPool(WorkerOwner):
             n: How many episodes to run.
             seed: Decides the episodes. With None, each call gets new ones, which derive from the pool's seed.
             max_steps: Truncates an episode after this many steps. An env that has no time limit needs it.
-            deterministic: Takes a head's likeliest action and doesn't sample. With any other policy, it only warns.
+            deterministic: Takes the likeliest action and doesn't sample. The policy must be a head or a frozen one.
             render: Keeps a frame for each observation, so that an episode shows itself as an animation.
             options: Given to `reset` at the start of every episode.
 
@@ -228,7 +232,7 @@ class RolloutPool(WorkerOwner):
                 Those that were finished are in `pool.partial`, as they are after an interrupt.
             WorkerError: An env or the policy raised, hung or kept killing its worker.
         """
-        scheduler = self._episode_scheduler
+        scheduler = self._scheduler_of_this_thread()
         return scheduler.episodes(
             n,
             seed=seed,
@@ -264,23 +268,68 @@ class RolloutPool(WorkerOwner):
             deterministic: Takes the likeliest action and doesn't sample.
 
         Returns:
-            An array with each candidate's mean return.
+            An array with each candidate's mean return, which is that of `episodes` with those weights.
 
         Raises:
             TypeError: The policy is not a head, and so has no weights to replace.
             ValueError: The candidates have the wrong shape or are not finite, or an episode doesn't end.
             WorkerError: An env or the policy raised, hung or kept killing its worker.
         """
-        scheduler = self._episode_scheduler
+        scheduler = self._scheduler_of_this_thread()
         return scheduler.evaluate(candidates, episodes, seed=seed, max_steps=max_steps, deterministic=deterministic)
+
+    def watch(self, n: int = 1) -> Watch:
+        """Shows a live picture of envs that play the pool's newest policy in real time, while any cell trains it.
+
+        The envs are its own, in one more process, so the pool's data stays as it is. They have what `set_attr` and
+        calls have changed, and the pool's normalising statistics. The picture rests when the pool has been idle for a
+        minute, and wakes when the pool works. A saved notebook keeps its last frame. Errors appear in the picture.
+
+        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
+        ...     watch = pool.watch()
+        pool.watch() shows nothing outside a notebook. pool.episodes(1, render=True) gives frames to save.
+
+        Args:
+            n: How many envs to show, at most 16. They are made like the pool's first `n`.
+
+        Returns:
+            An object whose `close()` ends the picture. So do the pool's next `watch`, its end, and running the cell
+            again.
+
+        Raises:
+            TypeError, ValueError: `n` is not a whole number from 1 to 16.
+            RuntimeError: The pool is closed.
+        """
+        n = validation.count("n", n, most=MOST_ENVS)
+        if self._supervisor.closed:
+            raise RuntimeError("This pool is closed, so there is nothing to watch. Make a new pool to go on.")
+        self._close_watch()
+        self._watch = Watch(self._core, n)
+        self._watch._show()
+        return self._watch
+
+    def _close_watch(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = None
+
+    @property
+    def training(self) -> TrainingAccess:
+        """What `learn.Run` needs of the pool: scores, evaluation envs, the envs' changes and statistics, and a claim.
+
+        Give a learner of your own a `Run`, which uses this for it. The members of this object may change in a release.
+        """
+        return self._training
 
     @property
     def partial(self) -> Any:
         """What the last `episodes` or `evaluate` had finished when it failed or was interrupted, and otherwise None.
 
         For `episodes` it is an `Episodes`. For `evaluate` it is the mean returns, with NaN for unfinished candidates.
+        After a learner was stopped or has failed, it is that run's `History`.
         """
-        return self._episode_scheduler.partial()
+        partial = self._scheduler_of_this_thread().partial()
+        return self._training.unfinished if partial is None else partial
 
     @property
     def policy(self) -> Any:
@@ -329,119 +378,27 @@ class RolloutPool(WorkerOwner):
         """The seed in use. If you gave none, this is the one that was drawn, with which you can repeat the run."""
         return self._core.seed
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of each of `collect`'s envs.
-
-        What it changes doesn't reach `episodes`, `evaluate` or a replacement worker. For that, use `call_everywhere`.
-
-        Args:
-            name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
-            *args, **kwargs: Its arguments. Each env gets a copy of its own.
-
-        Returns:
-            A tuple with each env's result.
-
-        Raises:
-            AttributeError: An env has no such attribute.
-            ValueError: The method is `reset`, `step` or `close`.
-            TransferError: An argument or a result can't be sent.
-            WorkerError: The method raised. Other envs keep whatever the call did to them.
-        """
-        _check_method_name(name)
-        results = self._core.call("call", lambda: self._core.access(AttrOperation.CALL_OR_GET, name, args, kwargs))
-        if args or kwargs:
-            self._core.warnings.plain_calls.add(name)
-        return results
-
-    def call_everywhere(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, those of `episodes`, of `evaluate` and of replacement workers included.
-
-        >>> import gymnasium as gym
-        >>> class Windy(gym.Wrapper):
-        ...     def set_level(self, level):
-        ...         self.unwrapped.force_mag = 10.0 - level
-        >>> with nbr.RolloutPool(lambda: Windy(gym.make("CartPole-v1")), num_envs=2) as pool:
-        ...     pool.call_everywhere("set_level", 5)
-        ...     pool.get_attr("force_mag")
-        (None, None)
-        (5.0, 5.0)
-
-        `collect`'s envs run every call, at once. Any other copy runs only the latest call of each name, before its
-        first reset and in the order in which those calls and `set_attr` were given. So the method should set a state,
-        as `set_level(5)` does, and not add to one, as `next_level()` would.
-
-        Args:
-            name: The method, which is looked for through the env's wrappers.
-            *args, **kwargs: Its arguments, as they are now. Each env gets a copy of its own.
-
-        Returns:
-            A tuple with the result from each of `collect`'s envs.
-
-        Raises:
-            AttributeError, TypeError: An env has no such attribute, or it is not a method.
-            ValueError: The method is `reset`, `step` or `close`.
-            TransferError: An argument or a result can't be sent.
-            WorkerError: The method raised. Then, as after an interrupt, no env keeps the call: those that ran it are
-                made again, with the earlier calls and values, and begin new episodes.
-        """
-        _check_method_name(name)
-
-        def call() -> tuple[Any, ...]:
-            arguments = serialization.pack((args, kwargs), "arguments")
-            return self._core.change(name, [arguments] * self.num_envs, is_call=True)
-
-        results = self._core.call("call_everywhere", call)
-        self._core.warnings.plain_calls.discard(name)
-        return results
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Reads an attribute of each of `collect`'s envs.
-
-        Args:
-            name: The attribute, which is looked for through the env's wrappers.
-
-        Returns:
-            A tuple with a copy of each env's value.
-
-        Raises:
-            AttributeError: An env has no such attribute.
-            TransferError: A value can't be sent.
-        """
-        _check_name(name)
-        return self._core.call("get_attr", lambda: self._core.access(AttrOperation.GET, name, (), {}))
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of every env, those of `episodes`, of `evaluate` and of replacement workers included.
-
-        >>> with nbr.RolloutPool("CartPole-v1", num_envs=2) as pool:
-        ...     pool.set_attr("force_mag", [5.0, 20.0])
-        ...     pool.get_attr("force_mag")
-        (5.0, 20.0)
-
-        Args:
-            name: An attribute that the env or one of its wrappers already has.
-            values: As in Gymnasium, a list or tuple holds one value per env, and anything else goes to all.
-
-        Raises:
-            AttributeError: An env has no such attribute.
-            ValueError: A list or tuple doesn't have `num_envs` values.
-            TransferError: A value can't be sent.
-            WorkerError: An env's setter raised. Every env then has its old value.
-        """
-        _check_name(name)
-        values = one_per_env(values, self.num_envs)
-
-        def set_all() -> None:
-            distinct = {id(value): value for value in values}
-            payloads = {address: serialization.pack(value, name) for address, value in distinct.items()}
-            self._core.change(name, [payloads[id(value)] for value in values], is_call=False)
-
-        self._core.call("set_attr", set_all)
+    def _scheduler_of_this_thread(self) -> EpisodeScheduler:
+        """Calls beside a background job have their own, so that they change neither its seeds nor its `partial`."""
+        return self._guest_scheduler if self._core.is_guest else self._episode_scheduler
 
     def close(self) -> None:
-        """Closes the envs and ends the workers. So do the end of `with`, garbage collection and exit."""
+        """Closes the envs and ends the workers. So do the end of `with`, garbage collection and exit.
+
+        A job that is training on the pool is stopped first, and saves its checkpoint.
+        """
+        job = self._core.turns
+        try:
+            if job is not None:
+                job.stop()
+        finally:
+            self._close_workers()
+
+    def _close_workers(self) -> None:
         self._supervisor.close()
         self._episode_scheduler.close()
+        self._guest_scheduler.close()
+        self._close_watch()
 
     def __repr__(self) -> str:
         state = "closed" if self._supervisor.closed else f"{self.backend}, {self.engine}"

@@ -1,4 +1,4 @@
-"""Finds rewards and observations that can't be right, in whole arrays, in the notebook or in a worker."""
+"""Finds rewards and observations that can't be right. It looks at whole arrays, so that no step pays for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.spaces import FlatSpace, all_finite
+from nbrollout.core.spaces import FlatSpace, all_finite
+
+UNKNOWN_STATE = "discrete observations"
+"""The topic of a value outside a Discrete space, which has no row in a table and no one-hot form."""
 
 
-def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
+def in_rewards(rewards: np.ndarray, envs: Sequence[int] | np.ndarray) -> dict[str, str]:
     """A warning, keyed by its topic, if any of the `[steps, envs]` rewards is not finite. `envs` names the columns."""
     if all_finite(rewards):
         return {}
@@ -21,24 +24,30 @@ def in_rewards(rewards: np.ndarray, envs: Sequence[int]) -> dict[str, str]:
     }
 
 
-def in_observations(flat_space: FlatSpace, parts: Sequence[np.ndarray], envs: Any) -> dict[str, str]:
+def in_observations(
+    flat_space: FlatSpace, parts: Sequence[np.ndarray], envs: Sequence[int] | np.ndarray
+) -> dict[str, str]:
     """A warning if a discrete observation is outside its space. Boxes aren't checked, since real envs exceed them."""
     for leaf, part in zip(flat_space.leaves, parts):
-        if leaf.is_discrete and (outside := leaf.outside(part)).any():
+        if not leaf.is_discrete:
+            continue
+        outside = leaf.outside(part)
+        if outside.any():
             at = tuple(np.argwhere(outside)[0])
+            topic = UNKNOWN_STATE if isinstance(leaf.space, spaces.Discrete) else "observations"
             return {
-                "observations": f"env {envs[at[1]]} gave {part[at]} in {leaf.name('its observation')}, which is "
-                f"outside {leaf.space}. A network can't tell such a value apart, or fails on it. Change the value, or "
-                "widen observation_space."
+                topic: f"env {envs[at[1]]} gave {part[at]} in {leaf.name('its observation')}, which is outside "
+                f"{leaf.space}. Change the value, or widen observation_space."
             }
     return {}
 
 
 def in_actions(observations: Any, actions: Any, flat_space: FlatSpace, alive: np.ndarray) -> dict[str, str]:
     """A warning if the observations have an "action_mask" that forbade one of these `[steps, envs]` actions."""
-    if not (isinstance(observations, dict) and isinstance(space := flat_space.space, spaces.Discrete)):
+    space = flat_space.space
+    if not (isinstance(observations, dict) and isinstance(space, spaces.Discrete)):
         return {}
-    masks: Any = observations.get("action_mask")
+    masks = observations.get("action_mask")
     if not isinstance(masks, np.ndarray) or masks.shape[2:] != (space.n,):
         return {}
     if np.take_along_axis(masks, (actions - space.start)[..., None], 2)[alive].all():

@@ -1,25 +1,36 @@
-"""What `collect` does in a worker, for ordinary envs and batched simulators alike."""
+"""What `collect` does in a worker, for every kind of env: it seeds and resets, makes a plan, and runs it."""
 
-import abc
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from nbrollout.data.fragment import FinalObservations, Fragment
+from nbrollout.core import shortcuts
+from nbrollout.data.fragment import Fragment
 from nbrollout.envs import seeding
+from nbrollout.envs.factories import split_evenly
 from nbrollout.envs.group import user_code
 from nbrollout.envs.seeding import SeedUse
-from nbrollout.policy.actors import Actor
-from nbrollout.policy.head_config import HeadConfig
-from nbrollout.policy.noise import Noise, NoiseAhead
-from nbrollout.rollout import loop
-from nbrollout.rollout.buffer import write_leaves
+from nbrollout.policy.acting.actors import Actor
+from nbrollout.policy.acting.head_actor import HeadActor
+from nbrollout.policy.acting.noise import Noise
+from nbrollout.policy.heads.config import HeadConfig
+from nbrollout.rollout import loop, wiring
+from nbrollout.rollout.buffer import PlayedRun, write_leaves
+from nbrollout.rollout.episodes import reuse
+from nbrollout.rollout.plan import CompileResult, Plan, for_collect
+from nbrollout.rollout.separate_envs import SeparateEnvs
+from nbrollout.rollout.simulator_envs import SimulatorEnvs
+from nbrollout.rollout.steppers.base import Stepper
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.serialization import Payload
 
+if TYPE_CHECKING:
+    from nbrollout.rollout.steppers.compiled import CompiledEnvStepper
+
 _MANY_ROWS = 8192
-"""For more transitions than this, the critic may take longer than a short `timeout` allows."""
-_UNKNOWN = object()
+_MANY_BYTES = 1 << 22
+"""For more transitions or observations than these, the critic may take longer than a short `timeout` allows."""
 _SALT_PER_REBUILD = 1 << 20
 """More than any number of restarts, so that restarts and rebuilds never give the same salt."""
 
@@ -36,123 +47,141 @@ class ResetState(NamedTuple):
     """How many batches were lost since then. The envs are reset after each, without a new seed."""
 
 
-class Collector(abc.ABC):
-    """Keeps what lasts from one `collect` to the next: observations, action noise and the policy's recurrent state."""
+class Collector:
+    """Keeps what lasts from one `collect` to the next: observations, action noise and the policy's recurrent state.
+
+    Those have a row for each column of the batch. A column is an env, or in a game, one agent of an env.
+    """
 
     def __init__(self, worker: PoolWorkerState) -> None:
-        self._worker, self._stats, self._count = (
-            worker,
-            worker.stats,
-            len(worker.setup.indices) * worker.columns_per_env,
-        )
-        """The number of columns. In a game, each agent has one."""
-        self._flat_space = worker.flat_spaces[0]
+        self._worker = worker
+        self._envs = SimulatorEnvs(worker) if worker.setup.is_batched else SeparateEnvs(worker)
+        self._columns = len(worker.setup.indices) * worker.columns_per_env
         self._reset_state: ResetState | None = None
-        self._observations = self._flat_space.empty(self._count)
-        self._first = np.ones(self._count, bool)
+        self._observations: list[np.ndarray] = []
+        self._first = np.ones(self._columns, bool)
         self._noises: list[Noise] = []
-        self._noise_form: Any = None
-        self._noise_ahead: NoiseAhead | None = None
-        self._config: Any = _UNKNOWN
+        self._noise_kind: Hashable = None
+        self._state: list[np.ndarray] = []
+        self._state_kind: Hashable = None
+        """The network and the shapes that the recurrent state is for. It is None after a reset."""
+        self._config: HeadConfig | None = None
         """The head's config that the noise and the recurrent state were last adapted to."""
-        self._recurrent_state: tuple[Any, list[np.ndarray]] = None, []
-        self._has_new_envs, self._rebuilds = False, 0
+        self._has_new_envs = False
+        self._rebuilds = 0
 
     def forget_envs(self) -> None:
         """Notes that the envs were made again. They need new seeds, or they would repeat their earlier data."""
         self._has_new_envs = True
         self._rebuilds += 1
 
-    def update_envs(self) -> None:  # noqa: B027
+    def update_envs(self) -> None:
         """Brings the env objects up to date before the user's code sees them, if their state is kept elsewhere."""
+        self._envs.update()
 
     def reset_if_needed(self, reset_state: ResetState, options: Payload | None) -> None:
         if reset_state == self._reset_state and not self._has_new_envs:
             return
         self.update_envs()
-        context, before = self._worker.context, self._reset_state
-        seeds: list[Any] = [None] * len(self._worker.setup.indices)
-        if is_new_seed := before is None or before.seed_count != reset_state.seed_count:
+        worker = self._worker
+        before = self._reset_state
+        is_new_seed = before is None or before.seed_count != reset_state.seed_count
+        if is_new_seed:
             self._rebuilds = 0
+            is_remade_anyway = worker.setup.is_batched and worker.simulator.takes_seed
+            if before is not None and not is_remade_anyway:
+                reuse.renew_envs(worker)
+        seeds = None
         if is_new_seed or self._has_new_envs:
             # The salt is 0 until a worker is replaced or its envs are rebuilt, and keeps those from repeating data.
-            salt = context.restarts - reset_state.restarts[context.index] + self._rebuilds * _SALT_PER_REBUILD
-            seeds = self._seed(reset_state.seed, salt)
-        self._config = _UNKNOWN
-        self._reset_envs(seeds, options)
-        self._reset_state, self._recurrent_state, self._has_new_envs = reset_state, (None, []), False
-        self._first = np.ones(self._count, bool)
+            restarts = worker.context.restarts - reset_state.restarts[worker.context.index]
+            seeds = self._seed(reset_state.seed, restarts + self._rebuilds * _SALT_PER_REBUILD)
+        self._state_kind = None
+        for noise in self._noises:
+            noise.latest = None
+        self._observations = self._envs.reset(seeds, options)
+        self._reset_state = reset_state
+        self._has_new_envs = False
+        self._first = np.ones(self._columns, bool)
 
-    @abc.abstractmethod
-    def collect(self, steps: int) -> list[Fragment]:
-        """Takes `steps` steps with every env."""
+    def collect(self, steps: int) -> tuple[list[Fragment], Plan]:
+        """Takes `steps` steps with every env. It returns their data, and the plan as it was really carried out."""
+        worker = self._worker
+        if worker.policy.config is not self._config or self._state_kind is None:
+            self._follow(worker.policy.config)
+        plan = for_collect(worker, steps, self._envs.compile())
+        groups = [range(len(worker.setup.indices))]
+        if plan.groups > 1:
+            shortcuts.ENV_GROUPS.uses += 1
+            groups = split_evenly(len(worker.setup.indices), plan.groups)
+        fragments = []
+        for group in groups:
+            fragment, plan = self._collect_group(plan, steps, group)
+            fragments.append(fragment)
+        if plan.stepper == "compiled" and worker.programs and worker.programs.redos.fallback:
+            # The envs have gone over to Python during this run.
+            plan = for_collect(worker, steps, CompileResult(worker.programs.redos.fallback))
+        return fragments, plan
 
-    @abc.abstractmethod
-    def _reset_envs(self, seeds: list[Any], options: Payload | None) -> None:
-        """Resets every env, with its seed unless that is None, and keeps the observations."""
+    def _collect_group(self, plan: Plan, steps: int, group: range) -> tuple[Fragment, Plan]:
+        worker = self._worker
+        columns = slice(group.start * worker.columns_per_env, group.stop * worker.columns_per_env)
+        current = self._observations if plan.groups == 1 else [part[columns] for part in self._observations]
+        stepper, finish = self._envs.begin(plan, steps, group, current)
+        state = [part[columns].copy() for part in self._state]
+        with user_code("the policy", "as it was loaded"):
+            actor = wiring.new_actor(worker, plan, stepper, self._noises[columns], state)
+        taken = self._loop(plan, stepper, actor)
+        if plan.actor == "in-place head" and actor.in_place is None:
+            plan = plan.without_in_place()
+
+        buffer = stepper.buffer
+        observations = [array[: taken + 1] for array in buffer.observations]
+        finals = stepper.finals()
+        for latest, part in zip(current, observations):
+            latest[...] = part[-1]
+        write_leaves(self._state, columns, actor.state)
+        is_long = taken * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > _MANY_BYTES
+        with worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
+            extras = actor.extras(taken) | actor.values(observations, finals, taken)
+        if stepper.mask_reader:
+            extras |= stepper.mask_reader.extras(taken)
+        return finish(PlayedRun(taken, actor.actions, extras, finals, self._first[columns])), plan
+
+    def _loop(self, plan: Plan, stepper: Stepper, actor: Actor) -> int:
+        steps = stepper.buffer.max_steps
+        if plan.loop == "Python":
+            return loop.run(stepper, actor, steps, self._worker.stats, counts_progress=True)
+        # Only workers that have compiled envs import the code for those.
+        from nbrollout.rollout import compiled_loop
+
+        return compiled_loop.run(cast("CompiledEnvStepper", stepper), cast(HeadActor, actor), steps, self._worker.stats)
 
     def _seed(self, seed: int, salt: int) -> list[int]:
         """Seeds the action noise and all generators, and returns the seed for each env's next reset."""
-        worker, indices = self._worker, self._worker.setup.indices
+        worker = self._worker
+        indices = worker.setup.indices
+        seeds = [seeding.env_seed(seed, index, salt) for index in indices]
+        self._envs.prepare_for(seeds)
         columns = range(indices.start * worker.columns_per_env, indices.stop * worker.columns_per_env)
         self._noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, column, salt)) for column in columns]
-        self._noise_ahead = None
         worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS, worker.context.index, salt))
         worker.policy_rngs.reseed(seeding.sequence(seed, SeedUse.POLICY_GENERATORS, worker.context.index, salt))
         for index, entry in worker.entries.items():
             entry.rngs.reseed(seeding.sequence(seed, SeedUse.ENV_GENERATORS, index, salt))
-        return [seeding.env_seed(seed, index, salt) for index in indices]
-
-    def _run(
-        self, envs: loop.EnvStepper, max_steps: int, columns: slice
-    ) -> tuple[int, Actor, FinalObservations, dict[str, Any]]:
-        """Runs the loop on these `columns` of the envs. It returns the steps taken, the actor, finals and extras."""
-        policy, buffer = self._worker.policy, envs.buffer
-        if policy.config is not self._config:
-            self._follow(policy.config)
-        state = [part[columns].copy() for part in self._recurrent_state[1]]
-        with user_code("the policy", "as it was loaded"):
-            actor = policy.actor(self._noises[columns], max_steps, state, with_critic=True)
-        if (ahead := self._noise_ahead) is not None:
-            if buffer.envs == self._count and ahead.is_worth_it(max_steps):
-                actor.noise_ahead = ahead
-            else:
-                ahead.rewind()
-        steps = self._loop(envs, actor, max_steps)
-        observations, finals = [array[: steps + 1] for array in buffer.observations], envs.finals()
-        for current, part in zip(self._observations, observations):
-            current[columns] = part[-1]
-        write_leaves(self._recurrent_state[1], columns, actor.state)
-        is_long = steps * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > 1 << 22
-        with self._worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
-            extras = actor.extras(steps) | actor.values(observations, finals, steps)
-        return steps, actor, finals, extras | (envs.mask_reader.extras(steps) if envs.mask_reader else {})
+        return seeds
 
     def _follow(self, config: HeadConfig | None) -> None:
         """Adapts the noise and the recurrent state to a head that has changed, or to envs that were reset."""
-        policy, sampler = self._worker.policy, config.sampler if config else None
-        noise_form = sampler and (type(sampler), sampler.noise_width, getattr(sampler, "from_logits", None))
-        if noise_form != self._noise_form:  # Noise that was drawn ahead for another type of head is of no use.
-            if self._noise_ahead is not None:
-                self._noise_ahead.rewind()
-            self._noise_form, self._noise_ahead = noise_form, None
+        policy = self._worker.policy
+        noise_kind = config.sampler.noise_kind if config else None
+        if noise_kind != self._noise_kind:
+            self._noise_kind = noise_kind
             for noise in self._noises:
                 noise.forget()
-        if self._noise_ahead is None and sampler and sampler.noise_width and not self._worker.setup.is_batched:
-            self._noise_ahead = NoiseAhead(self._noises, sampler)
         # A new network, or a state of another shape, starts from the initial state.
-        state_key = config and config.actor_id, [part.shape for part in policy.initial_state(1)]
-        if state_key != self._recurrent_state[0]:
-            self._recurrent_state = state_key, policy.initial_state(self._count)
+        state_kind = (config.actor_id if config else None, *[part.shape for part in policy.initial_state(1)])
+        if state_kind != self._state_kind:
+            self._state_kind = state_kind
+            self._state = policy.initial_state(self._columns)
         self._config = config
-
-    def _loop(self, envs: loop.EnvStepper, actor: Actor, max_steps: int) -> int:
-        return loop.run(envs, actor, max_steps, self._stats, counts_progress=True)
-
-    def _mark_first(self, flags: np.ndarray, columns: slice, alive: np.ndarray | None = None) -> None:
-        """Fills in `first`, the third of the flags, which is true in the first step after an episode's end."""
-        ended = flags[0] | flags[1] if alive is None else flags[0] | flags[1] | ~alive
-        flags[2, 0], flags[2, 1:] = self._first[columns], ended[:-1]
-        self._first[columns] = ended[-1]
-        if alive is not None:
-            flags[2] &= alive

@@ -1,48 +1,52 @@
-"""A worker's act/step loop in compiled code, for compiled envs and a `Categorical` head on a dense LiteRT network.
+"""The act/step loop in compiled code, for compiled envs and a head that samples from a dense network's logits.
 
-For a few envs, `loop.run`'s Python would take longer than the network and the envs together. The data is the same.
+For a few envs, the Python of `loop.run` takes longer than the network and the envs together. Without this loop, a
+`collect` of 8 compiled CartPoles takes 1.8 times as long (`python -m benchmarks shortcuts`). The data is the same.
 """
 
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
-from nbrollout.policy.actors import HeadActor
-from nbrollout.policy.engines.litert.runner import InPlaceCall, in_place_call
+from nbrollout.core import shortcuts
+from nbrollout.core.task import WorkerStats
+from nbrollout.engines.base import InPlaceCall
+from nbrollout.policy.acting.head_actor import HeadActor
 from nbrollout.rollout import loop
-from nbrollout.rollout.dense_loop import is_dense_categorical
-from nbrollout.rollout.worker_state import PoolWorkerState
+from nbrollout.rollout.steppers.compiled import CompiledEnvStepper, Sampling
 
-_MIN_STEPS = 4
-FIRST_STRETCH, _STRETCH_SECONDS = 16, 0.01
+FIRST_STRETCH = 16
+_STRETCH_SECONDS = 0.01
 """Between two stretches of steps, the worker shows that it is alive and looks whether it should stop."""
 
 
-def can_run(worker: PoolWorkerState, steps: int) -> bool:
-    return steps >= _MIN_STEPS and is_dense_categorical(worker)
-
-
-def run(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int) -> int:
-    """Takes the place of `loop.run` for a `CompiledEnvStepper`, if `can_run`."""
-    stats, network = worker.stats, actor.network
-    # The first step is an ordinary one, in which LiteRT settles where its input and output are.
+def run(envs: CompiledEnvStepper, actor: HeadActor, steps: int, stats: WorkerStats) -> int:
+    """Takes the place of `loop.run` in `collect`."""
+    # The first step is an ordinary one, in which the actor finds where the network's input and output are.
     t = loop.run(envs, actor, 1, stats, counts_progress=True)
-    if (call := in_place_call(network, envs.arrays.rows[0], actor.noise_from(t)[0][0])) is not None:
-        t = _run_stretches(worker, envs, actor, steps, call)
+    if actor.in_place is not None:
+        shortcuts.COMPILED_LOOP.uses += 1
+        t = _run_stretches(envs, actor, actor.in_place, steps, stats)
     # Steps are left if the network can't be called in place, or if it gave NaN or the like, which this then reports.
     return loop.run(envs, actor, steps, stats, counts_progress=True, start=t)
 
 
-def _run_stretches(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: int, call: InPlaceCall) -> int:
-    stats, t, size = worker.stats, 1, FIRST_STRETCH
+def _run_stretches(
+    envs: CompiledEnvStepper, actor: HeadActor, call: InPlaceCall, steps: int, stats: WorkerStats
+) -> int:
+    """Goes on from step 1 for as long as the logits are a distribution, and returns the step that it reached."""
+    inputs = call.inputs.ctypes.data
+    outputs = call.outputs.ctypes.data
+    t = 1
+    size = FIRST_STRETCH
     while t < steps:
-        noise, drawn = actor.noise_from(t)
-        stop, began = min(drawn, t + size), perf_counter()
-        logits = np.empty((stop - t, *noise.shape[1:]), np.float32)
-        sampling = id(call.invoke), call.input_address, call.output_address, np.ascontiguousarray(noise[t:stop]), logits
-        taken = envs.sample_and_step(actor.actions[0][t:stop], t, sampling)
-        actor.add_outputs(logits[:taken])
+        noise = actor.noise_from(t)[:size]
+        began = perf_counter()
+        logits = np.empty(noise.shape, np.float32)
+        noise = np.ascontiguousarray(noise, np.float64)
+        sampling = Sampling(id(call.invoke), inputs, outputs, noise.ctypes.data, logits.ctypes.data)
+        taken = envs.sample_and_step(actor.actions[0][t : t + len(noise)], t, sampling)
+        actor.add_outputs(logits[:taken], t)
         # The stretch's time is divided between the network and the envs by timing the network once more.
         ended = perf_counter()
         call.invoke()
@@ -52,12 +56,13 @@ def _run_stretches(worker: PoolWorkerState, envs: Any, actor: HeadActor, steps: 
         stats.heartbeat += 1
         stats.completed += taken * envs.running
         stats.done += taken * envs.running
-        if (t := t + taken) < stop:
+        t += taken
+        if taken < len(noise):
             break
         size = next_stretch(size, taken, ended - began)
     return t
 
 
 def next_stretch(size: int, taken: int, seconds: float) -> int:
-    """How many steps to take next, if of the last stretch's `size`, so many were taken in so many seconds."""
+    """How many steps to take next, given that the last stretch was allowed `size`, and took `taken` in `seconds`."""
     return max(1, min(8 * size, 1 << 20, int(taken * _STRETCH_SECONDS / max(seconds, 1e-6))))

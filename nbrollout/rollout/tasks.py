@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -11,24 +11,25 @@ from typing import Any
 import numpy as np
 
 from nbrollout import serialization
+from nbrollout.core.task import Isolation, UserCodeError, WorkerContext
 from nbrollout.data.fragment import Fragments
+from nbrollout.envs import env_state
 from nbrollout.envs.changes import EnvChange
-from nbrollout.envs.compiled.layout import NotCompilable
-from nbrollout.envs.compiled.programs import ProgramFinder
-from nbrollout.envs.group import user_code
-from nbrollout.envs.tasks import EnvTask
+from nbrollout.envs.group import EnvDescription, user_code
+from nbrollout.envs.running_statistics import Record
+from nbrollout.envs.tasks import AttrOperation, EnvAttr, EnvTask
 from nbrollout.platform import system
-from nbrollout.policy.receiver import PolicyUpdate
-from nbrollout.rollout.batched import BatchedCollector
-from nbrollout.rollout.change_applier import ChangeApplier
+from nbrollout.policy.transfer.receiver import PolicyUpdate
+from nbrollout.rollout.change_applier import ChangeApplier, Comparison
 from nbrollout.rollout.collector import Collector, ResetState
-from nbrollout.rollout.compiled import CompiledCollector
-from nbrollout.rollout.episode_runner import EpisodeOptions, EpisodeRunner
-from nbrollout.rollout.eval_envs import EvalEnvCache
-from nbrollout.rollout.serial_collector import SerialCollector
+from nbrollout.rollout.episodes.eval_envs import EvalEnvCache, FrozenStatistics
+from nbrollout.rollout.episodes.options import EpisodeOptions
+from nbrollout.rollout.episodes.runner import EpisodeRunner
+from nbrollout.rollout.plan import CompileResult
 from nbrollout.rollout.shared_candidates import Address, memory_at
-from nbrollout.rollout.worker_state import PoolWorkerState
-from nbrollout.task import Isolation, UserCodeError, WorkerContext
+from nbrollout.rollout.worker_state import EnvRecipe, PoolWorkerState
+
+_MAX_SETTING_BYTES = 32 << 20
 
 
 class PoolWorker(PoolWorkerState):
@@ -36,13 +37,17 @@ class PoolWorker(PoolWorkerState):
 
     def open(self) -> None:
         self._eval_envs = EvalEnvCache(self)
+        self.evaluation_envs = EvalEnvCache(self)
+        """The copies on which a run's evaluation is played, if its envs differ from the pool's present ones."""
         super().open()
+        self.has_statistics = any(entry.statistics for entry in self.entries.values())
+        self.frozen_statistics: FrozenStatistics = {}
         for module in self.setup.imports:  # This overlaps with the notebook's conversion of the network.
             with contextlib.suppress(ImportError):  # The notebook gets the same error, and picks another engine.
                 importlib.import_module(module)
-        kind = BatchedCollector if self.setup.is_batched else CompiledCollector if self.programs else SerialCollector
-        self.collector: Collector = kind(self)
+        self.collector = Collector(self)
         self.episode_runner = EpisodeRunner(self, self._eval_envs)
+        self.evaluation_runner = EpisodeRunner(self, self.evaluation_envs)
         self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
         if self.context.isolation is Isolation.OWN_PROCESS:
             system.release_free_memory()
@@ -63,6 +68,7 @@ class PoolWorker(PoolWorkerState):
         super().close()
         with contextlib.suppress(Exception), self.running_task():
             self._eval_envs.clear()
+            self.evaluation_envs.clear()
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,54 @@ class AddEnvFactory(EnvTask):
 
     def run_on(self, worker: PoolWorker) -> None:
         worker.env_factories[self.factory_id] = self.env_factory
+
+
+@dataclass(frozen=True, eq=False)
+class SetEvaluationEnvs(EnvTask):
+    """Replaces the envs of evaluation, and closes the copies of the earlier ones."""
+
+    recipe: EnvRecipe | None
+    are_the_pools: bool = True
+    """Whether the recipe has the pool's own factories."""
+
+    def run_on(self, worker: PoolWorker) -> None:
+        worker.evaluation_envs.clear()
+        worker.evaluation_envs = EvalEnvCache(worker, self.recipe, are_the_pools=self.are_the_pools)
+        worker.evaluation_runner = EpisodeRunner(worker, worker.evaluation_envs)
+
+
+class DescribeEvaluationEnvs(EnvTask):
+    """Returns a description of an env from each factory of the evaluation."""
+
+    def run_on(self, worker: PoolWorker) -> list[EnvDescription]:
+        return worker.evaluation_runner.describe_envs()
+
+
+class ReadStatistics(EnvTask):
+    """Returns the running statistics of `collect`'s envs."""
+
+    def run_on(self, worker: PoolWorker) -> list[Record]:
+        return worker.read_statistics()
+
+
+@dataclass(frozen=True)
+class RestoreStatistics(EnvTask):
+    """Sets the running statistics of `collect`'s envs."""
+
+    records: Sequence[Record]
+
+    def run_on(self, worker: PoolWorker) -> None:
+        worker.restore_statistics(self.records)
+
+
+@dataclass(frozen=True, eq=False)
+class FreezeStatistics(EnvTask):
+    """Sets the running statistics with which whole episodes are played."""
+
+    frozen: FrozenStatistics
+
+    def run_on(self, worker: PoolWorker) -> None:
+        worker.frozen_statistics = self.frozen
 
 
 @dataclass(frozen=True)
@@ -117,25 +171,73 @@ class SyncChanges(EnvTask):
     numbers: tuple[int, ...]
     new: tuple[EnvChange, ...]
     accepted: int
+    watched_call: int
 
     def run_on(self, worker: PoolWorker) -> None:
         worker.hand_envs_to_user()
-        worker.change_applier.sync(self.numbers, self.new, self.accepted)
+        worker.change_applier.sync(self.numbers, self.new, self.accepted, self.watched_call)
+
+
+@dataclass(frozen=True)
+class CallAndWatch(EnvTask):
+    """Calls a method of each of `collect`'s envs. It returns their results, and whether it changed their settings."""
+
+    name: str
+    arguments: Sequence[serialization.Payload]
+    """For every env of the pool, the pickled `(args, kwargs)`."""
+
+    def run_on(self, worker: PoolWorker) -> tuple[list[Any], bool]:
+        from nbrollout.envs.side_effects import may_write_out
+
+        worker.hand_envs_to_user()
+        before = self._states(worker)
+        results = EnvAttr(AttrOperation.CALL_OR_GET, self.name, list(enumerate(self.arguments))).run_on(worker)
+        worker.change_applier.has_run_watched_call = True
+        after = self._states(worker)
+        if after == before:
+            return results, False
+        # A call that fills an env with data is no setting, and repeating it on a copy could take all the memory.
+        growth = max(new.size - old.size if old and new else 0 for old, new in zip(before, after))
+        is_setting = growth < _MAX_SETTING_BYTES
+        return results, is_setting and not any(may_write_out(env, self.name) for env in worker.live_envs().values())
+
+    def _states(self, worker: PoolWorker) -> list[env_state.Digest | None]:
+        if self.name == "render":  # It may open a window or keep a frame, which is no part of the task.
+            return []
+        with worker.stats.slow_section():
+            return [env_state.digest(entry.env) for entry in worker.entries.values()]
+
+
+@dataclass(frozen=True)
+class CompareChanges(EnvTask):
+    """Tells whether two lists of changes have the same effect. Its fields are those of `ChangeApplier.compare`."""
+
+    one: Sequence[int]
+    other: Sequence[int]
+    new: tuple[EnvChange, ...]
+
+    def run_on(self, worker: PoolWorker) -> Comparison:
+        return worker.change_applier.compare(self.one, self.other, self.new)
 
 
 class Compile(EnvTask):
-    """Compiles `collect`'s envs as they are now. It returns a list with the reason, if they must run in Python."""
+    """Compiles `collect`'s envs as they are now."""
 
-    def run_on(self, worker: PoolWorker) -> list[str]:
+    def run_on(self, worker: PoolWorker) -> CompileResult:
+        from nbrollout.envs.compiled.layout import NotCompilable
+        from nbrollout.envs.compiled.programs import ProgramFinder
+
         envs = list(worker.live_envs().values())
+        programs = worker.programs or ProgramFinder(worker.stats)
+        programs.try_again()
         try:
             with user_code(worker.setup.indices[0], "as it was compiled"):
-                (worker.programs or ProgramFinder(worker.stats)).find(envs)
+                return CompileResult("", programs.find(envs).layout.mask_width > 0)
         except UserCodeError as error:
             if not isinstance(error.__cause__, NotCompilable):
                 raise
-            return [str(error.__cause__)]
-        return []
+            programs.redos.fallback = str(error.__cause__)
+            return CompileResult(programs.redos.fallback)
 
 
 class CommitChange(EnvTask):
@@ -143,6 +245,23 @@ class CommitChange(EnvTask):
 
     def run_on(self, worker: PoolWorker) -> list[Any]:
         return worker.change_applier.commit()
+
+
+@dataclass
+class Collected(serialization.Compact):
+    """The reply to `Collect`."""
+
+    fragments: Fragments
+    plan: tuple[Any, ...]
+    """The fields of the `Plan` that was carried out. As a plain tuple, they are quicker to send."""
+
+    def to_plain(self) -> Any:
+        plain = self.fragments.to_plain()
+        return None if plain is None else (plain, self.plan)
+
+    @classmethod
+    def from_plain(cls, plain: Any, *frames: Any) -> "Collected":
+        return cls(Fragments.from_plain(plain[0]), plain[1])
 
 
 @dataclass
@@ -160,26 +279,33 @@ class Collect(EnvTask, serialization.Compact):
     def from_plain(cls, plain: Any, *frames: Any) -> "Collect":
         return cls(ResetState(*plain[0]), plain[1])
 
-    def run_on(self, worker: PoolWorker) -> Fragments:
+    def run_on(self, worker: PoolWorker) -> Collected | None:
         worker.collector.reset_if_needed(self.reset_state, self.options)
-        return Fragments(worker.collector.collect(self.steps) if self.steps else ())
+        if not self.steps:
+            return None
+        fragments, plan = worker.collector.collect(self.steps)
+        if worker.has_statistics:
+            fragments[-1] = fragments[-1]._replace(statistics=worker.read_statistics())
+        return Collected(Fragments(fragments), tuple(plan))
 
 
 @dataclass(frozen=True)
 class JobResults(serialization.Compact):
-    """The reply to `RunEpisodes`: each job's `Episode` or return, the time they took, and warnings by topic."""
+    """The reply to `RunEpisodes`: each job's `Episode` or score, the time they took, and warnings by topic."""
 
     found: list[Any]
     seconds: float
     anomalies: dict[str, str]
+    fallback: str
+    """Why the worker runs its compiled envs in Python, if it does."""
 
     def to_plain(self) -> Any:
-        return super().to_plain() if type(self.found[0]) is float else None
+        return super().to_plain() if type(self.found[0]) in (float, tuple) else None
 
 
 @dataclass(frozen=True)
 class RunEpisodes(EnvTask, serialization.Compact):
-    """Runs whole episodes. With `candidates`, which start at the first job's, it keeps only their returns."""
+    """Runs whole episodes. With `candidates`, which start at the first job's, it keeps only their scores."""
 
     options: EpisodeOptions
     jobs: range
@@ -188,7 +314,8 @@ class RunEpisodes(EnvTask, serialization.Compact):
     """Where the candidates are in `SharedCandidates`, if they need not be sent."""
 
     def to_plain(self) -> Any:
-        if (rows := self.candidates) is None or not rows.size or self.options.reset_options is not None:
+        rows = self.candidates
+        if rows is None or not rows.size or self.options.reset_options is not None:
             return None
         jobs = self.jobs.start, self.jobs.stop
         return tuple(vars(self.options).values()), jobs, rows.shape, rows.dtype.str, self.place
@@ -199,10 +326,14 @@ class RunEpisodes(EnvTask, serialization.Compact):
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "RunEpisodes":
         options, jobs, shape, dtype, place = plain
-        memory, offset = (memory_at(place[0]), place[1]) if place else (frames[0], 0)
+        memory = memory_at(place[0]) if place else frames[0]
+        offset = place[1] if place else 0
         return cls(EpisodeOptions(*options), range(*jobs), np.ndarray(shape, dtype, memory, offset))
 
     def run_on(self, worker: PoolWorker) -> JobResults:
         began = perf_counter()
-        results = worker.episode_runner.run(self.options, self.jobs, self.candidates)
-        return JobResults(results, perf_counter() - began, worker.episode_runner.anomalies)
+        runner = worker.evaluation_runner if self.options.uses_evaluation_envs else worker.episode_runner
+        runner.frozen_statistics = worker.frozen_statistics
+        results = runner.run(self.options, self.jobs, self.candidates)
+        fallback = worker.programs.redos.fallback if worker.programs else ""
+        return JobResults(results, perf_counter() - began, runner.anomalies, fallback)

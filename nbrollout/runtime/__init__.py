@@ -1,1 +1,1 @@
-"""Starts, talks to, watches and stops workers, from the notebook. It knows nothing of what their tasks do."""
+"""Starts, talks to, watches and stops workers. It knows nothing of what their tasks do."""

@@ -1,4 +1,4 @@
-"""Adds up, in the notebook, the memory of all the processes that the kernel has started.
+"""Adds up the memory of all the processes that the kernel has started.
 
 They share one limit with it: the workers of every pool, the fork server, and whatever those or the user have started.
 """
@@ -12,8 +12,10 @@ from time import monotonic, thread_time
 from nbrollout.platform import system
 from nbrollout.runtime.process_usage import ProcessUsage
 
+# Listing processes is slow, so the pause between two measurements, in seconds, grows with the time that one takes.
 _SHARE_OF_A_CORE = 0.003
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+_SHORTEST_PAUSE = 1.0
+_LONGEST_PAUSE = 10.0
 
 
 class ChildMemory:
@@ -41,7 +43,9 @@ class ChildMemory:
         if monotonic() < self._due or not self._lock.acquire(blocking=False):
             return
         try:
-            began, workers, known = thread_time(), self._workers(), self._others.copy()
+            began = thread_time()
+            workers = self._workers()
+            known = self._others.copy()
             pids = [pid for pid in system.descendants(os.getpid()) if pid not in workers]
             # A new process is first measured in the next round. Until it has loaded its own program it shares this
             # one's memory, which would be counted twice.
@@ -54,7 +58,12 @@ class ChildMemory:
             self._lock.release()
 
     def _workers(self) -> dict[int, int]:
-        return {pid: size for each in self._readers.copy() if (read := each()) for pid, size in read().items()}
+        sizes: dict[int, int] = {}
+        for reference in self._readers.copy():
+            read = reference()
+            if read is not None:
+                sizes.update(read())
+        return sizes
 
 
 children = ChildMemory()

@@ -1,9 +1,9 @@
-"""Reads, in the notebook, what Python's `faulthandler` prints when a worker crashes or hangs in native code."""
+"""Reads what Python's `faulthandler` prints when a worker crashes or hangs in native code."""
 
 import linecache
 import re
 
-from nbrollout.worker.failure import is_internal_file
+from nbrollout.worker.failure import STACK_FRAMES, is_internal_file
 
 _DUMP_LINE = re.compile(r'Timeout \(|Thread 0x|  File ".*", line \S+ in |  <no Python frame>|  \.\.\.|$')
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -19,7 +19,8 @@ class StackDump:
     def take(self, line: str) -> bool:
         """Keeps a line of the worker's output if it is part of a dump, and returns whether it was."""
         if line.startswith("Timeout (") and line.endswith(")!"):
-            self._is_reading, self.lines = True, []
+            self._is_reading = True
+            self.lines = []
         self._is_reading = self._is_reading and _DUMP_LINE.match(line) is not None
         if self._is_reading:
             self.lines.append(line)
@@ -32,7 +33,7 @@ class StackDump:
         frames = [frame for frame in _DUMPED_FRAME.findall(serving) if not is_internal_file(frame[0])]
         return "\n".join(
             f'  File "{file}", line {line}, in {name}\n    {linecache.getline(file, int(line)).strip()}'.rstrip()
-            for file, line, name in reversed(frames[:12])
+            for file, line, name in reversed(frames[:STACK_FRAMES])
         )
 
 

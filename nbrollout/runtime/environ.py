@@ -1,4 +1,4 @@
-"""Notices, in the notebook, when its environment variables change, so that workers can be sent the new ones."""
+"""Notices when the notebook's environment variables change, so that workers can be sent the new ones."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ class EnvironTracker:
 
     def __init__(self, settings: Mapping[str, str], *, follows: bool) -> None:
         """`settings` override the notebook's variables. Unless `follows` is true, later changes are ignored."""
-        self._settings, self._follows = settings, follows
+        self._settings = settings
+        self._follows = follows
         self._latest = self._read()
         self.first = self._latest[1]
 
@@ -22,7 +23,7 @@ class EnvironTracker:
             self._latest = self._read()
         return self._latest[1]
 
-    def _read(self) -> tuple[dict[Any, Any], SetEnviron]:
+    def _read(self) -> tuple[dict[object, object], SetEnviron]:
         return dict(_raw_environ()), SetEnviron({**os.environ, **self._settings})
 
 

@@ -1,4 +1,4 @@
-"""Runs an `Executor`'s queue in the notebook: sends each job to a free worker, and sets its future's outcome.
+"""Runs an `Executor`'s queue: sends each job to a free worker, and sets its future's outcome.
 
     submit ──────▶ queue ──▶ dispatch thread ──▶ Supervisor ──▶ a free worker
     TaskFuture ◀──────────── dispatch thread ◀── the worker's reply, or its death
@@ -11,19 +11,19 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any
+from typing import Unpack
 
 from nbrollout import serialization
+from nbrollout.core.task import SyncTask, Task
 from nbrollout.errors import WorkerError
 from nbrollout.runtime import backends, worker_errors
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.runtime.task_future import TaskFuture
 from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
-from nbrollout.task import SyncTask, Task
+from nbrollout.runtime.worker_set import WorkerSetOptions
 from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.protocol import PacketKind
 
@@ -38,7 +38,15 @@ class Job:
     needs_tensorflow: bool
     environ: SetEnviron
     calls: int = 1
+    """How many calls of the user's function the task makes, which is what the progress bar counts."""
     is_second_try: bool = False
+
+
+@dataclass
+class _Wakeup:
+    """Is waited for along with the requests, so that `Supervisor.wait` also returns when a job is added."""
+
+    done: bool = False
 
 
 class Dispatcher:
@@ -47,20 +55,23 @@ class Dispatcher:
     It holds no reference to the executor, so an executor that the user drops can be collected while its jobs finish.
     """
 
-    def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Any) -> None:
+    def __init__(self, size: int, *, is_auto: bool, holds_exit: bool, **options: Unpack[WorkerSetOptions]) -> None:
         """`is_auto` lets a job that needs TensorFlow change the backend. `holds_exit` makes exit wait for the jobs."""
         self.supervisor = Supervisor([0] * size, self._sync, **options)
-        self._is_auto, self._holds_exit = is_auto, holds_exit
+        self._is_auto = is_auto
+        self._holds_exit = holds_exit
         self._queue: deque[Job] = deque()
         self._running: dict[PendingRequest, Job] = {}
         self._free = set(range(size))
         self._last_heartbeats: dict[int, tuple[WorkerHandle, int]] = {}
         self._sync_tasks: Sequence[SyncTask] = ()
-        self._wakeup: Any = SimpleNamespace(done=False)
-        """Is waited for along with the requests, so that `Supervisor.wait` also returns when a job is added."""
-        self._added = self._settled = 0
+        self._wakeup = _Wakeup()
+        self._added = 0
+        self._settled = 0
+        self._announced = 0
         # These are re-entrant because garbage collection can call `finish` from inside any of these methods.
-        self._lock, self._closing_lock = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
+        self._closing_lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._is_finishing = False
         self._ended = threading.Event()
@@ -68,6 +79,11 @@ class Dispatcher:
     def refuse_if_finishing(self) -> None:
         if self._is_finishing:
             raise RuntimeError("This Executor was shut down, and cannot schedule new futures. Make a new one.")
+
+    def announce(self, title: str, calls: int) -> None:
+        """For a caller that adds its jobs one by one: the dashboard counts toward all of these from the start."""
+        self.supervisor.monitor.title = title
+        self._announced = calls
 
     def add(self, jobs: Sequence[Job]) -> None:
         try:
@@ -91,9 +107,13 @@ class Dispatcher:
         with self._lock:
             self._is_finishing = True
             is_idle = not self._queue and not self._is_dispatching()
-        for job in self._queue.copy() if cancel_waiting else ():
-            job.future.cancel()
-        self._close_workers() if is_idle else self._start_dispatching()
+        if cancel_waiting:
+            for job in self._queue.copy():
+                job.future.cancel()
+        if is_idle:
+            self._close_workers()
+        else:
+            self._start_dispatching()
 
     def wait_for_end(self, seconds: float) -> bool:
         """Waits up to `seconds` for the workers to be stopped, and returns whether they are."""
@@ -144,7 +164,8 @@ class Dispatcher:
                     raise
             with self._lock:
                 if not self._queue:
-                    self._thread = None if self._thread is threading.current_thread() else self._thread
+                    if self._thread is threading.current_thread():
+                        self._thread = None
                     was_last = self._is_finishing
                     break
         if was_last:
@@ -165,32 +186,39 @@ class Dispatcher:
 
     def _drain(self) -> None:
         """Sends jobs and handles replies until none are queued or running."""
-        progress, before = self.supervisor.monitor.progress, self._settled
+        progress = self.supervisor.monitor.progress
+        before = 0 if self._announced else self._settled
         assert progress is not None
         while self._queue or self._running:
             self._wakeup.done = False
             while self._queue and self._free:
                 self._send_next()
             for request, job in self._running.items():
+                job.future.news = request.news
                 if job.future.done() and not request.done and request.worker.stop_reason is None:
                     request.worker.kill(stop_reason="")
-            progress.total, progress.done = self._added - before, self._settled - before
-            for request in self.supervisor.wait([*self._running, self._wakeup], 1.0) if self._running else ():
-                if request is not self._wakeup:
-                    self._finish_job(request)
+            progress.total = self._announced or self._added - before
+            progress.done = self._settled - before
+            if self._running:
+                awaited: list[PendingRequest | _Wakeup] = [*self._running, self._wakeup]
+                for finished in self.supervisor.wait(awaited, 1.0):
+                    if isinstance(finished, PendingRequest):
+                        self._finish_job(finished)
             if _was_stopped_by_ctrl_c():
                 self.close()
 
-    def _sync(self, index: int, synced: Mapping[Any, Any]) -> Sequence[SyncTask]:
+    def _sync(self, index: int, synced: Mapping[Hashable, object]) -> Sequence[SyncTask]:
         return [sync_task for sync_task in self._sync_tasks if synced.get(sync_task.key) != sync_task.value]
 
     def _send_next(self) -> None:
         # The job leaves the queue only after it is in `_running`, so `close` always finds it in one of the two.
         job = self._queue[0]
-        if not (job.future.running() if job.is_second_try else job.future.claim()):
+        is_wanted = job.future.running() if job.is_second_try else job.future.claim()
+        if not is_wanted:
             self._settled += job.calls
         else:
-            index, self._sync_tasks = min(self._free), job.sync_tasks
+            index = min(self._free)
+            self._sync_tasks = job.sync_tasks
             try:
                 if self._is_auto and job.needs_tensorflow:
                     self.supervisor.switch_backend(backends.resolve("auto", needs_tensorflow=True))
@@ -204,7 +232,8 @@ class Dispatcher:
         self._queue.popleft()
 
     def _finish_job(self, request: PendingRequest) -> None:
-        job, worker = self._running[request], request.worker
+        job = self._running[request]
+        worker = request.worker
         if request.reply is None and not job.is_second_try and self._died_before_task(worker):
             self._queue.appendleft(replace(job, is_second_try=True))
         else:
@@ -230,9 +259,10 @@ class Dispatcher:
         known, heartbeat = self._last_heartbeats.get(worker.index, (None, 0))
         return worker.counters.heartbeat == (heartbeat if known is worker else 0)
 
-    def _outcome(self, request: PendingRequest) -> tuple[Any, BaseException | None]:
+    def _outcome(self, request: PendingRequest) -> tuple[object, BaseException | None]:
         """Returns the result and the exception for a request's future, one of which is None."""
-        worker, reply = request.worker, request.reply
+        worker = request.worker
+        reply = request.reply
         try:
             failure = serialization.decode(reply.parts[0]) if reply and reply.kind == PacketKind.FAILURE else None
             if failure is None or failure.who:

@@ -1,7 +1,8 @@
-"""Measures the workers from a background thread in the notebook, and keeps a history of bounded size."""
+"""Measures the workers from a background thread, and keeps a history of bounded size."""
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import threading
@@ -9,17 +10,28 @@ from collections import deque
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from time import monotonic, time
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbrollout.core.status import (
+    CallStatus,
+    ErrorStatus,
+    Sample,
+    State,
+    StatusReport,
+    Terms,
+    TimeSpent,
+    Work,
+    WorkerStatus,
+)
 from nbrollout.platform import threads
 from nbrollout.runtime import backends, resources
+from nbrollout.runtime.call_clock import CallClock
 from nbrollout.runtime.child_memory import children
 from nbrollout.runtime.output_log import OutputLog
 from nbrollout.runtime.process_usage import ProcessUsage
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
-from nbrollout.status import CallStatus, ErrorStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 _MAX_SAMPLES = 300
@@ -38,31 +50,53 @@ class CallProgress:
     done: int = 0
 
 
+class _LastError(NamedTuple):
+    """The latest error, with what is needed to tell whether the work has gone on since."""
+
+    text: str
+    time: float
+    completed: dict[int, int]
+    """By worker, its count of completed steps when it next got a request."""
+
+
+def _work_of(slots: list[WorkerSlot]) -> tuple[Work, ...]:
+    totals = [slot.totals() for slot in slots]
+    return tuple(Work(each.completed, each.work_seconds, each.model_seconds, each.transfer_seconds) for each in totals)
+
+
 class Monitor:
     """The thread that measures workers and runs the watchdog, and the source of every status that the user sees.
 
     It holds no reference to the workers' owner, so a dashboard that holds the monitor keeps no process alive.
     """
 
-    def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, unit: str) -> None:
+    def __init__(self, slots: list[WorkerSlot], watchdog: Watchdog, *, title: str, backend: str, terms: Terms) -> None:
         self.output_log = OutputLog()
         self.engine: str | None = None
+        self.is_compiled = False
         self.progress: CallProgress | None = None
         self.worked_at = monotonic()
         self.closed = False
-        self._slots, self._watchdog = slots, watchdog
-        self.title, self.backend, self._unit = title, backend, unit
-        self._error: tuple[str, float, dict[int, int]] | None = None
-        """The last error's text and time, and by worker, its `completed` count when it next got a request."""
-        self._began = self._sampled_at = monotonic()
+        self._slots = slots
+        self._watchdog = watchdog
+        self.title = title
+        self.backend = backend
+        self._unit = terms.unit
+        self.clock = CallClock(terms.timed_calls, functools.partial(_work_of, slots))
+        self._error: _LastError | None = None
+        self._began = monotonic()
+        self._sampled_at = self._began
         self._samples: list[Sample] = []
         self._sample_seconds = 0.25
         self._scores: deque[tuple[float, int]] = deque(maxlen=100_000)
         self._score_sum = 0.0, 0
         """The sum and the count of the scores that have left `_scores` and are in no sample yet."""
+        self._evaluation: float | None = None
         self._recent: dict[int, deque[tuple[float, int, float]]] = {}
-        self._kernel, self._kernel_bytes = ProcessUsage(os.getpid()), 0
-        self._cpus, self._memory = resources.cpus(), resources.memory()
+        self._kernel = ProcessUsage(os.getpid())
+        self._kernel_bytes = 0
+        self._cpus = resources.cpus()
+        self._memory = resources.memory()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._is_idle = False
         self._thread = threading.Thread(target=self._run, name="nbrollout_monitor", daemon=True)
@@ -71,10 +105,20 @@ class Monitor:
     def start(self) -> None:
         self._thread.start()
 
+    def begin_call(self, number: int, name: str, total: int | None, unit: str) -> None:
+        now = monotonic()
+        self.progress = CallProgress(number, name, total, unit, now)
+        self.clock.begin(name, now)
+
+    def end_call(self) -> None:
+        self.progress = None
+        self.clock.end()
+
     def note_request(self, slot: WorkerSlot) -> None:
         """Notes that a worker is given work, and wakes the thread if it is in its long idle sleep."""
-        if (error := self._error) is not None:
-            error[2].setdefault(slot.worker.index, slot.completed)
+        error = self._error
+        if error is not None:
+            error.completed.setdefault(slot.worker.index, slot.completed)
         self.worked_at = monotonic()
         if self._is_idle:
             self._is_idle = False
@@ -94,9 +138,14 @@ class Monitor:
         if len(scores):
             self._scores.append((float(sum(scores)), len(scores)))
 
+    def add_evaluation(self, scores: Sequence[float]) -> None:
+        """Records the scores of one whole evaluation, whose mean is charted apart from the other scores."""
+        if len(scores):
+            self._evaluation = float(sum(scores)) / len(scores)
+
     def record_error(self, text: str, when: float | None = None) -> None:
         """Keeps an error for the dashboard. `when` is in seconds since the epoch, and by default is now."""
-        self._error = text, when or time(), {}
+        self._error = _LastError(text, when or time(), {})
 
     def workers(self) -> tuple[WorkerStatus, ...]:
         return tuple(self._status(slot) for slot in self._slots)
@@ -107,10 +156,12 @@ class Monitor:
 
     def report(self) -> StatusReport:
         call = None
-        if (p := self.progress) is not None:
+        progress = self.progress
+        if progress is not None:
             under_way = sum(slot.worker.counters.done for slot in self._slots if slot.worker.busy)
-            done = min(p.done + under_way, p.total or sys.maxsize)
-            call = CallStatus(p.number, p.name, monotonic() - p.began, done, p.total, p.unit)
+            done = min(progress.done + under_way, progress.total or sys.maxsize)
+            seconds = monotonic() - progress.began
+            call = CallStatus(progress.number, progress.name, seconds, done, progress.total, progress.unit)
         now = self._current_sample(self._score_sum, *self._scores.copy())
         return StatusReport(
             time=time(),
@@ -130,6 +181,8 @@ class Monitor:
             call=call,
             active=self._active(),
             closed=self.closed,
+            is_compiled=self.is_compiled,
+            timing=now.timing,
         )
 
     def measure(self, worker: WorkerHandle) -> None:
@@ -191,7 +244,8 @@ class Monitor:
         with contextlib.suppress(IndexError):  # The thread that closes the workers may be emptying it too.
             for _ in range(len(self._scores)):
                 score, number = self._scores.popleft()
-                total, count = total + score, count + number
+                total = total + score
+                count = count + number
         self._score_sum = total, count
 
     def _current_sample(self, *scores: tuple[float, int]) -> Sample:
@@ -199,33 +253,55 @@ class Monitor:
         total, count = map(sum, zip(*scores))
         workers = self.workers()
         others = max(0, children.total() - sum(self.bytes_by_pid().values()))
-        return Sample(monotonic() - self._began, workers, self._kernel_bytes, total / count if count else None, others)
+        return Sample(
+            time=monotonic() - self._began,
+            workers=workers,
+            kernel_bytes=self._kernel_bytes,
+            episode_return=total / count if count else None,
+            other_bytes=others,
+            eval_return=self._evaluation,
+            timing=self.clock.read(tuple(map(Work.of, workers))),
+        )
 
     def _sample(self) -> None:
         self._sampled_at = monotonic()
         self._add_up_scores()
-        samples, self._score_sum = [*self._samples, self._current_sample(self._score_sum)], (0.0, 0)
+        samples = [*self._samples, self._current_sample(self._score_sum)]
+        self._score_sum = (0.0, 0)
+        if self._evaluation is samples[-1].eval_return:  # A newer one is kept for the next sample.
+            self._evaluation = None
         if len(samples) > _MAX_SAMPLES:
             samples = [*map(Sample.merged, samples[0:-1:2], samples[1::2]), samples[-1]]
             self._sample_seconds *= 2
         self._samples = samples
 
     def _status(self, slot: WorkerSlot) -> WorkerStatus:
-        worker, now = slot.worker, monotonic()
+        worker = slot.worker
+        now = monotonic()
         if worker.pid and not worker.usage.memory_bytes and self.backend not in backends.IN_PROCESS:
             self.measure(worker)
         gone = self.closed or worker.how_ended is not None
-        rate = cpu = 0.0
-        if (recent := self._recent.get(worker.index)) and not gone:
+        rate = 0.0
+        cpu = 0.0
+        recent = self._recent.get(worker.index)
+        if recent and not gone:
             points = recent.copy()
             then, completed, cpu_seconds = next((point for point in points if now - point[0] < 1.2), points[-1])
             rate = max(0, slot.completed - completed) / max(now - then, HEARTBEAT_SECONDS)
             cpu = 100 * max(0.0, worker.usage.cpu_seconds - cpu_seconds) / max(points[-1][0] - then, HEARTBEAT_SECONDS)
-        memory, host = 0 if gone else worker.usage.memory_bytes, worker.link.host if worker.link else None
-        state, totals = self._state(slot), slot.totals()
-        spent = TimeSpent(totals.work_seconds, totals.model_seconds, totals.transfer_seconds, slot.waited)
+        totals = slot.totals()
         return WorkerStatus(
-            worker.index, worker.pid, state, slot.completed, rate, memory, slot.restarts, slot.items, cpu, host, spent
+            index=worker.index,
+            pid=worker.pid,
+            state=self._state(slot),
+            steps=totals.completed,
+            steps_per_second=rate,
+            memory_bytes=0 if gone else worker.usage.memory_bytes,
+            restarts=slot.restarts,
+            envs=slot.items,
+            cpu_percent=cpu,
+            host=worker.link.host if worker.link else None,
+            time_spent=TimeSpent(totals.work_seconds, totals.model_seconds, totals.transfer_seconds, slot.waited),
         )
 
     def _state(self, slot: WorkerSlot) -> State:

@@ -1,17 +1,21 @@
-"""Collects, in the notebook, what workers print: for the dashboard, and to echo in the cell at a bounded rate."""
+"""Collects what workers print: for the dashboard, and to echo in the cell at a bounded rate."""
 
 import contextlib
 import re
 import sys
 from collections import deque
 
-from nbrollout.domain import SIMULATOR_BANNERS
 from nbrollout.platform.rate_limit import RateLimiter
 
-_BURST, _LINES_PER_SECOND = 200, 20
+_SIMULATOR_BANNERS = r"A\.L\.E: Arcade|\[Powered by Stella\]"
+"""Matches the lines that simulators print as they load, which are not shown."""
+
+# An env that prints at every step would freeze the browser, so the lines that are echoed are limited.
+_BURST = 200
+_LINES_PER_SECOND = 20
 _STARTUP_NOISE = re.compile(
     r"[IWE]\d{4} [\d:.]+ +\d+ |WARNING: All log messages before absl|INFO: Created TensorFlow Lite"
-    rf"|To enable the following instructions|{SIMULATOR_BANNERS}|\s*$"
+    rf"|To enable the following instructions|{_SIMULATOR_BANNERS}|\s*$"
 )
 
 
@@ -26,12 +30,16 @@ class OutputLog:
     def __init__(self) -> None:
         self.recent: deque[tuple[int, str]] = deque(maxlen=200)
         self.unshown: deque[str] = deque()
+        self.echoes = True
+        """Whether lines are also printed in the cell."""
         self._skipped = 0
         self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
 
     def add(self, worker: int, line: str, *, skipped: int = 0) -> None:
         """Records a line, from any thread. `skipped` is how many lines the worker itself dropped before it."""
         self.recent.append((worker, line))
+        if not self.echoes:
+            return
         self._skipped += skipped
         if len(self.unshown) < _BURST and self._limiter.allows():
             self.unshown.append(f"[worker {worker}] {line}\n")

@@ -1,4 +1,4 @@
-"""Reads a process's memory and CPU time cheaply. It runs in the notebook, and on Ray in the worker itself."""
+"""Reads a process's memory and CPU time cheaply enough to do so many times a second."""
 
 import contextlib
 from time import monotonic
@@ -25,14 +25,17 @@ class ProcessUsage:
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
-        self._shared_bytes = self._resident = 0
+        self._shared_bytes = 0
+        self._resident = 0
         self._next_full_read = 0.0
 
     def read(self) -> Usage:
         if self._process is None:
             return Usage()
         try:
-            resident, times = self._process.memory_info().rss, self._process.cpu_times()
+            resident = self._process.memory_info().rss
+            times = self._process.cpu_times()
+            # The last measure of the shared part is out of date once the resident size has changed by a quarter.
             moved = abs(resident - self._resident) > self._resident // 4
             if psutil.LINUX and (moved or monotonic() >= self._next_full_read):
                 self._read_pss(self._process, resident)
@@ -47,4 +50,5 @@ class ProcessUsage:
             full = process.memory_full_info()
             self._shared_bytes = full.rss - getattr(full, "pss", full.rss)
         self._resident = resident
+        # Waiting 1000 times as long as the read took keeps its cost to about 0.1% of a core.
         self._next_full_read = began + min(max(2.0, 1000 * (monotonic() - began)), 30.0)

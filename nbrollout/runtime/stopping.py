@@ -1,19 +1,21 @@
-"""Stops workers from the notebook, and gives them time to close what they hold."""
+"""Stops workers, and gives them time to close what they hold."""
 
 import contextlib
 import math
 from collections.abc import Sequence
 from time import monotonic
 
-from nbrollout.domain import Terms
+from nbrollout.core.status import Terms
 from nbrollout.errors import warn
 from nbrollout.runtime.backends.base import Link
 from nbrollout.runtime.worker_handle import WorkerHandle
 
+# A busy worker gets only this long to leave its task, so that closing doesn't wait for work that nobody wants.
 _BUSY_SECONDS = 0.3
 _IDLE_SECONDS = 5.0
 """An idle worker that has not begun to close after this long is taken to be frozen."""
 _POLL_SECONDS = 0.05
+"""How long to wait for one worker before checking whether any has run out of time."""
 
 
 def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None, terms: Terms) -> None:
@@ -30,8 +32,12 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None, 
                 worker.stop_reason = reason
                 worker.cancel()
                 # A worker that is still starting up has nothing to close, and would not see the request for a while.
-                link.kill() if worker.busy and worker.in_slow_section else link.stop()
-        began, cut_short = monotonic(), []
+                if worker.busy and worker.in_slow_section:
+                    link.kill()
+                else:
+                    link.stop()
+        began = monotonic()
+        cut_short = []
         while left:
             waited = monotonic() - began
             for worker in [worker for worker in left if waited >= _seconds_allowed(worker, grace)]:
@@ -58,7 +64,12 @@ def stop_all(workers: Sequence[WorkerHandle], reason: str, grace: float | None, 
 
 
 def _seconds_allowed(worker: WorkerHandle, grace: float | None) -> float:
-    most = math.inf if worker.is_closing else _BUSY_SECONDS if worker.busy else _IDLE_SECONDS
+    if worker.is_closing:
+        most = math.inf
+    elif worker.busy:
+        most = _BUSY_SECONDS
+    else:
+        most = _IDLE_SECONDS
     return most if grace is None else min(most, grace)
 
 

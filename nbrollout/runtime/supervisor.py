@@ -1,4 +1,4 @@
-"""Sends tasks from the notebook to workers, waits for the replies, and sends a task again if its worker dies.
+"""Sends tasks to workers, waits for the replies, and sends a task again if its worker dies.
 
     owner ── run, spread ──▶ Supervisor ── PendingRequest ──▶ WorkerHandle ── Link ──▶ the worker
                                  ▲                              │   ▲                        │
@@ -13,40 +13,53 @@ one is cancelled and waited for.
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from queue import Empty
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, Unpack
 
 from nbrollout import serialization
-from nbrollout.errors import WarnOnce, WorkerError
-from nbrollout.platform import cells
+from nbrollout.core.task import SyncTask, Task
+from nbrollout.errors import WorkerError
+from nbrollout.platform import cells, tracebacks
 from nbrollout.runtime import worker_errors, worker_set
-from nbrollout.runtime.monitor import CallProgress
 from nbrollout.runtime.worker_handle import PendingRequest, WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
-from nbrollout.task import SyncTask, Task
 from nbrollout.worker.environ import SetEnviron
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind
 
 T = TypeVar("T")
-StateSync = Callable[[int, Mapping[Any, Any]], Sequence[SyncTask]]
+StateSync = Callable[[int, Mapping[Hashable, object]], Sequence[SyncTask]]
 """Takes a worker's index and its `synced` record, and returns the tasks that bring that worker up to date. It must not
 refer to the workers' owner, which could then never be garbage collected."""
 
 DEFAULT_TIMEOUT = worker_set.DEFAULT_TIMEOUT
+# A task is tried this many times if its worker dies. One that always kills its worker must end in an error.
 TRIES = 3
+# Only this many encoded tasks are kept, or a call that sends thousands of tasks would hold them all in memory.
+_MAX_ENCODED = 8
+
+
+class _Waitable(Protocol):
+    """A request, or anything else that `Supervisor.wait` can wait for."""
+
+    @property
+    def done(self) -> bool: ...
+
+
+_W = TypeVar("_W", bound=_Waitable)
 
 
 class Supervisor(worker_set.WorkerSet):
     """A `WorkerSet` that runs tasks. Before each task, it sends the worker whatever `sync` says that it lacks."""
 
-    def __init__(self, items_per_worker: Sequence[int], sync: StateSync, **options: Any) -> None:
+    def __init__(
+        self, items_per_worker: Sequence[int], sync: StateSync, **options: Unpack[worker_set.WorkerSetOptions]
+    ) -> None:
         """`options` are those of `WorkerSet`."""
         self._sync = sync
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
-        self._warn_once = WarnOnce()
         super().__init__(items_per_worker, **options)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str | None = None) -> T:
@@ -60,16 +73,18 @@ class Supervisor(worker_set.WorkerSet):
             self._check_open()
             monitor = self.monitor
             try:
-                monitor.progress = CallProgress(next(self._numbers), name, total, unit or self.terms.unit, monotonic())
+                monitor.begin_call(next(self._numbers), name, total, unit or self.terms.unit)
                 return body()
             except BaseException as error:
                 for slot in self._slots:
                     slot.worker.cancel_and_ensure_reply()
                 if isinstance(error, WorkerError):
                     monitor.record_error(f"{type(error).__name__}: {error}")
+                elif isinstance(error, KeyboardInterrupt):
+                    tracebacks.shorten_interrupt(error)
                 raise
             finally:
-                monitor.progress = None
+                monitor.end_call()
                 self._encoded.clear()
                 monitor.output_log.show(last=True)
                 if not self._ticked:
@@ -103,17 +118,19 @@ class Supervisor(worker_set.WorkerSet):
         slot = self._slots[index]
         worker = self._ready_worker(slot)
         sync_tasks = self._sync(index, worker.synced)
-        if worker.synced.get("environ") is not (environ := environ or self.environ.current()):
+        environ = environ or self.environ.current()
+        if worker.synced.get("environ") is not environ:
             sync_tasks = [SyncTask("environ", environ, environ), *sync_tasks]
         parts = [*[self._encode(each.task) for each in sync_tasks], self._encode(task)]
         number = next(self._numbers)
         packet = Packet(PacketKind.REQUEST, number, parts)
-        request = PendingRequest(worker, task, number, sync_tasks, packet, environ)
+        request = PendingRequest(worker, task, number, sync_tasks=sync_tasks, packet=packet, environ=environ)
         # The time before a worker's first work is spent setting up, and is not counted as waiting.
         if worker.replied_at is not None and slot.completed:
             slot.waited += max(0.0, cells.clock.seconds() - worker.replied_at)
         worker.counters = worker.counters.restarted()
-        worker.seconds_without_progress = worker.seconds_since_cancel = 0.0
+        worker.seconds_without_progress = 0.0
+        worker.seconds_since_cancel = 0.0
         self.monitor.note_request(slot)
         assert worker.link is not None
         worker.request = request
@@ -125,7 +142,7 @@ class Supervisor(worker_set.WorkerSet):
         """Returns whether the notebook's environment variables have changed since this request was sent."""
         return request.environ is not self.environ.current()
 
-    def wait(self, requests: Collection[PendingRequest], seconds: float | None = None) -> list[PendingRequest]:
+    def wait(self, requests: Collection[_W], seconds: float | None = None) -> list[_W]:
         """Waits until any of the requests is done and returns those that are, or an empty list after `seconds`."""
         deadline = None if seconds is None else monotonic() + seconds
         while True:
@@ -145,12 +162,11 @@ class Supervisor(worker_set.WorkerSet):
 
     def result(self, request: PendingRequest, *, tries: int = 1) -> Any:
         """Returns the result of a request that is done, or raises the error that ended it."""
-        worker, reply = request.worker, request.reply
+        worker = request.worker
+        reply = request.reply
         if reply is None:
             raise self._death_error(worker, tries)
         if reply.kind == PacketKind.RESULT:
-            for text in reply.text.splitlines():
-                self._warn_once(text)
             return serialization.decode(reply.parts[0])
         if reply.kind == PacketKind.CANCELLED:
             raise RuntimeError("This work was called off by another call on the same workers.")
@@ -175,20 +191,29 @@ class Supervisor(worker_set.WorkerSet):
         """Yields each request's label and result as it finishes, and gives its worker the next task from `waiting`."""
         tries: dict[PendingRequest, int] = {}
         while labels:
-            for request in self.wait(labels):
-                label, worker, tried = labels.pop(request), request.worker, tries.pop(request, 1)
+            began = monotonic()
+            done = self.wait(labels)
+            self.monitor.clock.add_awaited(monotonic() - began)
+            for request in done:
+                label = labels.pop(request)
+                worker = request.worker
+                tried = tries.pop(request, 1)
                 if request.reply is None:
                     if worker.fatal_error is not None or tried >= TRIES:
                         raise self._death_error(worker, tried)
                     again = self.submit(worker.index, request.task)
-                    labels[again], tries[again] = label, tried + 1
+                    labels[again] = label
+                    tries[again] = tried + 1
                     continue
                 result = self.result(request)
-                if (progress := self.monitor.progress) is not None:
+                progress = self.monitor.progress
+                if progress is not None:
                     progress.done += Counters(*request.reply.counters).done
                 yield label, result
-                if (following := next(waiting, None)) is not None:
-                    labels[self.submit(worker.index, following[1])] = following[0]
+                following = next(waiting, None)
+                if following is not None:
+                    next_label, next_task = following
+                    labels[self.submit(worker.index, next_task)] = next_label
 
     def _death_error(self, worker: WorkerHandle, tries: int) -> Exception:
         """Returns the error for a worker that ended without replying, and notes that no warning is needed as well."""
@@ -196,13 +221,15 @@ class Supervisor(worker_set.WorkerSet):
         if worker.fatal_error and worker.timed_out_after:
             # A remote worker's stack dump arrives only after its death, so the message is made again.
             worker.fatal_error = worker_errors.timed_out(worker, worker.timed_out_after)
-        error, worker.fatal_error = worker.fatal_error or worker_errors.died(worker, tries), None
+        error = worker.fatal_error or worker_errors.died(worker, tries)
+        worker.fatal_error = None
         return error
 
     def _ready_worker(self, slot: WorkerSlot) -> WorkerHandle:
         """Cancels and waits for the slot's earlier request, if any, and returns a worker that can take a new one."""
         worker = slot.worker
-        if (request := worker.request) is not None and worker.how_ended is None:
+        request = worker.request
+        if request is not None and worker.how_ended is None:
             worker.cancel_and_ensure_reply()
             self.wait([request])
         while not self._wakeups.empty():
@@ -217,6 +244,6 @@ class Supervisor(worker_set.WorkerSet):
         # The least recently used entry is dropped, so a task that all workers share outlasts those that only one gets.
         entry = self._encoded.pop(id(task), None) or (task, serialization.encode(task, "the request"))
         self._encoded[id(task)] = entry
-        if len(self._encoded) > 8:
+        if len(self._encoded) > _MAX_ENCODED:
             del self._encoded[next(iter(self._encoded))]
         return entry[1]

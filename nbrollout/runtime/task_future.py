@@ -1,4 +1,4 @@
-"""The future that an `Executor` returns in the notebook."""
+"""The future that an `Executor` returns."""
 
 import concurrent.futures
 import contextlib
@@ -17,25 +17,31 @@ class TaskFuture(concurrent.futures.Future[Any]):
     That keeps the dashboard moving in Jupyter front ends that draw only what the cell's own thread sends.
     """
 
-    _nbrollout_stays = True
+    _nbrollout_stays = True  # The pickler refuses to send an object with this mark to a worker.
 
     def __init__(self, on_wait: Callable[[], None]) -> None:
         super().__init__()
         self._on_wait: Callable[[], None] | None = on_wait
+        self.news = b""
+        """What the task last gave to `executor_tasks.tell`. It is up to a second old."""
         self._claim_lock = threading.Lock()
 
     def claim(self) -> bool:
         """Marks the future as running, and returns whether its task should run. Only the first call can return True."""
         return self._claim_lock.acquire(blocking=False) and self.set_running_or_notify_cancel()
 
-    def settle(self, result: Any = None, error: BaseException | None = None) -> None:
+    def settle(self, result: object = None, error: BaseException | None = None) -> None:
         """Sets the result or the exception, unless the future already has one or was cancelled."""
         self._on_wait = None
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.set_result(result) if error is None else self.set_exception(error)
+            if error is None:
+                self.set_result(result)
+            else:
+                self.set_exception(error)
 
     def cancel(self) -> bool:
-        if cancelled := super().cancel():
+        cancelled = super().cancel()
+        if cancelled:
             self._on_wait = None
             self.claim()  # `wait` and `as_completed` count a cancelled future as done only after this.
         return cancelled
@@ -52,7 +58,10 @@ class TaskFuture(concurrent.futures.Future[Any]):
     def _wait(self, timeout: float | None) -> float | None:
         """Calls `on_wait` until the future is done or `timeout` is nearly over, and returns the seconds left."""
         deadline = math.inf if timeout is None else monotonic() + timeout
-        while (on_wait := self._on_wait) is not None and deadline - monotonic() > HEARTBEAT_SECONDS:
+        while deadline - monotonic() > HEARTBEAT_SECONDS:
+            on_wait = self._on_wait  # It is read once, because another thread clears it when the future is done.
+            if on_wait is None:
+                break
             try:
                 super().exception(HEARTBEAT_SECONDS)
                 break

@@ -1,8 +1,8 @@
-"""Decides, in the notebook, when to kill a worker: it hangs, ignores a cancellation or uses too much memory."""
+"""Decides when to kill a worker: it hangs, ignores a cancellation or uses too much memory."""
 
 from collections.abc import Sequence
 
-from nbrollout.domain import Terms
+from nbrollout.core.status import Terms
 from nbrollout.errors import WorkerDied
 from nbrollout.runtime import resources, worker_errors
 from nbrollout.runtime.resources import show_bytes
@@ -11,9 +11,11 @@ from nbrollout.worker.protocol import HEARTBEAT_SECONDS
 
 START_SECONDS = 120.0
 """The least time allowed for imports, constructors and traces, however short `timeout` is."""
+# A worker that ignores a cancellation for this long is killed, or the next call would have to wait for it.
 CANCEL_SECONDS = 2.0
 _SLOW_SECTION_CANCEL_SECONDS = 60.0
 """A cancelled import or constructor is worth waiting this long for, since a new worker would have to repeat it."""
+# A worker that has grown by fewer bytes than this isn't blamed for a shortage, since ending it would free little.
 _MIN_GROWTH = 50 << 20
 
 
@@ -21,11 +23,15 @@ class Watchdog:
     """Enforces `timeout` and `memory_limit`, and keeps workers from using up the memory that the kernel needs."""
 
     def __init__(self, timeout: float | None, memory_limit: int | None, backend: str, terms: Terms) -> None:
-        self.timeout, self.memory_limit, self._terms = timeout, memory_limit, terms
-        self._can_kill, self._is_local = backend != "inline", backend != "ray"
+        self.timeout = timeout
+        self.memory_limit = memory_limit
+        self._terms = terms
+        self._can_kill = backend != "inline"
+        self._is_local = backend != "ray"
         self._short_of_memory = False
 
     def is_stalled(self, worker: WorkerHandle) -> bool:
+        """Returns whether the worker has made no progress for so long that the dashboard should say so."""
         is_timed = not self._terms.has_long_tasks and not worker.in_slow_section
         return is_timed and worker.seconds_without_progress > min(5.0, (self.timeout or 10.0) / 2)
 
@@ -40,13 +46,17 @@ class Watchdog:
         for worker in living:
             if worker.baseline_memory is None and worker.reply_count > 1 and worker.usage.memory_bytes:
                 worker.baseline_memory = worker.usage.memory_bytes
-            if (request := worker.request) is None:
+            request = worker.request
+            if request is None:
                 continue
             # Time is added up in short intervals, not read from a clock, so a laptop's sleep doesn't look like a hang.
             worker.seconds_without_progress += elapsed
-            worker.seconds_since_cancel += elapsed if request.cancelled and not worker.in_slow_section else 0.0
+            if request.cancelled and not worker.in_slow_section:
+                worker.seconds_since_cancel += elapsed
             is_stuck_in_set_up = request.cancelled and worker.seconds_without_progress > _SLOW_SECTION_CANCEL_SECONDS
-            allowed = self.timeout and (max(self.timeout, START_SECONDS) if worker.in_slow_section else self.timeout)
+            allowed = self.timeout
+            if allowed and worker.in_slow_section:
+                allowed = max(allowed, START_SECONDS)
             if worker.seconds_since_cancel > CANCEL_SECONDS or is_stuck_in_set_up:
                 worker.kill(stop_reason="did not stop the work that was called off")
             elif allowed and worker.seconds_without_progress > allowed + 3 * HEARTBEAT_SECONDS:
@@ -67,6 +77,8 @@ class Watchdog:
         return None
 
     def _protect_kernel_memory(self, workers: Sequence[WorkerHandle], memory: resources.Memory) -> None:
+        """Kills the largest worker if memory is nearly gone and it has grown, before the system kills the kernel."""
+        # A sixteenth of the limit is kept free, but at least 64 MiB and at most 512 MiB.
         reserve = min(max(memory.limit // 16, 64 << 20), 512 << 20)
         self._short_of_memory = memory.free < 2.5 * reserve
         if memory.free < reserve and workers:

@@ -1,10 +1,11 @@
-"""Builds, in the notebook, the exception for a worker that raised, died or timed out."""
+"""Builds the exception for a worker that raised, died or timed out."""
 
 import re
 from typing import Any
 
 from nbrollout import serialization
 from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout
+from nbrollout.platform import ipython
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.worker.protocol import Failure
 
@@ -13,7 +14,7 @@ def with_cell_names(text: str) -> str:
     """Replaces the temporary file names of cells in a traceback with labels such as "Cell In[4]"."""
 
     def rename(match: re.Match[str]) -> str:
-        return serialization.source_label(match[1]) or match[0]
+        return ipython.cell_label(match[1]) or match[0]
 
     return re.sub(r'File "([^"\n]+)"(?=, line \d)', rename, text)
 
@@ -41,6 +42,11 @@ def raised(failure: Failure, worker: int, live: BaseException | None) -> BaseExc
     error = WorkerError(f"{heading}.\n{with_cell_names(failure.traceback)}\nTo step through it, {hint}.")
     error.__cause__ = original
     return error.with_traceback(live.__traceback__) if live else error
+
+
+def without_pool_advice(text: str) -> str:
+    """Removes from an error's text the advice about a pool's arguments, for a worker that the user didn't set up."""
+    return re.sub(r"(\nTo step through it|\nIf one call really takes| Ask for fewer, close other pools).*", "", text)
 
 
 def died(worker: WorkerHandle, tries: int) -> WorkerDied:

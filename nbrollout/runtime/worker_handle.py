@@ -1,11 +1,11 @@
 """The notebook's record of one running worker, and of the request that it is working on."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import time
-from typing import Any
 
+from nbrollout.core.task import SyncTask, Task
 from nbrollout.display.markup import for_terminal
 from nbrollout.platform import cells
 from nbrollout.runtime.backends.base import Link, LinkFactory
@@ -13,7 +13,6 @@ from nbrollout.runtime.backends.in_process import InlineLink
 from nbrollout.runtime.crash_report import StackDump, is_crash_noise
 from nbrollout.runtime.output_log import OutputLog, is_startup_noise
 from nbrollout.runtime.process_usage import Usage
-from nbrollout.task import SyncTask, Task
 from nbrollout.worker.protocol import Counters, Packet, PacketKind, WorkerConfig
 
 
@@ -30,6 +29,8 @@ class PendingRequest:
     environ: object = None
     reply: Packet | None = None
     cancelled: bool = False
+    news: bytes = b""
+    """The latest `WorkerStats.news` of its task."""
 
     @property
     def done(self) -> bool:
@@ -43,13 +44,13 @@ class WorkerHandle:
     """
 
     def __init__(
-        self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[Any], None], tick: Callable[[], None]
+        self, config: WorkerConfig, output_log: OutputLog, wake: Callable[[None], None], tick: Callable[[], None]
     ) -> None:
         self.index = config.index
         self.pid: int | None = None
         self.link: Link | None = None
         self.request: PendingRequest | None = None
-        self.synced: dict[Any, Any] = {}
+        self.synced: dict[Hashable, object] = {}
         """What this worker is known to have: the key and value of each `SyncTask` that it has run."""
         self.reply_count = 0
         self.replied_at: float | None = None
@@ -59,7 +60,9 @@ class WorkerHandle:
         self.baseline_memory: int | None = None
         """Its memory after its first requests, against which growth is measured."""
         self.in_slow_section = True
-        self.seconds_without_progress = self.seconds_since_cancel = 0.0
+        """Whether it is starting, importing or the like, for which it is allowed longer than `timeout`."""
+        self.seconds_without_progress = 0.0
+        self.seconds_since_cancel = 0.0
         self.timed_out_after: float | None = None
         self.stack = ""
         self.dump = StackDump()
@@ -73,9 +76,13 @@ class WorkerHandle:
         self.stop_reason: str | None = None
         """Why the worker was stopped on purpose, or None if it wasn't. With an empty reason, the user gets no
         warning."""
-        self.reported = self.is_closing = False
+        self.reported = False
+        """Whether its end has been raised as an error, so that its replacement needs no warning."""
+        self.is_closing = False
         self.tick = tick
-        self._config, self._output_log, self._wake = config, output_log, wake
+        self._config = config
+        self._output_log = output_log
+        self._wake = wake
 
     def start(self, link_factory: LinkFactory) -> None:
         self.link = link_factory(self._config, self)
@@ -90,14 +97,16 @@ class WorkerHandle:
         return self.link.server.last_error if isinstance(self.link, InlineLink) else None
 
     def cancel(self) -> None:
-        if (request := self.request) is not None and not request.cancelled and self.link is not None:
+        request = self.request
+        if request is not None and not request.cancelled and self.link is not None:
             self.link.cancel(request.number)
             request.cancelled = True
 
     def cancel_and_ensure_reply(self) -> None:
         """Cancels the request, and makes sure that a reply will come even if an interrupt cut the sending short."""
         self.cancel()
-        if (request := self.request) is None or request.packet is None or self.link is None or not self.busy:
+        request = self.request
+        if request is None or request.packet is None or self.link is None or not self.busy:
             return
         if isinstance(self.link, InlineLink):
             # An inline worker runs inside `send`, so it has already stopped, and no reply will come from it.
@@ -117,14 +126,23 @@ class WorkerHandle:
         elif kind == PacketKind.CLOSING:
             self.is_closing = True
         elif kind == PacketKind.READY:
-            self.pid, self.seconds_without_progress = packet.number, 0.0
-        elif (request := self.request) is not None and request.number == packet.number:
+            self.pid = packet.number
+            self.seconds_without_progress = 0.0
+        else:
+            request = self.request
+            if request is None or request.number != packet.number:
+                return  # The packet belongs to an earlier request.
             counters = Counters(*packet.counters)
             if counters.heartbeat > self.counters.heartbeat or kind != PacketKind.HEARTBEAT:
-                self.counters, self.in_slow_section = counters, counters.in_slow_section
-                self.seconds_without_progress, self.stack, self.dump.lines = 0.0, "", []
+                self.counters = counters
+                self.in_slow_section = counters.in_slow_section
+                self.seconds_without_progress = 0.0
+                self.stack = ""
+                self.dump.lines = []
             if kind == PacketKind.HEARTBEAT:
                 self.stack = for_terminal(packet.text) or self.stack
+                if packet.parts:
+                    request.news = bytes(packet.parts[0][0])
             else:
                 self._finish(request, packet)
 
@@ -136,7 +154,8 @@ class WorkerHandle:
             self.synced.pop(request.sync_tasks[reply.finished].key, None)
         self.reply_count += 1
         self.replied_at = cells.clock.seconds()
-        self.request, self.seconds_since_cancel = None, 0.0
+        self.request = None
+        self.seconds_since_cancel = 0.0
         request.reply = reply
         self._wake(None)
 
@@ -148,11 +167,13 @@ class WorkerHandle:
 
     def ended(self, how: str, error: Exception | None = None) -> None:
         self.fatal_error = self.fatal_error or error
-        self.ended_at, self.how_ended = time(), for_terminal(how)
+        self.ended_at = time()
+        self.how_ended = for_terminal(how)
         self._wake(None)
 
     def kill(self, *, fatal_error: Exception | None = None, stop_reason: str | None = None) -> None:
-        self.fatal_error, self.stop_reason = fatal_error, stop_reason
+        self.fatal_error = fatal_error
+        self.stop_reason = stop_reason
         if self.link is not None:
             self.link.kill()
         else:

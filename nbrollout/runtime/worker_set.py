@@ -1,4 +1,4 @@
-"""Starts, replaces and stops a fixed number of workers, from the notebook."""
+"""Starts, replaces and stops a fixed number of workers."""
 
 import dataclasses
 import os
@@ -6,23 +6,40 @@ import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 from time import monotonic
+from typing import TypedDict
 
-from nbrollout import validation
-from nbrollout.domain import Terms
+from nbrollout.core import validation
+from nbrollout.core.status import Observer, Terms
 from nbrollout.errors import warn
 from nbrollout.platform import cells, interrupts
-from nbrollout.runtime import backends, resources
+from nbrollout.runtime import backends
 from nbrollout.runtime.environ import EnvironTracker
 from nbrollout.runtime.monitor import Monitor
 from nbrollout.runtime.stopping import stop_all
 from nbrollout.runtime.watchdog import Watchdog
 from nbrollout.runtime.worker_handle import WorkerHandle
 from nbrollout.runtime.worker_slot import WorkerSlot
-from nbrollout.status import Observer
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, WorkerConfig
 
 DEFAULT_TIMEOUT = 300.0
+# Workers get at least this many seconds to close, so that a short `timeout` doesn't cut off their last writes.
 _MIN_GRACE = 2.0
+
+
+class WorkerLimits(TypedDict, total=False):
+    """The arguments of `WorkerSet` that come from the user, for the functions that only pass them on."""
+
+    timeout: float | None
+    memory_limit: float | str | None
+    gpu: bool
+
+
+class WorkerSetOptions(WorkerLimits):
+    """All the keyword arguments of `WorkerSet`."""
+
+    backend: str
+    title: str
+    terms: Terms
 
 
 class WorkerSet:
@@ -46,15 +63,24 @@ class WorkerSet:
         timeout = validation.seconds("timeout", timeout)
         if memory_limit is not None and backend in backends.IN_PROCESS:
             raise ValueError(f'memory_limit needs worker processes, and backend="{backend}" has none.')
-        most_bytes = None if memory_limit is None else resources.parse_bytes(memory_limit, "memory_limit")
-        self.backend, self.size, self.terms = backend, len(items_per_worker), terms
+        most_bytes = None if memory_limit is None else validation.parse_bytes(memory_limit, "memory_limit")
+        self.backend = backend
+        self.size = len(items_per_worker)
+        self.terms = terms
         self.observer: Observer | None = None
         self._link_factory = backends.link_factory(backend, gpu=gpu)
         # Threads already share the notebook's variables, and a cluster must not be sent the secrets among them.
         follows = backend not in (*backends.IN_PROCESS, "ray")
         self.environ = EnvironTracker(backends.worker_settings(gpu=gpu), follows=follows)
         environ = dict(self.environ.first.variables)
-        self._config = WorkerConfig(0, 0, timeout, backends.search_path(), backends.working_directory(), environ)
+        self._config = WorkerConfig(
+            index=0,
+            restarts=0,
+            timeout=timeout,
+            path=backends.search_path(),
+            cwd=backends.working_directory(),
+            environ=environ,
+        )
         self._watchdog = Watchdog(timeout, most_bytes, backend, terms)
         self._grace = None if timeout is None else max(timeout, _MIN_GRACE)
         self.bounded_grace = self._grace or DEFAULT_TIMEOUT
@@ -62,10 +88,11 @@ class WorkerSet:
         none."""
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._call_lock = threading.RLock()
-        self._ticked_at, self._ticked = 0.0, False
+        self._ticked_at = 0.0
+        self._ticked = False
         self._owner_pid = os.getpid()
         self._slots: list[WorkerSlot] = []
-        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, unit=terms.unit)
+        self.monitor = Monitor(self._slots, self._watchdog, title=title, backend=backend, terms=terms)
         self._slots += [WorkerSlot(self._new_worker(index, 0), items) for index, items in enumerate(items_per_worker)]
 
     @property
@@ -85,11 +112,14 @@ class WorkerSet:
 
     def tick(self) -> None:
         """Prints the workers' output and lets the observer draw, in the caller's thread, at most ten times a second."""
-        if (now := monotonic()) - self._ticked_at >= HEARTBEAT_SECONDS:
-            self._ticked_at, self._ticked = now, True
+        now = monotonic()
+        if now - self._ticked_at >= HEARTBEAT_SECONDS:
+            self._ticked_at = now
+            self._ticked = True
             self.monitor.output_log.show()
             if self.observer:
                 self.observer.tick()
+            interrupts.poll()
 
     def count_waiting(self, seconds: float) -> None:
         """Adds time that the workers spent waiting for the caller in the middle of their requests."""
@@ -103,7 +133,8 @@ class WorkerSet:
     def switch_backend(self, backend: str) -> None:
         """Starts workers on another backend from now on, and replaces those that have not had any work yet."""
         if backend != self.backend:
-            self.backend = self.monitor.backend = backend
+            self.backend = backend
+            self.monitor.backend = backend
             self._link_factory = backends.link_factory(backend)
             unused = [slot for slot in self._slots if not (slot.worker.reply_count or slot.worker.request)]
             stop_all([slot.worker for slot in unused], "", _MIN_GRACE, self.terms)
@@ -139,7 +170,8 @@ class WorkerSet:
         self.monitor.join()
         self.monitor.output_log.show(last=True)
         for slot in self._slots:
-            slot.worker.synced, slot.worker.request = {}, None
+            slot.worker.synced = {}
+            slot.worker.request = None
         if self.observer:
             self.observer.call_ended()
 
@@ -148,8 +180,10 @@ class WorkerSet:
         worker = slot.worker
         if self._watchdog.memory_limit:
             self.monitor.measure(worker)
-        if worker.how_ended is None and (reason := self._watchdog.reason_to_recycle(worker)):
-            stop_all([worker], reason, self._grace, self.terms)
+        if worker.how_ended is None:
+            reason = self._watchdog.reason_to_recycle(worker)
+            if reason:
+                stop_all([worker], reason, self._grace, self.terms)
         is_running = worker.how_ended is None and worker.link is not None
         if is_running and worker.stop_reason is None and not worker.fatal_error:
             return worker
@@ -162,7 +196,11 @@ class WorkerSet:
         if old.how_ended is None:
             old.kill(fatal_error=old.fatal_error, stop_reason=old.stop_reason)
         worker = self._new_worker(old.index, slot.restarts + 1)
-        slot.worker, slot.earlier_counters, slot.restarts = worker, slot.totals(), slot.restarts + 1
+        totals = slot.totals()
+        # The worker is swapped first, or the monitor's thread could count the old worker's work twice.
+        slot.worker = worker
+        slot.earlier_counters = totals
+        slot.restarts += 1
         self._start_late(worker)
         if not old.reported and old.stop_reason != "":
             how = old.stop_reason or old.how_ended

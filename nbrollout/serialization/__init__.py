@@ -1,4 +1,4 @@
-"""Sends what a notebook defines to a worker, and the worker's results back. Runs on both sides.
+"""Sends what a notebook defines to a worker, and the worker's results back.
 
     object ── reducers ──┬── Pickler ──▶ Payload ── open ──▶ an independent copy
                          └── Hasher ───▶ fingerprint: has anything but a TensorFlow variable's value changed?
@@ -13,14 +13,12 @@ There are three ways in:
 A "user module" is one that the user may be editing: any but the standard library, site-packages and nbrollout.
 """
 
-from nbrollout.serialization.cell_source import source_label
 from nbrollout.serialization.delta import Receiver, Sender, Snapshot, Update
 from nbrollout.serialization.fingerprints import fingerprint
 from nbrollout.serialization.frames import Compact, decode, encode
 from nbrollout.serialization.modules import local_modules
 from nbrollout.serialization.payload import Payload, pack
 from nbrollout.serialization.reducers.rng import RngRegistry
-from nbrollout.serialization.watched import WatchedFingerprint
 
 __all__ = [
     "Compact",
@@ -30,11 +28,9 @@ __all__ = [
     "Sender",
     "Snapshot",
     "Update",
-    "WatchedFingerprint",
     "decode",
     "encode",
     "fingerprint",
     "local_modules",
     "pack",
-    "source_label",
 ]

@@ -1,4 +1,4 @@
-"""Reads from bytecode which names some code uses, writes to and calls. Runs in the notebook and in workers."""
+"""Reads from bytecode which names some code uses, writes to and calls."""
 
 import dis
 import itertools
@@ -7,9 +7,11 @@ from types import CodeType
 
 from nbrollout.serialization.identity import IdentityMap
 
+# These instructions need a global to exist already. A class's body uses the last two in place of LOAD_GLOBAL.
 _GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
+# A call of a method with one of these names is taken to change its object in place.
 _MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "remove"}
     | {"setdefault", "update"}
@@ -21,6 +23,8 @@ class References:
 
     def __init__(self) -> None:
         self.modules: set[str] = set()  # The modules that it may import.
+        # Each import with its leading dots, and with each name that it takes, since that may be a submodule.
+        self.imports: set[str] = set()
         self.names: set[str] = set()  # Every global and attribute that it names.
         self.strings: set[str] = set()
         self.rebinds: set[str] = set()  # Assigned, as in `global count` and `Env.count = 1`, but not `self.count = 1`.
@@ -28,6 +32,7 @@ class References:
 
     def include(self, other: "References") -> None:
         self.modules |= other.modules
+        self.imports |= other.imports
         self.names |= other.names
         self.strings |= other.strings
         self.rebinds |= other.rebinds
@@ -44,6 +49,7 @@ class CodeReferences(References):
         self.globals = dict.fromkeys(each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS)
         self.assigns_globals = any(each.opname == "STORE_GLOBAL" for each in instructions)
         self.modules.update(each.argval for each in instructions if each.opname == "IMPORT_NAME")
+        self.imports.update(_imports_in(instructions))
         self.names.update(code.co_names)
         self._find_writes(instructions)
         constants = list(code.co_consts)
@@ -54,7 +60,8 @@ class CodeReferences(References):
             elif isinstance(constant, tuple | frozenset):
                 constants.extend(constant)
             elif isinstance(constant, CodeType):
-                self.include(inner := references(constant))
+                inner = references(constant)
+                self.include(inner)
                 self.globals |= inner.globals
                 self.assigns_globals |= inner.assigns_globals
         # With one of these, the code can reach globals by names that are only known when it runs.
@@ -64,7 +71,8 @@ class CodeReferences(References):
         chains: dict[object, list[str]] = {}  # The names in each expression such as `a.b.c`, by where it begins.
         for before, each in itertools.pairwise(instructions):
             chain = chains.setdefault(_start_of(each), [])
-            operation, name = each.opname, each.argval
+            operation = each.opname
+            name = each.argval
             if operation in _STORES or (operation in _ATTRIBUTE_LOADS and name in _MUTATORS):
                 self.mutates.update(chain)
             # From Python 3.13, one instruction can load two locals, and its position is that of the first.
@@ -74,6 +82,17 @@ class CodeReferences(References):
                 self.rebinds.add(name)
             if operation in (*_ATTRIBUTE_LOADS, "LOAD_GLOBAL") or (operation.startswith("LOAD_") and name == "self"):
                 chain.append(name)
+
+
+def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
+    """`from ..a import b` gives "..a" and "..a.b"."""
+    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for level, taken, each in zip(plain, plain[1:], plain[2:]):
+        if each.opname == "IMPORT_NAME":
+            module = "." * level.argval + each.argval
+            yield module
+            prefix = f"{module}." if each.argval else module
+            yield from (prefix + name for name in taken.argval or ())
 
 
 _cache: IdentityMap[CodeReferences] = IdentityMap()

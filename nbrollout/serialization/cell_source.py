@@ -1,17 +1,8 @@
-"""Reads the source lines and labels of cells in the notebook, and makes those lines available in a worker."""
+"""Carries the source lines of cells to a worker, where they have no file."""
 
 import linecache
 import os
 from collections.abc import Mapping
-
-from nbrollout.platform.ipython import shell
-
-
-def source_label(filename: str) -> str | None:
-    """What the notebook calls the cell compiled under `filename`, such as "Cell In[4]"; None for other files."""
-    compiler = getattr(shell(), "compile", None)
-    number = getattr(compiler, "_filename_map", {}).get(filename)
-    return None if number is None else f"Cell In[{number}]"
 
 
 def lines_of(filename: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What reducers share while an object is pickled or hashed. Runs in the notebook and in workers.
+"""What reducers share while an object is pickled or hashed.
 
 A reducer takes a `DumpContext` and an object, and returns what `__reduce__` would. The helpers here build such values.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable
+from types import NotImplementedType
 from typing import Any, NamedTuple
 
 from nbrollout.serialization.bytecode import References
@@ -14,7 +15,8 @@ from nbrollout.serialization.identity import token
 from nbrollout.serialization.introspection import module_name, qualified_name
 from nbrollout.serialization.modules import is_user_module
 
-Reduction = Any  # What `__reduce__` returns, or NotImplemented to leave the object to pickle.
+# What `__reduce__` returns, or NotImplemented to leave the object to pickle.
+Reduction = tuple[Any, ...] | NotImplementedType
 
 
 class NotSerializable(Exception):
@@ -22,7 +24,8 @@ class NotSerializable(Exception):
 
     def __init__(self, what: str, advice: str) -> None:
         super().__init__(what, advice)
-        self.what, self.advice = what, advice
+        self.what = what
+        self.advice = advice
 
 
 class Call:
@@ -30,23 +33,24 @@ class Call:
 
     __slots__ = ("args", "function")
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self.function, self.args = function, args
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self.function = function
+        self.args = args
 
     def __reduce__(self) -> Reduction:
         return self.function, self.args
 
 
-def noop(*args: Any) -> None:
+def noop(*args: object) -> None:
     """Do nothing. A fingerprint is never loaded, so reducers return `noop, args` to have just `args` hashed."""
 
 
-def build_then(function: Callable[..., Any], args: tuple[Any, ...], *steps: Call) -> Reduction:
+def build_then(function: Callable[..., object], args: tuple[object, ...], *steps: Call) -> Reduction:
     """Reduce to `function(*args)`, followed by `steps` in order. The steps may refer to the object; `args` may not."""
     return function, args, steps, None, None, noop
 
 
-def call_by_name(name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+def call_by_name(name: str, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None) -> Any:
     """Import and call "module:function". This lets a reducer name a library that nbrollout must not import itself."""
     return pkgutil.resolve_name(name)(*args, **kwargs or {})
 
@@ -81,24 +85,29 @@ class DumpContext(References):
 
         self.blobs: dict[bytes, bytes] = {}  # The contents of large arrays, which are kept outside the pickle.
         self.sources: dict[str, list[str]] = {}  # The lines of cells, by file name.
+        # The results of `replacement_for`, by id. Each object is held too, so that no other can get its id.
         self.replacements: dict[int, tuple[object, Call]] = {}
         self.omitted: set[int] = set()  # The ids of objects that load as None.
 
         self.codes: set[int] = set()  # The ids of the code objects that the inherited sets cover.
         self.methods: set[int] = set()  # The ids of functions whose globals are sent by their class.
-        self.module_objects: list[object] = []
+        # The user modules that only a worker will import. The names in their code are added to `names`.
+        self.unloaded_modules: set[str] = set()
+        self.module_objects: list[object] = []  # The modules sent by name, whose submodules the code may need.
         self.followed: dict[int, object] = {}  # The values in user modules whose code has been recorded, by id.
         self.module_variables: set[tuple[str, str]] = set()  # The variables of user modules that have been handled.
         self.env_ids: set[str] = set()  # The Gymnasium ids that have been handled.
+        self.env_modules: set[str] = set()  # The modules of installed envs that have been searched for patches.
         self.makes_envs = False  # Some code names `gym.make` or the like, so a string may be part of an env id.
 
+        self.generators: dict[int, bytes] = {}  # A digest of each random generator's state, by its token.
         self.has_tf_function = False
         self.has_mutable_state = False  # There is a TensorFlow variable, a Keras metric, or code that assigns a global.
         self.variables: list[Any] = []  # The TensorFlow variables whose values are sent apart.
         self.keras_variables: dict[int, Any] = {}  # By the id of the TensorFlow variable that each one wraps.
         self.inline_variables: set[int] = set()  # The ids of variables whose values always go inside the pickle.
 
-    def replacement_for(self, obj: object, function: Callable[..., Any], *args: Any) -> Call:
+    def replacement_for(self, obj: object, function: Callable[..., object], *args: object) -> Call:
         """The one `Call` that takes the place of `obj` throughout this pickle, so that what was shared stays shared."""
         if id(obj) not in self.replacements:
             self.replacements[id(obj)] = obj, Call(function, *args)
@@ -106,8 +115,10 @@ class DumpContext(References):
 
     def record_name(self, obj: object) -> bool:
         """Record that this class or function is pickled by name. Return whether it is in a user module."""
-        self.modules.add(module := module_name(obj))
-        if is_users := is_user_module(module):
+        module = module_name(obj)
+        self.modules.add(module)
+        is_users = is_user_module(module)
+        if is_users:
             self.names.update(qualified_name(obj).split("."))
         return is_users
 

@@ -42,7 +42,8 @@ class Snapshot:
 
     def since(self, older: "Snapshot | None") -> Update | None:
         """The update that takes a receiver from `older` to this snapshot, or None if the two are the same."""
-        payload, values = self._payload, dict(enumerate(self._values))
+        payload = self._payload
+        values = dict(enumerate(self._values))
         if older is None:
             return Update(payload, values)
         if older._payload is payload:
@@ -81,7 +82,8 @@ class Sender:
         digest = fingerprint(obj)
         if self._latest is not None and self._latest[0] == digest:
             latest = self._latest[1]
-            payload, variables = latest._payload, latest.variables
+            payload = latest._payload
+            variables = latest.variables
             # Unchanged values keep their old array, so that `since`, which runs for each worker, compares by identity.
             values = tuple(
                 old if _same(old, new) else new for old, new in zip(latest._values, map(read_variable, variables))

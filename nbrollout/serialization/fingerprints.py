@@ -1,4 +1,4 @@
-"""Tells quickly whether packing an object again would send anything new. Runs in the notebook and in workers."""
+"""Tells quickly whether packing an object again would send anything new."""
 
 import os
 

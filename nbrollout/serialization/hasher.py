@@ -1,4 +1,4 @@
-"""Hashes an object, taking it apart with the same reducers as the pickler. Runs in the notebook and in workers."""
+"""Hashes an object, taking it apart with the same reducers as the pickler."""
 
 import hashlib
 import pickle
@@ -16,7 +16,7 @@ from nbrollout.serialization.reducers.registry import reducer_for
 class Hasher(pickle.Pickler):
     """A C pickler that writes into a hash instead of a file. Its output is never loaded."""
 
-    def __init__(self, write: Callable[[Any], None] | None = None) -> None:
+    def __init__(self, write: Callable[[bytes], None] | None = None) -> None:
         self.hash = hashlib.sha256()
         self.context = DumpContext(hashing=True)
         super().__init__(SimpleNamespace(write=write or self.hash.update), protocol=4)
@@ -25,7 +25,8 @@ class Hasher(pickle.Pickler):
         kind = type(obj)
         if obj is noop:
             return NotImplemented
-        if obj is FunctionType or obj is MethodType:  # Most policies meet these, and `reduce_class` is slower.
+        # Most policies refer to these two types, and hashing just their names is quicker than `reduce_class`.
+        if obj is FunctionType or obj is MethodType:
             return noop, (obj.__name__,)
         if kind is Call:
             return noop, (obj.function.__name__, obj.args)

@@ -1,11 +1,9 @@
-"""Identifiers for objects and processes that are never reused, as `id()` and pids are.
-Runs in the notebook and in workers.
-"""
+"""Identifies objects and processes by values that, unlike `id()` and pids, are never reused."""
 
 import itertools
 import os
 import weakref
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -14,14 +12,15 @@ class IdentityMap(Generic[T]):
     """A mapping with weak keys that compares them by identity, so it also takes unhashable ones like `tf.Variable`."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+        self._entries: dict[int, tuple[weakref.ref[object], T]] = {}
 
     def get(self, key: object) -> T | None:
         entry = self._entries.get(id(key))
         return entry[1] if entry is not None and entry[0]() is key else None
 
     def put(self, key: object, value: T) -> T:
-        address, entries = id(key), self._entries
+        address = id(key)
+        entries = self._entries
         entries[address] = weakref.ref(key, lambda _: entries.pop(address, None)), value
         return value
 

@@ -1,10 +1,11 @@
-"""Gives a worker the import hooks that the notebook added to `sys.meta_path`. Runs on both sides."""
+"""Gives a worker the import hooks that the notebook added to `sys.meta_path`."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from nbrollout.errors import TransferError
@@ -16,31 +17,42 @@ _ADVICE = (
     "or move what you need from it into a cell."
 )
 
-_cache: tuple[object, dict[str, Any]] = None, {}
+# The last result of `finders_needed`, after the finders and packages for which it holds.
+_cache: tuple[object, dict[str, object]] = None, {}
 
 
-def finders_needed(imports: Iterable[str]) -> dict[str, Any]:
+def finders_needed(imports: Iterable[str]) -> dict[str, object]:
     """The added finder for each user package, and each package in `imports`, that the default finders wouldn't find."""
     global _cache
     finders = list(sys.meta_path)
     missing = {package_of(name) for name in imports if name and package_of(name) not in sys.modules}
     packages = missing | set(map(package_of, local_modules()))
-    if (state := (list(map(id, finders)), packages)) != _cache[0]:
+    state = list(map(id, finders)), packages
+    if state != _cache[0]:
         # A worker has the finders that were installed while Python started. Their modules come before `site` in
         # sys.modules, because `site` runs the .pth files and a module moves to the end when its import finishes.
         order = list(sys.modules)
         startup_modules = set(order[: order.index("site")] if "site" in order else ["_frozen_importlib_external"])
         default_finders = [each for each in finders if module_name(each) in startup_modules - {"__main__"}]
-        found = {}
-        for package in packages if len(default_finders) < len(finders) else ():
+        found = _found_only_by_hooks(packages, finders, default_finders)
+        _cache = state, found
+    return _cache[1]
+
+
+def _found_only_by_hooks(
+    packages: set[str], finders: Sequence[object], default_finders: Sequence[object]
+) -> dict[str, object]:
+    """The finder of each package that the default finders would miss, or would find in another place."""
+    found = {}
+    if len(default_finders) < len(finders):
+        for package in packages:
             finder, spec = find_spec(finders, package)
             default_spec = find_spec(default_finders, package)[1]
             if spec is not None and (
                 default_spec is None or attribute(default_spec, "origin") != attribute(spec, "origin")
             ):
                 found[package] = finder
-        _cache = state, found
-    return _cache[1]
+    return found
 
 
 class _NotebookFinder:
@@ -49,11 +61,14 @@ class _NotebookFinder:
     def __init__(self) -> None:
         self.openers: dict[str, Callable[[], Any] | None] = {}
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if (package := package_of(name)) not in self.openers:
             return None
         # The entry is removed for the duration, because the finder may itself ask sys.meta_path for this name.
-        opener, spec = self.openers.pop(package), None
+        opener = self.openers.pop(package)
+        spec = None
         try:
             with contextlib.suppress(Exception):
                 spec = opener().find_spec(name, path, target) if opener else None

@@ -1,4 +1,4 @@
-"""Reads attributes of arbitrary objects without ever raising. Runs in the notebook and in workers.
+"""Reads attributes of arbitrary objects without ever raising.
 
 A SWIG type may have no `__module__`, and a proxy, a lazy module or a metaclass may run any code for an attribute.
 """

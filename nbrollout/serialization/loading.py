@@ -1,4 +1,4 @@
-"""The state of one load of a payload. It is used mostly in workers, and in the notebook for their replies."""
+"""Holds the state of one load of a payload, which the functions that rebuild its objects share."""
 
 from __future__ import annotations
 
@@ -6,10 +6,24 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from nbrollout.serialization.context import noop
 from nbrollout.serialization.identity import is_notebook
+
+
+class GeneratorSource(Protocol):
+    """What a load needs of a `RngRegistry`. Importing that class here would make a cycle."""
+
+    def replacement(self, original: tuple[str, int], kind: str, options: object) -> Any: ...
+
+
+class CacheSource(Protocol):
+    """What a load needs of `FunctionCaches`. Importing that class here would make a cycle."""
+
+    def get_or_add(self, name: str, sent_fingerprint: bytes, function: object) -> object: ...
 
 
 @dataclass
@@ -17,13 +31,16 @@ class LoadContext:
     """The options and the state of one load of a payload. Loading functions get it from `load_context`."""
 
     same_process: bool  # The payload was packed in this process, as it is under the thread and inline backends.
-    rngs: Any  # A `RngRegistry`, or None if random generators keep the state that they were sent with.
+    rngs: GeneratorSource | None  # This is None if random generators keep the state that they were sent with.
     refill: bool  # See `Payload.open`.
     incremental: bool  # The load is for a `Receiver`, which keeps this context for as long as it keeps the copy.
     blobs: Mapping[bytes, bytes]
-    values: Sequence[Any]  # The first value of each TensorFlow variable whose value was sent apart.
-    caches: Any = None  # A `FunctionCaches`, if cached functions may keep their results from earlier loads.
+    values: Sequence[np.ndarray]  # The first value of each TensorFlow variable whose value was sent apart.
+    caches: CacheSource | None = None  # This is set if cached functions may keep their results from earlier loads.
+    # Each write of this load to process-wide state, so that `redo_overwritten` can repeat it.
     writes: list[tuple[LastWriter, Callable[[], None]]] = field(default_factory=list)
+    # The random generators that kept their state: for the sender's token of each, its kind and the copy.
+    generators: dict[int, tuple[str, Any]] = field(default_factory=dict)
     after_load: list[Callable[[], None]] = field(default_factory=list)  # Run at the end, when no object is half built.
 
     def redo_overwritten(self) -> None:
@@ -41,11 +58,12 @@ class LastWriter:
     """Which load last wrote to something that exists once per process: a class from a cell, or a module's variable."""
 
     def __init__(self) -> None:
-        self.context: Callable[[], LoadContext | None] = noop  # A weak reference, from the first write on.
+        self.context: Callable[[], LoadContext | None] = noop  # The first write puts a weak reference here.
 
     def write(self, action: Callable[[], None]) -> None:
         """Do `action` for the current load, unless that load must leave the present value alone."""
-        if self.claim(context := load_context.get()):
+        context = load_context.get()
+        if self.claim(context):
             action()
             context.writes.append((self, action))
 

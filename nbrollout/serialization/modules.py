@@ -8,9 +8,10 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbrollout.platform.ipython import shell
@@ -20,6 +21,7 @@ from nbrollout.serialization.introspection import attribute, module_name, namesp
 TENSORFLOW = frozenset({"tensorflow", "keras", "tf_keras", "tensorflow_probability"})
 
 _lock = threading.RLock()
+# The names of the user modules, after the state of `sys.modules` for which they hold.
 _user_module_names: tuple[object, list[str]] = None, []
 _versions: dict[str, tuple[object, float | None]] = {}  # Each user module's last seen spec and %autoreload time.
 _reloads: dict[str, int] = {}  # The reloads that the user made in this process, numbered in order.
@@ -32,7 +34,8 @@ def package_of(name: str) -> str:
 
 def _location(name: str) -> str | None:
     namespace = namespace_of(sys.modules.get(name))
-    location, spec = namespace.get("__file__"), namespace.get("__spec__")
+    location = namespace.get("__file__")
+    spec = namespace.get("__spec__")
     if location is None and spec is not None and attribute(spec, "origin") not in ("built-in", "frozen"):
         location = f"<{name}>"  # An import hook can make a module that has no file.
         with contextlib.suppress(Exception):
@@ -56,6 +59,45 @@ def is_user_module(name: str) -> bool:
     return location is not None and _is_user_location(location)
 
 
+def unloaded_code(name: str) -> CodeType | None:
+    """The code of a user module, read from its file without importing it. None if the name is no such module's."""
+    package = package_of(name)
+    if package in sys.stdlib_module_names or (package in sys.modules and not is_user_module(package)):
+        return None
+    if (file := _source_file(name, tuple(sys.path))) is not None:
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            return _compiled(file, os.stat(file).st_mtime_ns)
+    return None
+
+
+@functools.lru_cache(4096)
+def _source_file(name: str, path: tuple[str, ...]) -> str | None:
+    """The file of a user module, found without importing its parent packages as `importlib.util.find_spec` would.
+
+    `path` only serves as a part of the cache's key.
+    """
+    package, *submodules = name.split(".")
+    spec = find_spec(list(sys.meta_path), package)[1]
+    if spec is None:
+        return None
+    files = [] if submodules else [Path(spec.origin or "")]
+    folders = spec.submodule_search_locations if submodules else None
+    for folder in folders or ():
+        files += [Path(folder, *submodules, "__init__.py"), Path(folder, *submodules[:-1], f"{submodules[-1]}.py")]
+    return next((str(each) for each in files if each.suffix == ".py" and _is_users_file(each)), None)
+
+
+def _is_users_file(file: Path) -> bool:
+    return _is_user_location(str(file)) and os.path.isfile(file)
+
+
+@functools.lru_cache(256)
+def _compiled(file: str, modified: int) -> CodeType:
+    """Compile the file. `modified` only serves as a part of the cache's key."""
+    with warnings.catch_warnings(action="ignore"):  # The real import will show these warnings.
+        return compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+
+
 def is_pip_installed(name: str) -> bool:
     """Whether pip put this user module where it is, as `pip install --target` does."""
     package = package_of(name)
@@ -66,7 +108,7 @@ def is_pip_installed(name: str) -> bool:
 def _is_in_pip_record(package: str, location: str) -> bool:
     with contextlib.suppress(OSError, ValueError, IndexError):
         path = Path(location)
-        folder = path.parents[path.stem == "__init__"]
+        folder = path.parents[1] if path.stem == "__init__" else path.parents[0]
         starts = f"{package}/", f"{package}."
         for record in folder.glob("*.dist-info/RECORD"):
             if any(line.startswith(starts) and ".pth," not in line for line in record.read_text("utf-8").splitlines()):
@@ -79,6 +121,7 @@ def local_modules() -> dict[str, ModuleType]:
     global _user_module_names
     modules = sys.modules
     try:
+        # An import changes the length or the last key, which are far cheaper to check than every module.
         state: object = len(modules), next(reversed(modules))
     except RuntimeError:  # Another thread is importing.
         state = object()
@@ -86,10 +129,15 @@ def local_modules() -> dict[str, ModuleType]:
         names = [name for name in list(modules) if type(name) is str]
         packages = set(filter(is_user_module, set(map(package_of, names))))
         _user_module_names = state, [name for name in names if package_of(name) in packages]
-    return {name: module for name in _user_module_names[1] if namespace_of(module := modules.get(name))}  # type: ignore[misc]
+    found = {}
+    for name in _user_module_names[1]:
+        module = modules.get(name)
+        if module is not None and namespace_of(module):
+            found[name] = module
+    return found
 
 
-def find_spec(finders: Iterable[Any], name: str, path: Any = None) -> tuple[Any, Any]:
+def find_spec(finders: Iterable[Any], name: str, path: Sequence[str] | None = None) -> tuple[object, Any]:
     """The first of `finders` that finds the module, and its spec; or two Nones."""
     for finder in finders:
         with contextlib.suppress(Exception):
@@ -117,15 +165,25 @@ def _has_finder(package: str, location: str) -> bool:
     return find_spec(list(sys.meta_path), package)[1] is not None
 
 
-def is_found_by_name(obj: Any) -> bool:
+def is_found_by_name(obj: object) -> bool:
     """Whether a worker can look this class or function up by its module and name."""
     module = module_name(obj)
     if not is_importable(module):
         return False
-    found: Any = sys.modules[module]
+    found: object = sys.modules[module]
     for part in qualified_name(obj).split("."):
         found = attribute(found, part)
-    return found is obj
+    return found is obj and not is_disguised_patch(obj)
+
+
+def is_disguised_patch(obj: object) -> bool:
+    """Whether it is a function of the user's that has another module's name only from `functools.wraps`."""
+    if type(obj) is not FunctionType:
+        return False
+    home = str(obj.__globals__.get("__name__"))
+    if home == module_name(obj):
+        return False
+    return home == "__main__" or (is_user_module(home) and not is_user_module(module_name(obj)))
 
 
 def _modules_held_by(name: str) -> Iterator[str]:
@@ -170,16 +228,18 @@ def reloads() -> tuple[tuple[str, int], ...]:
         times = _autoreload_times()
         changed = set()
         for name, module in local_modules().items():
-            spec, time = namespace_of(module).get("__spec__"), times.get(name)
+            spec = namespace_of(module).get("__spec__")
+            time = times.get(name)
             old_spec, old_time = _versions.get(name, (spec, time))
             if spec is not old_spec or (old_time is not None and time != old_time):
                 changed.add(name)
             _versions[name] = spec, time
-        # A reload moves a module to the end of sys.modules, so that gives the order of the reloads.
-        for name in filter(changed.__contains__, list(sys.modules) if changed else ()):
-            number = max(_reloads.values(), default=0) + 1
-            _reloads.pop(name, None)
-            _reloads[name] = number
+        if changed:
+            # A reload moves a module to the end of sys.modules, so that gives the order of the reloads.
+            for name in filter(changed.__contains__, list(sys.modules)):
+                number = max(_reloads.values(), default=0) + 1
+                _reloads.pop(name, None)
+                _reloads[name] = number
         return tuple(_reloads.items())
 
 

@@ -1,11 +1,14 @@
-"""Packs an object into a `Payload`, and makes copies from one. Runs in the notebook and in workers."""
+"""Packs an object into a `Payload`, and makes copies from one."""
 
 import contextlib
+import functools
 import pickle
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from nbrollout.errors import TransferError, warn
 from nbrollout.serialization import cell_source, import_hooks, modules
@@ -16,7 +19,7 @@ from nbrollout.serialization.recursion import retry_on_large_stack
 from nbrollout.serialization.reducers.cached_functions import FunctionCaches
 from nbrollout.serialization.reducers.rng import RngRegistry
 
-_warned: set[str] = set()
+_warned: set[str] = set()  # The paths of the large objects that have had their one warning.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class Payload:
     sources: Mapping[str, list[str]] = field(repr=False)  # The lines of cells, for tracebacks and AutoGraph.
     reloads: tuple[tuple[str, int], ...] = field(repr=False)  # The user modules that the sender has reloaded.
     finders: Mapping[str, "Payload | None"] = field(default_factory=dict, repr=False)  # Import hooks, by package.
+    generators: Mapping[int, bytes] = field(default_factory=dict, repr=False)  # As in `DumpContext`.
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +55,7 @@ def unpack(
     rngs: RngRegistry | None,
     *,
     refill: bool,
-    values: Sequence[Any] | None = None,
+    values: Sequence[np.ndarray] | None = None,
     caches: FunctionCaches | None = None,
 ) -> tuple[Any, tuple[Any, ...], LoadContext]:
     """Load `payload`. Return the copy, its variables whose first values are `values`, and the context of the load."""
@@ -61,7 +65,15 @@ def unpack(
         import_hooks.install({package: each.open if each else None for package, each in payload.finders.items()})
         modules.repeat_reloads(payload.sender, payload.reloads)
         cell_source.install(payload.sources)
-    context = LoadContext(same_process, rngs, refill, values is not None, payload.blobs, values or (), caches)
+    context = LoadContext(
+        same_process=same_process,
+        rngs=rngs,
+        refill=refill,
+        incremental=values is not None,
+        blobs=payload.blobs,
+        values=values or (),
+        caches=caches,
+    )
     previous = load_context.set(context)
     try:
         with caches.loading() if caches else contextlib.nullcontext():
@@ -72,7 +84,8 @@ def unpack(
         raise import_hooks.not_found(error, payload.name) from error
     finally:
         load_context.reset(previous)
-    context.values, context.after_load = (), []
+    context.values = ()
+    context.after_load = []
     return copy, variables, context
 
 
@@ -92,12 +105,15 @@ def pack_with_variables(
 
     is_notebook(sending=True)
 
-    def attempt() -> tuple[Pickler, bytes]:
-        pickler = Pickler(DumpContext(incremental=incremental, keep_views=not large_data_expected))
+    def attempt(bases: Collection[int] = ()) -> tuple[Pickler, bytes]:
+        pickler = Pickler(DumpContext(incremental=incremental, keep_views=not large_data_expected), bases)
         return pickler, pickler.pack(obj, name)
 
     try:
         pickler, data = retry_on_large_stack(attempt)
+        # Only the end of the pickle shows whether a write through a copied view should have changed something else.
+        if unshared := pickler.unshared_bases():
+            pickler, data = retry_on_large_stack(functools.partial(attempt, unshared))
     except RecursionError:
         raise TransferError(
             f"Can't send {name}: it is nested too deeply. Keep long chains of objects in a list."
@@ -109,10 +125,19 @@ def pack_with_variables(
     context = pickler.context
     needs_tensorflow = modules.would_import_tensorflow(context.modules)
     hooks = import_hooks.finders_needed(context.modules) if with_finders else {}
+    # A finder that serves several packages is packed only once.
     packed = {key: _pack_finder(finder) for key, finder in {id(each): each for each in hooks.values()}.items()}
-    hooks = {package: packed[id(finder)] for package, finder in hooks.items()}
+    finders = {package: packed[id(finder)] for package, finder in hooks.items()}
     payload = Payload(
-        name, needs_tensorflow, this_process(), data, context.blobs, context.sources, modules.reloads(), hooks
+        name,
+        needs_tensorflow,
+        sender=this_process(),
+        data=data,
+        blobs=context.blobs,
+        sources=context.sources,
+        reloads=modules.reloads(),
+        finders=finders,
+        generators=context.generators,
     )
     return payload, pickler.variables()
 
@@ -128,6 +153,6 @@ def _warn_of_size(path: str, size: int) -> None:
     if path not in _warned:
         _warned.add(path)
         warn(
-            f"{path} takes {size / 1e6:,.0f} MB, and every worker gets a copy. If the code needs only a part of it, "
+            f"{path} takes {size / 2**20:,.0f} MiB, and every worker gets a copy. If the code needs only a part of it, "
             "put that part in a variable of its own; or load it in the worker with np.load(path, mmap_mode='r')."
         )

@@ -1,4 +1,4 @@
-"""The pickler behind `pack`. It runs in the notebook, and in a worker whose reply plain pickle can't handle.
+"""The pickler behind `pack`, and behind every message that plain pickle can't handle.
 
 This module is imported on first use, so that a worker which only loads payloads need not import dill.
 """
@@ -13,25 +13,31 @@ import reprlib
 import sys
 import types
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import dill
+import numpy as np
 
 from nbrollout.errors import TransferError, WorkerWarning
 from nbrollout.serialization.context import Call, DumpContext, NotSerializable, Pickled, Reduction, noop
 from nbrollout.serialization.fingerprints import reusable_fingerprint
 from nbrollout.serialization.introspection import class_attribute, module_name, short_name
 from nbrollout.serialization.modules import TENSORFLOW, package_of
-from nbrollout.serialization.reducers import arrays, functions, gymnasium_objects, native_handles
+from nbrollout.serialization.reducers import arrays, functions, gymnasium_objects, native_handles, pettingzoo_ids
 from nbrollout.serialization.reducers.registry import reducer_for
-from nbrollout.serialization.user_modules import variables
+from nbrollout.serialization.user_modules import installed_envs, variables
 
+# An object over this size causes a warning, since every worker gets a copy of it.
 LARGE_BYTES = 100 * 10**6
+# An array of at least this size is kept outside the pickle, so that an update can leave it out if it is unchanged.
 _BLOB_BYTES = 2**16
-# A view is sent together with a base of up to this size, because other objects in the pickle may hold the base too.
+# A view is sent together with a base of up to this size. A larger base goes along only if the pickle needs it.
 _SMALL_BASE_BYTES = 2**18
+# Strings shorter than this are collected, because any of them may name an env that the worker must register.
 _LONGEST_ENV_ID = 200
 
+# dill is built on the pickler that is written in Python, whose methods the type stubs leave out.
 _PythonPickler: Any = pickle._Pickler
 _SCALARS = frozenset({type(None), bool, int, float})
 # The types that skip our reducers. For the scalars and containers, dill's table holds pickle's own functions.
@@ -53,14 +59,18 @@ class Pickler(dill.Pickler):
     dispatch[dict] = _PythonPickler.save_dict  # dill would send a module's namespace as a reference to that module.
     dispatch[types.FunctionType] = lambda self, obj: self.save_global(obj)  # Reached only by those sent by name.
 
-    def __init__(self, context: DumpContext) -> None:
+    def __init__(self, context: DumpContext, bases: Collection[int] = ()) -> None:
+        """`bases` has the ids of large arrays whose views must stay views."""
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
         self.context = context
-        context.try_pickle, context.reusable_fingerprint = _try_pickle, reusable_fingerprint
+        context.try_pickle = _try_pickle
+        context.reusable_fingerprint = reusable_fingerprint
         self.large: list[tuple[list[object], int]] = []  # The ancestors and size of each object over `LARGE_BYTES`.
         self.ancestors: list[object] = []  # From the root to the current object. After an error it ends at the culprit.
         self._blob_bytes = 0
+        self._bases = bases
+        self._copied_views: dict[int, list[np.ndarray]] = {}  # By the id of their base.
         self._main = getattr(sys.modules.get("__main__"), "__dict__", object())
 
     def pack(self, obj: object, name: str) -> bytes:
@@ -83,6 +93,10 @@ class Pickler(dill.Pickler):
             ) from error
         return self.file.getvalue()
 
+    def unshared_bases(self) -> set[int]:
+        """The ids of arrays with a view that was copied, although it shares memory with another array in the pickle."""
+        return {base for base, views in self._copied_views.items() if base in self.memo or arrays.any_overlap(views)}
+
     def _env_advice(self) -> str:
         """One more sentence of advice if the object that failed is held by an env instance."""
         kinds = map(type, self.ancestors)
@@ -102,7 +116,8 @@ class Pickler(dill.Pickler):
                 self.context.strings.add(obj)
             _PythonPickler.save(self, obj)
             return
-        size_before, large_before = self.file.tell() + self._blob_bytes, len(self.large)
+        size_before = self.file.tell() + self._blob_bytes
+        large_before = len(self.large)
         self.ancestors.append(obj)
         if obj is self._main:
             raise NotSerializable("the notebook's whole namespace", "Name the variables that you need instead.")
@@ -127,8 +142,10 @@ class Pickler(dill.Pickler):
             return self._reduce_trailer()
         if arrays.is_plain_array(obj):
             base = arrays.writable_base(obj) if self.context.keep_views else None
-            if base is not None and (base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo):
-                return arrays.reduce_view(obj, base)
+            if base is not None:
+                if base.nbytes <= _SMALL_BASE_BYTES or id(base) in self.memo or id(base) in self._bases:
+                    return arrays.reduce_view(obj, base)
+                self._copied_views.setdefault(id(base), []).append(obj)
             return arrays.reduce_array(obj, self._inline_or_blob(obj.tobytes("A")))
         # A reducer may rebuild the object without naming its class, so the class's module is recorded here.
         if package_of(module_name(kind)) in TENSORFLOW:
@@ -154,7 +171,9 @@ class Pickler(dill.Pickler):
     def _reduce_trailer(self) -> Reduction:
         # These steps can bring in more code, which can name more variables and env ids, so another trailer follows.
         context = self.context
-        if steps := variables.variable_steps(context) or gymnasium_objects.registration_steps(context):
+        steps = variables.variable_steps(context) or gymnasium_objects.registration_steps(context)
+        steps = steps or pettingzoo_ids.registration_steps(context) or installed_envs.patch_steps(context)
+        if steps:
             return operator.getitem, ((*steps, _Trailer()), -1)
         steps = functions.import_submodules(context.module_objects, context.names)
         return operator.getitem, ((*steps, self.variables()), -1)
@@ -188,6 +207,6 @@ def format_path(name: str, ancestors: list[object]) -> str:
             steps.append(short_name(parent))
         elif type(parent) is types.FunctionType and len(steps) == 1 and parent.__name__ not in (name, "<lambda>"):
             steps.append(parent.__name__)
-    if len(steps) > 12:
+    if len(steps) > 12:  # A long path keeps only its two ends, so that the message stays readable.
         steps[6:-5] = ["…"]
     return " → ".join(steps)

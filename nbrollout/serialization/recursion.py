@@ -1,4 +1,4 @@
-"""Handles objects that are nested more deeply than the recursion limit allows. Runs in the notebook and in workers."""
+"""Handles objects that are nested more deeply than the recursion limit allows."""
 
 import sys
 import threading
@@ -7,8 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_FRAMES = 100_000
-_STACK_BYTES = 255 * 2**20  # Windows allows just under 256 MB.
+_FRAMES = 100_000  # The recursion limit for the second attempt.
+_STACK_BYTES = 255 * 2**20  # Windows refuses a thread's stack of 256 MiB or more.
 _lock = threading.RLock()
 
 
@@ -22,7 +22,8 @@ def retry_on_large_stack(work: Callable[[], T]) -> T:
 
     # A higher limit alone would overflow the caller's C stack and crash the kernel.
     with _lock:
-        limit, size = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES)
+        limit = sys.getrecursionlimit()
+        size = threading.stack_size(_STACK_BYTES)
         sys.setrecursionlimit(max(limit, _FRAMES))
         try:
             with ThreadPoolExecutor(1) as thread:

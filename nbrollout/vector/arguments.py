@@ -1,4 +1,4 @@
-"""Checks the vector envs' arguments and spaces in the notebook, and raises the same types as Gymnasium does."""
+"""Checks the vector envs' arguments and spaces, and raises the same types as Gymnasium does."""
 
 import numbers
 import operator
@@ -10,14 +10,15 @@ import numpy as np
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.envs.api_checks import first_different
 from nbrollout.envs.group import EnvDescription
 
+# A larger number of envs is taken for a mistake, and is refused before anything is built.
 MAX_ENVS = 100_000
 
 
-def env_list(env_fns: Any) -> list[Any]:
+def env_list(env_fns: object) -> list[Any]:
     if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
         raise TypeError(
             f"env_fns must be a list with one function per env, such as [make] * 8, not {env_fns!r:.80}. "
@@ -28,18 +29,18 @@ def env_list(env_fns: Any) -> list[Any]:
     return envs
 
 
-def check_start_method(name: str, value: Any) -> None:
+def check_start_method(name: str, value: object) -> None:
     if value is not None:
         validation.choice(name, value, ("fork", "forkserver", "spawn"))
 
 
-def concurrency(value: Any) -> int | None:
+def concurrency(value: object) -> int | None:
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= 1):
         raise ValueError(f"`max_concurrency` must be a positive integer or None, not {value!r}.")
     return None if value is None else int(value)
 
 
-def check_observation_mode(mode: Any) -> None:
+def check_observation_mode(mode: object) -> None:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(each, gym.Space) for each in mode):
             raise TypeError(f"As a pair, observation_mode must be the batch's space and one env's, not {mode!r:.80}.")
@@ -47,18 +48,24 @@ def check_observation_mode(mode: Any) -> None:
         raise ValueError(f"Invalid `observation_mode`: pass 'same', 'different' or a pair of spaces, not {mode!r:.80}.")
 
 
-def observation_spaces(envs: Sequence[EnvDescription], mode: Any) -> tuple[gym.Space, gym.Space]:
+def observation_spaces(
+    envs: Sequence[EnvDescription], mode: str | tuple[gym.Space, gym.Space]
+) -> tuple[gym.Space, gym.Space]:
     """The observation space of the batch and that of one env, according to `observation_mode`."""
     spaces = [env.observation_space for env in envs]
     if mode == "same":
-        if (index := first_different(spaces)) is not None:
+        index = first_different(spaces)
+        if index is not None:
             raise RuntimeError(
                 f"With observation_mode='same' all observation spaces must be equal, but env 0 has {spaces[0]} and "
                 f"env {index} has {spaces[index]}. If this is intentional, use `observation_mode='different'` instead."
             )
         return batch_space(spaces[0], len(envs)), spaces[0]
-    check_same_shapes(envs, spaces[0] if mode == "different" else mode[1])
-    return (batch_differing_spaces(spaces), spaces[0]) if mode == "different" else mode
+    if isinstance(mode, tuple):
+        check_same_shapes(envs, mode[1])
+        return mode
+    check_same_shapes(envs, spaces[0])
+    return batch_differing_spaces(spaces), spaces[0]
 
 
 def check_same_shapes(envs: Sequence[EnvDescription], single: gym.Space) -> None:
@@ -66,7 +73,7 @@ def check_same_shapes(envs: Sequence[EnvDescription], single: gym.Space) -> None
         own = env.observation_space
         try:
             fits = own is single or is_space_dtype_shape_equiv(single, own)
-        except NotImplementedError:  # A space of the user's own.
+        except NotImplementedError:  # Gymnasium can't compare spaces of a class that the user wrote.
             fits = type(own) is type(single)
         if not fits:
             raise RuntimeError(
@@ -76,16 +83,17 @@ def check_same_shapes(envs: Sequence[EnvDescription], single: gym.Space) -> None
 
 def action_space(envs: Sequence[EnvDescription]) -> gym.Space:
     spaces = [env.action_space for env in envs]
-    if (index := first_different(spaces)) is not None:
+    index = first_different(spaces)
+    if index is not None:
         raise RuntimeError(f"All action spaces must be equal. Env 0 has {spaces[0]}; env {index} has {spaces[index]}.")
     return spaces[0]
 
 
-def one_seed(seed: Any) -> int | None:
+def one_seed(seed: object) -> int | None:
     return None if seed is None else validation.count("seed", seed, least=0)
 
 
-def seeds(seed: Any, count: int) -> list[int | None]:
+def seeds(seed: object, count: int) -> list[int | None]:
     """A seed for each env, from None, from one number to count up from, or from a sequence."""
     if isinstance(seed, np.ndarray):
         seed = seed.tolist()
@@ -98,7 +106,7 @@ def seeds(seed: Any, count: int) -> list[int | None]:
     return each
 
 
-def masked(mask: Any, count: int) -> list[int]:
+def masked(mask: object, count: int) -> list[int]:
     """The indices of the envs that a `reset_mask` selects."""
     name = "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
@@ -112,7 +120,7 @@ def masked(mask: Any, count: int) -> list[int]:
     return np.flatnonzero(mask).tolist()
 
 
-def indices(asked: Any, count: int) -> list[int]:
+def indices(asked: int | Iterable[int] | None, count: int) -> list[int]:
     """Stable-Baselines3's `indices` argument as a list of indices that are not negative."""
     if asked is None:
         return list(range(count))

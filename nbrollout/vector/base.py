@@ -1,4 +1,4 @@
-"""The base class of Gymnasium's and Stable-Baselines3's vector envs, in the notebook."""
+"""The base class of Gymnasium's and Stable-Baselines3's vector envs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 from gymnasium.error import ClosedEnvironmentError
 
+from nbrollout.core.status import WorkerStatus
 from nbrollout.envs.group import EnvDescription
 from nbrollout.envs.tasks import AttrOperation, Encoded
-from nbrollout.owner import WorkerOwner
-from nbrollout.status import WorkerStatus
+from nbrollout.lifetime.owner import WorkerOwner
 from nbrollout.vector.core import VectorCore
 
 
@@ -30,7 +30,8 @@ class VectorEnvBase(WorkerOwner):
     @contextlib.contextmanager
     def _building(self, core: VectorCore) -> Iterator[list[EnvDescription]]:
         """Builds the envs and describes them. If that or the block fails, the workers and their memory are freed."""
-        self._core, self._stepper = core, core.stepper
+        self._core = core
+        self._stepper = core.stepper
         try:
             with self._starting(core.supervisor):
                 yield core.call("start", core.describe)

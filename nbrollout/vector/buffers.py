@@ -1,17 +1,20 @@
 """The arrays that a vector env's step reads and writes, laid out alike in the notebook and in every worker."""
 
 import math
+import mmap
 from dataclasses import dataclass
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import DTypeLike
 
-from nbrollout.spaces import FlatSpace
+from nbrollout.core.spaces import FlatSpace
 
 # An env gets its action in the dtype that the caller gave, which is often not the space's.
 ACTION_TYPES = tuple(np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+# Each array's size is rounded up to a whole cache line, so that the next one is aligned for any dtype.
 _CACHE_LINE = 64
+# Rows below this size are sent as bytes. For larger ones, the copy would cost more than pickling an array does.
 _SMALL_BYTES = 1 << 14
 
 
@@ -29,8 +32,9 @@ class BufferSpec:
 class SharedBuffers:
     """Arrays with a row for every env. Those that are not in `memory`, which may be None, travel in messages."""
 
-    def __init__(self, spec: BufferSpec, memory: Any = None) -> None:
-        self._memory, self.nbytes = memory, 0
+    def __init__(self, spec: BufferSpec, memory: mmap.mmap | None = None) -> None:
+        self._memory = memory
+        self.nbytes = 0
         count = spec.count
         self.flat_space = FlatSpace(spec.observation_space)
         self.is_ragged = any(leaf.is_ragged for leaf in self.flat_space.leaves)
@@ -57,11 +61,13 @@ class SharedBuffers:
             return [self.rewards, self.returns, self.terminated, self.truncated, *self.slots[slot]]
         return self.slots[slot] if self.is_ragged else []
 
-    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        dtype, offset = np.dtype(dtype), self.nbytes
+    def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        dtype = np.dtype(dtype)
+        offset = self.nbytes
         if dtype.hasobject:
             return np.full(shape, None, object)
-        self.nbytes += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        lines = (math.prod(shape) * dtype.itemsize + _CACHE_LINE - 1) // _CACHE_LINE
+        self.nbytes += lines * _CACHE_LINE
         if self._memory is None:
             return np.zeros(shape, dtype)
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)

@@ -47,17 +47,20 @@ class ShmChannel:
             self.memory = mmap.mmap(files[0].fileno(), 0)
             close_on_error.pop_all()
         self._files = files
-        self.outgoing, self.incoming = files[1:] if is_caller else files[:0:-1]
+        _, requests, replies = files
+        self.outgoing = requests if is_caller else replies
+        self.incoming = replies if is_caller else requests
         self.is_ready = system.readiness(self.incoming.fileno())
         self._mailbox_at = address.mailbox_at
-        # The caller's own descriptors are the ones that stay open.
+        # `make_channels` closes the descriptors that it passed, so workers must be given these reopened ones.
         self.address = ChannelAddress(
             os.getpid(), tuple(file.fileno() for file in files), address.inodes, address.mailbox_at
         )
 
-    def put(self, value: Any, name: str) -> int | None:
+    def put(self, value: object, name: str) -> int | None:
         """Writes `value` into the mailbox and returns its size, or returns None if it doesn't fit."""
         frames = serialization.encode(value, name)
+        # `marshal` adds a header to the list and to each frame, for which 16 bytes are more than enough.
         if sum(map(len, frames)) + 16 * (len(frames) + 1) > MAILBOX_BYTES:
             return None
         data = marshal.dumps(frames)  # type: ignore[arg-type]
@@ -76,7 +79,10 @@ class ShmChannel:
 
 
 def make_channels(buffer_bytes: int, count: int) -> list[ShmChannel]:
-    """The caller's ends, whose memory starts with the buffers that all share. It is [] if the system can't do this."""
+    """Makes the caller's end of `count` channels, or returns [] if the system can't share memory in this way.
+
+    They all map one file, which has the envs' buffers first and then a mailbox for each channel.
+    """
     channels: list[ShmChannel] = []
     try:
         with system.nameless_file(buffer_bytes + count * MAILBOX_BYTES) as memory:

@@ -1,18 +1,21 @@
-"""`VectorCore`: what Gymnasium's and Stable-Baselines3's vector envs both do in the notebook."""
+"""`VectorCore`: the part that Gymnasium's and Stable-Baselines3's vector envs have in common."""
 
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
+
+import numpy as np
 
 from nbrollout.envs.factories import PackedEnvs
 from nbrollout.envs.group import EnvDescription
 from nbrollout.envs.tasks import AttrOperation, DescribeEnvs, Encoded, EnvAttr
 from nbrollout.errors import TransferError, WorkerError
-from nbrollout.owner import supervise_envs
+from nbrollout.lifetime.owner import supervise_envs
 from nbrollout.runtime import backends
-from nbrollout.vector import errors
+from nbrollout.runtime.worker_set import WorkerLimits
+from nbrollout.vector import call_effects, errors
 from nbrollout.vector.client import ReplyTimeout, StepClient
 from nbrollout.vector.stepper import VectorStepper
 from nbrollout.vector.sync import VectorSync
@@ -25,19 +28,39 @@ class VectorCore:
     """Owns a vector env's supervisor, runs each call of the user's, and reaches the envs' attributes.
 
     `deferred` names the packages that workers import lazily, as `lazy_import.defer` takes them, with parents first.
-    `settings` are those of `supervise_envs`.
+    The keyword arguments are those of `supervise_envs`.
     """
 
-    def __init__(self, env_fns: Sequence[Any], deferred: Mapping[str, frozenset[str]], **settings: Any) -> None:
-        backends.resolve(settings["backend"], needs_tensorflow=False)  # A wrong name should fail before the pickling.
+    def __init__(
+        self,
+        env_fns: Sequence[Any],
+        deferred: Mapping[str, frozenset[str]],
+        *,
+        backend: str,
+        num_workers: int | None,
+        most_workers: int | None = None,
+        **limits: Unpack[WorkerLimits],
+    ) -> None:
+        backends.resolve(backend, needs_tensorflow=False)  # A wrong name should fail before the pickling.
         envs = PackedEnvs(env_fns, len(env_fns))
-        self.supervisor, self._sync = supervise_envs(envs, partial(VectorSync, envs, deferred), **settings)
-        self._advice, self._client = envs.advice, StepClient(self.supervisor)
+        self.supervisor, self._sync = supervise_envs(
+            envs,
+            partial(VectorSync, envs, deferred),
+            backend=backend,
+            num_workers=num_workers,
+            most_workers=most_workers,
+            **limits,
+        )
+        self._advice = envs.advice
+        self._client = StepClient(self.supervisor)
         self._title_from = envs.title_from
+        self._getters: set[str] = set()
+        """Methods such as `action_masks`, which gave arrays and changed nothing. They may be called at every step."""
         self.stepper = VectorStepper(self.supervisor, self._client, self._sync)
-        self._owner_pid, self._calling_thread = os.getpid(), 0
+        self._owner_pid = os.getpid()
+        self._calling_thread = 0
 
-    def call(self, name: str, method: Callable[..., T], *args: Any) -> T:
+    def call(self, name: str, method: Callable[..., T], *args: object) -> T:
         """Runs `method(*args)` as one call of the user's. Whatever uses the workers must run inside this."""
         self._calling_thread = threading.get_ident()
         try:
@@ -74,14 +97,30 @@ class VectorCore:
             worker: EnvAttr(operation, name, [pair for pair in arguments if pair[0] in shares[worker]])
             for worker in sorted(set(self._reply_order))
         }
-        self._client.send(self._attr_tasks)
+        is_call = operation in (AttrOperation.CALL, AttrOperation.CALL_OR_GET)
+        self._is_watched = is_call and name not in call_effects.UNWATCHED and name not in self._getters
+        if self._is_watched:
+            self._client.send({worker: call_effects.WatchedCall(task) for worker, task in self._attr_tasks.items()})
+        else:
+            self._client.send(self._attr_tasks)
 
     def finish_access(self, seconds: float | None) -> list[Any]:
-        results = dict(zip(self._attr_tasks, map(iter, self._client.receive(seconds))))
+        replies = dict(zip(self._attr_tasks, self._client.receive(seconds)))
+        if self._is_watched:
+            replies = self._without_effects(replies)
         for worker, task in self._attr_tasks.items():
             if task.operation in (AttrOperation.SET_THROUGH, AttrOperation.SET_OUTERMOST):
                 self._sync.remember(worker, task)
+        results = {worker: iter(reply) for worker, reply in replies.items()}
         return [next(results[worker]) for worker in self._reply_order]
+
+    def _without_effects(self, replies: dict[int, Any]) -> dict[int, list[Any]]:
+        """Remembers what a `WatchedCall` has changed, and returns its results."""
+        for worker, (_, changed) in replies.items():
+            self._sync.remember_fields(worker, changed)
+        if all(isinstance(results[0], np.ndarray | list) and not changed for results, changed in replies.values()):
+            self._getters.update(task.name for task in self._attr_tasks.values())
+        return {worker: results for worker, (results, _) in replies.items()}
 
     def refresh_stats(self) -> None:
         """Ends the step sessions if no call is running, because a worker reports its counters when a request ends."""
@@ -103,8 +142,8 @@ class VectorCore:
         return not self.supervisor.closed and self._owner_pid == os.getpid()
 
 
-def _returning_timeout(method: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """An exception would make the supervisor cancel the work, and a slow env would then lose its worker."""
+def _returning_timeout(method: Callable[..., object], args: Sequence[object]) -> object:
+    """Returns `ReplyTimeout` instead of raising it, or the supervisor would cancel the work and kill a slow worker."""
     try:
         return method(*args)
     except ReplyTimeout:

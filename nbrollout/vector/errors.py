@@ -1,7 +1,6 @@
 """Lets the notebook catch an env's exception by its own type, as with Gymnasium, and also as a `WorkerError`."""
 
 import functools
-from typing import Any
 
 from nbrollout.errors import WorkerError
 
@@ -27,7 +26,7 @@ def _rebuild(text: str, cause: Exception) -> WorkerError:
 
 
 @functools.lru_cache(64)
-def _combined_type(original: type) -> Any:
+def _combined_type(original: type) -> type[WorkerError]:
     if issubclass(WorkerError, original):
         return WorkerError
     entries = {

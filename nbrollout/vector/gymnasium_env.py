@@ -1,4 +1,4 @@
-"""`ParallelVectorEnv`: a drop-in for Gymnasium's `AsyncVectorEnv`, on the notebook's side."""
+"""`ParallelVectorEnv`: a drop-in for Gymnasium's `AsyncVectorEnv`."""
 
 import copy as copying
 import multiprocessing
@@ -14,15 +14,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space, iterate
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.envs import factories, infos, vector_infos
-from nbrollout.envs.tasks import AttrOperation, freeze, one_per_env
+from nbrollout.envs.tasks import AttrOperation, Encoded, freeze, one_per_env
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
 from nbrollout.vector import arguments
 from nbrollout.vector.base import VectorEnvBase
 from nbrollout.vector.client import ReplyTimeout
 from nbrollout.vector.core import VectorCore
 from nbrollout.vector.tasks import make_env
+from nbrollout.vector.worker import Finals
 
 __all__ = ["ParallelVectorEnv", "make_vec"]
 
@@ -95,13 +96,25 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         arguments.check_start_method("context", context)
         arguments.check_observation_mode(observation_mode)
         self.env_fns = arguments.env_list(env_fns)
-        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
-        self.worker, self.observation_mode = worker, observation_mode
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.max_concurrency = arguments.concurrency(max_concurrency)
         self.num_envs = len(self.env_fns)
-        settings = {"num_workers": num_workers, "backend": backend, "timeout": timeout, "memory_limit": memory_limit}
-        core = VectorCore(self.env_fns, {}, most_workers=self.max_concurrency, gpu=gpu, **settings)
+        core = VectorCore(
+            self.env_fns,
+            {},
+            backend=backend,
+            num_workers=num_workers,
+            most_workers=self.max_concurrency,
+            timeout=timeout,
+            memory_limit=memory_limit,
+            gpu=gpu,
+        )
         with self._building(core) as envs:
             self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = envs[0].render_mode
@@ -109,7 +122,8 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
             self.single_action_space = arguments.action_space(envs)
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             spaces = self.single_observation_space, self.single_action_space
-            core.call("start", core.stepper.attach, *spaces, self.autoreset_mode, shared_memory, copy)
+            attach = partial(core.stepper.attach, *spaces, self.autoreset_mode, shared=shared_memory, copies=copy)
+            core.call("start", attach)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -224,7 +238,7 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         return self._batched(*self._wait(AsyncState.WAITING_STEP, self._stepper.finish_step, timeout))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of each env. What it changes is gone if that env's worker is lost.
+        """Calls a method of each env. If a worker is lost, its new envs get the attributes that this changed.
 
         Args:
             name: The method, which is looked for through the env's wrappers. Any other attribute is just read.
@@ -322,7 +336,8 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         """
         if "_core" not in vars(self):
             return
-        state, self._state = self._state, AsyncState.DEFAULT
+        state = self._state
+        self._state = AsyncState.DEFAULT
         if state is not AsyncState.DEFAULT:
             gym.logger.warn(f"Calling `close` while waiting for a pending call to `{state.value}` to complete.")
         self._core.close(0.0 if terminate else timeout, is_pending=state is not AsyncState.DEFAULT)
@@ -352,7 +367,13 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
         return iterate(self.action_space, actions)
 
     def _batched(
-        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, packed: infos.PackedInfos, finals: Any
+        self,
+        observations: Any,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        packed: infos.PackedInfos,
+        finals: Finals,
     ) -> _Step:
         if finals:
             packed = infos.unpack(packed, self.num_envs)
@@ -360,14 +381,15 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
                 packed[index] = {"final_obs": observation, "final_info": info, **packed[index]}
         return observations, rewards, terminated, truncated, vector_infos.batch(packed, self.num_envs)
 
-    def _reset_keywords(self, seed: Any, options: Mapping[str, Any] | None) -> dict[int, dict[str, Any]]:
-        seeds, chosen = arguments.seeds(seed, self.num_envs), list(range(self.num_envs))
+    def _reset_keywords(self, seed: object, options: Mapping[str, Any] | None) -> dict[int, dict[str, Any]]:
+        seeds = arguments.seeds(seed, self.num_envs)
+        chosen = list(range(self.num_envs))
         if options is not None and "reset_mask" in options:
             options = dict(options)
             chosen = arguments.masked(options.pop("reset_mask"), self.num_envs)
         return {index: {"seed": seeds[index], "options": options} for index in chosen}
 
-    def _call_arguments(self, name: str, args: Any, kwargs: Any) -> list[tuple[int, Any]]:
+    def _call_arguments(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[int, Encoded]]:
         if name in ("reset", "step", "close"):
             raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
         frozen = freeze((args, kwargs), "the arguments")
@@ -377,7 +399,7 @@ class ParallelVectorEnv(VectorEnvBase, VectorEnv):
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
-    vectorization_mode: Any = None,
+    vectorization_mode: str | gym.VectorizeMode | None = None,
     vector_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Callable[[gym.Env], gym.Env]] | None = None,
     *,
@@ -415,7 +437,7 @@ def make_vec(
             "vector_entry_point runs through gym.make_vec, or in a RolloutPool as nbr.Batched."
         )
     spec = copying.copy(factories.find_spec(id) if isinstance(id, str) else id)
-    # A vector env's own spec records how it was made.
+    # `id` may be the spec of an earlier vector env, whose kwargs also hold the arguments that it was made with.
     spec.kwargs = {**spec.kwargs, **kwargs}
     spec.kwargs.pop("vectorization_mode", None)
     count = validation.count("num_envs", spec.kwargs.pop("num_envs", num_envs), most=arguments.MAX_ENVS)
@@ -428,7 +450,7 @@ def make_vec(
     env_factory = partial(make_env, bare, dict(spec.kwargs), wrappers)
     env_factory.__name__ = spec.id  # type: ignore[attr-defined]
     envs = ParallelVectorEnv([env_factory] * count, **{"num_workers": num_workers, **settings})
-    recorded = {"num_envs": count != 1 and count, "vector_kwargs": settings, "wrappers": wrappers}
+    recorded = {"num_envs": count if count != 1 else None, "vector_kwargs": settings, "wrappers": wrappers}
     spec.kwargs |= {"vectorization_mode": "async", **{key: value for key, value in recorded.items() if value}}
     envs.spec = spec
     return envs

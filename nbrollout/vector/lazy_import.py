@@ -2,17 +2,22 @@
 
 import importlib.util
 import sys
-from typing import Any
 
 
 def defer(package: str, names: frozenset[str]) -> None:
     """Imports `package`, but runs its `__init__` only once one of `names` is asked of it."""
-    if package in sys.modules or (spec := importlib.util.find_spec(package)) is None or not (loader := spec.loader):
+    if package in sys.modules:
         return
-    module = sys.modules[package] = importlib.util.module_from_spec(spec)
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.loader is None:
+        return
+    loader = spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[package] = module
 
-    def finish(name: str) -> Any:
-        # Some libraries probe every loaded module for names of their own, in the middle of their own import.
+    def finish(name: str) -> object:
+        # Some libraries, as they are imported, ask every loaded module for names of their own. That must not set off
+        # this package's import.
         if name not in names:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         del module.__getattr__

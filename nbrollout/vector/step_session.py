@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from nbrollout.core.task import WorkerContext
 from nbrollout.envs.tasks import EnvTask
-from nbrollout.task import WorkerContext
 from nbrollout.vector.channel import END, REPLY, REQUEST
 from nbrollout.vector.spin_waiter import SpinWaiter
-from nbrollout.vector.worker import VectorWorker
+from nbrollout.vector.worker import StepResult, VectorWorker
 
 IDLE_MILLISECONDS = 50
 """A session ends after this long without a request, so that waiting is never mistaken for hanging.
@@ -23,7 +23,7 @@ class SharedStep(NamedTuple):
     slot: int
     action_type: int
 
-    def run(self, context: WorkerContext) -> Any:
+    def run(self, context: WorkerContext) -> StepResult | None:
         worker = context.state
         return worker.step(self.number, self.delivered, self.slot, worker.shared_actions(self.action_type))
 
@@ -32,7 +32,7 @@ class SharedStep(NamedTuple):
 class OversizedReply:
     """A result too large for the mailbox, which ends the session and goes back as its result."""
 
-    result: Any
+    result: object
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,12 @@ class StepSession(EnvTask):
     may_spin: bool
 
     def run_on(self, worker: VectorWorker) -> OversizedReply | None:
-        channel, context, stats = worker.channel, worker.context, worker.stats
-        waiter, due = SpinWaiter(channel.is_ready, self.may_spin), self.first
+        channel = worker.channel
+        assert channel is not None
+        context = worker.context
+        stats = worker.stats
+        waiter = SpinWaiter(channel.is_ready, self.may_spin)
+        due = self.first
         try:
             while waiter.wait(IDLE_MILLISECONDS):
                 number, size, *fields = REQUEST.unpack(channel.incoming.read(REQUEST.size))
@@ -62,7 +66,8 @@ class StepSession(EnvTask):
                     channel.outgoing.write(REPLY.pack(number, 0))
                     continue
                 began = perf_counter()
-                if (result_size := channel.put(result, "the result")) is None:
+                result_size = channel.put(result, "the result")
+                if result_size is None:
                     return OversizedReply(result)
                 stats.transfer_seconds += perf_counter() - began
                 channel.outgoing.write(REPLY.pack(number, result_size))

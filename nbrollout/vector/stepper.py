@@ -1,6 +1,7 @@
-"""A vector env's `reset` and `step` in the notebook: sends the actions, and reads the results from the buffers."""
+"""A vector env's `reset` and `step`: sends the actions, and reads the results from the buffers."""
 
 import copy
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -19,11 +20,11 @@ from nbrollout.runtime import resources
 from nbrollout.runtime.supervisor import Supervisor
 from nbrollout.vector import tasks
 from nbrollout.vector.buffers import ACTION_TYPES, BufferSpec, SharedBuffers, unpack_rows
-from nbrollout.vector.channel import ShmChannel, close_all, make_channels
+from nbrollout.vector.channel import ChannelAddress, ShmChannel, close_all, make_channels
 from nbrollout.vector.client import StepClient
 from nbrollout.vector.step_session import SharedStep
 from nbrollout.vector.sync import VectorSync
-from nbrollout.vector.worker import LostStep, StepResult
+from nbrollout.vector.worker import Finals, LostStep, StepResult
 
 _ACTION_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ACTION_TYPES)}
 _NO_KEYWORDS = freeze({}, "")
@@ -38,7 +39,7 @@ class StepBatch(NamedTuple):
     truncated: np.ndarray
     infos: PackedInfos
     """For an env in `finals`, this is the info of the reset that followed the step."""
-    finals: dict[int, tuple[Any, dict[Any, Any]]]
+    finals: Finals
     """The last observation and info of each env that was reset within the step."""
 
 
@@ -50,11 +51,19 @@ class VectorStepper:
     """
 
     def __init__(self, supervisor: Supervisor, client: StepClient, sync: VectorSync) -> None:
-        self._supervisor, self._client, self._sync, self._shares = supervisor, client, sync, sync.shares
-        self._count, self._sizes, self._workers = sync.shares[-1].stop, [*map(len, sync.shares)], range(supervisor.size)
+        self._supervisor = supervisor
+        self._client = client
+        self._sync = sync
+        self._shares = sync.shares
+        self._count = sync.shares[-1].stop
+        self._sizes = [*map(len, sync.shares)]
+        self._workers = range(supervisor.size)
         self._channels: list[ShmChannel] = []
         weakref.finalize(self, close_all, self._channels)
-        self._slot = self._next_slot = self._number = self._delivered = 0
+        self._slot = 0
+        self._next_slot = 0
+        self._number = 0
+        self._delivered = 0
         self._ended: np.ndarray | None = None
         """Which envs the caller was last told had ended, if any."""
 
@@ -67,10 +76,12 @@ class VectorStepper:
         return self.finish_step(None)
 
     def attach(
-        self, observation_space: gym.Space, action_space: gym.Space, mode: AutoresetMode, shared: bool, copies: bool
+        self, observation_space: gym.Space, action_space: gym.Space, mode: AutoresetMode, *, shared: bool, copies: bool
     ) -> None:
         """Makes the buffers, in shared memory if possible. `copies` is whether the caller gets copies of them."""
-        self._space, self._mode, self._copies = observation_space, mode, copies
+        self._space = observation_space
+        self._mode = mode
+        self._copies = copies
         spec = BufferSpec(observation_space, action_space, self._count, slots=2 if copies else 1)
         self._buffers = SharedBuffers(spec)
         if shared and self._supervisor.backend in ("spawn", "forkserver"):
@@ -79,8 +90,11 @@ class VectorStepper:
         trials = {n: tasks.AttachBuffers(spec, mode, channel.address) for n, channel in enumerate(self._channels)}
         if trials and not all(self._client.run(trials)):
             close_all(self._channels)
-        addresses: list[Any] = [channel.address for channel in self._channels] or [None] * len(self._workers)
+        addresses: list[ChannelAddress | None] = [channel.address for channel in self._channels]
+        if not addresses:
+            addresses = [None] * len(self._workers)
         self._sync.attach_tasks = [tasks.AttachBuffers(spec, mode, each, must_connect=True) for each in addresses]
+        # This task does nothing itself. Sending it makes each worker run the set-up tasks that it lacks.
         self._client.run(dict.fromkeys(self._workers, EnvTask()))
         if self._channels:
             self._buffers = SharedBuffers(spec, self._channels[0].memory)
@@ -97,20 +111,24 @@ class VectorStepper:
     def finish_reset(self, seconds: float | None) -> tuple[Any, PackedInfos]:
         packed = self._receive_reset(seconds)
         self._keep_observations([index for index in range(self._count) if index not in self._resetting])
-        self._slot, self._sync.has_started = self._next_slot, True
+        self._slot = self._next_slot
+        self._sync.has_started = True
         return self.observations(), packed
 
     def begin_step(self, actions: Any, split: Callable[[Any], Iterable[Any]]) -> None:
         """`split` makes one action per env of `actions`. It is used only if they can't go through shared memory."""
         if type(actions) is not np.ndarray and hasattr(actions, "__array__"):
             actions = np.asarray(actions)  # Rows of a tensor would make every worker import that tensor's library.
-        client, buffers = self._client, self._buffers
+        client = self._client
+        buffers = self._buffers
         client.drain()
         self._number += 1
-        self._next_slot = slot = (self._slot + 1) % len(buffers.slots)
+        slot = (self._slot + 1) % len(buffers.slots)
+        self._next_slot = slot
         views = buffers.actions if self._channels else None
         is_shareable = views and type(actions) is np.ndarray and actions.shape == views[0].shape
-        if is_shareable and (action_type := _ACTION_TYPE_NUMBERS.get(actions.dtype)) is not None:
+        action_type = _ACTION_TYPE_NUMBERS.get(actions.dtype) if is_shareable else None
+        if action_type is not None:
             buffers.actions[action_type][...] = actions
             client.send(dict.fromkeys(self._workers, SharedStep(self._number, self._delivered, slot, action_type)))
             return
@@ -121,20 +139,27 @@ class VectorStepper:
         client.send({worker: step(each[share.start : share.stop]) for worker, share in enumerate(self._shares)})
 
     def finish_step(self, seconds: float | None) -> StepBatch:
-        results, buffers = self._client.receive(seconds), self._buffers
+        results = self._client.receive(seconds)
+        buffers = self._buffers
         packed, finals, lost = self._merge(results) if any(results) else (None, {}, {})
-        rewards, flags = buffers.rewards.copy(), buffers.flags.copy()
-        terminated, truncated = flags[0], flags[1]
+        rewards = buffers.rewards.copy()
+        flags = buffers.flags.copy()
+        terminated = flags[0]
+        truncated = flags[1]
         if lost:
-            rewards[list(lost)], flags[:, list(lost)] = 0.0, False
+            rewards[list(lost)] = 0.0
+            flags[:, list(lost)] = False
         ended = None
         if 1 in flags.tobytes():  # This is much quicker than `flags.any()`.
             ended = terminated | truncated
-            self._supervisor.monitor.add_scores(buffers.returns[ended].tolist())
+            scores = buffers.returns[ended].tolist()
+            self._supervisor.monitor.add_scores([score for score in scores if not math.isnan(score)])
         if lost:
             packed = self._truncate_lost(lost, truncated, finals, packed)
             ended = terminated | truncated
-        self._slot, self._delivered, self._ended = self._next_slot, self._number, ended
+        self._slot = self._next_slot
+        self._delivered = self._number
+        self._ended = ended
         return StepBatch(self.observations(), rewards, terminated, truncated, packed, finals)
 
     def observations(self) -> Any:
@@ -160,9 +185,10 @@ class VectorStepper:
             self._ended[list(self._resetting)] = False
         return self._merge(self._client.receive(seconds))[0]
 
-    def _merge(self, results: list[StepResult | None]) -> tuple[PackedInfos, dict[int, Any], dict[int, LostStep]]:
+    def _merge(self, results: list[StepResult | None]) -> tuple[PackedInfos, Finals, dict[int, LostStep]]:
         """Copies what came in messages into the buffers, and returns all workers' infos, finals and lost steps."""
-        finals, lost = {}, {}
+        finals = {}
+        lost = {}
         for result in results:
             if result is not None:
                 finals.update(result.finals)
@@ -170,7 +196,7 @@ class VectorStepper:
                 if result.arrays:
                     for array, rows in zip(self._buffers.unshared(self._next_slot), result.arrays):
                         array[result.written] = unpack_rows(rows, array)
-        return infos.join([result and result.infos for result in results], self._sizes), finals, lost
+        return infos.join([None if result is None else result.infos for result in results], self._sizes), finals, lost
 
     def _keep_observations(self, indices: list[int]) -> None:
         """Copies these envs' observations into the next slot, since their workers wrote none there."""
@@ -178,10 +204,16 @@ class VectorStepper:
             new[indices] = old[indices]
 
     def _truncate_lost(
-        self, lost: dict[int, LostStep], truncated: np.ndarray, finals: Any, packed: PackedInfos
+        self,
+        lost: dict[int, LostStep],
+        truncated: np.ndarray,
+        finals: Finals,
+        packed: PackedInfos,
     ) -> PackedInfos:
         """Truncates each lost episode at the last observation that the caller saw, and applies the autoreset mode."""
-        buffers, rows, resets = self._buffers, infos.unpack(packed, self._count), {}
+        buffers = self._buffers
+        rows = infos.unpack(packed, self._count)
+        resets = {}
         self._keep_observations(list(lost))
         for index, reason in lost.items():
             if self._mode is AutoresetMode.NEXT_STEP and self._ended is not None and self._ended[index]:
@@ -190,7 +222,8 @@ class VectorStepper:
             truncated[index] = True
             if self._mode is AutoresetMode.SAME_STEP:
                 last = buffers.flat_space.nest([copy.deepcopy(array[index]) for array in buffers.slots[self._slot]])
-                finals[index], resets[index] = (last, {reason.value: True}), _NO_KEYWORDS
+                finals[index] = (last, {reason.value: True})
+                resets[index] = _NO_KEYWORDS
         if resets:
             self._send_reset(resets)
             fresh = infos.unpack(self._receive_reset(None), self._count)

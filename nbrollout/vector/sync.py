@@ -1,13 +1,13 @@
-"""Keeps, in the notebook, all that a vector env's workers were told, so that a replacement can be told the same."""
+"""Keeps all that a vector env's workers were told, so that a replacement can be told the same."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
+from nbrollout.core.task import SyncTask, Task
 from nbrollout.envs.factories import PackedEnvs
-from nbrollout.envs.tasks import CreateEnvs, EnvAttr
-from nbrollout.task import SyncTask
+from nbrollout.envs.tasks import CreateEnvs, Encoded, EnvAttr, EnvTask
 from nbrollout.vector import tasks
+from nbrollout.vector.call_effects import Field, SetField
 from nbrollout.vector.worker import VectorWorker
 
 
@@ -21,7 +21,7 @@ class VectorSync:
         """Whether the caller has seen an observation."""
         seed = secrets.randbits(128)
         self._create = [CreateEnvs(VectorWorker, envs.setup(share, seed, deferred)) for share in shares]
-        self._settings: list[dict[tuple[str, int], EnvAttr]] = [{} for _ in shares]
+        self._settings: list[dict[tuple[str, int] | Field, EnvTask]] = [{} for _ in shares]
 
     def remember(self, worker: int, setting: EnvAttr) -> None:
         """Keeps the latest value of each attribute of each env."""
@@ -30,12 +30,18 @@ class VectorSync:
             self._settings[worker].pop(key, None)  # They are replayed in the order in which they were last set.
             self._settings[worker][key] = EnvAttr(setting.operation, setting.name, [pair])
 
-    def __call__(self, worker: int, synced: Mapping[Any, Any]) -> list[SyncTask]:
+    def remember_fields(self, worker: int, fields: Mapping[Field, Encoded]) -> None:
+        """Keeps the latest value of each attribute that a call has changed."""
+        for field, value in fields.items():
+            self._settings[worker].pop(field, None)
+            self._settings[worker][field] = SetField(field, value)
+
+    def __call__(self, worker: int, synced: Mapping[Hashable, object]) -> list[SyncTask]:
         if "ready" in synced:
             return []
-        steps: dict[Any, Any] = {"envs": self._create[worker]}
+        steps: dict[Hashable, Task] = {"envs": self._create[worker]}
         if self.attach_tasks:
             steps["buffers"] = self.attach_tasks[worker]
-            steps.update(self._settings[worker])
+            steps.update(self._settings[worker].items())
             steps["ready"] = tasks.FinishSetup(self.has_started)
         return [SyncTask(key, True, task) for key, task in steps.items() if key not in synced]

@@ -1,10 +1,11 @@
-"""The tasks that only a vector env sends to its workers. They are made in the notebook and run in a worker."""
+"""The tasks that only a vector env sends to its workers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from nbrollout import serialization
@@ -14,7 +15,7 @@ from nbrollout.vector.channel import ChannelAddress, ShmChannel
 from nbrollout.vector.worker import StepResult, VectorWorker
 
 
-def make_env(spec: Any, keywords: Mapping[str, Any], wrappers: Sequence[Callable[[Any], Any]]) -> Any:
+def make_env(spec: EnvSpec, keywords: Mapping[str, Any], wrappers: Sequence[Callable[[gym.Env], gym.Env]]) -> gym.Env:
     """The factory that `make_vec` sends. It is here so that workers need not import the notebook's side."""
     env = gym.make(spec, **keywords)
     for wrapper in wrappers:
@@ -35,12 +36,13 @@ class AttachBuffers(EnvTask):
         if worker.channel is not None:
             worker.channel.close()
         try:
-            worker.channel = self.address and ShmChannel(self.address)
+            worker.channel = None if self.address is None else ShmChannel(self.address)
         except OSError:
             worker.channel = None
             if self.must_connect:
                 raise
-        worker.attach(SharedBuffers(self.spec, worker.channel and worker.channel.memory), self.mode)
+        memory = None if worker.channel is None else worker.channel.memory
+        worker.attach(SharedBuffers(self.spec, memory), self.mode)
         return worker.channel is not None
 
 

@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbrollout.task import WorkerContext
+from nbrollout.core.task import WorkerContext
 
 _last_given: dict[str, str] = {}
+"""The variables that the notebook sent last, against which its next changes are found."""
 
 
 def replace_all(variables: Mapping[str, str]) -> None:
@@ -34,4 +35,5 @@ def _apply_changes(variables: Mapping[str, str]) -> None:
     os.environ.update({name: value for name, value in variables.items() if _last_given.get(name) != value})
     _last_given.clear()
     _last_given.update(variables)
-    getattr(time, "tzset", lambda: None)()
+    if hasattr(time, "tzset"):  # A new TZ has no effect without this call, which Windows lacks.
+        time.tzset()

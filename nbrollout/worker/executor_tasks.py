@@ -8,20 +8,33 @@ the initializer set in another copy. To find each copy, every payload includes a
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import FunctionType, ModuleType
 from typing import Any
 
 from nbrollout import serialization
+from nbrollout.core.task import Cancelled, UserCodeError, WorkerContext
 from nbrollout.serialization.introspection import attribute, namespace_of
-from nbrollout.task import Cancelled, UserCodeError, WorkerContext
+from nbrollout.serialization.payload import unpack
+from nbrollout.serialization.reducers.rng import CopiedGenerators
 
 INITIALIZER = "the initializer"
 _EMPTY_CODE = compile("None", "<string>", "eval")
 Namespace = dict[str, Any]
+running_in: ContextVar[WorkerContext] = ContextVar("running_in")
+"""During a call of a task's function, the worker that makes it."""
+
+
+def tell(news: bytes) -> None:
+    """From inside a task's function, sets its future's `news`. It raises `Cancelled` if the task is to stop."""
+    stats = running_in.get().stats
+    stats.news = news
+    if stats.check_in_requested:
+        stats.check_in()
 
 
 def anchor_for(initializer: Any) -> FunctionType:
@@ -39,7 +52,7 @@ class ExecutorState:
     overrides: Namespace = field(default_factory=dict)
     """The globals that the initializer assigned or changed. Tasks see these instead of the notebook's values."""
     initializer_globals: Namespace = field(default_factory=dict)
-    map_function: tuple[Namespace, Callable[..., Any]] | None = None
+    map_function: tuple[CopiedGenerators, Namespace, Callable[..., object]] | None = None
 
     @contextmanager
     def applied_to(self, *namespaces: Namespace) -> Iterator[None]:
@@ -62,20 +75,24 @@ class _PayloadTask:
     """A task that carries the user's objects, pickled with an anchor in front."""
 
     payload: serialization.Payload
+    earlier_uses: Mapping[int, int] = field(default_factory=dict)
+    """For each random generator in the payload, how many calls have had it before."""
 
     def load(self, context: WorkerContext) -> Any:
-        """Unpickles the payload, and returns its copy of the notebook's globals, then what follows the anchor.
+        """Unpickles the payload. Returns its random generators, its copy of the notebook's globals, then its objects.
 
         If those globals are an imported module's, all tasks already share them, and an empty dict takes their place.
         """
-        began, modules = perf_counter(), len(sys.modules)
+        began = perf_counter()
+        modules = len(sys.modules)
         with context.stats.slow_section():
-            anchor, *rest = self.payload.open()
+            (anchor, *rest), _, loaded = unpack(self.payload, None, refill=True)
         if len(sys.modules) == modules:  # Imports happen only once, and would swamp the time of short tasks.
             context.stats.transfer_seconds += perf_counter() - began
         namespace = anchor.__globals__ if anchor else {}
         is_shared_already = namespace_of(sys.modules.get(namespace.get("__name__", ""))) is namespace
-        return {} if is_shared_already else namespace, *rest
+        generators = CopiedGenerators(self.payload.generators, loaded.generators)
+        return generators, {} if is_shared_already else namespace, *rest
 
 
 class Initialize(_PayloadTask):
@@ -87,7 +104,7 @@ class Initialize(_PayloadTask):
     def run(self, context: WorkerContext) -> None:
         try:
             with context.stats.slow_section():
-                namespace, initializer, arguments = self.load(context)
+                generators, namespace, initializer, arguments = self.load(context)
                 before = {name: (value, _digest(value)) for name, value in namespace.items()}
                 initializer(*arguments["initargs"])
                 overrides = {
@@ -99,6 +116,9 @@ class Initialize(_PayloadTask):
             raise
         except BaseException as error:
             raise UserCodeError(INITIALIZER) from error
+        # The initializer draws the same numbers in every worker. A generator that it has kept is reseeded now, or the
+        # tasks of all workers would go on drawing the same.
+        generators.start_call(dict.fromkeys(self.payload.generators, _worker_number(context)))
         context.state = ExecutorState(overrides, namespace)
 
 
@@ -108,8 +128,9 @@ class Invoke(_PayloadTask):
     Its payload holds the anchor, a function and its arguments, packed together so that what they share stays shared.
     """
 
-    def run(self, context: WorkerContext) -> Any:
-        namespace, function, arguments = self.load(context)
+    def run(self, context: WorkerContext) -> object:
+        generators, namespace, function, arguments = self.load(context)
+        generators.start_call(self.earlier_uses)
         with _state(context).applied_to(namespace):
             return _timed_call(context, functools.partial(function, *arguments["args"], **arguments["kwargs"]))
 
@@ -126,38 +147,56 @@ class LoadMapFunction(_PayloadTask):
         state.map_function = self.load(context)
 
 
+@dataclass(frozen=True)
 class Chunk(_PayloadTask):
     """A task that calls the function of an `Executor.map` on several items.
 
     Its payload holds the anchor and the arguments of several calls.
     """
 
-    def run(self, context: WorkerContext) -> Sequence[Any]:
+    function_uses: Mapping[int, int] = field(default_factory=dict)
+    """As `earlier_uses`, for the function's generators and the first item."""
+
+    def run(self, context: WorkerContext) -> Sequence[object]:
         state = _state(context)
         assert state.map_function is not None
-        function_globals, function = state.map_function
-        namespace, arguments = self.load(context)
+        function_generators, function_globals, function = state.map_function
+        generators, namespace, arguments = self.load(context)
+        generators.start_call(self.earlier_uses)
         results = []
-        for item in arguments["items"]:
+        for offset, item in enumerate(arguments["items"]):
+            function_generators.start_call(self.function_uses, offset)
             with state.applied_to(function_globals, namespace):
                 results.append(_timed_call(context, functools.partial(function, *item)))
         return results
 
 
+def _worker_number(context: WorkerContext) -> int:
+    """Returns the number of this worker's random stream.
+
+    It is 0 for the first worker, which so keeps the generator's own state. For any other it is far above the numbers
+    that count a task's calls, so that no task draws the same stream.
+    """
+    return (context.restarts << 64) + (context.index << 40)
+
+
 def _state(context: WorkerContext) -> ExecutorState:
-    context.state = state = context.state or ExecutorState()
-    return state
+    context.state = context.state or ExecutorState()
+    return context.state
 
 
-def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
+def _timed_call(context: WorkerContext, call: Callable[[], object]) -> object:
     stats = context.stats
     if stats.check_in_requested:
         stats.check_in()
     stats.heartbeat += 1
     began = perf_counter()
+    before = running_in.set(context)
     try:
         return call()
     finally:
+        running_in.reset(before)
+        stats.news = b""
         stats.work_seconds += perf_counter() - began
         stats.completed += 1
         stats.done += 1
@@ -166,7 +205,8 @@ def _timed_call(context: WorkerContext, call: Callable[[], Any]) -> Any:
 def _digest(value: object) -> bytes | None:
     """Returns a hash that reveals a change made in place.
 
-    Code has none, as it would cover the globals that it reads.
+    Functions, classes and modules get None. Their hash would cover the globals that they read, so a change to one of
+    those would look like a change to the code.
     """
     if issubclass(type(value), FunctionType | ModuleType | type):
         return None

@@ -1,4 +1,4 @@
-"""Describes, in a worker, an exception or a stuck thread, with only the user's own lines in the traceback."""
+"""Describes an exception or a stuck thread, with only the user's own lines in the traceback."""
 
 import os
 import reprlib
@@ -7,14 +7,17 @@ import threading
 import traceback
 
 from nbrollout import serialization
+from nbrollout.core.task import CallerError, UserCodeError
 from nbrollout.display.markup import for_terminal
 from nbrollout.serialization import import_hooks
 from nbrollout.serialization.introspection import short_name
-from nbrollout.task import CallerError, UserCodeError
 from nbrollout.worker.protocol import Failure
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A traceback can quote a huge value, so a longer one loses its middle before it is sent and shown.
 _LONGEST_TEXT = 20_000
+STACK_FRAMES = 12
+"""How many of a stuck worker's innermost frames an error shows. They are the ones that say where it is stuck."""
 
 
 def is_internal_file(filename: str) -> bool:
@@ -37,12 +40,15 @@ def describe(error: BaseException) -> Failure:
     text, summary = _texts(original)
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n  ...\n{text[-_LONGEST_TEXT // 2 :]}"
-    text, summary = for_terminal(text), for_terminal(summary[:_LONGEST_TEXT])
+    text = for_terminal(text)
+    summary = for_terminal(summary[:_LONGEST_TEXT])
     try:
         encoded = [bytes(frame) for frame in serialization.encode(original, "the exception")]
     except Exception:
         encoded = None
-    return Failure(who, when, text, encoded, summary, isinstance(error, CallerError))
+    return Failure(
+        who, when, traceback=text, error=encoded, summary=summary, is_caller_error=isinstance(error, CallerError)
+    )
 
 
 def _texts(error: BaseException) -> tuple[str, str]:
@@ -61,7 +67,10 @@ def _texts(error: BaseException) -> tuple[str, str]:
 def stack_of(thread: int) -> str:
     """Formats the innermost of the user's frames that a thread is running now."""
     frame = sys._current_frames().get(thread)
-    return "".join(traceback.format_list(_user_frames(traceback.extract_stack(frame))[-12:])).rstrip() if frame else ""
+    if frame is None:
+        return ""
+    frames = _user_frames(traceback.extract_stack(frame))
+    return "".join(traceback.format_list(frames[-STACK_FRAMES:])).rstrip()
 
 
 def _user_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:

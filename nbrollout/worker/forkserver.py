@@ -52,7 +52,9 @@ def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
             _write_status(status, pid)
             if is_safe:
                 statuses[pid] = status
-            for fd in inherited if is_safe else fds:
+            else:
+                os.close(status)  # There is no worker, so no exit code will follow.
+            for fd in inherited:
                 os.close(fd)
     os._exit(0)
 

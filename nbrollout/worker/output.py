@@ -11,7 +11,10 @@ from typing import Any
 from nbrollout.platform.rate_limit import RateLimiter
 from nbrollout.worker.protocol import Packet, PacketKind
 
-_BURST, _LINES_PER_SECOND, _LONGEST_LINE = 200, 100, 2000
+# An env that prints at every step would flood the connection, so lines beyond these limits are dropped.
+_BURST = 200
+_LINES_PER_SECOND = 100
+_LONGEST_LINE = 2000
 
 
 class PacketSender:
@@ -26,6 +29,12 @@ class PacketSender:
         self._lines: deque[str] = deque(maxlen=10)
         self._printed = 0
         self._limiter = RateLimiter(_LINES_PER_SECOND, _BURST)
+        if hasattr(os, "register_at_fork"):
+            # If an env forks while the heartbeat thread is sending, the child would wait for that lock for ever.
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def capture(self) -> None:
         """Replaces `sys.stdout` and `sys.stderr` with streams that send their lines to the notebook."""
@@ -55,7 +64,8 @@ class PacketSender:
 
     def _flush(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        skipped, self._printed = max(0, self._printed - len(lines)), 0
+        skipped = max(0, self._printed - len(lines))
+        self._printed = 0
         self._write(Packet(PacketKind.OUTPUT, skipped, text="\n".join(lines)))
 
 
@@ -63,7 +73,9 @@ class _LineWriter(io.RawIOBase):
     """The raw stream under a worker's `sys.stdout` or `sys.stderr`, which hands whole lines to a `PacketSender`."""
 
     def __init__(self, sender: PacketSender, fd: int) -> None:
-        self._sender, self._fd, self._pid = sender, fd, os.getpid()
+        self._sender = sender
+        self._fd = fd
+        self._pid = os.getpid()
         self._unfinished = b""
         self.name = "<stdout>" if fd == 1 else "<stderr>"
 

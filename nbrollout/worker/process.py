@@ -9,17 +9,20 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from nbrollout.core.task import Isolation
 from nbrollout.platform import system
-from nbrollout.task import Isolation
 from nbrollout.worker import environ, protocol
 from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.server import WorkerServer
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
-def run(requests: Any, replies: Any) -> NoReturn:
+
+def run(requests: "Connection", replies: "Connection") -> NoReturn:
     """Runs a local worker on two inherited connections. Cancellations arrive on `replies`."""
     for connection in (requests, replies):
         system.closed_in_forks(connection)
@@ -55,7 +58,7 @@ def serve(
     sender.flush()
 
 
-def _next_cancel(connection: Any, seconds: float) -> int | None:
+def _next_cancel(connection: "Connection", seconds: float) -> int | None:
     return int(connection.recv_bytes()) if connection.poll(seconds) else None
 
 
@@ -72,9 +75,10 @@ def _apply_config(config: WorkerConfig) -> None:
 
 
 def _control_loop(
-    server: WorkerServer, sender: PacketSender, next_cancel: Callable[[float], Any], timeout: float | None
+    server: WorkerServer, sender: PacketSender, next_cancel: Callable[[float], int | None], timeout: float | None
 ) -> None:
     """Receives cancellations and sends heartbeats, in a second thread, while the first runs the tasks."""
+    # The upper limit keeps a huge `timeout` from overflowing faulthandler's timer.
     dump_after = None if timeout is None else min(max(0.9 * timeout, 3 * HEARTBEAT_SECONDS), 1e6)
     armed_at = -1e9
     try:
@@ -84,7 +88,8 @@ def _control_loop(
             if dump_after is not None and monotonic() - armed_at > dump_after / 4:
                 faulthandler.dump_traceback_later(dump_after, file=2)
                 armed_at = monotonic()
-            if (number := next_cancel(HEARTBEAT_SECONDS)) is not None:
+            number = next_cancel(HEARTBEAT_SECONDS)
+            if number is not None:
                 server.cancel(number)
             sender.flush()
             server.send_heartbeat()

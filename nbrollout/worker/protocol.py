@@ -4,15 +4,22 @@ import marshal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbrollout.platform import system
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 Frames = Sequence[Any]
 """One encoded object, as `serialization.encode` returns it: a pickle, then the memory of its arrays."""
 
 HEARTBEAT_SECONDS = 0.1
-_INLINE_BYTES, _SMALL_BYTES = 1 << 13, 96 << 10
+"""How often a busy worker reports its progress, and how often the notebook's waits stop to update the display."""
+# An array's frame below this size is copied into the message. A larger one is written from its own memory.
+_INLINE_BYTES = 1 << 13
+# A packet below this size is cheap to copy and quick to send.
+_SMALL_BYTES = 96 << 10
 
 
 class PacketKind(IntEnum):
@@ -24,7 +31,6 @@ class PacketKind(IntEnum):
     STOP = 2
     READY = 3
     RESULT = 4
-    """Each line of its text is a warning for the user."""
     FAILURE = 5
     CANCELLED = 6
     HEARTBEAT = 7
@@ -45,7 +51,7 @@ class Counters(NamedTuple):
     in_slow_section: bool = False
 
     def restarted(self) -> "Counters":
-        """The same, for the start of a new request."""
+        """Returns these counters with `done` at 0, since that one counts only within a request."""
         return Counters(self.heartbeat, self.completed, 0, *self[3:])
 
 
@@ -103,7 +109,7 @@ class Failure:
     is_caller_error: bool
 
 
-def write(connection: Any, packet: Packet) -> None:
+def write(connection: "Connection", packet: Packet) -> None:
     """Sends a packet over a `multiprocess` connection. A small one takes a single system call."""
     bulk = []
     parts = []
@@ -112,10 +118,12 @@ def write(connection: Any, packet: Packet) -> None:
         for frame in part:
             if type(frame) is bytes and len(frame) < _SMALL_BYTES:
                 frames.append(frame)
-            elif len(view := memoryview(frame).cast("B")) < _INLINE_BYTES:
+                continue
+            view = memoryview(frame).cast("B")
+            if len(view) < _INLINE_BYTES:
                 frames.append(view.tobytes())
             else:
-                frames.append(len(view))
+                frames.append(len(view))  # A number tells `read` that so many bytes follow the message.
                 bulk.append(view)
         parts.append(frames)
     message = marshal.dumps((int(packet.kind), packet.number, parts, *packet[3:]), 2)

@@ -21,14 +21,18 @@ import psutil
 import ray
 
 import nbrollout
-from nbrollout.domain import VERSIONED
 from nbrollout.platform import threads
 from nbrollout.worker import process
 from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.ray_log import OutputFile, OutputLines
 
+_VERSIONED = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
+"""A Ray node must have the notebook's version of each, or objects may not unpickle and seeds may give other data."""
+
 _IDLE_SECONDS = 2.0
+"""An idle actor holds a call of `receive` this long, so that the notebook doesn't keep Ray busy by asking again."""
 MODULES = "modules"
+"""The subfolder of a worker's folder that has the copies of the user's modules."""
 
 
 class ActorUpdate(NamedTuple):
@@ -37,12 +41,13 @@ class ActorUpdate(NamedTuple):
     printed: OutputLines
     packets: list[Packet]
     usage: Any
+    """A `Usage`. That class is in `runtime`, which this layer must not import."""
     has_stopped: bool
 
 
 def versions() -> dict[str, str]:
     found = {"Python": "{}.{}".format(*sys.version_info), "nbrollout": nbrollout.__version__}
-    for library in VERSIONED:
+    for library in _VERSIONED:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
     return found
@@ -92,13 +97,17 @@ class _ActorState:
         self._modules = os.path.join(self.folder, MODULES)
         os.mkdir(self._modules)
         sys.path.insert(0, self._modules)
-        self._output, self._usage = OutputFile(self.folder), usage_class(os.getpid())
+        self._output = OutputFile(self.folder)
+        self._usage = usage_class(os.getpid())
         self.inbox: SimpleQueue[Packet] = SimpleQueue()
         self.cancels: SimpleQueue[int] = SimpleQueue()
         self._outbox: list[Packet] = []
-        self._has_urgent, self._has_activity = threading.Event(), threading.Event()
-        self._lock, self._delivered = threading.Lock(), threading.Event()
-        self._has_stopped, self._reported_slow_section = False, True
+        self._has_urgent = threading.Event()
+        self._has_activity = threading.Event()
+        self._lock = threading.Lock()
+        self._delivered = threading.Event()
+        self._has_stopped = False
+        self._reported_slow_section = True
         # This also turns off Ray's own crash report, which would push the user's lines out of view.
         faulthandler.disable()
         threads.start_daemon("worker", self._serve, config)
@@ -114,7 +123,8 @@ class _ActorState:
         self._has_activity.clear()
         has_stopped = self._has_stopped
         with self._lock:
-            packets, self._outbox = self._outbox, []
+            packets = self._outbox
+            self._outbox = []
             if packets and packets[-1].counters:
                 self._reported_slow_section = Counters(*packets[-1].counters).in_slow_section
         # A heartbeat is dropped if any packet follows it, since that has newer counters.
@@ -147,7 +157,8 @@ class _ActorState:
             # When a slow section ends, this waits until the notebook has heard so. The code that runs next may hang
             # while holding the GIL, and the notebook must know by then that `timeout` applies again.
             was_slow = is_heartbeat and self._reported_slow_section
-            if ends_slow_section := was_slow and not Counters(*packet.counters).in_slow_section:
+            ends_slow_section = was_slow and not Counters(*packet.counters).in_slow_section
+            if ends_slow_section:
                 self._delivered.clear()
         if ends_slow_section or not is_heartbeat:
             self._has_urgent.set()
@@ -176,6 +187,7 @@ def _session_folder() -> str | None:
     """Returns the folder of Ray's logs, so that what a killed worker leaves behind is cleared away with them."""
     context = ray.get_runtime_context()
     with contextlib.suppress(AttributeError):  # Older versions of Ray don't say.
-        if os.path.isdir(folder := os.path.join(context.get_temp_dir(), context.get_session_name())):
+        folder = os.path.join(context.get_temp_dir(), context.get_session_name())
+        if os.path.isdir(folder):
             return folder
     return None

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind
 
+# One read takes only the last so many bytes, so that an env that prints at every step can't flood the notebook.
 _MAX_BYTES = 1 << 17
+# This begins each line that was printed through `sys.stdout`, to tell it from what native code wrote.
 _MARK = b"\0nbrollout"
 
 
@@ -26,7 +28,8 @@ class OutputFile:
 
     def __init__(self, folder: str) -> None:
         """Redirects the process's standard output and standard error to a file in `folder`."""
-        self._folder, self._end = folder, 0
+        self._folder = folder
+        self._end = 0
         self._fd = os.open(_path(folder), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for stream in (1, 2):
             os.dup2(self._fd, stream)
@@ -55,8 +58,10 @@ def read(folder: str, start: int, *, is_last: bool = False) -> OutputLines:
     except OSError:
         return OutputLines([], start)
     *whole, unfinished = (data + b"\n" if is_last else data).split(b"\n")
+    if first > start:  # Some output was skipped, so the first line may lack its beginning.
+        whole = whole[1:]
     lines: list[Packet | str] = []
-    for line in whole[1:] if first > start else whole:
+    for line in whole:
         native, is_marked, marked = line.partition(_MARK)
         if native or not is_marked:
             lines.append(last_redraw(native))

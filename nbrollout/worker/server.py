@@ -6,8 +6,7 @@ from operator import attrgetter
 from time import perf_counter
 
 from nbrollout import serialization
-from nbrollout.serialization.user_modules.offers import take_warnings
-from nbrollout.task import Cancelled, Isolation, WorkerContext, WorkerStats
+from nbrollout.core.task import Cancelled, Isolation, WorkerContext, WorkerStats
 from nbrollout.worker import failure
 from nbrollout.worker.protocol import Counters, Packet, PacketKind
 
@@ -29,23 +28,29 @@ class WorkerServer:
         self.last_error: BaseException | None = None
         """The last task's exception. Only an inline worker keeps it, since only there can %debug reach its frames."""
         self._send = send
-        self._number = self._cancelled = 0
+        self._number = 0
+        self._cancelled = 0
         self._thread: int | None = None
         self._sent_heartbeat = -1
 
     def serve(self, receive: Callable[[], Packet]) -> None:
         """Answers requests until told to stop."""
-        while (packet := receive()).kind != PacketKind.STOP:
+        while True:
+            packet = receive()
+            if packet.kind == PacketKind.STOP:
+                break
             self.answer(packet)
-            del packet
+            del packet  # Otherwise its arrays would stay in memory while the worker waits for the next.
         self.close()
 
     def answer(self, request: Packet) -> None:
         if request.number <= self._number:
             return  # This is a repeat. After an interrupt, the notebook sends again a request that may not have left.
         stats = self.stats
-        stats.done = finished = 0
-        self._number, self._thread = request.number, threading.get_ident()
+        stats.done = 0
+        finished = 0
+        self._number = request.number
+        self._thread = threading.get_ident()
         try:
             for part in request.parts:
                 if finished == len(request.parts) - 1:
@@ -54,10 +59,12 @@ class WorkerServer:
                 result = serialization.decode(part).run(self.context)
                 finished += 1
             began = perf_counter()
-            kind, parts = PacketKind.RESULT, [serialization.encode(result, "the result")]
+            kind = PacketKind.RESULT
+            parts = [serialization.encode(result, "the result")]
         except Cancelled:
             began = perf_counter()
-            kind, parts = PacketKind.CANCELLED, []
+            kind = PacketKind.CANCELLED
+            parts = []
         except BaseException as error:
             if self.context.isolation is Isolation.INLINE:
                 if isinstance(failure.original_of(error), KeyboardInterrupt):
@@ -66,10 +73,10 @@ class WorkerServer:
                     raise
                 self.last_error = failure.original_of(error)
             began = perf_counter()
-            kind, parts = PacketKind.FAILURE, [serialization.encode(failure.describe(error), "the error")]
+            kind = PacketKind.FAILURE
+            parts = [serialization.encode(failure.describe(error), "the error")]
         self._thread = None
-        warnings = "\n".join(take_warnings()) if kind == PacketKind.RESULT else ""
-        reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished, warnings)
+        reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished)
         if reply.is_small:
             self._send(reply)
         else:
@@ -79,12 +86,15 @@ class WorkerServer:
 
     def send_heartbeat(self) -> None:
         """Sends the counters if a request is running, and also its stack if it has not advanced since the last time."""
-        thread, heartbeat = self._thread, self.stats.heartbeat
+        thread = self._thread
+        heartbeat = self.stats.heartbeat
         if thread is None and not self.stats.in_slow_section:
             return
         stack = failure.stack_of(thread) if thread and heartbeat == self._sent_heartbeat else ""
         self._sent_heartbeat = heartbeat
-        self._send(Packet(PacketKind.HEARTBEAT, self._number, (), _read_counters(self.stats), text=stack))
+        news = self.stats.news
+        parts = [[news]] if news else ()
+        self._send(Packet(PacketKind.HEARTBEAT, self._number, parts, _read_counters(self.stats), text=stack))
 
     def cancel(self, number: int) -> None:
         self._cancelled = max(self._cancelled, number)
@@ -95,7 +105,8 @@ class WorkerServer:
             raise Cancelled
 
     def close(self) -> None:
-        state, self.context.state = self.context.state, None
+        state = self.context.state
+        self.context.state = None
         self.last_error = None
         if hasattr(state, "close"):
             self._send(Packet(PacketKind.CLOSING))

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
-from pettingzoo.classic import tictactoe_v3
+import pettingzoo
 
 
 class Board(widgets.VBox):
     """`agent` gets a PettingZoo observation, and returns its move. You and the agent take turns to begin."""
 
     def __init__(self, agent: Callable[[Any], Any]) -> None:
-        self.agent, self.game, self.seat = agent, tictactoe_v3.env(), 1
+        self.agent = agent
+        self.game = pettingzoo.make("aec", "classic/tictactoe_v3")
+        self.seat = 1
         self.squares = [widgets.Button(layout={"width": "56px", "height": "56px"}) for _ in range(9)]
         for number, square in enumerate(self.squares):
             square.style.font_weight = "bold"

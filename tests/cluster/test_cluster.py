@@ -179,6 +179,23 @@ def test_executor_task_prints_raises_crashes_and_makes_a_pool_as_it_does_locally
         assert big.flags.writeable and big.sum() == 1 << 20
 
 
+def test_a_sweep_on_ray_gives_the_serial_results_and_reports_its_curves(ray, monkeypatch):
+    from nbrollout.learn.sweeping.trial_task import CurveSoFar
+
+    def train(seed, pause=0.0):
+        with nbr.RolloutPool("CartPole-v1", nbr.NumpyMLP([4, 2], seed), seed=seed) as pool:
+            settings = {"population": 4, "max_steps": 20, "callback": lambda history: time.sleep(pause)}
+            return nbr.learn.cem(pool, generations=5, progress=False, **settings)
+
+    curves = []
+    read = CurveSoFar.read
+    monkeypatch.setattr(CurveSoFar, "read", lambda news: curves.append(read(news)) or curves[-1])
+    (histories,) = nbr.learn.sweep(train, seeds=2, pause=0.5, backend="ray").histories.values()
+    serial = [train(seed)["mean_return"].tolist() for seed in range(2)]
+    assert [each["mean_return"].tolist() for each in histories] == serial
+    assert curves[0].y in [each[: len(curves[0].y)] for each in serial]
+
+
 def test_crash_is_not_taken_for_a_hang_while_its_cause_is_fetched(ray):
     from nbrollout.runtime.backends.ray.link import RayLink
 
@@ -340,11 +357,11 @@ def test_pool_says_when_ray_was_shut_down_and_goes_on_when_it_is_back(cluster, r
 
 def test_compiled_envs_masks_and_frozen_opponents_give_the_same_data_as_inline(ray):
     pytest.importorskip("numba")
-    tictactoe_v3 = pytest.importorskip("pettingzoo.classic.tictactoe_v3")
+    pytest.importorskip("pettingzoo")
 
     player = nbr.Categorical(nbr.NumpyMLP([18, 9], seed=0), mask="action_mask")
     balancer = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
-    for env, policy in ((nbr.compiled("CartPole-v1"), balancer), (nbr.TurnBased(tictactoe_v3.env), player)):
+    for env, policy in ((nbr.compiled("CartPole-v1"), balancer), (nbr.TurnBased("classic/tictactoe_v3"), player)):
         batches = []
         for backend in ("inline", "ray"):
             with nbr.RolloutPool(env, policy, num_envs=4, seed=0, backend=backend) as pool:

@@ -5,7 +5,7 @@ import numpy as np
 from gymnasium import spaces
 
 import nbrollout as nbr
-from nbrollout.spaces import leaves_of
+from nbrollout.core.spaces import leaves_of
 
 FIELDS = "observations actions rewards terminated truncated next_observations first episode_returns episode_lengths"
 PRIZES = np.array([0.5, 2.0])

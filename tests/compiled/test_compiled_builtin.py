@@ -41,13 +41,8 @@ def test_it_gives_the_data_of_the_id(name, kwargs):
             theirs.policy = ours.policy
             one, other = ours.collect(2100), theirs.collect(2100)
             assert len(one.episode_returns) or name == "CliffWalking-v1"
-            if name == "Acrobot-v1":  # Its first observation is NumPy's float32 sine, which rounds in a way of its own.
-                np.testing.assert_allclose(one.observations[one.first], other.observations[one.first], rtol=3e-7)
-                one.observations[one.first] = other.observations[one.first]
             assert_same_batches(one, other)
         played = [pool.episodes(3, max_steps=150) for pool in (ours, theirs)]
-        for one, other in zip(*played) if name == "Acrobot-v1" else ():
-            one.observations[0] = other.observations[0]
         assert_same_episodes(*played)
 
 
@@ -73,6 +68,20 @@ def test_settings_and_options_have_gymnasium_s_names():
         assert_same_batches(ours.collect(100), theirs.collect(100))
         np.testing.assert_array_equal(ours.get_attr("state"), theirs.get_attr("state"))
         assert ours.compiled and ours.episodes(1, render=True, max_steps=2)[0].frames.shape == (3, 400, 600, 3)
+
+
+def test_tables_and_methods_are_those_of_the_id():
+    with inline(nbr.compiled("FrozenLake-v1")) as ours, inline("FrozenLake-v1") as theirs:
+        for name in ("P", "desc", "nrow", "initial_state_distrib"):
+            np.testing.assert_equal(ours.get_attr(name), theirs.get_attr(name))
+        for pool in (ours, theirs):
+            pool.set_attr("P", gym.make("FrozenLake-v1", is_slippery=False).unwrapped.P)
+        assert_same_batches(ours.collect(200), theirs.collect(200))
+        assert ours.compiled and ours.get_attr("P") == theirs.get_attr("P")
+    taxi, original = nbr.compiled("Taxi-v4"), gym.make("Taxi-v4").unwrapped
+    assert list(taxi.decode(123)) == list(original.decode(123)) and taxi.encode(1, 2, 3, 0) == original.encode(
+        1, 2, 3, 0
+    )
 
 
 def test_what_it_lacks_is_refused_by_name():

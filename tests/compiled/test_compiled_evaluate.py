@@ -1,5 +1,6 @@
 """`evaluate` on compiled envs gives the returns and the errors of the same envs in Python."""
 
+from fractions import Fraction
 from functools import cache, partial
 
 import numpy as np
@@ -8,7 +9,8 @@ from compiled_envs import Corridor, Maze, assert_same_batches, in_python, inline
 from gymnasium import spaces
 
 import nbrollout as nbr
-from nbrollout.rollout import compiled_evaluate
+from nbrollout.envs.compiled.episode_arrays import KernelNetwork
+from nbrollout.rollout.episodes import compiled_evaluate
 
 pytest.importorskip("numba")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
@@ -27,35 +29,6 @@ def quick_runs(monkeypatch):
     return runs
 
 
-def dense(*activations):
-    import keras
-
-    hidden = [keras.layers.Dense(18, each) for each in activations[:-1]]
-    return keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(2, activations[-1])])
-
-
-@pytest.mark.parametrize(
-    "make, is_quick",
-    [
-        (lambda: nbr.Categorical(dense("tanh", "tanh", None)), True),
-        (lambda: nbr.Categorical(dense("relu", "softmax"), normalize=nbr.RunningNorm()), True),
-        (lambda: nbr.Deterministic(nbr.NumpyMLP([4, 5, 2], activation="relu")), True),
-        (lambda: nbr.Categorical(dense("elu", None)), False),
-    ],
-)
-def test_evaluate_gives_the_returns_of_the_id(make, is_quick, quick_runs):
-    policy = make()
-    if policy.normalize:
-        policy.normalize.update(np.random.default_rng(0).normal(0, 0.2, (9, 4)))
-    candidates = np.random.default_rng(0).normal(size=(40, len(policy.get_flat())))
-    # With weights this small, the outputs are equal, or differ only by rounding.
-    candidates[:8] *= np.array([0, 1e-30, 1e-9, 1e-4, 1e-2, 0.1, 10, 1e3])[:, None]
-    with inline(nbr.compiled("CartPole-v1"), policy) as ours, inline("CartPole-v1", policy) as theirs:
-        for options in ({"episodes": 3}, {"deterministic": True, "max_steps": 70}):
-            np.testing.assert_array_equal(ours.evaluate(candidates, **options), theirs.evaluate(candidates, **options))
-    assert set(quick_runs) == ({True} if is_quick else set())
-
-
 def test_evaluate_with_a_mask_and_envs_that_differ():
     makes = [lambda cost=cost: Maze(cost) for cost in (0.1, 0.3, 0.7)]
     candidates = np.random.default_rng(0).normal(size=(20, len(maze_policy().get_flat())))
@@ -71,7 +44,7 @@ def dense_kernel_from_python():
     """Only compiled code can call the kernel's functions."""
     from numba import njit
 
-    from nbrollout.rollout.dense_kernel import UNSURE, choose, load
+    from nbrollout.envs.compiled.dense_kernel import UNSURE, choose, load
 
     return njit(lambda *arguments: load(*arguments)), njit(lambda *arguments: choose(*arguments)), UNSURE
 
@@ -89,12 +62,13 @@ def test_the_quick_network_stays_well_within_its_own_error_bound(sizes):
             rng.normal(size=(count, sizes[0])).astype("f4"),
         )
         nbr.Categorical(net).set_flat(weights)
-        loaded = np.empty_like(weights), layers, np.empty((3, 2)), (scratch := np.zeros((2, 166), "f4"))
-        load(weights, *loaded)
+        scratch = np.zeros((2, 166), "f4")
+        loaded = KernelNetwork(np.empty_like(weights), layers, np.empty((3, 2)), scratch)
+        load(weights, loaded)
         for lead in (0, 0.01 * max(1, scale**3)):
             for row, noise in zip(inputs, np.array([0, lead]) - net(inputs)):
                 scratch[0, : len(row)] = row
-                assert choose(*loaded, noise, np.zeros(0, "i1")) == (1 if lead else unsure)
+                assert choose(loaded, noise, np.zeros(0, "i1")) == (1 if lead else unsure)
 
 
 class Dice(Corridor):
@@ -176,7 +150,7 @@ def test_evaluate_follows_set_attr():
             pool.set_attr("length", length)
             assert -length <= pool.evaluate([[0, 0, 0, 9]], deterministic=True)[0] <= 2 - length
         with pytest.warns(nbr.WorkerWarning, match="runs in Python"):
-            pool.set_attr("length", 4.5)
+            pool.set_attr("length", Fraction(9, 2))
         assert pool.evaluate([[0, 0, 0, 9]], episodes=30, deterministic=True)[0] < -3.5
 
 

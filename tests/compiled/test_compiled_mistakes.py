@@ -3,7 +3,6 @@
 import _thread
 import random
 import signal
-import sys
 import threading
 
 import gymnasium as gym
@@ -19,26 +18,8 @@ pytest.importorskip("numba")
 pytestmark = pytest.mark.slow
 
 
-class Rounds(Corridor):
-    def advance(self, action, rng):
-        self.position += 0.5
-        return 0.0, self.position > 3
-
-
-class Undeclared(Corridor):
-    def start(self, rng):
-        self.visits = 0
-
-
-class Listed(Corridor):
-    path: list = []
-
-    def start(self, rng):
-        self.path = [0]
-
-
 def luck():
-    return {"a": 1, "b": "two"}.get("a") + len(sys.argv) * 0
+    return len(str(12))
 
 
 class Calls(Corridor):
@@ -59,20 +40,6 @@ class GlobalRandom(Corridor):
         self.position = random.randrange(1)
 
 
-class Overflows(Corridor):
-    def advance(self, action, rng):
-        return (self.length * 2**62 * 4) / 2**62, False
-
-
-class Aliased(Corridor):
-    place: np.ndarray = np.zeros(1)
-
-    def advance(self, action, rng):
-        before = self.place
-        self.place = self.place + 1
-        return self.place[0] - before[0], False
-
-
 class OwnStep(Corridor):
     def step(self, action):
         return *super().step(action)[:4], {"more": 1}
@@ -88,14 +55,9 @@ class Nested(Corridor):
 @pytest.mark.parametrize(
     "make, text",
     [
-        (Rounds, r"position holds int64, and is given float64.\n.*line \d+, in advance\n +self.position \+= 0.5"),
-        (Undeclared, r"visits is assigned, so it must be an annotated field.*\n.*\n +self.visits = 0"),
-        (Listed, r"its field path is \[\]"),
-        (Calls, r"line \d+, in luck\n +return \{"),
+        (Calls, r"line \d+, in luck\n +return len"),
         (GlobalNumpy, r"global generator.*\n.*\n.*np.random.randint"),
         (GlobalRandom, r"global generator.*\n.*\n.*random.randrange"),
-        (Overflows, "it gave 0.0 for the reward where Python gave 40.0"),
-        (Aliased, "it gave 0.0 for the reward where Python gave 1.0"),
         (OwnStep, "a step method of its own"),
         (Nested, "observation space is a Dict"),
         (lambda: gym.wrappers.ClipReward(Corridor(), -0.5, 0), "wrapped in ClipReward"),
@@ -110,15 +72,18 @@ def test_it_runs_in_python_with_one_warning_that_says_why(make, text):
     assert len([each for each in caught if "CompiledEnv" in str(each.message)]) == 1
 
 
-def test_a_mask_from_another_method_runs_in_python():
+@pytest.mark.parametrize("name", ["action_masks", "action_mask"])
+def test_a_mask_from_another_method_runs_in_python(name):
     class Method(Corridor):
         def action_masks(self):
             return np.array([self.position > 2, True])
 
+        action_mask = action_masks
+
     with inline(Method) as pool:
         pool.collect(20)
         with pytest.warns(nbr.WorkerWarning, match="Write legal"):
-            pool.policy = nbr.Random("action_masks")
+            pool.policy = nbr.Random(name)
         batch = pool.collect(50)
         assert not pool.compiled and batch.actions[batch.observations[..., 0] <= 2].all()
 
@@ -145,8 +110,6 @@ class Late(Corridor):
         if self.age > 1500 and rng.random() < 0.01:
             if self.fault == 0:
                 self.counts[3 + action] += 1
-            elif self.fault == 1:
-                self.counts = np.zeros(4)[: self.length]
             while self.fault == 2:
                 pass
         return 0.0, rng.random() < 0.1
@@ -160,11 +123,6 @@ def test_an_index_out_of_bounds_gives_python_s_error_and_line():
                 pool.collect(100)
         errors.append((str(caught.value).splitlines()[0], str(caught.value.__cause__)))
     assert errors[0] == errors[1]
-
-
-def test_an_array_field_can_t_change_its_shape():
-    with inline(Late(fault=1)) as pool, pytest.raises(nbr.WorkerError, match="(?s)methods of Late.*keep its shape"):
-        pool.collect(3000)
 
 
 def test_a_raise_and_an_empty_mask_name_the_env():

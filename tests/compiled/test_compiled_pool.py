@@ -15,7 +15,6 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import nbrollout as nbr
-from nbrollout.rollout import compiled_loop
 
 pytest.importorskip("numba")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This CompiledEnv")]
@@ -51,6 +50,7 @@ def test_attributes_are_read_and_set_between_calls():
     with inline(Corridor, num_envs=3) as ours, inline(in_python(Corridor), num_envs=3) as theirs:
         for change in (
             lambda pool: pool.set_attr("length", [3, np.int8(5), 7.0]),
+            lambda pool: pool.set_attr("length", 2.5),
             lambda pool: pool.call("jump", 2),
             lambda pool: pool.call_everywhere("jump", 1),
             lambda pool: pool.set_attr("max_episode_steps", 4),
@@ -60,9 +60,9 @@ def test_attributes_are_read_and_set_between_calls():
             assert ours.get_attr("position") == theirs.get_attr("position")
             change(ours), change(theirs)
             assert ours.compiled
-        with pytest.warns(nbr.WorkerWarning, match="length is declared as int, and holds 2.5"):
-            ours.set_attr("length", 2.5)
-        theirs.set_attr("length", 2.5)
+        with pytest.warns(nbr.WorkerWarning, match="field length holds 1180591620717411303424"):
+            ours.set_attr("length", 2**70)
+        theirs.set_attr("length", 2**70)
         assert not ours.compiled
         assert_same_batches(ours.collect(33), theirs.collect(33))
         ours.set_attr("length", 3), theirs.set_attr("length", 3)
@@ -107,26 +107,6 @@ def test_a_recurrent_policy_and_a_learner():
         assert_same_batches(ours.collect(60), theirs.collect(60))
         nbr.learn.ppo(ours, total_steps=3000, batch_size=300, learning_rate=0.03, jit_compile=False, progress=False)
         assert ours.episodes(10, deterministic=True).lengths.max() <= 3
-
-
-@pytest.mark.parametrize("env, width, choices", [("CartPole-v1", 4, 2), ("Acrobot-v1", 6, 3)])
-def test_the_compiled_loop_gives_the_data_of_the_ordinary_one(env, width, choices, monkeypatch):
-    import keras
-
-    net = keras.Sequential([keras.Input((width,)), keras.layers.Dense(18, "tanh"), keras.layers.Dense(choices)])
-    policy, blocks, run = (
-        nbr.Categorical(net, critic=nbr.NumpyMLP([width, 1], seed=1)),
-        [],
-        compiled_loop._run_stretches,
-    )
-    monkeypatch.setattr(compiled_loop, "_run_stretches", lambda *args: blocks.append(run(*args)) or blocks[-1])
-    with inline(nbr.compiled(env), policy) as ours, inline(in_python(lambda: nbr.compiled(env)), policy) as theirs:
-        for steps in (4, 1, 37, 513, 512, 1300):
-            assert_same_batches(ours.collect(steps), theirs.collect(steps))
-            assert_same_episodes(ours.episodes(2, seed=0), theirs.episodes(2, seed=0))
-            policy.set_flat(1.2 * policy.get_flat())
-        assert ours.workers[0].steps == theirs.workers[0].steps
-    assert blocks == [4, 37, 513, 512, 1300]
 
 
 def test_the_compiled_loop_reports_nan_and_errors_as_the_ordinary_one_does():

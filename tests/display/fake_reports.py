@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from nbrollout.status import ErrorStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
+from nbrollout.core.status import ErrorStatus, Sample, State, StatusReport, TimeSpent, WorkerStatus
 
 MIB = 2**20
 TIME = 1_800_000_000.0

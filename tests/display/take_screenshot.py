@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
-from support.browser import running_lab
+from support.browser import running_chromium, running_lab
 
 TARGET = Path(__file__).parents[2] / "docs" / "images" / "dashboard.png"
 MAKE_POOL = """
@@ -29,7 +29,7 @@ TRAIN = """
 
 
 def main():
-    with tempfile.TemporaryDirectory() as home, running_lab(Path(home)) as lab:
+    with tempfile.TemporaryDirectory() as home, running_chromium() as browser, running_lab(browser, Path(home)) as lab:
         notebook = lab.create("demo.ipynb", width=1180, height=1400, scale=2)
         notebook.run(MAKE_POOL)
         shown, training = notebook.run("pool"), notebook.start(TRAIN)

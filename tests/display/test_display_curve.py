@@ -1,36 +1,41 @@
-import base64
 import math
 import re
+import threading
 import warnings
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from shown_html import Parsed
+from support.waiting import until
 
-from nbrollout.display import learning_curve
+from nbrollout.display import ageing, learning_curve
+from nbrollout.display.charts import Series, chart_html
 from nbrollout.display.learning_curve import LiveCurve, curve_html
 
 HOSTILE = '<img src=x onerror="alert(1)">$x$'
-SVG = "{http://www.w3.org/2000/svg}"
-
-
-def picture(html):
-    return ElementTree.fromstring(base64.b64decode(re.search(r"base64,([^\"]+)", html)[1]))
 
 
 def lines(html):
-    return [path.get("d")[1:].split() for path in picture(html).find(f"{SVG}svg").iter(f"{SVG}path")]
+    page = Parsed(html)
+    (chart,) = page.images
+    return [path[1:].split() for path in page.paths(chart)]
 
 
 def words(html):
-    return [text.text for text in picture(html).iter(f"{SVG}text")]
+    page = Parsed(html)
+    return page.words(*page.images)
 
 
 @pytest.fixture
 def published(monkeypatch):
     sent = []
-    publisher = SimpleNamespace(publish=lambda bundle, _, **options: sent.append((bundle, options)))
+
+    def publish(bundle, _, **options):
+        if not bundle["text/html"].startswith("<style>"):
+            sent.append((bundle, options))
+
+    publisher = SimpleNamespace(publish=publish)
     monkeypatch.setattr(learning_curve, "kernel_shell", lambda: SimpleNamespace(display_pub=publisher))
     monkeypatch.delenv("NBROLLOUT_PROGRESS", raising=False)
     return sent
@@ -46,12 +51,13 @@ def test_curve_has_a_line_per_series_with_axes_and_legend():
 
 
 @pytest.mark.parametrize(
-    ("y", "drawn"), [([], 0), ([3.0], 1), ([math.nan], 0), ([None, 1.0, math.inf, 2.0], 1), ([-1.7e308, 1.7e308], 1)]
+    ("y", "drawn"),
+    [([], 0), ([3.0], 1), ([math.nan], 0), ([None, 1.0, math.inf, 2.0, 3.0], 1), ([-1.7e308, 1.7e308], 1)],
 )
 def test_curve_tolerates_missing_and_scanty_data(y, drawn):
     html = curve_html("t", range(len(y)), {"mean": y}, x_label="x", y_label="y")
     assert len(lines(html)) == drawn
-    assert ("nothing yet" in words(html)) == (not drawn)
+    assert ("nothing yet" in html) == (not drawn)
 
 
 def test_long_curve_is_thinned_and_keeps_its_spike():
@@ -65,7 +71,14 @@ def test_long_curve_is_thinned_and_keeps_its_spike():
 def test_curve_shows_hostile_text_as_text():
     html = curve_html(HOSTILE, [0], {HOSTILE: [0]}, x_label=HOSTILE, y_label=HOSTILE)
     assert html.count("<img") == 1
-    assert words(html).count(HOSTILE) == 3
+    assert Parsed(html).text.count(HOSTILE) == 4
+
+
+def test_a_series_with_few_values_has_dots_and_a_line_can_break_at_a_gap():
+    y = [0, math.nan, math.nan, math.nan, 10]
+    assert lines(curve_html("t", range(5), {"eval": y}, x_label="x", y_label="y"))[1] == ["0,1000h0M1000,0h0"]
+    broken = chart_html([Series("a", range(5), [0, 0, math.nan, 10, 10], gaps=True)], x_label="x", y_label="y")
+    assert lines(broken) == [["0,1000", "250,1000M750,0", "1000,0"]]
 
 
 def test_live_curve_keeps_one_output_that_ends_on_the_last_update(published):
@@ -84,16 +97,41 @@ def test_live_curve_keeps_one_output_that_ends_on_the_last_update(published):
     assert len(lines(last["text/html"])[0]) == 500
 
 
-def test_resumed_run_counts_its_time_to_go_from_where_it_resumed(published, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
-    monkeypatch.setattr(learning_curve, "time", clock)
+@pytest.fixture
+def clock(monkeypatch):
+    fake = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
+    monkeypatch.setattr(learning_curve, "time", fake)
     monkeypatch.setattr(learning_curve, "RateLimiter", lambda **_: SimpleNamespace(allows=lambda: True))
+    monkeypatch.setattr(ageing, "PULSE_SECONDS", 0.01)
+    return fake
+
+
+def test_time_to_go_counts_from_where_a_run_resumed_and_is_not_promised_in_a_stall(published, clock):
+    threads = set(threading.enumerate())
     with LiveCurve("PPO", x_label="steps", y_label="return") as live:
         live.update([], {}, done=900, total=1000)
         clock.monotonic = lambda: 5
         live.update([], {}, done=910, total=1000)
-    assert "about 45 s to go · as of 19" in published[1][0]["text/plain"]
-    assert "as of" not in published[2][0]["text/plain"]
+        assert "about 45 s to go" in published[-1][0]["text/plain"] and "Not live" in published[-1][0]["text/html"]
+        clock.monotonic = lambda: 25
+        until(lambda: "no progress for 20 s" in published[-1][0]["text/plain"], "the pulse to draw")
+        assert "to go" not in published[-1][0]["text/html"]
+    assert not re.search("Not live|to go|no progress", published[-1][0]["text/html"])
+    until(lambda: set(threading.enumerate()) <= threads, "the pulse to end")
+
+
+def test_a_curve_for_a_widget_goes_to_no_cell_and_its_clock_stands_still_in_a_pause(published, clock):
+    frames = []
+    with LiveCurve("PPO", x_label="steps", y_label="return", show=frames.append) as live:
+        live.update([], {}, done=0, total=100)
+        clock.monotonic = lambda: 10
+        live.update([], {}, done=10, total=100)
+        live.pause()
+        assert "to go" not in frames[-1]
+        clock.monotonic = lambda: 1000
+        live.update([], {}, done=10, total=100)
+        assert "10 of 100 · 10 s" in frames[-1] and "about 1 min 30 s to go" in frames[-1]
+    assert not published and "Not live" not in "".join(frames)
 
 
 def test_live_curve_is_a_bar_in_a_terminal(capsys, monkeypatch):

@@ -40,11 +40,25 @@ def figure(pattern, text):
 
 
 @pytest.mark.slow
-def test_throughput_of_a_loop_with_pauses_is_by_the_workers_clocks(kernel):
-    kernel.run('pool = nbr.RolloutPool("CartPole-v1", num_workers=2)')
-    text = shown(kernel.run("for _ in range(4):\n    pool.collect(128); time.sleep(0.6)\npool"))
-    worked = kernel.value("max(w.time_spent.env + w.time_spent.policy + w.time_spent.transfer for w in pool.workers)")
-    assert figure("{} steps/s on average", text) == pytest.approx(4 * 128 * 8 / worked, rel=0.01)
+def test_an_error_and_stop_show_the_users_lines_first_and_few_others(kernel):
+    kernel.run("""
+def policy(observations):
+    return 1 / 0
+
+def train():
+    pool.collect(10**6)
+
+pool = nbr.RolloutPool("CartPole-v1", num_envs=1)
+""")
+    running = kernel.start("threading.Timer(0.3, print, ['begun']).start()\ntrain()")
+    kernel.wait_for_output(running, "begun")
+    kernel.interrupt()
+    lines = kernel.wait(running).traceback.splitlines()
+    assert lines[0].startswith("KeyboardInterrupt") and lines[2::2] == ["    train()", "    pool.collect(10**6)"]
+
+    lines = kernel.execute("pool.policy = policy\ntrain()").traceback.splitlines()
+    assert lines[0].startswith("WorkerError: ") and re.fullmatch(r"  Cell In\[\d+\], line 2, in policy", lines[1])
+    assert lines[2] == "    return 1 / 0" and lines[-1] == "    pool.collect(10**6)" and len(lines) < 14
 
 
 @pytest.mark.slow
@@ -123,7 +137,7 @@ def test_readme_shows_no_logs_and_no_wait_and_ppo_one_curve_and_no_logs(monkeypa
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     with Kernel() as fresh:
         cell = fresh.run(SNIPPET, timeout=250)
-    assert not cell.stderr and "waiting for the learner 0%" in shown(cell)
+    assert not cell.stderr and "Where the time goes" in shown(cell) and "between calls" not in shown(cell)
 
     # Without the README's first line, TensorFlow logs all that it can.
     with Kernel() as fresh:
@@ -131,7 +145,7 @@ def test_readme_shows_no_logs_and_no_wait_and_ppo_one_curve_and_no_logs(monkeypa
         assert "seen" in fresh.run("import os, time; os.write(2, b'seen'); time.sleep(1)").stderr
         cell = fresh.run("nbr.learn.ppo(pool, total_steps=64, batch_size=64)", timeout=250)
         assert not cell.stderr
-        assert sum(message["msg_type"] == "display_data" for message in cell.messages) == 1
+        assert sum(message["msg_type"] == "display_data" for message in cell.messages) == 2  # A stylesheet and a curve.
         assert "text/html" not in cell.result and "History of ppo" in cell.result["text/plain"]
         assert "<img" in fresh.run("_").result["text/html"]
 

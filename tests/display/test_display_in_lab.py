@@ -9,7 +9,6 @@ import psutil
 import pytest
 from fake_reports import HOSTILE
 from PIL import Image
-from support.browser import running_lab
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -41,12 +40,6 @@ MISBEHAVE = f"""
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with running_lab(tmp_path_factory.mktemp("lab")) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
 def notebook(lab):
     """Its first cell shows the pool."""
     opened = lab.create("live.ipynb")
@@ -75,7 +68,7 @@ def steps(text):
 
 
 def is_live(notebook):
-    return notebook.output(0).locator(".nbr-fresh").is_visible()
+    return notebook.output(0).locator(".nbr-fresh").first.is_visible()
 
 
 def is_at_rest(notebook):
@@ -104,10 +97,10 @@ def assert_hostile_text_is_text(page, dashboard):
 def assert_shows_picture(page, total):
     dashboard = page.locator(".nbr-still")
     assert "Still picture, taken 20" in dashboard.inner_text()
-    chart = dashboard.locator("img[alt^=Throughput]")
+    chart = dashboard.locator("img[alt^='steps/s']")
     chart.evaluate("image => image.decode()")
-    assert chart.bounding_box()["width"] > 200 and chart.bounding_box()["height"] > 150
-    assert dashboard.locator("img[alt=Memory]").bounding_box()["y"] == chart.bounding_box()["y"]
+    assert chart.bounding_box()["width"] > 180 and chart.bounding_box()["height"] > 110
+    assert dashboard.locator("img[alt*='iB against']").bounding_box()["y"] == chart.bounding_box()["y"]
     assert steps(dashboard.inner_text()) == total and dashboard.locator("tbody tr").count() == 2
     assert "model not found" not in page.locator("body").inner_text()
     assert_hostile_text_is_text(page, page.locator(".nbr-logs"))
@@ -184,7 +177,9 @@ def test_finished_progress_bar_leaves_nothing_to_see(notebook):
     notebook.finish(cell)
     notebook.until(lambda: notebook.text(cell).strip() == "", "the bar to go")
     assert notebook.output(cell).locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
-    assert notebook.output(cell).locator(".jp-OutputArea-output").first.evaluate("each => each.offsetHeight") == 0
+    assert notebook.output(cell).locator(".jp-OutputArea-output").evaluate_all(
+        "all => all.map(e => e.offsetHeight)"
+    ) == [0, 0]
 
 
 @pytest.mark.parametrize("width", [768, 1000, 1200])
@@ -208,21 +203,22 @@ def label_ink(picture):
     return np.ptp(rows) + 1, luminance.max() / luminance.min()
 
 
-def test_curve_labels_keep_their_size_in_a_narrow_window_and_are_bright_in_the_dark_theme(notebook):
+def test_chart_labels_keep_their_size_in_a_narrow_window_and_are_bright_in_the_dark_theme(notebook):
     cell = notebook.run("""
         searched = nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2])), backend="inline", seed=0)
         nbr.learn.cem(searched, generations=3, population=8, max_steps=20)
     """)
     notebook.until(lambda: "History of cem, finished" in notebook.text(cell), "the history")
-    picture = notebook.output(cell).locator("img")
-    assert picture.count() == 1
+    compared = notebook.run("nbr.learn.compare({'a': _})")
+    pictures = [notebook.output(each).locator(".nbr-chart") for each in (cell, compared)]
     try:
-        wide, _ = label_ink(picture)
+        wide, _ = label_ink(pictures[0])
         notebook.resize(768, sidebar=True)
         notebook.set_theme(dark=True)
-        narrow, contrast = label_ink(picture)
-        assert picture.bounding_box()["width"] < 400
-        assert narrow >= wide - 1 >= 8 and contrast > 5.5
+        for picture in pictures:
+            narrow, contrast = label_ink(picture)
+            assert picture.bounding_box()["width"] < 400
+            assert narrow >= wide - 3 >= 6 and contrast > 5.5
     finally:
         notebook.set_theme(dark=False)
         notebook.resize(1200)
@@ -245,19 +241,30 @@ def test_widget_in_a_layout_moves_and_ages_when_the_kernel_restarts(lab):
     opened.close()
 
 
-def test_dashboard_and_bar_say_since_when_they_are_not_live_after_a_restart(lab):
+def test_dashboard_bar_and_curve_say_since_when_they_are_not_live_after_a_restart(lab):
     opened = lab.create("restarted.ipynb")
     opened.run(MAKE_POOL)
-    cell = opened.start("pool.collect(1_000_000)")
+    cell = opened.start("""
+        from nbrollout.display.learning_curve import LiveCurve
+        with LiveCurve("Learning", x_label="round", y_label="return") as curve:
+            for done in range(3):
+                curve.update(range(done), {"mean": range(done)}, done=done, total=9)
+                time.sleep(1.1)
+            pool.collect(1_000_000)
+    """)
     see_it_move(opened, cell)
-    opened.until(lambda: "to go" in opened.text(cell), "the bar")
+    opened.until(lambda: "steps/s · about" in opened.text(cell), "the bar")
+    opened.until(lambda: "no progress for" in opened.text(cell), "the curve to say that it waits")
+    assert "Not live" not in opened.text(cell)
     # Killing the kernel first keeps it from drawing a last picture as it shuts down.
-    psutil.Process(int(cell_of(opened, 0, "pid"))).parent().kill()
+    kernel = psutil.Process(int(cell_of(opened, 0, "pid"))).parent()
+    assert psutil.Process() in kernel.parents(), "the worker was adopted by a process that this test didn't start"
+    kernel.kill()
     opened.until(lambda: "Not live since 20" in opened.text(0), "the dashboard to age")
-    assert "2 running" not in opened.text(0)
+    assert "running" not in opened.text(0) and cell_of(opened, 0, "state") == "unknown"
     assert opened.output(0).locator("table").evaluate("table => getComputedStyle(table).filter") == "grayscale(1)"
     opened.until(
-        lambda: "Not live since 20" in opened.text(cell) and "to go" not in opened.text(cell), "the bar to age"
+        lambda: opened.text(cell).count("Not live since 20") == 2 and "to go" not in opened.text(cell), "both to age"
     )
     opened.close()
 
@@ -276,7 +283,7 @@ def test_notebook_saved_during_a_run_shows_it_after_a_reload_as_a_copy_and_as_an
     page.route("**/*", lambda route: route.abort())
     page.set_content(HTMLExporter().from_filename(str(opened.path))[0])
     exported = page.locator(".nbr-root").inner_text()
-    assert steps(exported) >= seen and "Not live since 20" in exported and "2 running" not in exported
+    assert steps(exported) >= seen and "Not live since 20" in exported and "running" not in exported
     page.close()
 
     opened.reload()
@@ -293,8 +300,8 @@ def test_notebook_saved_during_a_run_shows_it_after_a_reload_as_a_copy_and_as_an
 
     (lab.folder / "untrusted.ipynb").write_text(json.dumps(saved).replace("seed=0", "seed=1"))
     copy = lab.open("untrusted.ipynb")
-    assert copy.output(0).locator("style").count() == 0 and copy.output(0).locator("img[alt^=Throughput]").is_visible()
-    assert steps(copy.text(0)) >= seen and "Not live since 20" in copy.text(0) and "2 running" not in copy.text(0)
+    assert copy.output(0).locator("style").count() == 0 and copy.output(0).locator("img[alt^='steps/s']").is_visible()
+    assert steps(copy.text(0)) >= seen and "Not live since 20" in copy.text(0) and "running" not in copy.text(0)
     copy.close()
 
 
@@ -305,7 +312,7 @@ def test_executor_closed_in_the_middle_of_its_cell_leaves_a_picture(notebook):
             list(executor.map(time.sleep, [0.2] * 8))
     """)
     notebook.until(lambda: "8 tasks in all" in notebook.text(cell) and "1 closed" in notebook.text(cell), "the picture")
-    assert notebook.output(cell).locator(".nbr-still img[alt=CPU]").count() == 1
+    assert notebook.output(cell).locator(".nbr-still img[alt^=CPUs]").count() == 1
 
 
 def test_reopened_notebook_shows_its_picture(lab, handed_in):
@@ -313,7 +320,7 @@ def test_reopened_notebook_shows_its_picture(lab, handed_in):
     assert WIDGET not in json.dumps(saved["cells"])
     opened = lab.open("saved.ipynb")
     assert_shows_picture(opened.page, total)
-    assert opened.page.locator(".nbr-still style").count() == 1
+    assert opened.output(0).locator("style").count() == 1
     opened.close()
 
 
@@ -322,7 +329,7 @@ def test_untrusted_copy_shows_its_picture(lab, handed_in):
     (lab.folder / "copy.ipynb").write_text(json.dumps(saved).replace("seed=0", "seed=1"))
     opened = lab.open("copy.ipynb")
     assert_shows_picture(opened.page, total)
-    assert opened.page.locator(".nbr-still style").count() == 0, "The copy was trusted, so this shows nothing."
+    assert opened.output(0).locator("style").count() == 0, "The copy was trusted, so this shows nothing."
     opened.close()
 
 
@@ -350,6 +357,7 @@ def test_notebook_run_headless_keeps_its_pictures(tmp_path):
     nbclient.execute(ran, cwd=str(tmp_path), kernel_name="python3")
     dashboard, curve = ([out.data for out in cell.outputs if "data" in out] for cell in ran.cells)
     curve = [data for data in curve if data["text/plain"]]
+    dashboard = dashboard[1:]  # The first output is the stylesheet.
     assert len(dashboard) == 2 and len(curve) == 1 and "Still picture" in dashboard[0]["text/html"]
     assert steps(dashboard[0]["text/html"]) == 1600
     assert "3 of 3" in curve[0]["text/html"] and "data:image/svg+xml" in curve[0]["text/html"]

@@ -12,11 +12,11 @@ import pytest
 from fake_reports import report, with_worker
 from support.waiting import until
 
+from nbrollout.core.status import CallStatus, State
 from nbrollout.display import observer, progress
 from nbrollout.display.dashboard import renderer
 from nbrollout.display.dashboard.page import Page
 from nbrollout.platform import cells
-from nbrollout.status import CallStatus, State
 
 
 class FakeKernel:
@@ -29,10 +29,20 @@ class FakeKernel:
         self.events = SimpleNamespace(
             register=lambda *hook: self.hooks.append(hook), unregister=lambda *hook: self.hooks.remove(hook)
         )
-        self.display_pub, self.outputs, self.cell_id = self, {}, None
+        self.display_pub = self
+        self.outputs = {}
+        self.styles = {}
+        self.cell_id = None
 
     def publish(self, bundle, metadata, *, transient, update):
-        assert update == (transient["display_id"] in self.outputs) and set(bundle) == {"text/plain", "text/html"}
+        assert update == (transient["display_id"] in self.outputs | self.styles) and set(bundle) == {
+            "text/plain",
+            "text/html",
+        }
+        if bundle["text/html"].startswith("<style>") or transient["display_id"] in self.styles:
+            self.styles[transient["display_id"]] = bundle["text/html"]
+            return
+        assert "<style" not in bundle["text/html"], "A stylesheet in each frame makes the browser restyle the page."
         self.outputs[transient["display_id"]] = bundle["text/html"]
         self.sent.append(bundle)
 
@@ -276,6 +286,15 @@ def test_long_call_gets_a_bar_beside_the_dashboard_and_leaves_nothing(kernel, ca
     assert "collect · 250 of 1,000 steps" in kernel.html(2) and "about 9 s to go" in kernel.html(2)
     kernel.observer.call_ended()
     assert kernel.html(2) == "" and not capsys.readouterr().err
+
+
+def test_bar_promises_no_time_while_a_worker_is_stalled(kernel):
+    kernel.change(call=CallStatus(1, "collect", 9.0, 250, 1000, "steps"))
+    kernel.report = with_worker(kernel.report, 0, state=State.STALLED)
+    kernel.observer.tick()
+    assert "stalled" in kernel.html() and "to go" not in kernel.html()
+    kernel.observer.call_ended()
+    assert list(kernel.styles.values()) == [""]
 
 
 def test_bars_of_a_long_cell_come_back_in_a_new_output_but_use_few(kernel, monkeypatch):

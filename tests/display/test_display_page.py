@@ -1,66 +1,24 @@
-import base64
 import dataclasses
 import math
 import re
-from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from fake_reports import HOSTILE, MIB, TIME, error, report, with_worker, worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shown_html import Parsed
 
+from nbrollout.core.status import CallStatus, Sample, State, TimeSpent, Timing, Work
 from nbrollout.display import summaries
 from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.series import SampleSeries, binned
-from nbrollout.display.text import duration, memory, moment, number, report_text
-from nbrollout.status import CallStatus, Sample, State, TimeSpent
+from nbrollout.display.dashboard.time_split import percentages
+from nbrollout.display.text import duration, memory, moment, number, precise, report_text
 
-THROUGHPUT = "Throughput while working"
-
-
-class Parsed(HTMLParser):
-    """Also checks that every element is closed, in order."""
-
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.rows, self.images, self.text, self._open = set(), set(), [], {}, "", []
-        self.feed(html)
-        assert not self._open
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.attributes |= dict(attrs).keys()
-        if tag == "img":
-            svg = base64.b64decode(dict(attrs)["src"].removeprefix("data:image/svg+xml;base64,"))
-            self.images[dict(attrs)["alt"]] = ElementTree.fromstring(svg)
-            return
-        self._open.append(tag)
-        if tag == "tr":
-            self.rows.append([])
-        if tag in ("td", "th"):
-            self.rows[-1].append("")
-
-    def handle_endtag(self, tag):
-        assert self._open.pop() == tag
-
-    def handle_data(self, data):
-        if "style" not in self._open:
-            self.text += data
-        if "tr" in self._open:
-            self.rows[-1][-1] += data
-
-    def row(self, index):
-        return dict(zip(self.rows[0], self.rows[index + 1]))
-
-    def words(self, chart):
-        return [element.text for element in self.images[chart].iterfind(".//{*}text")]
-
-    def paths(self, chart):
-        return [element.get("d") for element in self.images[chart].iterfind(".//{*}path")]
+THROUGHPUT = "steps/s"
 
 
 def whole(page):
@@ -80,7 +38,7 @@ def test_each_worker_has_a_row_of_its_figures():
     assert page.row(1).items() >= expected.items()
     assert "host" not in page.row(1)
     assert "2 running" in page.text and "1 stalled" in page.text
-    assert {"throughput over time", "CPU over time", "memory over time"} <= page.images.keys()
+    assert all(f'"{name} over time"' in whole(Page(shown)) for name in ("throughput", "CPU", "memory"))
 
 
 @pytest.mark.parametrize("state", State)
@@ -90,7 +48,7 @@ def test_every_state_is_named(state):
 
 def test_worker_between_two_short_calls_is_running_while_the_page_is_live():
     shown = with_worker(with_worker(report(), 0, state=State.IDLE), 1, state=State.IDLE, steps_per_second=0)
-    table = Parsed(Page(shown).parts(as_images=False)["workers"])
+    table = Parsed(Page(shown).parts()["workers"])
     assert [table.row(0)["state"], table.row(1)["state"]] == ["running", "idle"]
     assert snapshot(dataclasses.replace(shown, active=False)).row(0)["state"] == "idle"
 
@@ -98,16 +56,16 @@ def test_worker_between_two_short_calls_is_running_while_the_page_is_live():
 def test_charts_have_units_and_stack_the_workers():
     page = snapshot(report(2))
     assert {"steps/s", "time (s)", "20k"} <= set(page.words(THROUGHPUT))
-    assert "MiB" in page.words("Memory") and "return" in page.words("Episode return")
-    assert len(page.paths(THROUGHPUT)) == 2 and len(page.paths("Memory")) == 3
+    assert "MiB" in page.words("MiB") and "return" in page.words("return")
+    assert len(page.paths(THROUGHPUT)) == 2 and len(page.paths("MiB")) == 3
     assert "time (min)" in snapshot(report(spacing=20)).words(THROUGHPUT)
 
 
 def test_memory_includes_the_kernel_and_names_the_limit():
     near = snapshot(report(2, memory_limit=1024 * MIB, memory_limit_source="container"))
     assert "520 MiB51% of the container's 1 GiB" in near.text
-    assert "limit" in near.words("Memory")
-    assert "limit" not in snapshot(report(2)).words("Memory")
+    assert "limit" in near.words("GiB")
+    assert "limit" not in snapshot(report(2)).words("MiB")
 
 
 def test_remote_workers_show_their_host_and_do_not_count_against_the_local_limit():
@@ -124,16 +82,24 @@ def test_executor_shows_tasks_and_cpu_and_no_envs():
     page = snapshot(
         with_worker(dataclasses.replace(shown, samples=samples), 0, envs=0, time_spent=TimeSpent(3, 0, 0, 1))
     )
-    assert "tasks 75%" in page.text and "tasks/s" in page.words(THROUGHPUT)
-    assert "CPU" in page.images and "Episode return" not in page.images
+    assert "tasks 75%" in page.text and "tasks/s" in page.images
+    assert "CPUs" in page.images and "return" not in page.images
     assert not re.search("step|env|policy|learner", page.text)
 
 
 def test_time_and_the_call_under_way_are_shown():
-    shown = report(1, call=CallStatus(1, "collect", 65, 2500, 10_000, "steps"))
-    text = snapshot(with_worker(shown, 0, time_spent=TimeSpent(5, 2, 1, 2))).text
-    assert "env 50%policy 20%transfer 10%waiting for the learner 20%" in text
+    timing = Timing(call_seconds=17, awaited_seconds=11, between_seconds=3)
+    shown = report(1, call=CallStatus(1, "collect", 65, 2500, 10_000, "steps"), timing=timing)
+    text = snapshot(with_worker(shown, 0, time_spent=TimeSpent(5, 2, 1, 12))).text
+    assert "env 25%policy 10%transfer 5%kernel 30%other 15%between calls 15%" in text
     assert "collect · 2,500 of 10,000 steps · 1 min 5 s" in text
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
+@given(st.lists(st.floats(0, 1e6), min_size=1, max_size=7).filter(lambda amounts: sum(amounts) > 1e-9))
+def test_shares_add_up_to_100(amounts):
+    shares = percentages(amounts)
+    assert sum(shares) == 100 and shares == pytest.approx([100 * each / sum(amounts) for each in amounts], abs=1)
 
 
 def test_closed_pool_shows_the_run_and_not_its_final_zeros():
@@ -183,7 +149,16 @@ def test_throughput_with_a_straggler_is_what_both_make_together():
     shown = run_of([(n, worked(1000 * n, 0.1 * n, waiting=0.4 * n), worked(1000 * n, 0.5 * n)) for n in range(1, 5)])
     series = SampleSeries(shown)
     assert series.rate[-1].sum() == pytest.approx(4000) == series.mean_rate.sum()
-    assert "waiting for the learner 0%waiting for other workers 40%" in snapshot(shown).text
+    timed = dataclasses.replace(shown, timing=Timing(call_seconds=2, awaited_seconds=2))
+    assert "env 60%waiting for other workers 40%" in snapshot(timed).text
+
+
+def test_live_throughput_is_over_the_calls_even_if_they_straddle_samples_and_pause():
+    """A call of 0.2 s begins in every fourth sample and ends in the next. The worker's own clock sees half of it."""
+    shown = run_of([(n / 4, worked(1000 * (n // 4), 0.1 * (n // 4))) for n in range(3, 40)])
+    timings = [Timing(call_seconds=0.2 * (n // 4) + (0.15 if n % 4 == 3 else 0)) for n in range(3, 40)]
+    samples = tuple(dataclasses.replace(each, timing=timing) for each, timing in zip(shown.samples, timings))
+    assert SampleSeries(dataclasses.replace(shown, samples=samples)).rate[1:] == pytest.approx(np.full((36, 1), 5000))
 
 
 def test_throughput_holds_through_a_long_step_and_falls_to_nothing_in_a_stall():
@@ -198,8 +173,8 @@ def test_memory_counts_other_processes_and_its_chart_ends_on_its_headline():
     samples = tuple(dataclasses.replace(sample, other_bytes=300 * MIB) for sample in shown.samples)
     page = snapshot(dataclasses.replace(shown, samples=samples, other_bytes=300 * MIB))
     assert "800 MiB80% of the machine's" in page.text and "other pools and processes" in page.text
-    top_of_axis = max(float(text.text) for text in page.images["Memory"].iterfind(".//{*}text[@dx]"))
-    height = 1000 - int(re.search(r"\b1000,(\d+)", page.paths("Memory")[-1])[1])
+    top_of_axis = float(page.words("GiB")[2])
+    height = 1000 - int(re.search(r"\b1000,(\d+)", page.paths("GiB")[-1])[1])
     assert top_of_axis * height / 1000 == pytest.approx(800 / 1024, rel=0.01)
 
 
@@ -254,14 +229,12 @@ def test_page_built_on_an_earlier_one_is_the_same_page():
         assert whole(Page(later, Page(earlier))) == whole(Page(later))
 
 
-@pytest.mark.parametrize("is_snapshot", [False, True])
-def test_hostile_text_stays_text(is_snapshot):
+def test_hostile_text_stays_text():
     names = dict.fromkeys(["backend", "engine", "memory_limit_source"], HOSTILE) | {"last_error": error(HOSTILE)}
     shown = report(title=HOSTILE[:70], output=((0, HOSTILE),), call=CallStatus(1, HOSTILE, 5, 1, 2, HOSTILE), **names)
-    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts(as_images=is_snapshot).values()))
+    page = Parsed("".join(Page(with_worker(shown, 0, host=HOSTILE)).parts().values()))
     assert "script" not in page.tags and "onerror" not in page.attributes
     assert page.text.count(HOSTILE) == 8 and page.text.startswith(HOSTILE[:70])
-    assert ("svg" in page.tags) != is_snapshot
 
 
 def test_floods_and_unprintable_output_are_tamed():
@@ -335,6 +308,12 @@ def test_advice_names_what_stands_out(shown, said):
         spending(1, 9, 0, 0),
         spending(0.1, 0.9, 0, 0, engine="tensorflow"),
         spending(0.1, 0.1, 0, 30),
+        run_of([(n / 2, {"memory_bytes": 10 * n * MIB, "steps": 0, "state": State.STARTING}) for n in range(1, 60)]),
+        run_of([(n / 2, {"memory_bytes": 10 * min(n, 50) * MIB, "steps": max(0, n - 50)}) for n in range(1, 56)]),
+        run_of(
+            [(9, worked(9000, 1), worked(9500, 30))],
+            timing=Timing(call_seconds=1, apart=(Work(0, 0, 0, 0), Work(500, 29, 0, 0))),
+        ),
     ],
     ids=[
         "healthy",
@@ -347,6 +326,9 @@ def test_advice_names_what_stands_out(shown, said):
         "fast engine",
         "too soon",
         "typing",
+        "starting",
+        "slow first call",
+        "rendering",
     ],
 )
 def test_advice_is_silent_when_nothing_stands_out(shown):
@@ -356,6 +338,8 @@ def test_advice_is_silent_when_nothing_stands_out(shown):
 def test_figures_read_well():
     values = [0, 0.25, 41.66, 9120, 48_200, 999_999, -1.31e6]
     assert [number(value) for value in values] == ["0", "0.25", "41.7", "9,120", "48.2k", "1M", "-1.31M"]
+    assert [precise(value) for value in (0.0625, 136.24, 999.96, -14_450.2)] == ["0.0625", "136.2", "1,000", "-14,450"]
+    assert summaries.spread(np.array([7010.0, 21_890])) == "14,450 ± 7,440 (from 7,010 to 21,890)"
     assert [memory(35 * MIB), memory(2560 * MIB)] == ["35 MiB", "2.5 GiB"]
     assert [duration(5.9), duration(125), duration(7260)] == ["5 s", "2 min 5 s", "2 h 1 min"]
 

@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from game_envs import Relay, inline
+from game_envs import Relay, inline, pettingzoo
 from support.marks import posix_only
 
 import nbrollout as nbr
 from nbrollout.envs import seeding
-from nbrollout.rollout import episode_runner
+from nbrollout.rollout.episodes import runner as episode_runner
 
 simple_spread = pytest.importorskip("mpe2.simple_spread_v4")
 
@@ -148,17 +148,16 @@ def test_games_are_the_same_on_any_workers_and_survive_a_kill_and_stop():
 
 
 def test_mistakes_in_games_are_named():
-    from pettingzoo.classic import tictactoe_v3
-
+    tictactoe = functools.partial(pettingzoo.make, "aec", "classic/tictactoe_v3")
     for make, text in [
-        (tictactoe_v3.env, "nbr.TurnBased"),
+        (tictactoe, "nbr.TurnBased"),
         (lambda: gym.make("CartPole-v1"), "RolloutPool itself"),
         (lambda: Relay(fault="spaces"), r"'a' has Box.*'b' has Box.*supersuit.pad_observations_v0"),
     ]:
         with pytest.raises(nbr.WorkerError, match=text):
             inline(nbr.MultiAgent(make))
     with pytest.raises(TypeError, match="nbr.TurnBased"):
-        nbr.MultiAgent(tictactoe_v3.env())
+        nbr.MultiAgent(tictactoe())
     with pytest.raises(Exception, match=r"MultiAgent is for nbr\.RolloutPool"):
         nbr.ParallelVectorEnv([nbr.MultiAgent(Relay)], backend="inline")
     for fault, text in [

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbrollout as nbr
-from nbrollout.spaces import leaves_of
+from nbrollout.core.spaces import leaves_of
 
 DISCRETE = st.builds(spaces.Discrete, st.integers(1, 4), start=st.integers(-2, 2))
 MULTI = st.lists(st.integers(1, 3), min_size=1, max_size=3).map(lambda n: spaces.MultiDiscrete(n, start=[1] * len(n)))

@@ -1,8 +1,8 @@
 """`TurnBased`, against plain PettingZoo loops."""
 
 import copy
+import functools
 import gc
-import importlib
 import sys
 
 import gymnasium as gym
@@ -14,12 +14,13 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 import nbrollout as nbr
+from nbrollout.policy.acting.opponents import Opponent
 
 LEGAL = nbr.Random("action_mask")
 
 
 def game(name="tictactoe_v3"):
-    return importlib.import_module(f"pettingzoo.classic.{name}").env
+    return functools.partial(pettingzoo.make, "aec", f"classic/{name}")
 
 
 def last_legal(observation):
@@ -126,7 +127,9 @@ def test_new_opponents_leave_nothing_behind_in_a_worker():
             pool.set_attr("opponent", policy.frozen())
             pool.collect(2)
             gc.collect()
-            counts.append(sum(type(each) in (nbr.FrozenPolicy, np.random.SeedSequence) for each in gc.get_objects()))
+            counts.append(
+                sum(type(each) in (nbr.FrozenPolicy, Opponent, np.random.SeedSequence) for each in gc.get_objects())
+            )
     assert counts[3] <= counts[1]
 
 

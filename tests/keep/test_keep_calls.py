@@ -13,7 +13,7 @@ from gymnasium import spaces
 from kept_policies import BOX, CASES, Sampled, dense, make_head, pool_for, subclassed_network, unconvertible_network
 
 import nbrollout as nbr
-from nbrollout.spaces import leaves_of, map_nested
+from nbrollout.core.spaces import leaves_of, map_nested
 
 NAMES = [name if name == "numpy" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 

@@ -1,17 +1,20 @@
 import base64
 import re
+from html import unescape
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from nbrollout.learn import History, compare
-from nbrollout.learn.comparison import mean_and_interval
+from nbrollout.learn.run.comparison import mean_and_interval
+from nbrollout.learn.run.history import Ending
 
 
 def history(x, y, unit="steps"):
     made = History("made up", unit)
     made._rows = [{unit: at, "seconds": 0.0, "mean_return": value} for at, value in zip(x, y)]
+    made.ending = Ending.FINISHED
     return made
 
 
@@ -33,7 +36,7 @@ def test_the_picture_has_a_band_per_label_with_seeds_and_labels_stay_text():
     picture = compare({label: (history([1, 2], [seed, 2]) for seed in range(3)), 0.1: history([1, 2], [0, 1])})
     html = picture._repr_html_()
     svg = ElementTree.fromstring(base64.b64decode(re.search(r"base64,([^\"]*)", html)[1]))
-    assert label in svg.itertext() and "<b>" not in html
+    assert unescape(re.sub("<[^>]*>", "", html)).count(label) == 2 and "<b>" not in html
     assert sum(each.get("d", "").endswith("z") for each in svg.iter()) == 1
     assert repr(picture) == f"{label}: 2 ± 0 after 2 steps, 3 runs\n0.1: 1 after 2 steps, 1 run"
 

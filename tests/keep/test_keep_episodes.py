@@ -1,8 +1,12 @@
 """Episodes' infos, extras and options, `env_kwargs=`, and what episodes can be turned into."""
 
+import collections
 import dataclasses
+import enum
 import functools
+import json
 import os
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,9 +17,8 @@ from kept_policies import BOX, NESTED, Sampled, make_head, pool_for
 from samples import record
 
 import nbrollout as nbr
-from nbrollout.rollout import episode_runner
-from nbrollout.runtime import resources
-from nbrollout.spaces import map_nested
+from nbrollout.core.spaces import map_nested
+from nbrollout.rollout.episodes import runner as episode_runner
 
 
 class Walk(gym.Env):
@@ -97,28 +100,15 @@ def test_extras_are_those_of_a_batch_whatever_the_blocks(name, monkeypatch):
         np.testing.assert_allclose(rows["next_values"], head.critic(rows["next_observations"])[:, 0])
 
 
-def test_what_cannot_be_kept_is_left_out_with_a_warning(tmp_path, monkeypatch):
+def test_sets_in_infos_and_extras_are_kept_in_a_file(tmp_path):
     def policy(observations):
         return np.zeros(len(observations), int), {"seen": observations, "sets": np.array([{1}] * len(observations))}
 
-    more = {"more": lambda: {"generator": (e for e in ()), "set": {1}}}
-    with inline(Walk, policy, env_kwargs=more) as pool:
-        with pytest.warns(nbr.WorkerWarning, match=r"leave out infos\['generator'\]"):
-            episodes = pool.episodes(2)
-        assert episodes[0].infos[1].keys() == {"path", "square", "half", "set"}
-        with pytest.warns(nbr.WorkerWarning, match=r"leaves out infos\['set'\], extras\['sets'\]"):
-            episodes.save(tmp_path / "episodes.zip")
-    for episode in episodes:
-        del episode.extras["sets"]
-        for info in episode.infos:
-            info.pop("set", None)
+    with inline(Walk, policy, env_kwargs={"more": lambda: {"set": {1}}}) as pool:
+        episodes = pool.episodes(2)
+    assert episodes[0].infos[1].keys() == {"path", "square", "half", "set"}
+    episodes.save(tmp_path / "episodes.zip")
     assert_same(nbr.Episodes.load(tmp_path / "episodes.zip"), episodes)
-
-    memory = resources.memory()
-    monkeypatch.setattr(resources, "memory", lambda *_: dataclasses.replace(memory, free=40 << 20))
-    large = {"goal": 50, "more": lambda: {"image": np.zeros(1 << 20, "u1")}}
-    with inline(Walk, env_kwargs=large) as pool, pytest.warns(nbr.WorkerWarning, match="memory is running short"):
-        assert "half" in (last := pool.episodes(1)[0].infos[-1]) and "image" not in last
 
 
 def test_a_file_keeps_each_info_s_type_in_few_members(tmp_path):
@@ -138,6 +128,43 @@ def test_a_file_keeps_each_info_s_type_in_few_members(tmp_path):
 
 def test_a_file_of_format_2_still_loads():
     assert_same(nbr.Episodes.load(Path(record.__file__).with_name("episodes_2.zip")), record.episodes_by_hand())
+
+
+def test_a_file_of_format_3_still_loads():
+    loaded = nbr.Episodes.load(Path(record.__file__).with_name("episodes_3.zip"))
+    loaded[2].frames = np.asarray(loaded[2].frames)
+    assert_same(loaded, record.episodes_of_format_3())
+
+
+@pytest.mark.parametrize("damage", [{"height": 10**15}, {"width": -1}, {"height": 1}, {"ends": None}])
+def test_frames_that_are_not_what_the_file_says_are_refused(damage, tmp_path):
+    sample = zipfile.ZipFile(Path(record.__file__).with_name("episodes_3.zip"))
+    with sample, zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        manifest = json.loads(sample.read("manifest.json"))
+        manifest["episodes"][2]["frames"] |= damage
+        archive.writestr("manifest.json", json.dumps(manifest))
+        for name in sample.namelist()[1:]:
+            archive.writestr(name, sample.read(name))
+    with pytest.raises(ValueError, match="is damaged"):
+        nbr.Episodes.load(tmp_path / "a.zip")[2].frames[0]
+
+
+def one_step(infos):
+    return nbr.Episode(np.zeros((2, 4), "f4"), np.zeros(1, int), np.ones(1), True, False, 0, infos=infos)
+
+
+def test_a_file_keeps_the_data_of_every_info_or_is_not_written(tmp_path):
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return np.float32([1, 2])
+
+    point = dataclasses.make_dataclass("Point", ["x", "side"])(Tensor(), enum.Enum("Side", "LEFT").LEFT)
+    info = {"point": point, "trail": collections.deque([1, 2]), "file": Path("a.txt"), "seen": {3}, "raw": b"\0"}
+    nbr.Episodes([one_step([{}, info])]).save(path := tmp_path / "episodes.zip")
+    expected = info | {"point": {"x": np.float32([1, 2]), "side": "LEFT"}, "trail": [1, 2], "file": "a.txt"}
+    with pytest.raises(TypeError, match=r"infos\['body'\] holds a object.*nothing was saved.*remove that key"):
+        nbr.Episodes([one_step([{}, {"body": object()}])]).save(path)
+    assert_same(nbr.Episodes.load(path)[0].infos, [{}, expected])
 
 
 def test_episodes_add_up_and_flatten_into_transitions():
@@ -216,8 +243,7 @@ def test_minari_gets_nested_spaces_and_exact_images_from_a_loaded_file(minari, t
     with inline(Sampled(space, spaces.Tuple([BOX, spaces.Discrete(2)]))) as pool:
         pool.episodes(2).save(tmp_path / "episodes.zip")
     episodes = nbr.Episodes(each for each in nbr.Episodes.load(tmp_path / "episodes.zip"))
-    with pytest.warns(nbr.WorkerWarning, match=r"leaves out the infos \['action'\]"):
-        episodes.to_minari("nested-v0")
+    episodes.to_minari("nested-v0")
     theirs = minari.load_dataset("nested-v0")[1]
     map_nested(
         np.testing.assert_array_equal,
@@ -231,3 +257,47 @@ def test_minari_gets_nested_spaces_and_exact_images_from_a_loaded_file(minari, t
         by_hand.to_minari("bare-v0", env="Nothing-v0")
     assert os.listdir(tmp_path / "minari") == ["nested-v0"]
     assert by_hand.to_minari("bare-v0", env="CartPole-v1").total_steps == 1
+
+
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_a_minari_dataset_has_the_actions_that_the_env_got_and_replays(minari, tmp_path, from_a_file):
+    with inline("MountainCarContinuous-v0", nbr.Gaussian(nbr.NumpyMLP([2, 1], 0))) as pool:
+        episodes = pool.episodes(1, max_steps=50)
+    if from_a_file:
+        episodes.save(tmp_path / "episodes.zip")
+        episodes = nbr.Episodes.load(tmp_path / "episodes.zip")
+    dataset = episodes.to_minari("car/noisy-v0", **({"env": "MountainCarContinuous-v0"} if from_a_file else {}))
+    env = dataset.recover_environment()
+    env.reset(seed=episodes[0].seed)
+    assert np.abs(episodes[0].actions).max() > 1 and all(action in env.action_space for action in dataset[0].actions)
+    assert [env.step(action)[1] for action in dataset[0].actions] == dataset[0].rewards.tolist()
+
+
+@pytest.mark.parametrize(
+    ("entry_point", "kwargs", "recovers"),
+    [(Walk, {"goal": 5}, True), (lambda: Walk(5), {}, False), (Walk, {"goal": 5, "more": dict}, False)],
+    ids=["class", "lambda", "argument"],
+)
+def test_minari_takes_an_id_that_was_registered_with_code(minari, monkeypatch, entry_point, kwargs, recovers):
+    monkeypatch.setitem(gym.registry, "Walk-v0", gym.envs.registration.EnvSpec("Walk-v0", entry_point, kwargs=kwargs))
+    with inline("Walk-v0") as pool:
+        pool.episodes(2).to_minari("walk-v0")
+    dataset = minari.load_dataset("walk-v0")
+    assert dataset.total_steps == 10
+    assert dataset.recover_environment().unwrapped.goal == 5 if recovers else dataset.env_spec is None
+
+
+def test_a_minari_dataset_has_every_info_or_is_not_made(minari):
+    first = {"seeds": (1, 2), "path": [], "mode": "walk", 3: None}
+    last = {"cost": 0.5, "path": [4], "mode": "rün", 3: {7}, "episode": {"r": 2.5, "l": 1}}
+    infos = nbr.Episodes([one_step([first, last])]).to_minari("infos-v0", env="CartPole-v1")[0].infos
+    assert [[json.loads(text) for text in infos.pop(key)] for key in ("path", "3")] == [[[], [4]], [None, [7]]]
+    assert [text.decode() for text in infos.pop("mode")] == ["walk", "rün"]
+    at_reset, at_step = np.array([True, False]), np.array([False, True])
+    expected = {"seeds": np.array([[1, 2], [0, 0]]), "_seeds": at_reset, "cost": np.array([np.nan, 0.5])}
+    expected |= {"_cost": at_step, "_episode": at_step}
+    expected["episode"] = {"r": np.array([np.nan, 2.5]), "l": np.array([0, 1]), "_r": at_step, "_l": at_step}
+    assert_same(infos, expected)
+    with pytest.raises(TypeError, match=r"can't store infos\['body'\].*remove that key"):
+        nbr.Episodes([one_step([{}, {"body": object()}])]).to_minari("other-v0", env="CartPole-v1")
+    assert list(minari.list_local_datasets()) == ["infos-v0"]

@@ -18,7 +18,7 @@ from kept_policies import ACTIONS, BOX, CASES, NESTED, dense, make_head, pool_fo
 from samples import record
 
 import nbrollout as nbr
-from nbrollout import saved_spaces
+from nbrollout.files import saved_spaces
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -39,10 +39,11 @@ def rewrite(path, name, change):
 
 
 @pytest.mark.parametrize("name", ["numpy", pytest.param("keras", marks=pytest.mark.slow)])
-def test_files_of_format_1_still_load(name):
-    expected = np.load(SAMPLES / "policy_1_actions.npz")[name]
-    (head := record.HEADS[name]()).load(SAMPLES / f"policy_1_{name}.zip")
-    for policy in (nbr.load_policy(SAMPLES / f"policy_1_{name}.zip"), head):
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_load(name, version):
+    expected = np.load(SAMPLES / f"policy_{version}_actions.npz")[name]
+    (head := record.HEADS[name]()).load(SAMPLES / f"policy_{version}_{name}.zip")
+    for policy in (nbr.load_policy(SAMPLES / f"policy_{version}_{name}.zip"), head):
         np.testing.assert_allclose(policy(record.OBSERVATIONS, deterministic=True), expected, rtol=1e-5, atol=1e-6)
     assert head.normalize.count == 2 and list(head.log_std) == [-1, -2] and head.critic is not None
 
@@ -90,7 +91,7 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path):
             head.load(path)
         assert (head.get_flat() == weights).all() and vars(head).keys() == attributes.keys()
         assert all(value is attributes[name] for name, value in vars(head).items())
-    with pytest.warns(nbr.WorkerWarning, match="activations"):
+    with pytest.raises(ValueError, match="activations"):
         nbr.Categorical(dense(4, activation="relu", last="softmax"), critic=dense(1)).load(path)
 
 

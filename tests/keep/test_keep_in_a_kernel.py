@@ -7,7 +7,7 @@ from support.kernel import IMPORTS, Kernel
 
 CELL = """
 import keras
-from nbrollout.learn import checkpoints
+from nbrollout.learn.run import checkpoints
 checkpoints.SECONDS_BETWEEN_SAVES = 0
 checkpoints._MAX_SHARE_OF_TIME = float("inf")
 hidden = [keras.layers.Dense(64, "tanh"), keras.layers.Dense(64, "tanh")]
@@ -36,10 +36,10 @@ def test_a_run_that_is_killed_in_mid_write_goes_on_in_a_new_kernel_and_learns(tm
         kernel.run(IMPORTS + STALL)
         kernel.wait_for_output(kernel.start(CELL), "writing", timeout=200)
         kernel.kill()
-    assert len(os.listdir(tmp_path / "run")) == 2
+    assert len(list((tmp_path / "run").glob("*.part"))) == 1
     with Kernel(tmp_path) as kernel:
         kernel.run(IMPORTS)
-        assert "ppo goes on from the checkpoint in 'run', after 38,912 steps." in kernel.run(CELL, 200).stderr
+        assert "ppo goes on from the checkpoint in 'run', after 38,912 steps." in kernel.run(CELL, 200).stdout
         assert kernel.value("history['steps']") == list(range(2048, 102_401, 2048))
         assert kernel.value("pool.policy.normalize.count") == 102_400
         before, after = kernel.value("history['mean_return'][[18, 20]]")
@@ -47,4 +47,4 @@ def test_a_run_that_is_killed_in_mid_write_goes_on_in_a_new_kernel_and_learns(tm
         assert kernel.value("pool.episodes(20, seed=1).returns.mean()") >= 475
         kernel.run("history.best.save('best.zip'); pool.policy = nbr.load_policy('best.zip')")
         assert kernel.value("pool.episodes(5, seed=1, deterministic=True).returns.mean()") >= 400
-    assert os.listdir(tmp_path / "run") == ["checkpoint.zip"]
+    assert set(os.listdir(tmp_path / "run")) <= {"checkpoint.zip", "checkpoint.lock"}

@@ -13,7 +13,7 @@ from samples import record
 
 import nbrollout as nbr
 from nbrollout import learn
-from nbrollout.learn import checkpoints, evaluation
+from nbrollout.learn.run import checkpoints, evaluation
 
 SEARCH = {"generations": 6, "population": 12, "elite_fraction": 0.3, "episodes": 1, "max_steps": 10}
 GRADIENTS = {"total_steps": 6 * 64, "batch_size": 64, "minibatch_size": 32}
@@ -34,8 +34,8 @@ def left_or_right():
     return gym.wrappers.DiscretizeAction(gym.make("Pendulum-v1"), 2)
 
 
-def pendulum(name="cem", *, seed=0, hidden=4):
-    net, env = nbr.NumpyMLP([3, hidden, 1 + (name in ("dqn", "ppo-shared"))], seed), "Pendulum-v1"
+def pendulum(name="cem", *, weights_seed=0, hidden=4):
+    net, env = nbr.NumpyMLP([3, hidden, 1 + (name in ("dqn", "ppo-shared"))], weights_seed), "Pendulum-v1"
     if name[0] != "c":
         weights, net = net.get_weights(), dense(net.sizes[-1], hidden=hidden)
         net.set_weights(weights)
@@ -44,7 +44,7 @@ def pendulum(name="cem", *, seed=0, hidden=4):
     policy = nbr.SquashedGaussian(net, normalize=nbr.RunningNorm(), critic=net if name == "ppo-shared" else None)
     if name == "dqn":
         policy, env = nbr.EpsilonGreedy(net, 1.0, normalize=nbr.RunningNorm()), left_or_right
-    return nbr.RolloutPool(env, policy, num_envs=4, seed=seed, backend="inline")
+    return nbr.RolloutPool(env, policy, num_envs=4, seed=0, backend="inline")
 
 
 def train(name, pool, **options):
@@ -56,6 +56,10 @@ def train(name, pool, **options):
 
 def stop_after(rows):
     return lambda history: len(history) == rows
+
+
+def files_in(folder):
+    return sorted(set(os.listdir(folder)) - {"checkpoint.lock"})
 
 
 def figures(history):
@@ -78,26 +82,27 @@ def test_a_resumed_run_is_the_whole_run(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_checkpoint_gives_a_new_policy_what_a_history_would(name, tmp_path, capsys):
-    with pendulum(name) as pool, pendulum(name, seed=1) as fresh:
+    with pendulum(name) as pool, pendulum(name, weights_seed=1) as fresh:
         first = train(name, pool, checkpoint=tmp_path, callback=stop_after(3))
         from_disk = train(name, fresh, checkpoint=tmp_path)
-        assert f"goes on from the checkpoint in {str(tmp_path)!r}" in capsys.readouterr().err
-        assert fresh.seed != 1
+        assert f"goes on from the checkpoint in {str(tmp_path)!r}" in capsys.readouterr().out
+        assert fresh.seed != 0
         pool.reset(seed=fresh.seed)
         from_memory = train(name, pool, resume=pickle.loads(pickle.dumps(first)))
         np.testing.assert_allclose(figures(from_disk), figures(from_memory), rtol=1e-4)
-        assert len(from_disk) == 6 and os.listdir(tmp_path) == ["checkpoint.zip"]
-    with pendulum(name, seed=2) as last:
+        assert len(from_disk) == 6 and files_in(tmp_path) == ["checkpoint.zip"]
+    with pendulum(name, weights_seed=2) as last:
         assert list(train(name, last, checkpoint=str(tmp_path))["seconds"]) == list(from_disk["seconds"])
         assert (last.policy.get_flat() == fresh.policy.get_flat()).all()
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", record.LEARNERS)
-def test_checkpoints_of_format_1_still_resume(name, tmp_path):
+def test_checkpoints_of_every_format_still_go_on(name, version, tmp_path):
     if "cma" in name:
         pytest.importorskip("cma")
-    sample = Path(record.__file__).with_name(f"checkpoint_1_{name}.zip")
+    sample = Path(record.__file__).with_name(f"checkpoint_{version}_{name}.zip")
     shutil.copy(sample, tmp_path / "checkpoint.zip")
     old = record.train(name, 2, tmp_path)
     assert (tmp_path / "checkpoint.zip").read_bytes() == sample.read_bytes() and (old.best is not None) == (
@@ -115,15 +120,19 @@ def test_what_does_not_fit_is_refused_and_left_alone(tmp_path):
         for source in ({"checkpoint": tmp_path}, {"resume": history}):
             with pytest.raises(ValueError, match="is from 'cem', so mine can't go on"):
                 learn.Run("mine", pool, total=5, **source)
-            with pytest.raises(ValueError, match=r"Weight 0 of the network.*\(3, 5\).*\(3, 4\)"):
-                train("cem", wider, **source)
+        with pytest.raises(ValueError, match=r"Weight 0 of the network.*\(3, 5\).*\(3, 4\)"):
+            train("cem", wider, resume=history)
+        with pytest.raises(ValueError, match=r"policy.net.sizes was \[3, 4, 1\], and is \[3, 5, 1\]"):
+            train("cem", wider, seed=1, checkpoint=tmp_path)
         for options, text in [
-            ({"checkpoint": tmp_path, "seed": 2}, "a folder of its own"),
+            ({"checkpoint": tmp_path, "seed": 2}, "seed was 1, and is 2"),
             ({"checkpoint": tmp_path, "resume": other_run}, "another run than resume="),
             ({"checkpoint": tmp_path / "checkpoint.zip"}, "it is a file"),
             ({"checkpoint": True}, "must be a folder"),
             ({"tensorboard": tmp_path / "checkpoint.zip"}, "it is a file"),
-            ({"resume": str(tmp_path)}, "A folder is checkpoint="),
+            ({"resume": tmp_path / "other"}, "There is no checkpoint in"),
+            ({"resume": 3}, "a learner's history or a checkpoint folder"),
+            ({"eval_env": "Pendulum-v1"}, "eval_every"),
             ({"eval_every": 0}, "eval_every must be at least 1"),
         ]:
             with pytest.raises((ValueError, TypeError), match=text):
@@ -132,8 +141,6 @@ def test_what_does_not_fit_is_refused_and_left_alone(tmp_path):
         with pytest.warns(nbr.WorkerWarning, match="Raise the total"):
             assert len(train("cem", pool, generations=2, resume=history)) == 2
         assert len(train("cem", pool, generations=3, resume=history, checkpoint=tmp_path)) == 3
-        with pytest.warns(nbr.WorkerWarning, match="not those with which the resumed run ended"):
-            train("cem", pool, generations=3, resume=history)
         (tmp_path / "checkpoint.zip").write_bytes(before[:-100])
         with pytest.raises(ValueError, match="damaged or was cut short"):
             train("cem", pool, checkpoint=tmp_path)
@@ -162,10 +169,10 @@ def test_a_user_s_learner_is_saved_at_any_ending(ending, tmp_path):
             raise ending
 
     with pendulum() as pool:
-        try:
+        with pytest.raises(ending) as caught:
             count_visits(pool, 40, seed=0, checkpoint=tmp_path, on_row=fail)
-        except ZeroDivisionError as error:
-            assert len(count_visits(pool, 24, resume=error.history)) == 3
+        assert caught.value.history is pool.partial
+        assert len(count_visits(pool, 24, resume=pool.partial)) == 3
         rows = []
         resumed = count_visits(pool, 40, seed=0, checkpoint=tmp_path, on_row=rows.append)
     assert len(rows) == 3 and list(resumed["visits"]) == [1, 2, 3, 4, 5]
@@ -187,10 +194,13 @@ def test_a_failed_save_or_nan_keeps_the_checkpoint_before(tmp_path, monkeypatch)
             patch.setattr(np.lib.format, "write_array", full)
             assert count_visits(pool, 40, checkpoint=tmp_path).ending == "finished"
         assert len(warned) == 1
-        spoilt = count_visits(pool, 16, checkpoint=tmp_path, on_row=spoil)
+    with pendulum() as pool:
+        with pytest.raises(FloatingPointError, match="NaN in the weights"):
+            count_visits(pool, 16, checkpoint=tmp_path, on_row=spoil)
+        assert pool.partial.ending == "failed"
         with pytest.raises(ValueError, match="NaN in the weights"):
-            count_visits(pool, 24, resume=spoilt)
-    assert (tmp_path / "checkpoint.zip").read_bytes() == before and len(os.listdir(tmp_path)) == 1
+            count_visits(pool, 24, resume=pool.partial)
+    assert (tmp_path / "checkpoint.zip").read_bytes() == before and files_in(tmp_path) == ["checkpoint.zip"]
 
 
 def test_what_cannot_be_kept_is_refused_at_once(tmp_path):
@@ -198,8 +208,8 @@ def test_what_cannot_be_kept_is_refused_at_once(tmp_path):
         run = learn.Run("mine", pool, total=10**9, checkpoint=tmp_path, progress=False)
         with pytest.raises(TypeError, match=r"count is 3.*run\.state"):
             run.keep(count=3)
-        run.state["seen"] = {1, 2}
-        with pytest.raises(TypeError, match=r"run\.state holds a set"):
+        run.state["seen"] = iter([1, 2])
+        with pytest.raises(TypeError, match=r"run\.state holds a list_iterator"):
             run.record(run.collect(4))
 
 
@@ -235,7 +245,7 @@ def test_evaluation_ends_in_an_env_without_a_time_limit():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LiteRT can't run the network")
 @pytest.mark.parametrize("name", ["recurrent", "nested", "subclassed", "unconvertible"])
-def test_every_kind_of_policy_is_evaluated_and_checkpointed(name, tmp_path, recwarn):
+def test_every_kind_of_policy_is_evaluated_and_checkpointed(name, tmp_path):
     make = CASES[name][2] if name in CASES else lambda: nbr.Categorical(unconvertible_network())
     options = {"population": 4, "episodes": 1, "eval_every": 1, "checkpoint": tmp_path, "progress": False}
     weights = []
@@ -244,7 +254,10 @@ def test_every_kind_of_policy_is_evaluated_and_checkpointed(name, tmp_path, recw
             history = learn.cem(pool, generations=1, **options)
             weights.append(pool.policy.get_flat())
     assert (weights[0] == weights[1]).all() and history[0]["eval_return"] == 5
-    assert (history.best is None) == (name not in CASES) == any("best stays None" in str(w.message) for w in recwarn)
+    history.best.save(tmp_path / "best.zip")
+    with pool_for(name if name in CASES else "numpy", make()) as pool:
+        pool.policy.load(tmp_path / "best.zip")
+        assert (pool.policy.get_flat() == weights[0]).all()
 
 
 @pytest.mark.slow
@@ -253,8 +266,10 @@ def test_tensorboard_reads_every_column(tmp_path):
     import tensorflow as tf
 
     with pendulum() as pool:
-        first = train("cem", pool, generations=2, eval_every=2, tensorboard=tmp_path / "logs")
-        history = train("cem", pool, generations=4, eval_every=2, tensorboard=str(tmp_path / "logs"), resume=first)
+        options = {"eval_every": 2, "callback": lambda history: history[-1].update(level=np.float32(len(history)))}
+        first = train("cem", pool, generations=2, tensorboard=tmp_path / "logs", **options)
+        history = train("cem", pool, generations=4, tensorboard=str(tmp_path / "logs"), resume=first, **options)
+    assert list(history["level"]) == [1, 2, 3, 4]
     logs = reader.EventAccumulator(str(tmp_path / "logs")).Reload()
     assert set(logs.PluginTagToContent("scalars")) == set(history.columns)
     for name in history.columns:

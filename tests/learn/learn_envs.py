@@ -39,6 +39,29 @@ class Echo(gym.Env):
         return self.goal + self.offset, -float(np.square(action - self.goal).sum()), True, False, {}
 
 
+class Homing(gym.Env):
+    """Two steps from a random place. Only the second pays, for ending near 0, and it can't be steered.
+
+    So the first action is learnt only through the value of where it leads. Standing still gets -1.
+    """
+
+    observation_space = gym.spaces.Box(-4, 4, (2,))
+    action_space = gym.spaces.Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.choice([-1.0, 1.0])
+        self.has_moved = False
+        return np.float32([self.position, 0]), {}
+
+    def step(self, action):
+        if self.has_moved:
+            return np.float32([self.position, 1]), -float(self.position**2), True, False, {}
+        self.position += action[0]
+        self.has_moved = True
+        return np.float32([self.position, 1]), 0.0, False, False, {}
+
+
 class Endless(gym.Env):
     """Pays 1 for its one step, which is cut short, or else ends the episode for good."""
 

@@ -31,7 +31,9 @@ SPACES = {
 def assert_same(a, b):
     assert type(a) is type(b)
     if isinstance(a, nbr.Episode):
-        assert_same(vars(a), vars(b))
+        assert_same(
+            *(vars(each) | {"frames": None if each.frames is None else np.asarray(each.frames)} for each in (a, b))
+        )
     elif isinstance(a, dict):
         assert_same(list(a.items()), list(b.items()))
     elif isinstance(a, list | tuple | nbr.Episodes) or (isinstance(a, np.ndarray) and a.dtype == object):
@@ -246,7 +248,7 @@ def test_save_names_what_it_cannot_store_and_where_it_cannot_write(tmp_path):
         episodes.save(tmp_path / "absent" / "episodes.zip")
     with pytest.raises(IsADirectoryError, match="name of a file"):
         episodes.save(tmp_path)
-    episodes[1].actions = np.array([{1, 2}])
-    with pytest.raises(TypeError, match="Episode 1's actions holds a set"):
+    episodes[1].actions = np.array([object()])
+    with pytest.raises(TypeError, match="Episode 1's actions holds an? object"):
         episodes.save(tmp_path / "episodes.zip")
     assert not list(tmp_path.iterdir())

@@ -184,3 +184,25 @@ def test_mistakes_are_named(tf):
         head.value(rows)
     with pytest.raises(TypeError, match="NumpyMLP"):
         nbr.Gaussian(nbr.NumpyMLP([3, 2])).entropy(rows)
+
+
+@pytest.mark.parametrize("kind", [nbr.Categorical, nbr.EpsilonGreedy, nbr.Gaussian, nbr.SquashedGaussian, nbr.Hybrid])
+def test_autograph_can_convert_all_that_a_user_s_tf_function_calls(kind, tf, monkeypatch):
+    """Otherwise it prints a long warning. It remembers its failures, so the strict mode starts with that forgotten."""
+    from tensorflow.python.autograph.impl import conversion
+
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    monkeypatch.setattr(conversion, "_ALLOWLIST_CACHE", type(conversion._ALLOWLIST_CACHE)())
+    net, critic = (tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(size)]) for size in (2, 1))
+    head = kind(net, *[0.5] * (kind is nbr.EpsilonGreedy), critic=critic, normalize=nbr.RunningNorm())
+    head.observation_space = spaces.Box(-1, 1, (3,))
+    discrete = spaces.MultiBinary(2) if kind is nbr.Hybrid else spaces.Discrete(2)
+    head.action_space = spaces.Box(-1, 1, (2,)) if "Gaussian" in kind.__name__ else discrete
+
+    def figures(observations, actions):
+        pi = head.distribution(observations)
+        own = [head.log_prob(observations, actions), head.entropy(observations), head.value(observations)]
+        return [*own, pi.kl(pi), pi.value()]
+
+    arguments = np.ones((1, 3), "f4"), np.zeros((1, *head.action_space.shape), head.action_space.dtype)
+    np.testing.assert_allclose(tf.function(figures)(*arguments), figures(*arguments), atol=1e-5)

@@ -92,13 +92,14 @@ def look(history):
     seen.append((max(gaps), batch.policy_version, policy.get_flat().sum(), policy.critic.get_weights()[0].sum()))
     print("update", len(seen), flush=True)
 
-history = nbr.learn.ppo(pool, total_steps=10**9, callback=look)
+nbr.learn.ppo(pool, total_steps=10**9, callback=look)
 """
     )
     kernel.wait_for_output(request, "update 8", timeout=600)
     kernel.interrupt()
     cell = kernel.wait(request)
-    assert cell.error is None and "ppo, interrupted" in cell.stderr
+    assert cell.error == "KeyboardInterrupt" and "ppo, interrupted" in cell.message
+    kernel.run("history = pool.partial")
     gaps, *changing = zip(*kernel.value("seen"))
     assert max(gaps) < 1e-4 and all(len(set(each)) == len(each) for each in changing)
     assert kernel.value("history.ending, len(history) >= 8") == ["interrupted", True]

@@ -1,8 +1,13 @@
 """How an update is run: under XLA or not, and what Stop does to it."""
 
 import _thread
+import operator
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import keras
 import numpy as np
@@ -14,7 +19,7 @@ from learn_envs import Sampled
 
 import nbrollout as nbr
 from nbrollout import learn
-from nbrollout.learn import loops
+from nbrollout.learn.parts import loops
 
 pytestmark = pytest.mark.slow
 
@@ -28,24 +33,6 @@ def counting_step():
         return {"total": tf.reduce_sum(rows["x"])}
 
     return step, digits
-
-
-@pytest.mark.parametrize(
-    ("xla", "plain", "uses_xla"), [(0.0002, None, True), (0.002, 0.002, True), (0.01, 0.002, False), (3, 0.02, False)]
-)
-def test_the_slower_way_is_dropped_and_trials_leave_no_trace(monkeypatch, xla, plain, uses_xla):
-    timed = loops.StepLoop._timed
-
-    def on_a_made_up_clock(loop, graph, tensors, count):
-        timed(loop, graph, tensors, count)
-        return count * (xla if loop.uses_xla else plain)
-
-    monkeypatch.setattr(loops.StepLoop, "_timed", on_a_made_up_clock)
-    monkeypatch.setattr(loops, "_SMALL_WORK", 0)
-    (step, digits), data, rows = counting_step(), {"x": np.arange(4.0)}, np.int32([[0, 1], [2, 3]])
-    loop = loops.choose_loop(step, data, rows, try_xla=True)
-    assert (loop.uses_xla, digits.numpy()) == (uses_xla, 0)
-    assert loop.run(data, rows) == {"total": 3} and digits.numpy() == 15
 
 
 def with_image():
@@ -68,7 +55,7 @@ def with_lstm():
 @pytest.mark.parametrize("make", [with_image, with_embedding, with_lstm])
 @pytest.mark.filterwarnings("error::nbrollout.WorkerWarning", "error:XLA can't compile")
 def test_xla_learns_what_a_plain_graph_does(make, monkeypatch):
-    monkeypatch.setattr(loops, "_FAST_ENOUGH", np.inf)  # So that XLA stays, however busy this machine is.
+    monkeypatch.setattr(loops, "_SLOW_UNDER_XLA", ())
     losses = []
     for jit_compile in (False, True):
         keras.utils.set_random_seed(0)
@@ -78,6 +65,116 @@ def test_xla_learns_what_a_plain_graph_does(make, monkeypatch):
             history = learn.ppo(pool, total_steps=192, jit_compile=jit_compile, **options)
         losses.append(history["value_loss"])
     np.testing.assert_allclose(*losses, rtol=1e-2, atol=1e-5)
+
+
+@pytest.mark.parametrize(("make", "uses_xla"), [(with_image, False), (with_embedding, True), (with_lstm, True)])
+def test_the_graph_alone_decides_on_xla(make, uses_xla):
+    net = make()[1]
+    inputs = net.input if make is with_image else net.inputs[0]
+    data = tf.nest.map_structure(lambda each: np.zeros((4, *each.shape[1:]), each.dtype), inputs)
+    loop = loops.StepLoop(lambda rows: {"mean": tf.reduce_mean(net(rows))}, data, 4, allows_xla=True)
+    assert loop.uses_xla == uses_xla
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_step_may_have_default_arguments_and_an_if_on_a_tensor(jit_compile):
+    total = tf.Variable(0.0)
+
+    def step(rows, factor=10.0, offset=np.float32([1, 2])):  # noqa: B008
+        x = tf.reduce_sum(rows["x"] + offset)
+        if x > 5:
+            total.assign_add(factor * x)
+        return {"x": x}
+
+    update = learn.compile_steps(step, jit_compile=jit_compile)
+    assert update({"x": np.float32([0, 1, 2, 3])}, [[0, 1], [2, 3]]) == {"x": 6} and total.numpy() == 80
+
+
+def test_a_call_that_was_traced_for_any_batch_size_is_kept_from_xla():
+    weight = tf.Variable(tf.ones((3, 3)))
+    net = tf.function(lambda x: tf.reduce_mean(tf.tanh(x @ weight + 1)), input_signature=[tf.TensorSpec((None, 3))])
+
+    def step(rows):
+        with tf.GradientTape() as tape:
+            loss = net(rows)
+        weight.assign_sub(tape.gradient(loss, weight))
+        return {"loss": loss}
+
+    assert not loops.StepLoop(step, np.zeros((4, 3), "f4"), 4, allows_xla=True).uses_xla
+
+
+def test_a_plain_graph_gives_the_same_bits_every_time():
+    """`add_n` starts from the first term that no other operation still needs, which is a race if they run at once."""
+    total = tf.Variable(tf.zeros((100, 100)))
+    data = np.random.default_rng(0).standard_normal((5, 100, 100)).astype("f4")
+
+    def step(rows):
+        terms = [tf.sin(each + total) for each in tf.unstack(rows)]
+        figures = {str(at): tf.reduce_sum(each @ each) for at, each in enumerate(terms[:-1])}
+        total.assign(tf.add_n([*terms[:-1], terms[-1] @ terms[-1] / 100]))
+        return figures
+
+    update, results = learn.compile_steps(step, jit_compile=False), set()
+    for _ in range(50):
+        total.assign(tf.zeros((100, 100)))
+        update(data, [range(5)] * 10)
+        results.add(total.numpy().tobytes())
+    assert len(results) == 1
+
+
+def test_a_step_that_fails_midway_is_undone():
+    step, digits = counting_step()
+
+    def checked(rows):
+        with tf.control_dependencies([tf.debugging.assert_less(rows["x"], tf.constant(2.5, tf.float64))]):
+            return step(rows)
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        learn.compile_steps(checked, jit_compile=False)({"x": np.arange(4.0)}, [[0, 1], [2, 3]])
+    assert digits.numpy() == 0
+
+
+def test_without_libdevice_a_step_falls_back_to_a_plain_graph_and_then_to_the_cpu(monkeypatch):
+    """These are the errors of TensorFlow on a GPU whose CUDA lacks libdevice."""
+    call = loops.StepLoop._call
+
+    def without_libdevice(loop, graph, tensors, start, stop, sums):
+        if loop.uses_xla:
+            raise tf.errors.InternalError(None, None, "libdevice not found at ./libdevice.10.bc")
+        result = call(loop, graph, tensors, start, stop, sums)
+        if stop and loop._device != "/CPU:0":
+            raise tf.errors.UnknownError(None, None, "JIT compilation failed. [[{{node adam/Pow}}]]")
+        return result
+
+    monkeypatch.setattr(loops.StepLoop, "_call", without_libdevice)
+    step, digits = counting_step()
+    with pytest.warns(RuntimeWarning) as caught:
+        assert learn.compile_steps(step)({"x": np.arange(4.0)}, [[0, 1], [2, 3]]) == {"total": 3}
+    assert digits.numpy() == 15 and any("libdevice is missing" in str(each.message) for each in caught)
+
+
+def test_a_network_on_another_device_trains():
+    script = """
+import tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+import keras, numpy as np, nbrollout as nbr, warnings
+warnings.filterwarnings("error", "XLA")
+results = []
+for device in ("/CPU:0", "/CPU:1"):
+    keras.utils.set_random_seed(0)
+    with tf.device(device):
+        net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        total = tf.Variable(0.0)
+    with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), seed=0, backend="inline") as pool:
+        nbr.learn.ppo(pool, total_steps=64, learning_rate=0.01, progress=False)
+    results.append(pool.policy.get_flat())
+    nbr.learn.compile_steps(lambda rows: {"total": total.assign_add(rows[0])})(np.float32([1, 2]), [[0], [1]])
+    assert total.numpy() == 3 and net.weights[0].value.device.endswith(device[1:])
+np.testing.assert_allclose(*results, atol=1e-4)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -106,17 +203,17 @@ def test_stop_ends_a_long_update_and_undoes_it(jit_compile):
 
 
 def test_stop_does_not_wait_for_a_compilation(monkeypatch):
-    may_end, timed = threading.Event(), loops.StepLoop._timed
+    may_end, call = threading.Event(), loops.StepLoop._call
 
     def endless(*arguments):
         _thread.interrupt_main()
         may_end.wait()
-        return timed(*arguments)
+        return call(*arguments)
 
     step, digits = counting_step()
     update = learn.compile_steps(step)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loops.StepLoop, "_timed", endless)
+        patch.setattr(loops.StepLoop, "_call", endless)
         update({"x": np.arange(4.0)}, [[0, 1]])
     may_end.set()
     assert update({"x": np.arange(4.0)}, [[2, 3]]) == {"total": 5} and digits.numpy() == 5
@@ -126,7 +223,7 @@ def test_stop_does_not_wait_for_a_compilation(monkeypatch):
 def test_a_second_network_of_the_same_shape_reuses_the_compiled_step_on_its_own_weights(monkeypatch):
     import keras
 
-    from nbrollout.learn import loops
+    from nbrollout.learn.parts import loops
 
     def trained(seed, **settings):
         keras.utils.set_random_seed(seed)
@@ -141,4 +238,57 @@ def test_a_second_network_of_the_same_shape_reuses_the_compiled_step_on_its_own_
     assert len(loops._kept) == 1 and np.array_equal(first.get_flat(), weights)
     loops._kept.clear()
     assert np.array_equal(trained(1).get_flat(), reused) and not np.array_equal(reused, weights)
-    assert not np.array_equal(trained(1, clip_range=1e-4).get_flat(), reused) and len(loops._kept) == 2
+    assert not np.array_equal(trained(1, clip_range=1e-4).get_flat(), reused) and len(loops._kept) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ppo", {"entropy_coef": 0.1, "value_coef": 1, "max_grad_norm": 1, "learning_rate": 0.01}),
+        ("trpo", {"max_kl": 0.02, "damping": 0.01, "cg_steps": 3, "line_search_steps": 5}),
+        ("dqn", {"tau": 0.5, "max_grad_norm": 0.1, "gamma": 0.5}),
+        ("sac", {"tau": 0.5, "gamma": 0.5, "target_entropy": 0}),
+    ],
+)
+def test_other_settings_compile_nothing_new_and_still_count(name, settings, monkeypatch):
+    """TensorFlow never frees what XLA has compiled, so each new graph would cost a sweep some 15 MB for good."""
+
+    def trained(**settings):
+        keras.utils.set_random_seed(0)
+        net = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+        box = spaces.Box(-1, 1, (2,))
+        policy = nbr.EpsilonGreedy(net, 1) if name == "dqn" else nbr.SquashedGaussian(net)
+        env = Sampled(box, spaces.Discrete(2) if name == "dqn" else box)
+        with nbr.RolloutPool(env, policy, backend="inline", seed=0) as pool:
+            getattr(learn, name)(pool, total_steps=32, minibatch_size=8, progress=False, **settings)
+        return policy.get_flat()
+
+    monkeypatch.setattr(loops, "_kept", {})
+    usual = trained()
+    graphs = set(loops._kept)
+    assert not np.array_equal(trained(**settings), usual) and set(loops._kept) == graphs != set()
+
+
+def test_a_plain_graph_runs_its_operations_one_at_a_time_also_beside_other_threads_graphs():
+    import tensorflow as tf
+
+    def overlaps():
+        running = []
+
+        def slow(x):
+            running.append(x)
+            time.sleep(0.02)
+            count = len(running)
+            running.pop()
+            return np.float32(count > 1)
+
+        def step(rows):
+            found = [tf.numpy_function(slow, [rows + at], tf.float32, stateful=False) for at in range(4)]
+            return {"overlaps": tf.reshape(sum(found), ())}
+
+        return partial(nbr.learn.compile_steps(step, jit_compile=False), np.zeros(1, "f4"), [[0]] * 5)
+
+    updates = [overlaps() for _ in range(3)]
+    assert updates[0]() == {"overlaps": 0}
+    with ThreadPoolExecutor(len(updates)) as threads:
+        assert list(threads.map(operator.call, updates)) == [{"overlaps": 0}] * len(updates)

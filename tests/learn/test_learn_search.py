@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +56,34 @@ def test_a_search_leaves_no_file_no_text_and_the_global_generators(search, hidde
     assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
 
+def test_a_search_goes_on_from_weights_that_a_callback_sets(search):
+    def move(history):
+        if len(history) == 1:
+            pool.policy.set_flat(np.full(13, 100.0))
+
+    with pool_of() as pool:
+        search(pool, generations=2, callback=move, **SMALL)
+    assert np.abs(pool.policy.get_flat() - 100).max() < 10 and (pool.policy.get_flat() != 100).all()
+
+
+@pytest.mark.slow
+def test_cma_es_leaves_the_mean_of_its_candidates_in_the_policy_however_narrow_its_search(monkeypatch):
+    """One direction of the weights matters a billion times more than the others."""
+    drawn = []
+
+    def evaluate(run, candidates, **options):
+        drawn[:] = candidates
+        return -np.square(1e9 * (np.sum(candidates, 1) - 1)) - np.square(candidates).sum(1)
+
+    def check(history):
+        assert (np.abs(pool.policy.get_flat() - np.mean(drawn, 0)) <= 1e-6 + 2 * np.ptp(drawn, axis=0)).all()
+
+    with pool_of(hidden=2) as pool:
+        monkeypatch.setattr(learn.Run, "evaluate", evaluate)
+        learn.cma_es(pool, generations=300, elite_fraction=0.5, callback=check, **SMALL)
+    assert pool.policy.get_flat().sum() == pytest.approx(1, abs=1e-4)
+
+
 def test_a_callback_or_the_clock_stops_a_run():
     with pool_of() as pool:
         history = learn.cem(pool, generations=99, callback=lambda history: len(history) == 3, **SMALL)
@@ -63,7 +92,7 @@ def test_a_callback_or_the_clock_stops_a_run():
         assert history.ending == "out of time" and len(history) >= 1
 
 
-def test_an_interrupt_returns_the_history_and_keeps_the_policy(search, capsys):
+def test_an_interrupt_is_raised_and_leaves_the_history_and_the_policy(search):
     kept = []
 
     def interrupt(history):
@@ -72,10 +101,11 @@ def test_an_interrupt_returns_the_history_and_keeps_the_policy(search, capsys):
             raise KeyboardInterrupt
 
     with pool_of() as pool:
-        history = search(pool, generations=99, callback=interrupt, **SMALL)
+        with pytest.raises(KeyboardInterrupt, match="interrupted: 2 generations"):
+            search(pool, generations=99, callback=interrupt, **SMALL)
+        history = pool.partial
     assert (len(history), history.ending) == (2, "interrupted")
     assert pool.policy.get_flat().tolist() == kept[1].tolist() != kept[0].tolist()
-    assert "interrupted: 2 generations" in capsys.readouterr().err
 
 
 def test_an_error_carries_the_history_and_a_nan_return_never_reaches_the_weights(search):
@@ -139,7 +169,7 @@ def test_a_policy_that_does_not_suit_gets_the_head_that_would():
         learn.cem("CartPole-v1", generations=1)
 
 
-@pytest.mark.parametrize("name", ["cem", "cma_es", "ppo", "sac"])
+@pytest.mark.parametrize("name", ["cem", "cma_es", "ppo", "trpo", "dqn", "sac"])
 def test_a_learner_copied_into_a_cell_needs_only_public_names(name):
     source = inspect.getsource(inspect.getmodule(getattr(learn, name)))
     exec(source, cell := {})
@@ -147,6 +177,29 @@ def test_a_learner_copied_into_a_cell_needs_only_public_names(name):
     assert ours[0] == "import nbrollout as nbr" and len(ours) == 2
     assert set(ours[1].removeprefix("from nbrollout.learn import ").split(", ")) <= set(learn.__all__)
     assert "._" not in source and inspect.signature(cell[name]) == inspect.signature(getattr(learn, name))
+
+
+@pytest.mark.slow
+def test_the_manuals_way_to_copy_a_learner_gives_one_that_trains():
+    manual = Path(__file__).parents[2].joinpath("docs", "learning.md").read_text(encoding="utf-8")
+    script = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.run_cell(sys.argv[1]).raise_error()
+copy = shell.rl_next_input
+shell.reset()
+shell.run_cell(copy.replace('"entropy": entropy', '"mine": entropy')).raise_error()
+shell.run_cell('''
+import keras
+net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), backend="inline") as pool:
+    assert ppo(pool, total_steps=64, jit_compile=False, progress=False)[-1]["mine"] > 0
+''').raise_error()
+"""
+    cell = manual.split("```ipython\n")[1].split("```")[0]
+    done = subprocess.run([sys.executable, "-c", script, cell], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -203,6 +203,7 @@ def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does(is_functio
     import keras
 
     from nbrollout import serialization
+    from nbrollout.engines.tensorflow.watched import WatchedFingerprint
 
     settings = {"scale": 1.0}
 
@@ -240,7 +241,7 @@ def test_the_quick_fingerprint_changes_exactly_when_the_full_one_does(is_functio
         lambda: vars(layers[-1]).update(seed_generator=keras.random.SeedGenerator(1)),
         lambda: net._operations.append(keras.layers.Dense(2)) if is_functional else net.add(keras.layers.Dense(2)),
     ]
-    watched = serialization.WatchedFingerprint(net)
+    watched = WatchedFingerprint(net)
     for number, change in enumerate(changes):
         first.bias.assign_add(np.ones(3, "f4"))
         assert watched.refreshed(net) is watched

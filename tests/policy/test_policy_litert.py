@@ -14,8 +14,8 @@ from gymnasium import spaces
 from keras import layers, ops
 
 import nbrollout as nbr
-from nbrollout.policy.engines.litert import convert, rewrites
-from nbrollout.policy.engines.tensorflow import tracing
+from nbrollout.engines.litert import convert, rewrites
+from nbrollout.engines.tensorflow import tracing
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::nbrollout.WorkerWarning")]
 
@@ -140,8 +140,9 @@ def test_real_observations_show_what_samples_of_the_space_did_not(unstable_softp
                 pool.collect(4)
         return
     with pytest.warns(nbr.WorkerWarning, match="on an observation of the latest batch, it gives .* where"):
-        pool.collect(4)
-    np.testing.assert_allclose(pool.collect(4).actions[:, 0], unstable_softplus(rows), atol=1e-6)
+        first = pool.collect(4)
+    for batch in (first, pool.collect(4)):
+        np.testing.assert_allclose(batch.actions[:, 0], unstable_softplus(rows), atol=1e-6)
     assert pool.engine == "tensorflow"
 
 

@@ -1,4 +1,4 @@
-"""Where a network's inputs or outputs could be read in two ways, the right one is taken, or a warning names it."""
+"""Where a network's inputs or outputs could be read in two ways, the right one is taken, or it is refused."""
 
 import os
 import subprocess
@@ -67,6 +67,7 @@ PROBABILITIES = {
     "times a constant mask": lambda logits, mask: ops.multiply(np.float32([1, 1, 0]), ops.softmax(logits + 0 * mask)),
     "where": lambda logits, mask: ops.where(mask < 1, 0.0, ops.softmax(logits)),
     "renormalized": lambda logits, mask: renormalized(ops.softmax(logits) * mask),
+    "no softmax": lambda logits, mask: renormalized(ops.exp(logits) * mask),
     "exp of log_softmax": lambda logits, mask: ops.exp(ops.log_softmax(logits)) * mask,
 }
 LOGITS = {
@@ -91,26 +92,52 @@ def test_a_masked_network_is_played_with_its_own_chances(form, wrapped):
 @pytest.mark.parametrize(
     "finish",
     [
-        lambda logits, mask: renormalized(ops.exp(logits) * mask),
         lambda logits, mask: renormalized(ops.softplus(logits)) * mask,
-        lambda logits, mask: 0.9 * ops.softmax(logits + 0 * mask) + 0.1 / 3,
         lambda logits, mask: ops.clip(ops.softmax(logits) * mask, 1e-8, 1),
-        lambda logits, mask: ops.sparsemax(logits + 0 * mask),
         lambda logits, mask: ops.sigmoid(logits + 0 * mask),
     ],
 )
-def test_an_output_that_only_looks_like_probabilities_gets_one_warning(finish):
+def test_an_output_that_could_be_probabilities_or_logits_is_refused(finish):
     net = masked_net(finish)
-    with pytest.warns(nbr.WorkerWarning, match="read as logits.*from_logits=False") as caught:
-        pool = pool_of(masked_env(), nbr.Categorical(net))
-        pool.collect(1), pool.episodes(1)
-    assert sum(each.category is nbr.WorkerWarning for each in caught) == 1
+    with pytest.raises(ValueError, match=r"could be probabilities or logits.*from_logits=False"):
+        pool_of(masked_env(), nbr.Categorical(net))
     for choice in (True, False):
         pool_of(masked_env(), nbr.Categorical(net, from_logits=choice)).collect(1)
 
 
-@pytest.mark.parametrize("last", [{"kernel_initializer": "zeros"}, {"activation": "relu"}, {"activation": "silu"}])
-def test_ordinary_logits_get_no_warning(last):
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda logits, mask: 0.9 * ops.softmax(logits + 0 * mask) + 0.1 / 3,
+        lambda logits, mask: ops.sparsemax(logits + 0 * mask),
+    ],
+)
+def test_outputs_that_add_up_to_one_are_probabilities(finish):
+    head = nbr.Categorical(masked_net(finish))
+    batch = pool_of(masked_env(), head).collect(20)
+    chances = head.net({key: part[0] for key, part in batch.observations.items()}).numpy()[0]
+    frozen = pool_of(masked_env(), head.frozen()).collect(20)
+    assert (frozen.actions == batch.actions).all()
+    for log_probs in (batch.extras["log_probs"], head.log_prob(batch.observations, batch.actions)):
+        np.testing.assert_allclose(np.exp(log_probs), chances[batch.actions], atol=1e-5)
+
+
+def test_a_table_that_is_filled_with_probabilities_is_read_as_them():
+    table = np.zeros((2, 3))
+    pool = pool_of(Fixed(spaces.Discrete(2), 1, spaces.Discrete(3)), nbr.Categorical(table))
+    np.testing.assert_allclose(np.exp(pool.collect(5).extras["log_probs"]), 1 / 3, rtol=1e-5)
+    table[1] = CHANCES
+    batch = pool.collect(5)
+    np.testing.assert_allclose(np.exp(batch.extras["log_probs"]), CHANCES[batch.actions], rtol=1e-5)
+
+
+BY_CHANCE = {"kernel_initializer": "zeros", "bias_initializer": keras.initializers.Constant([0.0, 1.0])}
+
+
+@pytest.mark.parametrize(
+    "last", [BY_CHANCE, {"kernel_initializer": "zeros"}, {"activation": "relu"}, {"activation": "silu"}]
+)
+def test_ordinary_logits_are_read_as_logits(last):
     net = keras.Sequential([keras.Input((4,)), layers.Dense(4, "softmax"), layers.Dense(2, **last)])
     batch = pool_of("CartPole-v1", nbr.Categorical(net)).collect(1)
     expected = ops.log_softmax(net(batch.observations[0])).numpy()[range(4), batch.actions[0]]
@@ -192,14 +219,58 @@ def test_a_named_input_gets_its_key_also_after_the_state():
     assert (pool_of(keyed_env(x=[1, 1]), head).collect(1).actions == -2).all()
 
 
-def test_inputs_that_could_be_swapped_get_a_warning_that_says_which_gets_which():
-    net = difference([keras.Input((2,), name=name) for name in ("here", "there")])
-    with pytest.warns(nbr.WorkerWarning, match=r"here gets observation\['goal'\], there gets .*name=key"):
-        assert (pool_of(keyed_env(position=[1, 1], goal=[5, 5]), net).collect(1).actions == 4).all()
-    first, second = keras.Input((2,)), keras.Input((1,))
-    assert (
-        pool_of(keyed_env(a=[1, 1], b=[5]), keras.Model([first, second], first - second)).collect(1).actions == -4
-    ).all()
+def test_inputs_that_fit_the_keys_in_two_ways_are_refused_unless_their_names_tell():
+    env = keyed_env(position=[1, 1], goal=[5, 5])
+    with pytest.raises(ValueError, match=r"'here' fits observation\['goal'\] and observation\['position'\]"):
+        pool_of(env, difference([keras.Input((2,), name=name) for name in ("here", "there")]))
+    net = difference([keras.Input((2,), name=name) for name in ("position_input", "other")])
+    assert (pool_of(env, net).collect(1).actions == -4).all()
+
+
+@pytest.mark.parametrize("env", [keyed_env(a=[1, 1], b=[5]), keyed_env(b=[1, 1], a=[5])])
+def test_unnamed_inputs_get_the_keys_whose_shapes_fit(env):
+    net = difference([keras.Input((2,)), keras.Input((1,))])
+    assert (pool_of(env, net).collect(1).actions == -4).all()
+
+
+def test_a_state_that_is_a_dict_goes_to_its_keys():
+    x, fast, slow = (keras.Input((2,)) for _ in range(3))
+    net = keras.Model([x, {"slow": slow, "fast": fast}], [x * fast - slow, {"fast": fast + 10, "slow": slow + 1}])
+    head = nbr.Deterministic(net, state={"fast": np.full(2, 5), "slow": np.ones(2)})
+    assert (pool_of(Fixed(PAIR, np.ones(2, "f4"), FREE), head).collect(1).actions == 4).all()
+    head.state = {"slow": np.ones(2), "fast": np.full(2, 5)}
+    with pytest.raises(ValueError, match="keys in the order of state="):
+        head(np.ones(2))
+
+
+class Driver(keras.Model):
+    def call(self, x):
+        return {"wheels": {"right": {"speed": 4 * x}, "left": {"speed": 3 * x}}, "steer": 2 * x}
+
+
+def driver():
+    x = keras.Input((2,))
+    return keras.Model(x, Driver().call(x))
+
+
+@pytest.mark.parametrize(("make", "engine"), [(driver, "litert"), (driver, "tensorflow"), (Driver, "litert")])
+def test_a_dict_of_outputs_goes_to_the_keys_in_any_order(make, engine, tmp_path):
+    wheels = spaces.Dict(left=spaces.Dict(speed=FREE), right=spaces.Dict(speed=FREE))
+    env, head = Fixed(PAIR, np.ones(2, "f4"), spaces.Dict(steer=FREE, wheels=wheels)), nbr.Deterministic(make())
+    found = [pool_of(env, head, engine=engine).collect(1).actions]
+    head.save(tmp_path / "policy.zip")
+    found += [each(np.ones((1, 2))) for each in (head, nbr.load_policy(tmp_path / "policy.zip"), head.to_keras())]
+    for actions in found:
+        parts = actions["steer"], actions["wheels"]["left"]["speed"], actions["wheels"]["right"]["speed"]
+        assert [np.unique(part).tolist() for part in parts] == [[2], [3], [4]]
+
+
+def test_outputs_that_fit_the_keys_in_two_ways_or_have_other_keys_are_refused():
+    env, x = Fixed(PAIR, np.ones(2, "f4"), spaces.Dict({"steer": FREE, "gas": FREE})), keras.Input((2,))
+    with pytest.raises(ValueError, match="in more than one way"):
+        pool_of(env, keras.Model(x, [2 * x, 3 * x]))
+    with pytest.raises(ValueError, match=r"keys \['steer', 'brake'\]"):
+        pool_of(env, keras.Model(x, {"steer": 2 * x, "brake": 3 * x}))
 
 
 def test_an_output_that_is_named_after_a_key_gives_that_key():
@@ -219,8 +290,7 @@ def test_text_that_the_network_does_not_take_is_left_out():
     for net in (keras.Model({"image": x}, 2 * x), keras.Sequential([x, layers.Rescaling(2)]), TakesImage()):
         batch = pool_of(env, net).collect(2)
         assert (batch.actions == 2).all() and (batch.observations["mission"] == "go").all()
-    with pytest.warns(nbr.WorkerWarning, match=r"matched by shape: \w+ gets observation\['image'\]"):
-        assert (pool_of(env, keras.Sequential([keras.Input((2,)), layers.Rescaling(2)])).collect(1).actions == 2).all()
+    assert (pool_of(env, keras.Sequential([keras.Input((2,)), layers.Rescaling(2)])).collect(1).actions == 2).all()
     with pytest.raises(ValueError, match=r"observation\['mission'\], because Text.* has no fixed shape"):
         pool_of(env, keras.Sequential([keras.Input((2,), name="mission"), layers.Rescaling(2)]))
 
@@ -253,26 +323,57 @@ class ActorCritic(keras.Model):
 @pytest.mark.parametrize(
     ("make", "text"),
     [
-        (lambda: nbr.Gaussian(two_outputs(), log_std=0.0), "log_std was given too"),
-        (lambda: nbr.Gaussian(keras.Sequential([keras.Input((3,)), layers.Dense(2)]), -1), "second half.*was given"),
-        (lambda: nbr.Gaussian(two_outputs("mean", "value")), "named 'value'.*critic="),
-        (lambda: nbr.SquashedGaussian(ActorCritic()), "named 'critic'.*critic="),
-        (lambda: nbr.Gaussian(two_outputs("log_std", "mean")), "in that order"),
-        (lambda: nbr.Gaussian(two_outputs("mu", "sigma")), "Return the log"),
+        (lambda: nbr.Gaussian(two_outputs(), log_std=0.0), "given log_std, but .*its second output"),
+        (lambda: nbr.Gaussian(keras.Sequential([keras.Input((3,)), layers.Dense(2)]), -1), "given log_std.*half"),
+        (lambda: nbr.Gaussian(two_outputs("mean", "my_value_guess")), "suggests a value.*critic="),
+        (lambda: nbr.Gaussian(two_outputs("mu", "sigma")), "Return the logarithm"),
         (lambda: nbr.Gaussian(two_outputs(activation="softplus")), "ends in Softplus"),
     ],
 )
-def test_a_second_output_that_may_not_be_the_log_std_gets_one_warning(make, text):
-    with pytest.warns(nbr.WorkerWarning, match=text) as caught:
+def test_a_second_output_that_may_not_be_the_log_std_is_refused(make, text):
+    with pytest.raises(ValueError, match=text):
         pool_of("Pendulum-v1", make()).collect(1)
-    assert sum(each.category is nbr.WorkerWarning for each in caught) == 1
 
 
-def test_a_log_std_that_is_assigned_in_vain_gets_a_warning():
+def normal_log_probs(actions, mean, log_std):
+    return (-0.5 * ((actions - mean) / np.exp(log_std)) ** 2 - log_std - 0.5 * np.log(2 * np.pi))[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "mean_at"),
+    [(lambda: two_outputs("mean", "value"), 0), (lambda: two_outputs("value", "mean"), 1), (ActorCritic, 0)],
+)
+def test_an_output_that_is_named_for_a_value_is_the_value(make, mean_at):
+    head = nbr.Gaussian(make(), log_std=-1.0)
+    batch = pool_of("Pendulum-v1", head).collect(1)
+    outputs = [each.numpy() for each in head.net(batch.observations[0])]
+    expected = normal_log_probs(batch.actions, outputs[mean_at], -1.0)
+    for log_probs in (batch.extras["log_probs"], head.log_prob(batch.observations, batch.actions)):
+        np.testing.assert_allclose(log_probs, expected, atol=1e-4)
+    for values in (batch.extras["values"], head.value(batch.observations)):
+        np.testing.assert_allclose(values, outputs[1 - mean_at].T, atol=1e-5)
+
+    head.critic = nbr.NumpyMLP([3, 1], seed=0)
+    for policy in (head, head.frozen()):
+        batch = pool_of("Pendulum-v1", policy).collect(1)
+        np.testing.assert_allclose(batch.extras["values"], head.critic(batch.observations[0]).T, atol=1e-5)
+
+
+def test_a_log_std_that_comes_before_the_mean_is_known_by_its_name():
+    head = nbr.Gaussian(two_outputs("log_std", "mean"))
+    batch = pool_of("Pendulum-v1", head).collect(1)
+    log_std, mean = (each.numpy() for each in head.net(batch.observations[0]))
+    for log_probs in (batch.extras["log_probs"], head.log_prob(batch.observations, batch.actions)):
+        np.testing.assert_allclose(log_probs, normal_log_probs(batch.actions, mean, log_std), atol=1e-4)
+    for action in (head.frozen()(batch.observations[0], deterministic=True), head.to_keras()(batch.observations[0])):
+        np.testing.assert_allclose(action, mean.clip(-2, 2), atol=1e-5)
+
+
+def test_a_log_std_that_would_be_assigned_in_vain_is_refused():
     pool = pool_of("Pendulum-v1", nbr.Gaussian(two_outputs("mean", "log_std")))
     pool.collect(1)
     pool.policy.log_std = -1.0
-    with pytest.warns(nbr.WorkerWarning, match="log_std was given too, and is ignored"):
+    with pytest.raises(ValueError, match="Leave log_std out"):
         pool.collect(1)
 
 

@@ -10,8 +10,12 @@ import nbrollout as nbr
 
 
 class Telling(Counter):
+    ended = ()
+
     def step(self, action):
         observation, _, terminated, truncated, _ = super().step(action)
+        if terminated:
+            self.ended += (self.last,)
         return observation.copy(), float(observation[0]), terminated, truncated, {"count": int(observation[0])}
 
 
@@ -25,7 +29,7 @@ def test_every_row_is_a_real_transition_and_every_gap_is_marked(mode, lasts, cut
     env = nbr.Batched(lambda n: SyncVectorEnv([lambda k=k: Telling(k) for k in lasts], autoreset_mode=mode))
     critic = nbr.NumpyMLP([1, 1], seed=0)
     pool = inline(env, nbr.Categorical(nbr.NumpyMLP([1, 2]), critic=critic), num_envs=len(lasts))
-    before = np.full(len(lasts), -1.0)
+    before, reported = np.full(len(lasts), -1.0), []
     for steps in cuts:
         batch = pool.collect(steps)
         now, after = batch.observations[..., 0], batch.next_observations[..., 0]
@@ -36,11 +40,13 @@ def test_every_row_is_a_real_transition_and_every_gap_is_marked(mode, lasts, cut
         continued = np.concatenate([before[None], after[:-1]]) == now
         assert (continued | batch.first).all() and batch.first[now == 0].all()
         assert same(batch.first[1:], now[1:] == 0)
-        lengths = after[batch.terminated]
-        assert batch.episode_lengths.tolist() == lengths.tolist()
+        delivered, lengths = after[batch.terminated], batch.episode_lengths
+        assert lengths[: len(delivered)].tolist() == delivered.tolist()
         assert batch.episode_returns.tolist() == (lengths * (lengths + 1) / 2).tolist()
+        reported += lengths.tolist()
         assert np.allclose(batch.extras["next_values"].ravel(), critic(after.reshape(-1, 1)).ravel())
         before = after[-1]
+    assert sorted(reported) == sorted(length for ended in pool.get_attr("ended") for length in ended)
 
 
 def test_numpy_cartpole_repeats_and_plays_episodes():
@@ -57,9 +63,14 @@ def test_numpy_cartpole_repeats_and_plays_episodes():
 
 
 @pytest.mark.slow
-def test_envpool_is_seeded_through_make():
+@pytest.mark.parametrize("takes_seed", [True, False])
+def test_envpool_is_seeded_whether_or_not_make_takes_a_seed(takes_seed):
     envpool = pytest.importorskip("envpool")
-    env = nbr.Batched(lambda n, seed: envpool.make_gymnasium("CartPole-v1", num_envs=n, seed=seed, num_threads=1))
+
+    def make(n, seed=42):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=n, seed=seed, num_threads=1)
+
+    env = nbr.Batched(make if takes_seed else lambda n: make(n))
     with inline(env, backend="spawn", num_envs=4, num_workers=2) as pool:
         first = pool.collect(80)
         assert len(np.unique(first.observations[0], axis=0)) == 4
@@ -70,8 +81,6 @@ def test_envpool_is_seeded_through_make():
         pool.reset(seed=0)
         assert same(contents(pool.collect(80)), contents(first))
         assert same(stories(pool.episodes(4, seed=1)), stories(pool.episodes(4, seed=1)))
-    with pytest.warns(nbr.WorkerWarning, match="take a seed"):
-        inline(nbr.Batched(lambda n: envpool.make_gymnasium("CartPole-v1", num_envs=n))).close()
 
 
 def test_make_must_give_that_many_envs():

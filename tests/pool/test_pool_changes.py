@@ -44,6 +44,13 @@ class Levels(gym.Env):
     def add(self, more):
         self.level += more
 
+    def next_level(self):
+        self.level += 1
+
+    def pop_time(self):
+        time, self.t = self.t, 0
+        return time
+
     def draw(self):
         self.level = np.random.randint(1000)
 
@@ -109,7 +116,18 @@ def test_a_call_runs_once_per_env_and_again_when_it_is_repeated():
         assert_everywhere(pool, 3)
         pool.call_everywhere("add", 2)
         assert pool.get_attr("level") == (5, 5, 5, 5)
-        assert pool.episodes(40).returns.tolist() == [6] * 40
+        assert_everywhere(pool, 5)
+
+
+@pytest.mark.parametrize("way", ["call", "call_everywhere"])
+def test_many_calls_all_count_and_only_those_that_matter_are_kept(way):
+    adding, setting = pool_of(Levels, "inline"), pool_of(Levels, "inline")
+    for level in range(2, 60):
+        getattr(adding, way)("add", 1)
+        getattr(setting, way)("set_level", level)
+    assert_everywhere(adding, 59)
+    assert_everywhere(setting, 59)
+    assert len(setting._core.sync.log.changes) < 16
 
 
 def test_the_envs_of_one_simulator_get_a_call_once():
@@ -131,16 +149,30 @@ def test_a_call_that_draws_global_numbers_gives_each_copy_its_own_env_s():
         assert_everywhere(pool, levels)
 
 
-def test_a_plain_call_with_arguments_gets_one_warning():
+@pytest.mark.parametrize("env", [Levels, batched()], ids=["plain", "batched"])
+def test_a_plain_call_that_changes_the_envs_holds_everywhere(env):
+    with pool_of(env) as pool:
+        pool.episodes(4)
+        assert pool.call("set_level", 5) == (5, 5, 5, 5)
+        pool.call("add", 1)
+        pool.call("next_level")
+        assert_everywhere(pool, 7)
+
+
+def test_a_plain_call_that_only_reads_or_concerns_the_episode_under_way_is_no_change():
     pool = pool_of(Levels, "inline")
-    pool.call("draw")
-    pool.call("add", 1)
-    pool.call_everywhere("add", 0)
-    pool.episodes(1)
-    pool.call("set_level", 5)
-    with pytest.warns(nbr.WorkerWarning, match=r"call_everywhere\('set_level'"):
+    pool.collect(2), pool.collect(1)
+    pool.call("get_wrapper_attr", "level")
+    assert pool.call("pop_time") == (1, 1, 1, 1)
+    assert pool._core.sync.log.changes == ()
+    assert pool.episodes(4).returns.tolist() == [2] * 4
+
+
+def test_a_plain_call_whose_effect_cannot_be_seen_gets_one_warning():
+    pool = pool_of(Levels, "inline")
+    pool.call("add", 0)
+    with pytest.warns(nbr.WorkerWarning, match=r"call_everywhere\('add'"):
         pool.evaluate([pool.policy.get_flat()])
-    pool.call("set_level", 6)
     assert pool.episodes(1).returns == 2
 
 
@@ -278,3 +310,26 @@ def test_a_value_that_is_interrupted_and_then_refused_is_undone_with_a_warning(t
             pool.set_attr("slow", [5, 500])
         with pytest.warns(nbr.WorkerWarning, match="(?s)no env keeps it.*too high"):
             assert pool.collect(1).rewards.tolist() == [[1, 1]]
+
+
+def test_a_call_that_writes_a_file_is_not_repeated_on_a_copy(tmp_path):
+    class Diary(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return self.env.step(action)
+
+        def hand_in(self, path):
+            self._put(path)
+            self.steps = 0
+
+        def _put(self, path):
+            path.write_text(str(self.steps))
+
+    with nbr.RolloutPool(lambda: Diary(gym.make("CartPole-v1")), num_envs=1, backend="inline") as pool:
+        pool.collect(7)
+        pool.call("hand_in", tmp_path / "steps")
+        with pytest.warns(nbr.WorkerWarning, match="only in collect's envs"):
+            pool.episodes(1)
+    assert (tmp_path / "steps").read_text() == "7"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pool_envs import Counter, GlobalNoise, contents, inline, same, sampler
 
 import nbrollout as nbr
-from nbrollout.spaces import map_nested
+from nbrollout.core.spaces import map_nested
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 LEAVES = [
@@ -195,8 +195,7 @@ def test_attributes_are_reached_through_wrappers():
     assert pool.get_attr("pay") == (1, 2, 3)
     assert pool.call("scaled", 2, plus=1) == (3, 5, 7)
     assert pool.collect(1).rewards.tolist() == [[1, 2, 3]]
-    with pytest.warns(nbr.WorkerWarning, match="call_everywhere"):
-        assert pool.episodes(7).returns.tolist() == [3, 6, 9, 3, 6, 9, 3]
+    assert pool.episodes(7).returns.tolist() == [3, 6, 9, 3, 6, 9, 3]
     with pytest.raises(AttributeError, match="Did you mean 'pay'"):
         pool.set_attr("pya", 1)
     with pytest.raises(ValueError, match="2 for 3 envs"):

@@ -5,7 +5,7 @@ from PIL import Image
 from pool_envs import Counter, GlobalNoise, LongOrShort, contents, inline, same, stories
 
 import nbrollout as nbr
-from nbrollout.rollout import episode_runner
+from nbrollout.rollout.episodes import runner as episode_runner
 from nbrollout.runtime import resources
 
 
@@ -84,7 +84,25 @@ def test_endless_images_stop_before_memory_runs_out(monkeypatch):
     image, space = np.zeros((500, 500), np.uint8), gym.spaces.Box(0, 255, (500, 500), np.uint8)
     pool = inline(lambda: gym.wrappers.TransformObservation(Counter(-1), lambda _: image, space))
     monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(2**40, "machine", 2**27))
-    with pytest.raises(ValueError, match="limit of 32 MB"):
+    with pytest.raises(ValueError, match="limit of 32 MiB"):
+        pool.episodes(1)
+
+
+class Telling(Counter):
+    def __init__(self, make_value):
+        super().__init__(50)
+        self.make_value = make_value
+
+    def step(self, action):
+        return *super().step(action)[:4], {"value": self.make_value()}
+
+
+def test_an_info_that_cannot_be_kept_is_refused_by_name(monkeypatch):
+    with pytest.raises(nbr.TransferError, match=r"info\['value'\]"):
+        inline(lambda: Telling(lambda: (each for each in ()))).episodes(1)
+    pool = inline(lambda: Telling(lambda: np.zeros(1 << 20, np.uint8)))
+    monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(2**40, "machine", 40 << 20))
+    with pytest.raises(ValueError, match=r"info\['value'\], don't fit in memory"):
         pool.episodes(1)
 
 

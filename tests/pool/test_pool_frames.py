@@ -2,9 +2,12 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
+import tracemalloc
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -85,13 +88,102 @@ def test_frames_of_noise_arrive_unchanged():
     assert same(filmed(*frames).frames, frames)
 
 
+def noise(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+
+KEYS = [
+    *(0, -1, np.int64(2), np.s_[:], np.s_[::-2], np.s_[9:], np.s_[1, 2], np.s_[1, 2, 3, 0], np.s_[:, 0, 0, 0]),
+    *(np.s_[..., ::-1], np.s_[...], np.s_[None], np.s_[:, None, 1], np.s_[..., 1, 2, 3, 0], np.s_[1:, ..., 0], ()),
+    *([0, 3], [], np.arange(4) > 1, np.s_[[0, 1], [2, 3]], np.s_[1, :, [0, 2]], noise(4, 5, 6, 3) > 99, np.array(1)),
+]
+
+
+def test_packed_frames_are_read_and_written_as_the_array_is():
+    array = noise(4, 5, 6, 3)
+    frames = inline(lambda: Shows(*array, last=3)).episodes(1, render=True)[0].frames
+    for number, key in enumerate(KEYS):
+        np.testing.assert_array_equal(frames[key], array[key], strict=True, err_msg=str(key))
+        frames[key] = array[key] = array[key] // 2 + number
+        np.testing.assert_array_equal(frames, array, strict=True, err_msg=str(key))
+    frames //= 2
+    array //= 2
+    uses = [np.stack, list, np.mean, lambda x: x / 255, lambda x: x == x[0], lambda x: x.transpose(0, 3, 1, 2)]
+    uses += [
+        lambda x: np.concatenate([x, x]),
+        lambda x: list(reversed(x)),
+        lambda x: x.astype("f4"),
+        lambda x: x.nbytes,
+    ]
+    for use in uses:
+        np.testing.assert_array_equal(use(frames), use(array), strict=True)
+    with pytest.raises(IndexError):
+        frames[4]
+
+
+def test_what_is_drawn_on_a_frame_stays_in_the_episode():
+    episode = filmed(image([1, 2, 3], np.uint8))
+    for frame in episode.frames[:1]:
+        frame[0] = 9
+    del frame
+    corner = episode.frames[1][:1, :1]
+    corner[:] = 7
+    assert pickle.loads(pickle.dumps(episode)).frames[:, 0, 0, 0].tolist() == [9, 7]
+
+
+@pytest.mark.slow
+def test_a_cartpole_episode_stays_under_three_megabytes_wherever_it_goes(tmp_path):
+    balance = nbr.Unbatched(lambda observation: int(observation @ [0.1, 0.5, 5, 1] > 0))
+    with nbr.RolloutPool("CartPole-v1", balance, num_envs=1, seed=0, backend="inline") as pool:
+        pool.episodes(1, render=True, max_steps=1).save(tmp_path / "a.zip")
+        tracemalloc.start()
+        try:
+            episodes = pool.episodes(1, render=True)
+            held = tracemalloc.get_traced_memory()[0]
+            (pickle.loads(pickle.dumps(episodes))[:1] + episodes[1:]).save(tmp_path / "a.zip")
+            frames = nbr.Episodes.load(tmp_path / "a.zip")[0].frames[1:]
+            last = frames[-1]
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert frames.shape == (500, 400, 600, 3) and held < 3e6 and peak < 15e6, (held, peak)
+    env = gym.make("CartPole-v1", render_mode="rgb_array")
+    env.reset(seed=episodes[0].seed)
+    for action in episodes[0].actions:
+        env.step(action)
+    assert same(last, env.render())
+
+
+class Writes(Counter):
+    metadata = {"render_modes": ["human", "ansi"]}
+
+    def __init__(self, render_mode=None):
+        super().__init__(2)
+        self.render_mode = render_mode
+
+    def render(self):
+        return f"at {int(self.array[0])}" if self.render_mode == "ansi" else None
+
+
+WRITES = gym.envs.registration.EnvSpec("Writes-v0", Writes, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("env", [Writes, WRITES, lambda: Writes("ansi")])
+def test_an_env_that_renders_only_text_gives_text_frames(env, tmp_path):
+    inline(env).episodes(1, render=True).save(tmp_path / "a.zip")
+    (episode,) = episodes = nbr.Episodes.load(tmp_path / "a.zip")
+    assert episode.frames == ["at 0", "at 1", "at 2"] and "2 steps" in episode._repr_html_() and episodes._repr_html_()
+    with pytest.raises(ValueError, match="only text"):
+        episode.save_gif(tmp_path / "a.gif")
+
+
 def test_episodes_that_fit_only_one_at_a_time_are_played_so_and_beyond_that_the_frames_are_named(monkeypatch):
-    with inline(lambda: Shows(np.zeros((512, 683), np.uint8), last=9), backend="spawn", num_workers=2) as pool:
-        monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(60 << 20, "machine", 60 << 20))
+    with inline(lambda: Shows(noise(256, 342, 3), last=9), backend="spawn", num_workers=2) as pool:
+        monkeypatch.setattr(resources, "memory", lambda *_: resources.Memory(24 << 20, "machine", 24 << 20))
         assert [len(each.frames) for each in pool.episodes(4, render=True)] == [10] * 4
-        with pytest.raises(ValueError, match=r"The frames of the episode .* each takes 1,024 KB"):
+        with pytest.raises(ValueError, match=r"The frames of the episode .* each takes 257 KiB"):
             pool.episodes(9, render=True)
-        assert len(pool.partial) == 5
+        assert len(pool.partial) == 6
 
 
 ON_A_SMALL_HUB = """

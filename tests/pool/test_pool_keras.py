@@ -9,8 +9,8 @@ from keras import layers
 from pool_envs import Counter, contents, inline, same, sampler, stories
 
 import nbrollout as nbr
-from nbrollout.policy.engines.litert import convert
-from nbrollout.spaces import map_nested
+from nbrollout.core.spaces import map_nested
+from nbrollout.engines.litert import convert
 
 pytestmark = pytest.mark.filterwarnings("error::nbrollout.WorkerWarning")
 slow = pytest.mark.slow

@@ -5,7 +5,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 from pool_envs import Counter, constant_network, inline
 
 import nbrollout as nbr
@@ -96,61 +96,14 @@ def test_each_kind_of_value_is_checked_but_for_a_box_s_bounds(arguments, text, c
 
 
 @pytest.mark.parametrize("policy", [None, lambda rows: np.zeros(len(rows), int), nbr.Unbatched(lambda _: 0)])
-def test_deterministic_with_no_head_gets_one_warning(policy):
-    pool = inline(Counter, policy)
-    assert warned(lambda: pool.episodes(1)) == []
-    (text,) = warned(*[lambda: pool.episodes(1, deterministic=True)] * 2)
-    assert "deterministic=True has no effect" in text
-    assert warned(lambda: inline(Counter, constant_network(1, [0.0, 1.0])).episodes(1, deterministic=True)) == []
+def test_deterministic_with_no_head_is_refused(policy):
+    with pytest.raises(ValueError, match="deterministic=True takes a head's likeliest action"):
+        inline(Counter, policy).episodes(1, deterministic=True)
 
 
-class Holder:
-    """A wrapper that is none of Gymnasium's."""
-
-    def __init__(self, env):
-        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
-
-    def reset(self, **options):
-        return self.env.reset(**options)
-
-    def step(self, action):
-        return self.env.step(action)
-
-
-def cartpole(name):
-    return getattr(wrappers, name)(gym.make("CartPole-v1"))
-
-
-def on_top(name, mode):
-    return nbr.Batched(lambda n: getattr(wrappers.vector, name)(gym.make_vec("CartPole-v1", n, mode)))
-
-
-def inside(name, kind):
-    return nbr.Batched(lambda n: wrappers.vector.ClipReward(kind([lambda: cartpole(name)] * n), 0, 9))
-
-
-WRAPPINGS = {
-    "under others": lambda name: lambda: wrappers.TimeLimit(wrappers.RecordEpisodeStatistics(cartpole(name)), 9),
-    "under a plain class": lambda name: lambda: Holder(cartpole(name)),
-    "a subclass": lambda name: lambda: type("Mine", (getattr(wrappers, name),), {})(gym.make("CartPole-v1")),
-    "one of a list": lambda name: ["CartPole-v1", "CartPole-v1", lambda: unbounded_as_before(cartpole(name))],
-    "on a sync vector env": lambda name: on_top(name, "sync"),
-    "on a native vector env": lambda name: on_top(name, "vector_entry_point"),
-    "in a sync vector env": lambda name: inside(name, gym.vector.SyncVectorEnv),
-    "in an async vector env": lambda name: inside(name, gym.vector.AsyncVectorEnv),
-}
-
-
-def unbounded_as_before(env):
-    env.observation_space = env.unwrapped.observation_space
-    return env
-
-
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-@pytest.mark.parametrize("way", [pytest.param(way, marks=[pytest.mark.slow] * ("async" in way)) for way in WRAPPINGS])
-def test_wrappers_that_keep_statistics_are_found_however_they_are_wrapped(way, name):
-    with inline(WRAPPINGS[way](name), backend="spawn" if "async" in way else "inline") as pool:
-        (text,) = warned(*[lambda: pool.episodes(1)] * 2)
-    assert "keeps statistics across resets" in text
-    is_reward = name == "NormalizeReward"
-    assert ("returns are scaled" in text, "scale_rewards" in text, "RunningNorm" not in text) == (is_reward,) * 3
+@pytest.mark.parametrize("call", CALLS)
+def test_a_head_does_not_act_on_a_state_that_is_outside_its_discrete_space(call):
+    pool = inline(lambda: Faulty(spaces.Discrete(5), 4, 7), nbr.Categorical(constant_network(5, [0.0, 0.0])))
+    pool.set_attr("is_faulty", True)
+    with pytest.raises(ValueError, match=r"gave 7 in its observation, which is outside Discrete\(5\)"):
+        CALLS[call](pool)

@@ -14,7 +14,7 @@ WITH_AN_EXAMPLE = {
     *("RolloutPool.set_attr", "RolloutPool.call_everywhere", "Batch", "Batched", "Episodes", "Executor"),
     *("ParallelVectorEnv", "make_vec", "Categorical", "Gaussian", "SquashedGaussian", "EpsilonGreedy"),
     *("Deterministic", "NumpyMLP", "RunningNorm", "Unbatched", "gae", "learn.cem", "learn.cma_es", "learn.ppo"),
-    *("learn.sac", "learn.Run", "learn.compile_steps"),
+    *("Hybrid", "learn.clone", "learn.sac", "learn.Run", "learn.compile_steps"),
 }
 # Only pools and learners make these, so their docstrings list attributes and not arguments.
 MADE_BY_US = {"Batch", "Episode", "FrozenPolicy", "learn.History"}

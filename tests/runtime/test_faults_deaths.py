@@ -1,6 +1,8 @@
 """Envs that raise, crash, stall, leak and chatter, in a real kernel."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from fault_tools import processes, warnings_in
@@ -142,7 +144,8 @@ pool = make(Forks, num_workers=1); pool.set_attr("bonus", 1.0)
     try:
         assert len(warnings_in(nb.run("Auditor().check(pool.collect(5), 5, 1, 1.0)", timeout=50))) == 1
     finally:
-        nb.execute("os.kill(int(Path('go').read_text()), 9)")
+        # The child may have been ended already, and its id given to another process.
+        nb.execute("if (left := psutil.Process(int(Path('go').read_text()))).cwd() == os.getcwd(): left.kill()")
 
 
 def test_a_child_that_an_env_forks_can_not_answer_for_the_worker(nb):
@@ -158,6 +161,20 @@ for _ in range(2): auditor.check(pool.collect(2), 2, 1)
 """)
 
 
+def test_a_child_that_is_forked_in_the_middle_of_a_heartbeat_does_not_hang():
+    script = """
+import os, signal
+from nbrollout.worker.output import PacketSender
+sender = PacketSender(lambda packet: os._exit(7))
+with sender._lock:
+    if not (child := os.fork()):
+        signal.alarm(5)
+        sender.send(None)
+os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 7
+
+
 LEAKY = """
 class Leaky(Ledger):
     hoard = None
@@ -171,14 +188,14 @@ class Leaky(Ledger):
 def test_a_leak_past_memory_limit_is_recycled_between_calls(nb):
     nb.run(LEAKY + "pool, auditor = make(Leaky, num_envs=1, memory_limit='300MB'), Auditor()")
     (warning,) = warnings_in(nb.run("while not restarts(pool): auditor.check(pool.collect(30), 30, 1)"))
-    assert "over the memory_limit of 300 MB" in warning
+    assert "over the memory_limit of 300 MiB" in warning
 
 
 def test_a_leak_inside_one_call_is_ended_with_the_figures(nb):
     nb.run(LEAKY + "pool = make(Leaky, num_envs=1, memory_limit='200MB')")
     cell = nb.execute("pool.collect(2000)")
     assert cell.error == "WorkerDied"
-    assert re.search(r"it used [\d.]+ [MG]B of memory, twice the memory_limit of 200 MB", cell.message)
+    assert re.search(r"it used [\d.]+ [MG]iB of memory, twice the memory_limit of 200 MiB", cell.message)
     nb.run("Auditor().check(pool.collect(5), 5, 1)")
 
 

@@ -10,7 +10,7 @@ from support.marks import linux_only
 from support.waiting import until
 
 import nbrollout as nbr
-from nbrollout.platform import system
+from nbrollout.platform import cgroups, system
 from nbrollout.runtime import backends, resources
 from nbrollout.runtime.child_memory import children
 
@@ -19,7 +19,7 @@ GB, MB = 1 << 30, 1 << 20
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A host of 64 CPUs and 256 GB. Calling it lays out its cgroup files."""
+    """A host of 64 CPUs and 256 GiB. Calling it lays out its cgroup files."""
     monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
@@ -29,7 +29,7 @@ def machine(tmp_path, monkeypatch):
     for name in ("CPU_LIMIT", "MEM_LIMIT", "NBROLLOUT_MAX_WORKERS"):
         monkeypatch.delenv(name, raising=False)
     # Another pool's monitor could fill the cache before the files are there.
-    monkeypatch.setattr(resources, "_memory_limits", resources._memory_limits.__wrapped__)
+    monkeypatch.setattr(cgroups, "memory_limits", cgroups.memory_limits.__wrapped__)
 
     def lay_out(membership, files):
         for name, text in {"membership": membership, **files}.items():
@@ -123,7 +123,7 @@ def test_the_hubs_memory_limit_counts(machine, monkeypatch, text):
 
 @pytest.fixture
 def hub(machine, monkeypatch):
-    """A hub's limit of 64 GB. What earlier tests left running, such as the fork server, doesn't count against it."""
+    """A hub's limit of 64 GiB. What earlier tests left running, such as the fork server, doesn't count against it."""
     monkeypatch.setenv("MEM_LIMIT", "64G")
     descendants, earlier = system.descendants, system.descendants(os.getpid())
     monkeypatch.setattr(system, "descendants", lambda pid: [each for each in descendants(pid) if each not in earlier])
@@ -149,12 +149,12 @@ def test_open_pools_count_against_the_hubs_memory_limit(hub):
 def test_what_can_not_fit_is_refused_with_the_figures(machine):
     machine("0::/", {"memory.max": 2 * GB, "memory.current": 2 * GB - 110 * MB})
     with pytest.raises(
-        ValueError, match=r"8 workers need at least 200 MB, and 110 MB of 2.0 GB \(container\).* 4 workers"
+        ValueError, match=r"8 workers need at least 200 MiB, and 110 MiB of 2.0 GiB \(container\).* 4 workers"
     ):
         nbr.RolloutPool("CartPole-v1", num_workers=8)
     assert default_workers() == 4
     with nbr.RolloutPool("CartPole-v1", backend="inline") as pool:
-        with pytest.raises(ValueError, match=r"110 MB of 2.0 GB \(container\) is free: the limit is [\d,]+ steps"):
+        with pytest.raises(ValueError, match=r"110 MiB of 2.0 GiB \(container\) is free: the limit is [\d,]+ steps"):
             pool.collect(10**6)
         assert pool.collect(3).rewards.shape == (3, 8)
 

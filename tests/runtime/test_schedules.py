@@ -2,10 +2,8 @@
 
 import functools
 import gc
-import inspect
 import itertools
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -19,10 +17,12 @@ from fault_tools import BACKENDS, ROOT
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support import fault_trial, ledger
+from support.interrupting import interrupted_at
 from support.marks import linux_only, posix_only
 from support.waiting import until, until_ended
 
 import nbrollout as nbr
+from nbrollout.platform import system
 
 pytestmark = [posix_only, pytest.mark.timeout(300)]
 
@@ -32,43 +32,6 @@ def _interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
-
-
-@functools.cache
-def _holds_state(filename):
-    """Leaves out the thousands of points at which a message is only being pickled."""
-    return (
-        re.search(r"nbrollout/(?!serialization|spaces)|multiprocess|threading|contextlib|weakref", filename) is not None
-    )
-
-
-def interrupted_at(point, call, results):
-    """Signals at the nth point where Python looks for one: as a function begins, or C returns. False if too late."""
-    places = itertools.count()
-
-    def profile(frame, event, _):
-        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
-            return  # Raised from here it would skip the generator's `finally`, which no real signal does.
-        if event in ("call", "c_return") and _holds_state(frame.f_code.co_filename) and next(places) == point:
-            sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
-
-    hook, sys.unraisablehook = sys.unraisablehook, (dropped := []).append
-    try:
-        sys.setprofile(profile)
-        results.append(call())
-        sys.setprofile(None)
-        if next(places) <= point:
-            return False
-        if not dropped:
-            time.sleep(10)
-            pytest.fail(f"The interrupt at point {point} was lost.")
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-        sys.unraisablehook = hook
-    return True
 
 
 def two_batches(pool, keep):
@@ -137,9 +100,13 @@ def test_an_interrupt_at_any_point_of_starting_or_closing_leaves_nothing():
 
 @pytest.mark.slow
 def test_an_interrupt_while_a_dropped_pool_closes_still_stops_the_caller():
+    caller, started = os.getpid(), system.start_time(os.getpid())
+
     class Lingers(ledger.Ledger):
         def close(self):
-            os.kill(os.getppid(), signal.SIGINT)
+            # The worker's parent may be a fork server or, once the test has ended, a process that adopted it.
+            if system.start_time(caller) == started:
+                os.kill(caller, signal.SIGINT)
             time.sleep(100)
 
     pool = nbr.RolloutPool(Lingers, num_envs=1)

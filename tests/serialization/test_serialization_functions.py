@@ -273,7 +273,8 @@ def test_a_traceback_shows_the_lines_of_the_cell(nb):
 
 def test_a_cell_is_labelled_with_its_number(nb):
     number = nb.cell("def f(): pass\nget_ipython().history_manager.input_hist_raw.__len__() - 1")
-    assert nb.cell("source_label(f.__code__.co_filename), source_label(np.__file__)") == (f"Cell In[{number}]", None)
+    nb.cell("from nbrollout.platform.ipython import cell_label")
+    assert nb.cell("cell_label(f.__code__.co_filename), cell_label(np.__file__)") == (f"Cell In[{number}]", None)
 
 
 def test_a_global_that_only_eval_can_find_is_named_in_the_error(nb):

@@ -45,6 +45,15 @@ class Lazy(ClosedByHelper):
     def reset(self, *, seed=None, options=None):
         self.start()
         return 0, {}
+class Renewed(ClosedByHelper):
+    def reset(self, *, seed=None, options=None):
+        self.start()
+        return 0, {}
+class Reconnected(ClosedByHelper):
+    def reset(self, *, seed=None, options=None):
+        self.stop()
+        self.number = pybullet.connect(pybullet.DIRECT)
+        return 0, {}
 """
 
 
@@ -62,7 +71,7 @@ def has_a_world_for_each_env(source, backend="spawn"):
 
 
 @pytest.mark.parametrize("backend", ["spawn", "inline"])
-@pytest.mark.parametrize("kind", ["WithClient", "NeverClosed", "ClosedByHelper", "ClosedById"])
+@pytest.mark.parametrize("kind", ["WithClient", "NeverClosed", "ClosedByHelper", "ClosedById", "Reconnected"])
 def test_an_env_with_a_pybullet_client_asks_for_a_factory_and_stays_connected(bullet, kind, backend):
     env = bullet[kind]()
     with pytest.raises(nbr.TransferError, match="handle to something in this process.*pybullet.*factory"):
@@ -77,7 +86,7 @@ def test_an_env_that_uses_the_default_client_asks_for_a_factory(bullet):
         nbr.RolloutPool(bullet["Unnumbered"]())
 
 
-@pytest.mark.parametrize("kind", ["Rebuilt", "Lazy"])
+@pytest.mark.parametrize("kind", ["Rebuilt", "Lazy", "Renewed"])
 def test_an_instance_whose_copies_connect_for_themselves_is_sent(bullet, kind):
     assert has_a_world_for_each_env(bullet[kind]())
 
@@ -119,11 +128,13 @@ def test_an_env_that_holds_what_cannot_be_pickled_asks_for_a_factory():
         nbr.RolloutPool(env)
 
 
-def test_a_number_that_a_python_library_releases_only_warns(module):
+def test_a_number_that_a_python_library_releases_is_refused_but_not_a_figures(module):
     library = module("def release(number): pass")
     code = "class Seat:\n number = 3\n def close(self): library.release(self.number)"
-    with pytest.warns(nbr.WorkerWarning, match="may be a Seat whose `number`"):
-        assert serialization.pack(cell(code, library=library)["Seat"](), "seat").open().number == 3
+    with pytest.raises(nbr.TransferError, match="a Seat whose `number` is a handle.*factory"):
+        serialization.pack(cell(code, library=library)["Seat"](), "seat")
+    plotter = cell(code.replace("release", "close"), library=pytest.importorskip("matplotlib.pyplot"))["Seat"]()
+    assert serialization.pack(plotter, "plotter").open().number == 3
 
 
 def test_a_finaliser_that_frees_no_number_is_no_reason_to_refuse():

@@ -1,13 +1,14 @@
-"""What a cell changes in the user's own module reaches the workers, or a warning names it."""
+"""What a cell changes in the user's own module reaches the workers, or an error names it."""
 
 import os
 
 import numpy as np
 import psutil
 import pytest
-from real_workers import cell, pool_for, seen
+from real_workers import cell, pool_for, reporting, seen
 
 import nbrollout as nbr
+from nbrollout.serialization.user_modules import digests
 
 pytestmark = pytest.mark.filterwarnings("error::nbrollout.WorkerWarning")
 
@@ -36,7 +37,36 @@ CHANGES = {
     ),
     "alias": ("A = np.zeros(1)\nB = A\ndef read(): return A[0] - 100 * B[0]", "own.A = np.full(1, n)"),
     "patched function": ("def f(): return 0\ndef read(): return f()", "own.f = lambda: n"),
+    "patch with the old name": (
+        "import functools\ndef f(): return 0\ndef read(): return f()",
+        "own.f = own.functools.wraps(own.f)(lambda: n)",
+    ),
     "patched method": ("class A:\n def f(self): return 0\ndef read(): return A().f()", "own.A.f = lambda self: n"),
+    "table that reading fills": ("Q = {}\ndef read(): return Q.setdefault(1, 0)", "own.Q[1] = n"),
+    "private table": (
+        "_Q = {}\nclass A:\n def learn(self, n): _Q[1] = n\ndef read(): return A() and _Q.get(1, 0)",
+        "own.A().learn(n)",
+    ),
+    "set by sent code too": ("X = None\ndef read():\n global X; X = X or 0\n return X", "own.X = n"),
+    "switch": (
+        "ON, N = False, 0\nclass A:\n def turn(self, on):\n  global ON; ON = on\ndef read(): return A() and ON * N",
+        "own.ON, own.N = True, n",
+    ),
+    "built on first use": (
+        "_w = None\ndef w():\n global _w\n if _w is None: _w = np.zeros(1)\n return _w\ndef read(): return w()[0]",
+        "own.w()[0] = n",
+    ),
+    "built under a flag": (
+        "_w, _ready = None, False\ndef w():\n global _w, _ready\n if not _ready: _w, _ready = np.zeros(1), True\n"
+        " return _w\ndef read(): return w()[0]",
+        "own.w()[0] = n",
+    ),
+    "registry": ("X = {}\ndef register(n): X['gain'] = n\ndef read(): return X.get('gain', 0)", "own.register(n)"),
+    "computed": ("import os\nX = int(os.getenv('UNSET', 0))\ndef read(): return X", "own.X = n"),
+    "class that names the process": (
+        "import os\nclass A:\n w = 0\n def name(self): return os.getpid()\na = A()\ndef read(): return a.w",
+        "own.a.w = n",
+    ),
     "by getattr": ("import sys\ndef read(): return getattr(sys.modules[__name__], 'W', 0)", "own.W = [n][0]"),
 }
 
@@ -97,7 +127,6 @@ PID, FOLDER = os.getpid(), pathlib.Path(__file__).parent
 LOG, LOCK, MISSING = logging.getLogger(__name__), threading.Lock(), object()
 FILE = tempfile.TemporaryFile()
 WORDS = {"north", "south", "east", "west"}
-RNG = np.random.default_rng(5)
 HUGE = np.zeros(13_000_000)
 OPTIONS = {"default": MISSING, "scale": lambda: GAIN[0]}
 GAIN = np.ones(1)
@@ -112,19 +141,18 @@ def load():
 def read():
     load()
     assert LOG and LOCK and FILE and FOLDER and WORDS and OPTIONS["default"] is MISSING and not HUGE[0]
-    return [PID, _cache["pid"], Env._made, RNG.integers(1000), OPTIONS["scale"]()]
+    return [PID, _cache["pid"], Env._made, OPTIONS["scale"]()]
 """
 
 
 def test_what_belongs_to_a_process_stays_there_without_a_word(module):
     own = module(PER_PROCESS)
-    draws = np.random.default_rng(5)
     own.read()
     with own.FILE, pool_for(own.read) as pool:
         pid = pool.workers[0].pid
         for n in (1, 2, 3):
             own.GAIN[0] = n
-            assert seen(pool) == [pid, pid, n, draws.integers(1000), n]
+            assert seen(pool) == [pid, pid, n, n]
             own.read()
     assert own.PID == own._cache["pid"] == os.getpid()
 
@@ -135,51 +163,85 @@ def test_what_an_initializer_sets_in_a_module_stays(module):
         assert [executor.submit(own.read).result() for _ in range(2)] == [4, 4]
 
 
+SET_UP_ON_FIRST_USE = """
+import os, sys, tempfile
+READY, _handle, LOGS = False, None, {}
+FOLDER = tempfile.TemporaryDirectory()
+def start():
+    global READY, _handle
+    sys.started_here = READY = True
+    _handle = id(sys)
+    LOGS["main"] = open(os.path.join(FOLDER.name, "log"), "x")
+def read():
+    if not READY:
+        start()
+    return [sys.started_here, _handle == id(sys), LOGS["main"].write("a")]
+"""
+
+
+def test_what_the_notebook_has_set_up_for_itself_is_set_up_again_in_a_worker(module, monkeypatch):
+    monkeypatch.setattr("sys.started_here", False, raising=False)
+    own = module(SET_UP_ON_FIRST_USE)
+    own.read()
+    with own.FOLDER, own.LOGS["main"], pool_for(own.read) as pool:
+        assert seen(pool) == [1, 1, 1]
+
+
+def test_a_workers_count_goes_on_from_the_notebooks_and_is_shared_between_modules(module):
+    counts = module("class Count:\n n = 0\nCOUNT = Count()\ndef add(): COUNT.n += 1")
+    own = module(f"from {counts.__name__} import COUNT as C, add\nW = [0]\ndef read(): return [add() or C.n, W[0]]")
+    counts.COUNT.n = 10
+    with pool_for(own.read) as pool:
+        for n in (1, 2):
+            own.W[0] = n
+            assert seen(pool) == [10 + n, n]
+
+
+def test_a_number_that_the_import_draws_is_the_notebooks(module):
+    own = module("import random\nGOAL = random.random()\ndef read(): return GOAL")
+    with pool_for(own.read) as pool:
+        assert seen(pool) == own.GOAL
+
+
+def test_a_modules_generator_draws_other_numbers_in_each_worker_and_follows_the_seed(module):
+    own = module("import numpy as np\nRNG = np.random.default_rng(5)\ndef read(): return RNG.random()")
+    drawn = []
+    for _ in range(2):
+        with nbr.RolloutPool("CartPole-v1", reporting(own.read), num_envs=2, num_workers=2, seed=0) as pool:
+            drawn.append([each for _ in range(2) for each in pool.collect(2).extras["seen"].ravel().tolist()])
+    assert len(set(drawn[0])) == 8 and drawn[0] == drawn[1]
+
+
+def test_a_value_too_large_to_send_is_accepted_if_the_worker_has_the_same(module, monkeypatch):
+    monkeypatch.setattr(digests._LimitedHasher, "max_bytes", 1000)
+    own = module("WORDS = {n: str(n) for n in range(50_000)}\ndef read(): return len(WORDS)")
+    with pool_for(own.read) as pool:
+        assert seen(pool) == 50_000
+
+
 STAYS = {
-    "written": ("X = {}\ndef read(): return X.setdefault(1, 0)", "own.X[1] = 1", "also writes to it"),
-    "loaded": (
-        "_X = None\ndef load():\n global _X; _X = 1\ndef read():\n global _X; _X = _X or 0\n return _X",
-        "own.load()",
-        "also writes to it",
-    ),
-    "flag in a dict": (
-        "X = dict(on=0)\ndef read():\n was, X['on'] = X['on'], 0\n return was",
-        "own.X['on'] = 1",
-        "also writes to it",
-    ),
-    "registry": (
-        "X = {}\ndef register(name): X[name] = 1\ndef read(): return len(X)",
-        "own.register('plugin')",
-        "a registry",
-    ),
-    "computed": ("import os\nX = int(os.getenv('UNSET', 0))\ndef read(): return X", "own.X = 1", "computes it"),
     "unpicklable": ("X = [0, (i for i in ())]\ndef read(): return X[0]", "own.X[0] = 1", "running generator"),
     "huge": ("import numpy as np\nX = np.zeros(13_000_000)\ndef read(): return X[9]", "own.X[9] = 1", "too large"),
     "unloadable": (
         "class A:\n n = 0\n def __setstate__(self, state): 1 / 0\nX = A()\ndef read(): return X.n",
         "own.X.n = 1",
-        "failed to load",
+        "fails to load",
     ),
 }
 
 
 @pytest.mark.parametrize("case", STAYS)
-def test_a_change_that_cannot_travel_is_named_once(module, case):
+def test_a_change_that_cannot_travel_is_refused_by_name(module, case):
     source, change, reason = STAYS[case]
     own = module(source)
     cell(change, own=own)
-    with pool_for(own.read) as pool:
-        with pytest.warns(nbr.WorkerWarning, match=rf"{own.__name__}\._?X.*{reason}.*as an argument"):
-            assert seen(pool) == 0
-        assert seen(pool) == 0
-
-
-def test_a_computed_value_travels_once_it_is_seen_to_change(module):
-    own = module(STAYS["computed"][0])
-    with pool_for(own.read) as pool:
-        assert seen(pool) == 0
-        own.X = 1
-        assert seen(pool) == 1
+    with pool_for(cell("f = lambda: 7")["f"]) as pool:
+        for _ in range(2):
+            with pytest.raises(nbr.TransferError, match=rf"{own.__name__}\.X.*{reason}.*as an argument"):
+                pool.policy = reporting(own.read)
+                seen(pool)
+        pool.policy = reporting(cell("f = lambda: 7")["f"])
+        assert seen(pool) == 7
 
 
 def test_a_package_that_pip_installed_into_a_folder_keeps_its_own_state(module, tmp_path):

@@ -87,4 +87,4 @@ def test_a_large_global_is_named_in_one_warning(nb):
     """)
     [(category, text)] = texts
     assert category == "WorkerWarning"
-    assert text.startswith("policy → act → table takes 101 MB")
+    assert text.startswith("policy → act → table takes 96 MiB")

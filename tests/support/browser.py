@@ -1,4 +1,4 @@
-"""A real JupyterLab, on loopback with a token, in a real Chromium."""
+"""A real Jupyter server, on loopback with a token, in a real Chromium. conftest.py has the fixtures that share them."""
 
 import contextlib
 import json
@@ -26,6 +26,7 @@ _SERVER_OPTIONS = [
     "--no-browser",
     "--allow-root",
     "--expose-app-in-browser",
+    "--JupyterNotebookApp.expose_app_in_browser=True",
     "--ServerApp.ip=127.0.0.1",
     "--ServerApp.port=0",
     "--LabApp.news_url=None",
@@ -37,6 +38,28 @@ _ADD_CELL = """source => {
     notebook.model.sharedModel.insertCell(index, {cell_type: "code", source, metadata: {trusted: true}});
     return index;
 }"""
+DROP_THREAD_PUSHES = """
+    import threading
+
+    def drop_thread_pushes(session=get_ipython().kernel.session):
+        send = session.send
+        running = [True]
+        get_ipython().events.register("pre_run_cell", lambda *_: running.append(True))
+        get_ipython().events.register("post_run_cell", lambda *_: running.clear())
+
+        def filtered(stream, message, *arguments, **options):
+            kind = message if isinstance(message, str) else message["header"]["msg_type"]
+            is_lost = not running and threading.current_thread() is not threading.main_thread()
+            if not (is_lost and kind in ("comm_msg", "update_display_data")):
+                return send(stream, message, *arguments, **options)
+
+        session.send = filtered
+
+    drop_thread_pushes()
+"""
+"""A cell after which, as in Colab, nothing that a thread sends between cells reaches the page."""
+_HAS_FAILED = """index => jupyterapp.shell.currentWidget.content.widgets[index].model.outputs.toJSON()
+    .some(output => output.output_type === "error")"""
 _SELECT_CELL = "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }"
 
 
@@ -44,7 +67,11 @@ class Notebook:
     """One notebook, open in a tab of its own."""
 
     def __init__(self, page, path):
-        self.page, self.path = page, path
+        self.page = page
+        self.path = path
+        self.errors = []
+        """The exceptions that scripts have left uncaught."""
+        page.on("pageerror", lambda error: self.errors.append(error))
         self.messages = []
         """The frames that the kernel has sent to this tab."""
         page.on("websocket", self._listen)
@@ -82,7 +109,7 @@ class Notebook:
         """Adds a cell and runs it to its end, which must be a good one. Gives its index."""
         index = self.start(source)
         self.finish(index)
-        assert "Traceback (most recent call last)" not in self.text(index), self.text(index)
+        assert not self.page.evaluate(_HAS_FAILED, index), self.text(index)
         return index
 
     def text(self, index):
@@ -94,6 +121,15 @@ class Notebook:
     def save(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
         return json.loads(self.path.read_text(encoding="utf-8"))
+
+    def export(self):
+        """Saves the notebook, and converts it to HTML as nbconvert does. Gives the page's path."""
+        import nbconvert
+
+        self.save()
+        html, _ = nbconvert.HTMLExporter().from_filename(str(self.path))
+        self.path.with_suffix(".html").write_text(html, encoding="utf-8")
+        return self.path.with_suffix(".html")
 
     def restart_kernel(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
@@ -107,7 +143,7 @@ class Notebook:
     def resize(self, width, *, sidebar=False):
         """`sidebar` is whether the file browser is open, as it is for a new user."""
         self.page.set_viewport_size({"width": width, "height": self.page.viewport_size["height"]})
-        self.page.evaluate(f"() => jupyterapp.shell.{'expandLeft' if sidebar else 'collapseLeft'}()")
+        self.page.evaluate(f"() => jupyterapp.shell.{'expandLeft' if sidebar else 'collapseLeft'}?.()")
         self.page.evaluate("() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def set_theme(self, *, dark):
@@ -125,7 +161,10 @@ class Notebook:
 
 class Lab:
     def __init__(self, browser, url, token, folder):
-        self.browser, self.folder, self._url, self._token = browser, folder, url, token
+        self.browser = browser
+        self.folder = folder
+        self._url = url
+        self._token = token
 
     def create(self, name, **options):
         import nbformat
@@ -135,14 +174,16 @@ class Lab:
         nbformat.write(notebook, self.folder / name)
         return self.open(name, **options)
 
-    def open(self, name, *, width=1200, height=1100, scale=1):
+    def open(self, name, *, width=1200, height=1100, scale=1, app="lab"):
+        """`app` is "lab" for JupyterLab, or "notebook" for Notebook 7."""
         page = self.browser.new_page(
             viewport={"width": width, "height": height},
             device_scale_factor=scale,
         )
         page.set_default_timeout(1000 * PATIENCE)
         notebook = Notebook(page, self.folder / name)
-        page.goto(f"{self._url}lab/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self._token}")
+        place = {"lab": f"lab/workspaces/{secrets.token_hex(4)}/tree", "notebook": "notebooks"}[app]
+        page.goto(f"{self._url}{place}/{name}?token={self._token}")
         page.wait_for_function(
             "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -152,17 +193,62 @@ class Lab:
 
 
 @contextlib.contextmanager
-def running_lab(home: Path):
-    """Keeps all of Jupyter's state, its record of trusted notebooks included, under `home`."""
+def running_chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    pytest.importorskip("jupyterlab")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed.")
-    folder, token = home / "notebooks", secrets.token_hex(16)
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_ARGS)
+        yield browser
+        browser.close()
+
+
+def open_file(browser, path, *, width=1200, height=1100, dark=False, scripts=True):
+    """Opens an HTML file with the network cut off. Gives the page, whose `fetched` lists what it tried to fetch."""
+    page = browser.new_page(
+        viewport={"width": width, "height": height},
+        color_scheme="dark" if dark else "light",
+        java_script_enabled=scripts,
+    )
+    page.fetched = []
+
+    def refuse(route):
+        page.fetched.append(route.request.url)
+        route.abort()
+
+    page.route(lambda url: url.startswith("http"), refuse)
+    page.goto(Path(path).as_uri())
+    return page
+
+
+def colab_packages():
+    """The folder with Colab's versions of ipykernel, ipywidgets and anywidget, which `.ci/run` installs."""
+    if not (folder := os.environ.get("NBROLLOUT_COLAB_PACKAGES")):
+        pytest.skip("NBROLLOUT_COLAB_PACKAGES is not set.")
+    return Path(folder)
+
+
+@contextlib.contextmanager
+def running_lab(browser, home: Path, *, packages: Path | None = None):
+    """Keeps all of Jupyter's state, its record of trusted notebooks included, under `home`.
+
+    What is installed in the folder `packages` goes in front, in the kernels and among the browser's extensions.
+    """
+    pytest.importorskip("jupyterlab")
+    folder = home / "notebooks"
+    token = secrets.token_hex(16)
     folder.mkdir(parents=True)
     places = ["JUPYTER_CONFIG", "JUPYTER_DATA", "JUPYTER_RUNTIME", "JUPYTERLAB_SETTINGS", "JUPYTERLAB_WORKSPACES"]
     environ = {**os.environ, **{f"{place}_DIR": str(home / place) for place in places}}
     environ |= {"IPYTHONDIR": str(home / "ipython"), "JUPYTER_TOKEN": token}
+    if packages is not None:
+        search_path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": argv, "display_name": "Python 3", "language": "python", "env": {"PYTHONPATH": search_path}}
+        first = home / "first"
+        (first / "kernels" / "python3").mkdir(parents=True)
+        (first / "kernels" / "python3" / "kernel.json").write_text(json.dumps(spec))
+        environ["JUPYTER_PATH"] = os.pathsep.join([str(first), str(packages / "share" / "jupyter")])
     for plugin, settings in _SETTINGS.items():
         file = home / "JUPYTERLAB_SETTINGS" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -177,10 +263,7 @@ def running_lab(home: Path):
             return json.loads((home / "JUPYTER_RUNTIME" / f"jpserver-{server.pid}.json").read_text())["url"]
 
     try:
-        with playwright.sync_playwright() as driver:
-            browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_ARGS)
-            yield Lab(browser, until(address, "JupyterLab to start", seconds=PATIENCE), token, folder)
-            browser.close()
+        yield Lab(browser, until(address, "JupyterLab to start", seconds=PATIENCE), token, folder)
     finally:
         family = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
         server.terminate()

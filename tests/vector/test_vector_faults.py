@@ -1,5 +1,6 @@
 """Timeouts, interrupts, lost workers and closing, with real processes."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -316,16 +317,28 @@ def test_closing_from_another_thread_ends_a_wait():
     timer.join()
 
 
+def held():
+    """Lists what this process holds by identity, so that nothing that an earlier test frees can hide a leak."""
+    me = psutil.Process()
+    found = {("thread", each) for each in threading.enumerate()}
+    found |= {("process", each) for each in me.children(recursive=True)}
+    found |= {("memory", each.addr) for each in me.memory_maps(grouped=False) if "memfd:nbrollout" in each.path}
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # The descriptor of the listing itself is closed by now.
+            found.add(("descriptor", number, os.readlink(f"/proc/self/fd/{number}")))
+    return found
+
+
+def assert_holds_only(before):
+    deadline = time.monotonic() + 2  # A thread may still be ending, or have a file in /proc open for a moment.
+    while (leaked := held() - before) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert leaked == set()
+
+
 @pytest.mark.slow
 @linux_only
 def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
-    def held():
-        me = psutil.Process()
-        maps = sum("memfd:nbrollout" in each.path for each in me.memory_maps(grouped=False))
-        # The least of several looks, since another test's monitor thread may have a file in /proc open just now.
-        descriptors = min(time.sleep(0.01) or me.num_fds() for _ in range(10))
-        return np.array([descriptors, len(me.children()), maps])
-
     gc.collect()
     before = held()
     gc.disable()
@@ -334,13 +347,15 @@ def test_nothing_is_left_by_dropping_closing_or_failing_to_start():
         with pytest.raises(KeyError):
             envs.step(ONES * Counter.RAISE)
         envs.step(ONES)
-        assert (held() > before).all()
+        assert {each[0] for each in held() - before} == {"thread", "process", "memory", "descriptor"}
         del envs
-        assert (held() <= before).all()  # It is less if something that an earlier test left has ended.
-        (closed := started()).close()
+        assert_holds_only(before)
+        closed = started()
+        closed.close()
         with pytest.raises(ZeroDivisionError) as kept:
             nbr.ParallelVectorEnv([Counter, lambda: 1 / 0], num_workers=2)
-        assert (held() <= before).all() and closed.closed and kept.value
+        assert_holds_only(before)
+        assert closed.closed and kept.value
     finally:
         gc.enable()
 

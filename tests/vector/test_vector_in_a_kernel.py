@@ -30,7 +30,7 @@ def kernel(trained_kernel):  # noqa: F811
 
 
 def test_a_cells_env_runs_shows_its_lines_and_survives_an_interrupt(kernel):
-    assert "Walk-v0" in kernel.run(CELL).displays[0]["text/html"]
+    assert "Walk-v0" in kernel.run(CELL).displays[1]["text/html"]
     _, rewards, _, _, infos = kernel.value("envs.step(tf.constant([1, 2, 4]))")
     assert rewards == [1, 0.5, 0.25] and infos["tf"] == [False] * 3
 

@@ -1,1 +1,1 @@
-"""The live dashboard of a set of workers, drawn in the notebook."""
+"""The live dashboard of a set of workers."""

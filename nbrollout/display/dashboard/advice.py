@@ -1,4 +1,4 @@
-"""Chooses the one sentence of advice that the dashboard shows in the notebook when something stands out."""
+"""Chooses the one sentence of advice that the dashboard shows when something stands out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +6,11 @@ from statistics import median
 
 import numpy as np
 
+from nbrollout.core.status import State, StatusReport
 from nbrollout.display.dashboard.leaks import find_leak
-from nbrollout.display.dashboard.series import (
-    SampleSeries,
-    is_remote,
-    local_bytes,
-    parts,
-    time_spent,
-    waiting_for_notebook,
-)
+from nbrollout.display.dashboard.series import SampleSeries, is_remote, local_bytes
+from nbrollout.display.dashboard.time_split import split_time
 from nbrollout.display.text import counted, limit_name, memory
-from nbrollout.status import State, StatusReport
 
 _MIN_SECONDS_MEASURED = 3.0
 """Timings are too noisy to judge until each worker has worked this long."""
@@ -53,7 +47,8 @@ def _named(indices: Sequence[int], report: StatusReport) -> str:
 
 
 def _failed_or_stalled(report: StatusReport) -> str | None:
-    failed, stalled = ([w.index for w in report.workers if w.state == state] for state in (State.FAILED, State.STALLED))
+    failed = [worker.index for worker in report.workers if worker.state == State.FAILED]
+    stalled = [worker.index for worker in report.workers if worker.state == State.STALLED]
     sentences = []
     if failed:
         what = "has died; a new one will take its place when there is work for it"
@@ -61,9 +56,10 @@ def _failed_or_stalled(report: StatusReport) -> str | None:
             what = "have died; new ones will take their places when there is work for them"
         sentences.append(f"{_named(failed, report).capitalize()} {what}.")
     if stalled:
-        has, it_is = ("has", "it is") if len(stalled) == 1 else ("have", "they are")
-        who = _named(stalled, report).capitalize()
-        sentences.append(f"{who} {has} stopped making progress; if {it_is} stuck, interrupt the kernel.")
+        what = "has stopped making progress; if it is stuck"
+        if len(stalled) > 1:
+            what = "have stopped making progress; if they are stuck"
+        sentences.append(f"{_named(stalled, report).capitalize()} {what}, interrupt the kernel.")
     return " ".join(sentences) or None
 
 
@@ -79,13 +75,19 @@ def _nearly_full(report: StatusReport) -> str | None:
 
 
 def _growing(report: StatusReport, series: SampleSeries) -> str | None:
-    if (leak := find_leak(series.times, np.column_stack([series.memory, series.kernel]))) is None:
+    # Memory grows steadily while libraries load, so a start is left out, however long it takes.
+    settled = slice(series.first_settled, None)
+    leak = find_leak(series.times[settled], np.column_stack([series.memory, series.kernel])[settled])
+    if leak is None:
         return None
     paces = dict(leak.bytes_per_minute)
-    kernel_pace, sentences = paces.pop(len(report.workers), 0), []
+    kernel_pace = paces.pop(len(report.workers), 0)
+    sentences = []
     if paces:
         who = _named([report.workers[column].index for column in paces], report)
-        pace = f"{memory(sum(paces.values()))} a minute{' between them' * (len(paces) > 1)}"
+        pace = f"{memory(sum(paces.values()))} a minute"
+        if len(paces) > 1:
+            pace += " between them"
         # A worker fills its buffer for as long as a call lasts.
         is_one_call = report.call is not None and report.call.seconds > leak.seconds / 2
         unless = "unless that is this long call's results, " if is_one_call else ""
@@ -110,50 +112,50 @@ def _too_many_workers(report: StatusReport) -> str | None:
 
 
 def _straggler(report: StatusReport) -> str | None:
-    if report.unit != "steps" or len(report.workers) < 2 or not all(worker.steps for worker in report.workers):
+    work = report.timing.counted(report.workers)
+    if report.unit != "steps" or len(work) < 2 or not all(each.steps for each in work):
         return None
-    faster_half = sorted(report.workers, key=lambda worker: worker.time_spent.env)[: len(report.workers) // 2]
-    usual = median(worker.time_spent.env for worker in faster_half)
-    if not (pace := median(worker.time_spent.env / worker.steps for worker in faster_half)):
+    faster_half = sorted(work, key=lambda each: each.env)[: len(work) // 2]
+    usual = median(each.env for each in faster_half)
+    pace = median(each.env / each.steps for each in faster_half)
+    if not pace:
         return None
     # A straggler takes longer in total, so it holds the others up, and also longer per step, so the cause isn't just
     # that it was given more to do.
-    ratios = {
-        worker.index: ratio
-        for worker in report.workers
-        if worker.time_spent.env >= max(_MIN_SECONDS_MEASURED, 1.5 * usual)
-        and (ratio := worker.time_spent.env / worker.steps / pace) >= 1.5
-    }
+    ratios = {}
+    for worker, each in zip(report.workers, work):
+        ratio = each.env / each.steps / pace
+        if each.env >= max(_MIN_SECONDS_MEASURED, 1.5 * usual) and ratio >= 1.5:
+            ratios[worker.index] = ratio
     if not ratios:
         return None
-    takes, it, its = ("takes", "it", "its") if len(ratios) == 1 else ("take up to", "them", "their")
-    return (
-        f"{_named(list(ratios), report).capitalize()} {takes} {max(ratios.values()):.1f} times as long over a step as "
-        f"the others, which wait for {it}: check {its} envs, or what else uses {its} CPU."
-    )
+    who = _named(list(ratios), report).capitalize()
+    slowness = f"{max(ratios.values()):.1f} times as long over a step as the others"
+    if len(ratios) == 1:
+        return f"{who} takes {slowness}, which wait for it: check its envs, or what else uses its CPU."
+    return f"{who} take up to {slowness}, which wait for them: check their envs, or what else uses their CPU."
 
 
 def _bottleneck(report: StatusReport) -> str | None:
-    spent = time_spent(report)
-    total = sum(parts(spent))
-    working = total - spent.waiting
-    if report.unit != "steps" or not working or total < _MIN_SECONDS_MEASURED * len(report.workers):
+    split = split_time(report)
+    total = sum(split)
+    working = split.env + split.policy + split.transfer
+    if report.unit != "steps" or total < _MIN_SECONDS_MEASURED:
         return None
-    if report.engine == "tensorflow" and spent.policy > max(working / 2, total / 4):
+    if report.engine == "tensorflow" and split.policy > max(working / 2, total / 4):
         return (
-            f"The policy takes {spent.policy / total:.0%} of the time in TensorFlow: "
+            f"The policy takes {split.policy / total:.0%} of the time in TensorFlow: "
             'a network under a head, with engine="auto", runs in LiteRT, which is much faster for small networks.'
         )
-    if spent.transfer > total / 3:
+    if split.transfer > total / 3:
         return (
-            f"Moving data takes {spent.transfer / total:.0%} of the time: "
+            f"Moving data takes {split.transfer / total:.0%} of the time: "
             "ask for more steps in each call, or make the observations smaller."
         )
     # Workers also wait during cells that have nothing to do with them, so this needs some real work.
-    waiting = waiting_for_notebook(report)
-    if report.engine and waiting > 2 * total / 3 and working > len(report.workers):
+    if report.engine and split.between_calls > 2 * total / 3 and working > 1:
         return (
-            f"The workers wait for the notebook {waiting / total:.0%} of the time, so more of them won't help: "
-            "speed up the learner, or overlap the two with pool.stream()."
+            f"The workers wait for the notebook {split.between_calls / total:.0%} of the time, so more of them won't "
+            "help: speed up the learner, or overlap the two with pool.stream()."
         )
     return None

@@ -1,11 +1,12 @@
-"""Finds, in the notebook, the processes whose memory keeps growing."""
+"""Finds the processes whose memory keeps growing."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 _LEAST_GROWTH = 48 * 2**20
-_LEAST_SAMPLES, _LEAST_SECONDS = 16, 12.0
+_LEAST_SAMPLES = 16
+_LEAST_SECONDS = 12.0
 _LONGEST_PAUSE = 120.0
 """A longer time between samples is a break in the user's work, and counts as only this long."""
 
@@ -24,10 +25,14 @@ def find_leak(times: np.ndarray, sizes: np.ndarray) -> Leak | None:
     times = np.minimum(np.diff(times, prepend=0.0), _LONGEST_PAUSE).cumsum()
     # The first fifth of the run is ignored as warm-up. Shorter and shorter ends of the rest are tried, because a leak
     # may have begun at any time. The shortest that shows a leak gives its pace, since it has the least time before it.
-    count, paces, seconds = len(times) * 4 // 5, dict[int, float](), 0.0
-    while count >= _LEAST_SAMPLES and (span := times[-1] - times[-count]) >= _LEAST_SECONDS:
+    count = len(times) * 4 // 5
+    paces = dict[int, float]()
+    seconds = 0.0
+    while count >= _LEAST_SAMPLES and times[-1] - times[-count] >= _LEAST_SECONDS:
+        span = times[-1] - times[-count]
         if found := _paces(times[-count:], sizes[-count:]):
-            paces, seconds = paces | found, max(seconds, span)
+            paces = paces | found
+            seconds = max(seconds, span)
         count = count * 3 // 4
     return Leak(dict(sorted(paces.items())), seconds) if paces else None
 

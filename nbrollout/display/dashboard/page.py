@@ -1,21 +1,24 @@
-"""Lays out a `StatusReport` as the dashboard's HTML, for the notebook's cells or for its widget."""
+"""Lays out a `StatusReport` as the dashboard's HTML, for cells or for its widget."""
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 
+from nbrollout.core.status import State, StatusReport
 from nbrollout.display import ageing
 from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.advice import advise
 from nbrollout.display.dashboard.cards import Bands, Cards
-from nbrollout.display.dashboard.series import SampleSeries, parts, time_spent, waiting_for_notebook
+from nbrollout.display.dashboard.series import SampleSeries
 from nbrollout.display.dashboard.table import state_html, workers_html
+from nbrollout.display.dashboard.time_split import percentages, split_time
 from nbrollout.display.markup import literal
 from nbrollout.display.text import duration, facts, moment, shortened
-from nbrollout.status import State, StatusReport
 
 _OUTPUT_LINES = 50
 _LINE_LETTERS = 400
 _ERROR_LETTERS = 8000
+_TIME_NAMES = {"slower_workers": "waiting for other workers", "between_calls": "between calls"}
 
 
 class Page:
@@ -23,37 +26,37 @@ class Page:
 
     PARTS = ("summary", "workers", "error", "output")
 
-    def __init__(self, report: StatusReport, earlier: "Page | None" = None, seconds_to_next: float = 0.5) -> None:
+    def __init__(self, report: StatusReport, earlier: "Page | None" = None, seconds_to_next: float = 1.0) -> None:
         """Pass the `earlier` page of the same workers, if there is one, to avoid reading their old samples again.
 
         The page of an active report is live, and ages unless another replaces it in about `seconds_to_next`.
         """
-        self.report, self._seconds_to_next = report, seconds_to_next
+        self.report = report
+        self._seconds_to_next = seconds_to_next
         self._series: SampleSeries = SampleSeries(report, earlier._series if earlier else None)
         self._bands = Bands(len(report.workers))
         self._cards = Cards(report, self._series, self._bands)
 
-    def parts(self, *, as_images: bool) -> dict[str, str]:
-        """Returns the HTML of each of `PARTS`, with its charts as images or as inline SVG."""
-        return dict(zip(self.PARTS, (*self._figures(as_images), *self._logs())))
+    def parts(self) -> dict[str, str]:
+        """Returns the HTML of each of `PARTS`."""
+        return dict(zip(self.PARTS, (*self._figures, *self._logs())))
 
     def figures_html(self) -> str:
         """Returns all but the logs, as HTML that shows without a kernel or scripts, also in an untrusted notebook."""
-        summary, workers = self._figures(as_images=True)
+        summary, workers = self._figures
         kind = "nbr-saved" if self.report.active else "nbr-still"
-        return (
-            f'<div class="nbr-root {kind}">{style.STYLESHEET}{summary}<div style="overflow:auto">{workers}</div></div>'
-        )
+        return f'<div class="nbr-root {kind}">{summary}<div style="overflow:auto">{workers}</div></div>'
 
     def logs_html(self) -> str:
         """Returns the last error and the workers' output, or nothing if there is neither."""
         html = "".join(self._logs())
         return html and f'<div class="nbr-root nbr-logs">{html}</div>'
 
-    def _figures(self, as_images: bool) -> list[str]:
+    @cached_property
+    def _figures(self) -> list[str]:
         report = _without_idle_flicker(self.report)
-        summary = self._header(report) + self._cards.html(as_images=as_images) + self._time() + self._advice()
-        pieces = [_text(summary), _text(workers_html(report, self._series, self._bands, as_images=as_images))]
+        summary = self._header(report) + self._cards.html() + self._time() + self._advice()
+        pieces = [_text(summary), _text(workers_html(report, self._series, self._bands))]
         return [ageing.live_frame(html, self._seconds_to_next) for html in pieces] if report.active else pieces
 
     def _logs(self) -> list[str]:
@@ -64,11 +67,12 @@ class Page:
         title = f'<span style="font-size:18px;font-weight:600">{literal(shortened(report.title, 80))}</span>'
         counts = Counter(worker.state for worker in report.workers)
         states = style.row(state_html(state, counts[state]) for state in State if counts[state])
-        doing, share = "", 0.0
+        doing = ""
+        share = 0.0
         if report.active:
             states = ageing.status_html(states, report.time)
         else:
-            doing = style.dim(literal(f"Still picture, taken {moment(report.time)}"))
+            doing = ageing.still_html(report.time)
         # Calls shorter than a second are not named, because a loop of them would make this line flicker.
         if report.active and call is not None and call.seconds >= 1:
             amount = f" · {call.done:,} of {call.total:,} {call.unit}" if call.total else ""
@@ -82,41 +86,40 @@ class Page:
         )
 
     def _time(self) -> str:
-        spent = time_spent(self.report)
-        total = sum(parts(spent))
-        names = ["env", "policy", "transfer", "waiting for the learner"]
-        amounts, colors = [*parts(spent)], [*style.TIME_COLORS]
+        split = split_time(self.report)
+        names = _TIME_NAMES
         if self.report.unit != "steps":
-            names[0], names[3] = self.report.unit, "waiting for work"
-        elif (for_others := spent.waiting - waiting_for_notebook(self.report)) > 0:
-            amounts[3:] = spent.waiting - for_others, for_others
-            names.append("waiting for other workers")
-            colors.append(style.WAITING_FOR_OTHERS)
+            names = {"env": self.report.unit, "between_calls": "waiting for work"}
+        shares = dict(zip(split._fields, percentages(split))) if sum(split) else {}
         key = [
-            f"{style.swatch(color)}{literal(name)} <b>{seconds / total:.0%}</b>"
-            for name, color, seconds in zip(names, colors, amounts)
-            if total and (seconds or name != "policy") and (color != style.WAITING_FOR_OTHERS or seconds > total / 50)
+            f"{style.swatch(style.TIME_COLORS[field])}{literal(names.get(field, field))} <b>{percent}%</b>"
+            for field, percent in shares.items()
+            if percent
         ]
         title = '<span style="font-weight:600">Where the time goes</span>'
         legend = style.row(key, style="font-size:12px") if key else style.dim("nothing yet")
         heading = style.spread(title, legend, style="padding-bottom:5px")
-        bar = style.bar(zip((seconds / (total or 1) for seconds in amounts), colors), 12)
+        bar = style.bar([(percent / 100, style.TIME_COLORS[field]) for field, percent in shares.items()], 12)
         return f'<div style="padding:14px 2px 10px 2px">{heading}{bar}</div>'
 
     def _advice(self) -> str:
         advice = advise(self.report, self._series)
         if advice is None:
             return ""
-        edge, tint = (style.AMBER, "230,159,0") if advice.urgent else (style.BLUE, "47,134,222")
+        edge = style.AMBER if advice.urgent else style.BLUE
+        tint = "230,159,0" if advice.urgent else "47,134,222"
         return (
             f'<div class="nbr-advice" style="margin:2px 0 8px 0;padding:7px 12px;border-radius:4px;'
             f'border-left:3px solid {edge};background-color:rgba({tint},0.12)">{literal(advice.sentence)}</div>'
         )
 
     def _error(self) -> str:
-        if not (error := self.report.last_error):
+        error = self.report.last_error
+        if error is None:
             return ""
-        when = moment(error.time) + " · the workers have gone on since" * error.has_recovered
+        when = moment(error.time)
+        if error.has_recovered:
+            when += " · the workers have gone on since"
         text = literal(shortened(error.text.rstrip(), _ERROR_LETTERS))
         tint = style.TINT if error.has_recovered else style.ERROR_TINT
         return _log(f"Last error {style.dim(literal(when))}", text, tint, "column")

@@ -1,4 +1,4 @@
-"""Decides when the notebook's dashboard is redrawn, and sends each frame to the cells and the widget that show it.
+"""Decides when the dashboard is redrawn, and sends each frame to the cells and the widget that show it.
 
     there is work ─────────────────────────▶ live frames, each of which ages by itself unless another follows
     the work or its cell ends, or it closes ─▶ one still picture, with its time
@@ -19,20 +19,22 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from nbrollout.display import outputs
+from nbrollout.core.status import State, StatusReport
+from nbrollout.display import ageing, assets, outputs
 from nbrollout.display.dashboard.page import Page
 from nbrollout.display.dashboard.series import local_bytes
 from nbrollout.display.host import SuppressDrawErrors
 from nbrollout.display.text import error_text, workers_text
 from nbrollout.platform import cells, threads
-from nbrollout.status import State, StatusReport
 
 if TYPE_CHECKING:
     from nbrollout.display.dashboard.widget import Dashboard
 
 SHARE_OF_A_CORE = 0.015
-SHORTEST_PAUSE = 0.5
+SHORTEST_PAUSE = ageing.FRAME_SECONDS
 MOST_SHOWINGS = 8
+_QUICK_SECONDS = 4.0
+"""Work that has lasted longer is redrawn half as often, since painting a frame is most of what the browser spends."""
 _SETTLING_SECONDS = 3.0
 """For this long after a cell, the memory that it took or freed may still be turning up in the measurements."""
 _BUSY = (State.STARTING, State.RESTARTING, State.RUNNING, State.STALLED)
@@ -57,15 +59,23 @@ class Renderer:
     def __init__(
         self, report: Callable[[], StatusReport], shell: Any, show: Callable[[], None], quietly: SuppressDrawErrors
     ) -> None:
-        self._report, self._shell, self._show, self._suppress_errors = report, shell, show, quietly
+        self._report = report
+        self._shell = shell
+        self._show = show
+        self._suppress_errors = quietly
         # The lock is re-entrant because garbage collection may close the pool in the middle of a redraw.
         self._lock = threading.RLock()
-        self._drawing = self._closed = self._has_cell_ended = False
+        self._drawing = False
+        self._closed = False
+        self._has_cell_ended = False
         self._page: Page | None = None
         self._widget: Dashboard | None = None
         self._showings: list[_Showing] = []
-        self._refresh_numbers, self._newest = itertools.count(), -1
-        self._cost = self._settled_at = 0.0
+        self._refresh_numbers = itertools.count()
+        self._newest = -1
+        self._cost = 0.0
+        self._settled_at = 0.0
+        self._at_rest_until = time.monotonic()
         self._due = time.monotonic() + SHORTEST_PAUSE
         self._stop: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="nbrollout_dashboard", daemon=True)
@@ -91,8 +101,14 @@ class Renderer:
 
     def show(self) -> None:
         """Adds the dashboard to the running cell's output."""
-        report, shell = self._current_report(), self._shell
-        new = _Showing(outputs.CellOutput(shell), outputs.CellOutput(shell), outputs.cell_id(shell), cells.clock.run_id)
+        report = self._current_report()
+        shell = self._shell
+        new = _Showing(
+            figures=outputs.CellOutput(shell, style=assets.style_html("dashboard.css")),
+            logs=outputs.CellOutput(shell),
+            cell_id=outputs.cell_id(shell),
+            run_id=cells.clock.run_id,
+        )
         with self._lock:
             # Running a cell again removes its earlier outputs.
             kept = [s for s in self._showings if not new.cell_id or s.cell_id != new.cell_id or s.run_id == new.run_id]
@@ -103,7 +119,7 @@ class Renderer:
         if self._has_cell_ended:
             self._has_cell_ended = False
             # The first redraw is delayed, so that a very short cell doesn't flash from still to live and back.
-            self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 2)
+            self._due = max(self._due, time.monotonic() + SHORTEST_PAUSE / 4)
         if time.monotonic() >= self._due and not self._drawing:
             self._refresh()
 
@@ -120,7 +136,8 @@ class Renderer:
                 threads.join(self._thread, 1.0)
 
     def _cell_ended(self, *_: Any) -> None:
-        self._has_cell_ended, self._settled_at = True, time.monotonic() + _SETTLING_SECONDS
+        self._has_cell_ended = True
+        self._settled_at = time.monotonic() + _SETTLING_SECONDS
         with self._suppress_errors:
             self._refresh()
 
@@ -149,13 +166,15 @@ class Renderer:
         number = next(self._refresh_numbers)
         # The report is taken outside the lock, because the caller of `tick` may hold another lock that it needs.
         report = self._current_report()
+        if not report.active:
+            self._at_rest_until = time.monotonic()
         with self._lock:
             if self._closed or self._drawing or number < self._newest:
                 return
             self._newest = number
             if self._page is None or self._is_news(report, self._page.report):
-                # A message must name the cell that is running, or a headless run ignores it. ipykernel 7 reads that
-                # from context variables, which a background thread lacks.
+                # A widget's message must name the cell that is running, or a headless run ignores it. ipykernel 7
+                # reads that from context variables, which a background thread lacks.
                 cells.clock.context.copy().run(self._draw, report)
                 self._cost += (time.thread_time() - began - self._cost) / 4
                 self._due = time.monotonic() + self._pause()
@@ -168,7 +187,8 @@ class Renderer:
         return is_in_use and abs(local_bytes(report) - local_bytes(shown)) > report.memory_limit / 50
 
     def _pause(self) -> float:
-        return max(SHORTEST_PAUSE, self._cost / SHARE_OF_A_CORE)
+        is_long_work = time.monotonic() - self._at_rest_until > _QUICK_SECONDS
+        return max(2 * SHORTEST_PAUSE if is_long_work else SHORTEST_PAUSE, self._cost / SHARE_OF_A_CORE)
 
     def _draw(self, report: StatusReport) -> None:
         try:
@@ -177,7 +197,8 @@ class Renderer:
             if self._widget is not None:
                 self._widget.draw(page)
             if self._showings:
-                figures, logs = (page.figures_html(), workers_text(report)), (page.logs_html(), error_text(report))
+                figures = (page.figures_html(), workers_text(report))
+                logs = (page.logs_html(), error_text(report))
                 for showing in self._showings:
                     showing.figures.send(*figures)
                     showing.logs.send(*logs)
@@ -193,7 +214,8 @@ class Renderer:
             return
         self._closed = True
         self._stop.put(None)
-        hooks, self._hooks = self._hooks, {}
+        hooks = self._hooks
+        self._hooks = {}
         for event, hook in hooks.items():
             self._shell.events.unregister(event, hook)
         if self._widget is not None:
@@ -203,4 +225,12 @@ class Renderer:
 def _change_key(report: StatusReport) -> object:
     """Returns what is worth a redraw while the workers are idle."""
     workers = [(worker.state, worker.pid, worker.steps, worker.restarts) for worker in report.workers]
-    return workers, report.engine, report.last_error, report.active, report.closed, report.call is None
+    return (
+        workers,
+        report.engine,
+        report.is_compiled,
+        report.last_error,
+        report.active,
+        report.closed,
+        report.call is None,
+    )

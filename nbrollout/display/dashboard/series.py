@@ -1,10 +1,11 @@
-"""Turns a report's samples into arrays and averages for the notebook's dashboard."""
+"""Turns a report's samples into arrays and averages for the dashboard."""
 
 import numpy as np
 
-from nbrollout.status import Sample, State, StatusReport, TimeSpent, WorkerStatus
+from nbrollout.core.status import Sample, State, StatusReport
 
 _AT_WORK = (State.RUNNING, State.STALLED)
+_STARTING = (State.STARTING, State.RESTARTING)
 _SMOOTHING = 3
 """Each rate is the mean over this many samples."""
 
@@ -12,19 +13,21 @@ _SMOOTHING = 3
 class SampleSeries:
     """The samples as arrays of shape `[sample]` or `[sample, worker]`. Those in `earlier` are not read again.
 
-    Rates are over the time that the workers spent working, by their own clocks, so pauses don't lower them.
+    Rates are over the time inside the pool's calls, so pauses don't lower them. Where workers go on between calls, as
+    those of a stream or an executor do, rates are over the time that they worked.
     """
 
     def __init__(self, report: StatusReport, earlier: "SampleSeries | None" = None) -> None:
         self._samples: tuple[Sample, ...] = report.samples
         known = earlier._table[: earlier._shared_length(report.samples)] if earlier else ()
-        fresh = [[_figures(worker) for worker in sample.workers] for sample in report.samples[len(known) :]]
-        table = np.array(fresh, float).reshape(len(fresh), len(report.workers), 6)
+        fresh = [_figures(sample) for sample in report.samples[len(known) :]]
+        table = np.array(fresh, float).reshape(len(fresh), len(report.workers), 7)
         self._table: np.ndarray = np.concatenate([known, table]) if len(known) else table
-        steps, worked, self.cpu, self.memory, running, stopped = self._table.transpose(2, 0, 1)
+        steps, worked, self.cpu, self.memory, running, stopped, starting = self._table.transpose(2, 0, 1)
         self.kernel = np.array([sample.kernel_bytes for sample in report.samples], float)
         self.others = np.array([sample.other_bytes for sample in report.samples], float)
         self.returns = np.array([sample.episode_return for sample in report.samples], float)
+        self.evaluations = np.array([sample.eval_return for sample in report.samples], float)
         self.times = np.array([sample.time for sample in report.samples], float)
 
         # Long pauses are cut from the time axis, or they would squeeze the whole run against the edge of its chart.
@@ -36,13 +39,20 @@ class SampleSeries:
         self.seconds = spans.cumsum()
 
         gained = np.diff(steps, axis=0, prepend=0.0)
-        self.rate = _rates(gained, np.diff(worked, axis=0, prepend=0.0), real_spans, running > 0, stopped > 0)
-        # The workers run side by side, so together they have worked for as long as the busiest one has.
-        longest = max((working_seconds(worker) for worker in report.workers), default=0.0)
-        self.mean_rate = np.array([worker.steps / longest if longest else 0.0 for worker in report.workers])
+        in_calls = np.array([sample.timing.call_seconds for sample in report.samples], float)
+        took = np.diff(worked, axis=0, prepend=0.0)
+        own_rate = _rates(gained, took, real_spans, running > 0, stopped > 0)
+        self.rate = own_rate * _working_share(gained, took, in_calls)[:, None]
+        # The workers run side by side, so together they have worked for at least as long as the busiest one has.
+        work = report.timing.counted(report.workers)
+        longest = max(report.timing.call_seconds, *(each.seconds for each in work))
+        self.mean_rate = np.array([each.steps / longest if longest else 0.0 for each in work])
         # Steps are short, so time before the first one was spent setting up, and is left out of the average. An
         # `Executor`'s first task may simply be long, so there all running time counts.
         begun = steps.any(axis=1) | (report.unit != "steps")
+        setting_up = np.flatnonzero(~begun | starting.any(axis=1))
+        self.first_settled = int(setting_up[-1]) + 1 if len(setting_up) else 0
+        """The first sample since which all workers have been up and at work."""
         working = spans * (gained.any(axis=1) | (running.any(axis=1) & begun))
         self.mean_cpu = (working[:, None] * self.cpu).sum(axis=0) / max(working.sum(), 1e-9)
 
@@ -58,15 +68,34 @@ class SampleSeries:
         return next((at for at, (a, b) in pairs if a is not b), min(len(self), len(samples)))
 
 
-def _figures(worker: WorkerStatus) -> tuple[float, ...]:
-    is_at_work, is_stopped = worker.state in _AT_WORK, worker.state in (State.STALLED, State.FAILED)
-    return worker.steps, working_seconds(worker), worker.cpu_percent, worker.memory_bytes, is_at_work, is_stopped
+def _figures(sample: Sample) -> list[tuple[float, ...]]:
+    rows: list[tuple[float, ...]] = []
+    for worker, work in zip(sample.workers, sample.timing.counted(sample.workers)):
+        # To the rates, a call that is set apart is a pause.
+        is_at_work = worker.state in _AT_WORK and not sample.timing.is_apart
+        is_stopped = worker.state in (State.STALLED, State.FAILED)
+        usage = worker.cpu_percent, worker.memory_bytes
+        rows.append((work.steps, work.seconds, *usage, is_at_work, is_stopped, worker.state in _STARTING))
+    return rows
+
+
+def _working_share(gained: np.ndarray, took: np.ndarray, in_calls: np.ndarray) -> np.ndarray:
+    """Returns, for each sample, the share of the recent time inside calls for which the busiest worker worked."""
+    has_news = (gained > 0).any(axis=1)
+    # A call may begin in one sample and report its steps in a later one, so its time goes to that sample.
+    call_spans = np.zeros(len(in_calls))
+    call_spans[has_news] = np.diff(in_calls[has_news], prepend=0.0)
+    calls = _moving_sum(call_spans)
+    busiest = _moving_sum(took.max(axis=1, initial=0) * has_news)
+    shares = np.divide(busiest, calls, out=np.ones_like(calls), where=calls > busiest)
+    latest = np.maximum.accumulate(np.where(_moving_sum(has_news.astype(float)) > 0, np.arange(len(calls)), 0))
+    return shares[latest]
 
 
 def _rates(
     gained: np.ndarray, worked: np.ndarray, spans: np.ndarray, running: np.ndarray, stopped: np.ndarray
 ) -> np.ndarray:
-    """Returns each worker's rate in each sample, from the work that it reported there and the seconds that it took."""
+    """Returns each worker's own rate in each sample, from the steps that it reported and the seconds they took."""
     has_news = (gained > 0) & (worked > 0)
     # A worker that waited for a slower one is timed by that one's clock, so that the rates add up to the real total.
     busiest = np.minimum((worked * has_news).max(axis=1, initial=0), spans)
@@ -105,26 +134,6 @@ def binned(values: np.ndarray, most: int, *, peak: bool = False) -> np.ndarray:
     if peak:
         return np.maximum.reduceat(values, starts)
     return (np.add.reduceat(values, starts).T / np.diff(starts, append=len(values))).T
-
-
-def parts(spent: TimeSpent) -> tuple[float, float, float, float]:
-    return spent.env, spent.policy, spent.transfer, spent.waiting
-
-
-def working_seconds(worker: WorkerStatus) -> float:
-    spent = worker.time_spent
-    return spent.env + spent.policy + spent.transfer
-
-
-def time_spent(report: StatusReport) -> TimeSpent:
-    """Returns the time spent, summed over the workers."""
-    return TimeSpent(*map(sum, zip(*(parts(worker.time_spent) for worker in report.workers))))
-
-
-def waiting_for_notebook(report: StatusReport) -> float:
-    """Returns the part of the workers' waiting that even the busiest one shared. The rest was for slower workers."""
-    shared = max(report.workers, key=working_seconds).time_spent.waiting
-    return sum(min(worker.time_spent.waiting, shared) for worker in report.workers)
 
 
 def is_remote(report: StatusReport) -> bool:

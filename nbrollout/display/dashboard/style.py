@@ -1,18 +1,22 @@
-"""The colours of the notebook's dashboard, and the small HTML elements that it is built from.
+"""The dashboard's colours, and the small HTML elements that it is built from.
 
-The layout is in inline styles, which an untrusted notebook keeps. It drops the stylesheet, so that holds only
+The layout is in inline styles, which an untrusted notebook keeps. It drops `static/dashboard.css`, so that holds only
 refinements. Text takes the notebook's own colour and backgrounds are translucent, so nothing needs to know the theme.
 """
 
 from collections.abc import Iterable
 
-from nbrollout.display import ageing
-from nbrollout.status import State
+from nbrollout.core.status import State
 
-BLUE, GREEN, AMBER, RED, GREY = "#2f86de", "#1ba672", "#e69f00", "#e0453a", "#8b929c"
+BLUE = "#2f86de"
+GREEN = "#1ba672"
+AMBER = "#e69f00"
+RED = "#e0453a"
+GREY = "#8b929c"
 KERNEL = "rgba(139,146,156,0.5)"
 OTHERS = "rgba(176,137,92,0.6)"
 RETURN = "#d9569b"
+EVALUATION = "#1f83c4"
 TINT = "rgba(128,128,128,0.07)"
 ERROR_TINT = "rgba(224,69,58,0.1)"
 TEXT = "font-size:13px;line-height:1.4;text-align:left"
@@ -25,41 +29,27 @@ STATE_COLORS = {
     State.FAILED: RED,
     State.CLOSED: GREY,
 }
-TIME_COLORS = ("#8467d7", "#e377ae", "#f0ad32", "rgba(128,128,128,0.35)")
-"""The colours of the time spent in the env, in the policy, in transfer and waiting."""
-WAITING_FOR_OTHERS = "rgba(128,128,128,0.65)"
+TIME_COLORS = {
+    "env": "#8467d7",
+    "policy": "#e377ae",
+    "transfer": "#f0ad32",
+    "kernel": "#1fb2cf",
+    "slower_workers": "rgba(128,128,128,0.8)",
+    "other": "rgba(176,137,92,0.7)",
+    "between_calls": "rgba(128,128,128,0.35)",
+}
+"""A colour for each field of a `TimeSplit`."""
 
 # These run from dark to light as well as blue to green, so their order shows without hue. Red is kept for faults.
 _RAMP = ("#4a5fd9", "#3a7fe3", "#2b9be0", "#1fb2cf", "#22c1b0", "#4bcb8c", "#83d06b", "#b9d04f")
 BANDS = len(_RAMP)
 
-STYLESHEET = f"""<style>
-.nbr-root {{container-type:inline-size;width:100%;max-width:1400px;font-variant-numeric:tabular-nums}}
-.nbr-root.widget-vbox {{box-sizing:border-box;padding-right:20px;max-width:1420px}}
-.nbr-root .widget-html {{display:block;margin:0;width:100%;flex:none}}
-.nbr-root .widget-html > .widget-html-content {{line-height:0}}
-.nbr-root .nbr-workers {{max-height:392px;overflow:auto}}
-.nbr-root .jupyter-widgets-disconnected::before, .nbr-root.jupyter-widgets-disconnected::before {{display:none}}
-.nbr-root table.nbr-table > * > tr {{background:none;border:none}}
-.nbr-root table.nbr-table > * > tr > * {{padding:0 6px;height:27px;white-space:nowrap;text-align:right;
- vertical-align:middle;line-height:1;border:none;border-bottom:1px solid rgba(128,128,128,0.14)}}
-.nbr-root table.nbr-table > tbody > tr:hover {{background:{TINT}}}
-.nbr-root table.nbr-table > thead {{position:sticky;top:0;z-index:1;border:none;
- background:var(--jp-layout-color0,var(--colab-primary-surface-color,var(--vscode-editor-background,white)))}}
-.nbr-root table.nbr-table svg, .nbr-root table.nbr-table img {{display:block;margin:0}}
-@container (max-width:1060px) {{.nbr-root .nbr-hosts .nbr-from-940 {{display:none}}}}
-@container (max-width:940px) {{.nbr-root .nbr-from-940, .nbr-root .nbr-hosts .nbr-from-740 {{display:none}}}}
-@container (max-width:740px) {{.nbr-root .nbr-from-740 {{display:none}}
- .nbr-root table.nbr-table > thead > tr > th {{width:auto!important;white-space:normal}}}}
-@container (max-width:540px) {{.nbr-root .nbr-from-540 {{display:none}}
- .nbr-root table.nbr-table > * > tr > * {{padding:0 3px;font-size:12px}}}}
-@container (max-width:420px) {{.nbr-root .nbr-from-420 {{display:none}}}}
-{ageing.RULES}</style>"""
-
 
 def band_colors(count: int) -> list[str]:
     """Returns `count` colours, at most `BANDS`, spread evenly over the ramp."""
-    first, last = (1, 2 * count) if count < 4 else (0, BANDS - 1)
+    # A few workers get neighbouring colours, away from the ramp's darkest and palest ends.
+    first = 1 if count < 4 else 0
+    last = 2 * count if count < 4 else BANDS - 1
     return [_RAMP[first + round(n * (last - first) / max(count - 1, 1))] for n in range(count)]
 
 

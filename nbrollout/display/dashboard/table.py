@@ -1,21 +1,23 @@
-"""Draws the table of workers in the notebook's dashboard."""
+"""Draws the table of workers in the dashboard."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from nbrollout.display.charts import image_html, sparkline
+from nbrollout.core.status import State, StatusReport
+from nbrollout.display import ageing
+from nbrollout.display.charts import sparkline
 from nbrollout.display.dashboard import style
 from nbrollout.display.dashboard.cards import Bands
-from nbrollout.display.dashboard.series import SampleSeries, binned, parts
+from nbrollout.display.dashboard.series import SampleSeries, binned
+from nbrollout.display.dashboard.time_split import split_time
 from nbrollout.display.markup import literal
 from nbrollout.display.text import memory, number
-from nbrollout.status import State, StatusReport, TimeSpent
 
 _SPARK_POINTS = 30
 
 
-def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, as_images: bool) -> str:
+def workers_html(report: StatusReport, series: SampleSeries, bands: Bands) -> str:
     """Returns the table. Idle workers show mean rates instead of zeros, and closed ones show their peak memory."""
     workers = report.workers
     mean = "" if report.active else "mean "
@@ -35,17 +37,11 @@ def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, as
     def add_sparks(name: str, values: np.ndarray, least_top: float = 0) -> None:
         values = binned(values, _SPARK_POINTS)
         top = float(values.max(initial=least_top))
-        lines = [sparkline(each, top, color, standalone=as_images) for each, color in zip(values.T.tolist(), colors)]
-        add(
-            "",
-            60,
-            [image_html(line, name, style="max-width:none") for line in lines] if as_images else lines,
-            needs=940,
-        )
+        add("", 60, [sparkline(each, top, color, name) for each, color in zip(values.T.tolist(), colors)], needs=940)
 
     has_hosts = any(worker.host for worker in workers)
     add("worker", 46, [f"{style.swatch(color)}{worker.index}" for worker, color in zip(workers, colors)], align="left")
-    add("state", 82, [state_html(worker.state) for worker in workers], align="left")
+    add("state", 82, [_state_cell(worker.state, report.active) for worker in workers], align="left")
     if has_hosts:
         add("host", 80, [literal(worker.host or "–") for worker in workers], align="left", needs=540)
     add("pid", 48, [style.dim(str(worker.pid or "–")) for worker in workers], needs=740 if has_hosts else 540)
@@ -58,12 +54,13 @@ def workers_html(report: StatusReport, series: SampleSeries, bands: Bands, *, as
     add_sparks("CPU over time", series.cpu, 100)
     add("peak memory" if report.closed else "memory", 70, [memory(size) if size else "–" for size in sizes])
     add_sparks("memory over time", series.memory)
-    add("time split", 60, [time_bar(worker.time_spent, 8) for worker in workers], needs=740)
+    add("time split", 60, _time_bars(report), needs=740)
     add("restarts", 48, [f"<b>{worker.restarts}</b>" if worker.restarts else style.dim("0") for worker in workers])
 
     heading, *rows = (f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns))
+    classes = "nbr-table nbr-fades nbr-hosts" if has_hosts else "nbr-table nbr-fades"
     return (
-        f'<table class="nbr-table nbr-fades{" nbr-hosts" * has_hosts}" style="width:100%;margin:0;table-layout:auto;'
+        f'<table class="{classes}" style="width:100%;margin:0;table-layout:auto;'
         f'border-collapse:collapse;font-size:13px;color:inherit"><thead>{heading}</thead>'
         f"<tbody>{''.join(rows)}</tbody></table>"
     )
@@ -77,6 +74,19 @@ def state_html(state: State, count: int | None = None) -> str:
     return f'<span style="white-space:nowrap">{style.swatch(color, dot=True)}{words}</span>'
 
 
-def time_bar(spent: TimeSpent, height: int) -> str:
-    total = sum(parts(spent)) or 1
-    return style.bar(zip((seconds / total for seconds in parts(spent)), style.TIME_COLORS), height)
+def _state_cell(state: State, is_live: bool) -> str:
+    """Once a live frame has aged, nobody knows what the worker is doing."""
+    return ageing.either(state_html(state), style.dim("unknown")) if is_live else state_html(state)
+
+
+def _time_bars(report: StatusReport) -> list[str]:
+    """Returns a bar of each worker's time, on one scale. What a bar leaves empty, its worker spent waiting."""
+    work = report.timing.counted(report.workers)
+    total = max(sum(split_time(report)), *(each.seconds for each in work))
+    bars = []
+    for each in work:
+        seconds = {"env": each.env, "policy": each.policy, "transfer": each.transfer} if each.steps else {}
+        bars.append(
+            style.bar([(amount / (total or 1), style.TIME_COLORS[name]) for name, amount in seconds.items()], 8)
+        )
+    return bars

@@ -1,12 +1,12 @@
-"""The dashboard as a widget, for layouts in the notebook. It uses only core ipywidgets, so it needs no extension."""
+"""The dashboard as a widget, for layouts of the user's own. It uses only core ipywidgets, so it needs no extension."""
 
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
 
+from nbrollout.display import assets
 from nbrollout.display.dashboard.page import Page
-from nbrollout.display.dashboard.style import STYLESHEET
 
 
 class Dashboard(ipywidgets.VBox):
@@ -19,11 +19,11 @@ class Dashboard(ipywidgets.VBox):
         self._display = display
         # The widget scrolls, not the HTML inside it, so that a redraw keeps the scroll position.
         self._parts = {name: ipywidgets.HTML(_dom_classes=[f"nbr-{name}"]) for name in Page.PARTS}
-        self._own = [ipywidgets.HTML(STYLESHEET), *self._parts.values()]
+        self._own = [ipywidgets.HTML(assets.style_html("dashboard.css")), *self._parts.values()]
         super().__init__(self._own, _dom_classes=["nbr-root"])
 
     def draw(self, page: Page) -> None:
-        for name, html in page.parts(as_images=False).items():
+        for name, html in page.parts().items():
             self._parts[name].value = html
 
     def release(self) -> None:

@@ -1,6 +1,8 @@
-"""Envs that are plain Python classes in the notebook, and that Numba compiles in a pool's workers.
+"""Envs that are plain Python classes in the notebook, and that a pool's workers compile.
 
-    CompiledEnv ── layout ──▶ a record per env ── compiler ──▶ Program ── check ──▶ CompiledEnvs.step
+    CompiledEnv ── layout ──▶ what it is made of ── translator ──▶ Program ── storage ──▶ a record per env
+                                                                      │
+                          EnvRecords.step ── a doubt or a new branch ─┴─▶ redo: Python takes that step
 
-Only `compiler`, `kernels`, `numba_pass` and `numba_types` import Numba, and only `programs` imports those.
+Only `compiler` and `translator` deal with machine code, and a worker imports them only to compile.
 """

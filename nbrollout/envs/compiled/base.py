@@ -1,24 +1,26 @@
-"""`CompiledEnv`: an ordinary Gymnasium env in the notebook, whose methods a pool's workers compile."""
+"""`CompiledEnv`: an ordinary Gymnasium env, whose methods a pool's workers compile."""
 
 import copy
+import dis
 import functools
 import inspect
+from types import CodeType
 from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from nbrollout.spaces import FlatSpace
+from nbrollout.core.spaces import FlatSpace
 
 _FIXED_SHAPE = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 class CompiledEnv(gym.Env):
-    """The base of an env that a pool compiles with Numba. Anywhere else, it runs as the plain Python that it is.
+    """The base of an env that a pool compiles. Anywhere else, it runs as the plain Python that it is.
 
     A subclass sets `observation_space` and `action_space`, and writes `start`, `advance` and `observe`. Its annotated
-    fields are its settings and its state: each an int, a float, a bool, or a NumPy array of fixed shape. It may also
+    fields are its settings and its state: numbers, strings, NumPy arrays, and lists or tuples of those. It may also
     write `legal(self, out)`, which sets `out[action] = 1` for each legal action, and becomes `info["action_mask"]`.
 
     Args:
@@ -29,7 +31,7 @@ class CompiledEnv(gym.Env):
         max_episode_steps: An episode is truncated after this many steps. None means never.
 
     Raises:
-        TypeError: A keyword is not a field.
+        TypeError: A keyword is not a field, or `observe` or `legal` replaces `out` and never writes into it.
 
     Example:
         >>> from gymnasium import spaces
@@ -52,22 +54,36 @@ class CompiledEnv(gym.Env):
     _steps: int = 0
     """How many steps the episode has taken."""
     _number_in_info: ClassVar[str | None] = None
-    """A float field that each info has, under the same name."""
+    """The name of a float field that is put into every info, as FrozenLake does with `prob`."""
+    _needs_checks: ClassVar[bool] = True
+    """Whether Python takes a step again whenever compiled code has reached a new branch."""
 
     def __init__(self, render_mode: str | None = None, **fields: Any) -> None:
         known = [name for name in (*annotations_of(type(self)), "max_episode_steps") if not name.startswith("_")]
-        if unknown := [name for name in fields if name not in known]:
+        unknown = [name for name in fields if name not in known]
+        if unknown:
             raise TypeError(f"{type(self).__name__} has no field {unknown[0]!r}. It has {', '.join(known)}.")
         self.render_mode = render_mode
         for name, value in fields.items():
-            setattr(self, name, np.array(value) if isinstance(value, np.ndarray | list | tuple) else value)
+            if isinstance(value, list | tuple) and isinstance(getattr(self, name, None), list | tuple):
+                value = copy.deepcopy(value)
+            elif isinstance(value, np.ndarray | list | tuple):
+                value = np.array(value)
+            setattr(self, name, value)
 
     # The decorator makes `help` show the constructor's own arguments.
     @functools.wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # This gives each env arrays of its own, also if a subclass's `__init__` doesn't call ours.
         env = super().__new__(cls)
-        vars(env).update({name: copy.copy(getattr(cls, name)) for name in annotations_of(cls) if hasattr(cls, name)})
+        for name in ("observe", "legal"):
+            code = getattr(getattr(cls, name, None), "__code__", None)
+            if code:
+                _check_writes_in_place(code)
+        for name in annotations_of(cls):
+            if hasattr(cls, name):
+                default = getattr(cls, name)
+                vars(env)[name] = copy.deepcopy(default) if isinstance(default, list) else copy.copy(default)
         return env
 
     def start(self, rng: np.random.Generator) -> None:
@@ -121,14 +137,17 @@ class CompiledEnv(gym.Env):
             ValueError: An option is not a field.
         """
         options = options or {}
-        if unknown := [name for name in options if name not in annotations_of(type(self))]:
+        unknown = [name for name in options if name not in annotations_of(type(self))]
+        if unknown:
             raise ValueError(f"options gives values to fields, and {type(self).__name__} has no field {unknown[0]!r}.")
         super().reset(seed=seed)
-        before, self._steps = {name: getattr(self, name) for name in options}, 0
+        before = {name: getattr(self, name) for name in options}
+        self._steps = 0
         vars(self).update(options)
         try:
             self.start(self.np_random)
         finally:
+            # The fields get their old values back, except for those that `start` itself has assigned.
             vars(self).update({name: old for name, old in before.items() if getattr(self, name) is options[name]})
         return self._observation(), self._info()
 
@@ -153,16 +172,24 @@ class CompiledEnv(gym.Env):
         return self._observation(), float(result[0]), bool(result[1]), truncated, self._info()
 
     def _plain(self, action: Any) -> Any:
-        """Widens an action. Arithmetic with a float32 would stay float32 in NumPy, and become float64 in Numba."""
+        """The action as an int, or as an array of 64-bit numbers.
+
+        Arithmetic with a float32 would stay float32, and so would the fields that it goes into.
+        """
         space = self.action_space
         if isinstance(space, spaces.Discrete):
-            if not (np.size(action) == 1 and (number := np.asarray(action).item()) - space.start in range(space.n)):
-                raise ValueError(f"The action {action!r:.80} is not in {space}.")
-            return int(number)
-        return np.array(action, wide_dtype(space)).reshape(space.shape) if isinstance(space, _FIXED_SHAPE) else action
+            if np.size(action) == 1:
+                number = np.asarray(action).item()
+                if number - space.start in range(space.n):
+                    return int(number)
+            raise ValueError(f"The action {action!r:.80} is not in {space}.")
+        if isinstance(space, _FIXED_SHAPE):
+            return np.array(action, wide_dtype(space)).reshape(space.shape)
+        return action
 
     def _observation(self) -> Any:
-        if isinstance(space := self.observation_space, spaces.Box):
+        space = self.observation_space
+        if isinstance(space, spaces.Box):
             return self._filled_by_observe(np.zeros(space.shape or 1, space.dtype)).reshape(space.shape)
         flat_space = FlatSpace(space)
         parts = [np.zeros(leaf.shape or 1, leaf.dtype) for leaf in flat_space.leaves]
@@ -175,17 +202,40 @@ class CompiledEnv(gym.Env):
         )
 
     def _filled_by_observe(self, out: Any) -> Any:
-        if (returned := self.observe(out)) is not None and returned is not out:  # type: ignore[func-returns-value]
+        # A subclass may return something, whatever the annotation of `observe` says.
+        returned = self.observe(out)  # type: ignore[func-returns-value]
+        if returned is not None and returned is not out:
             raise TypeError("observe must write into out, as in out[0] = self.position, and return nothing.")
         return out
 
     def _info(self) -> dict[str, Any]:
         info = {self._number_in_info: getattr(self, self._number_in_info)} if self._number_in_info else {}
-        if legal := getattr(self, "legal", None):
-            info["action_mask"] = out = np.zeros(mask_width(self.action_space), np.int8)
-            if (returned := legal(out)) is not None and returned is not out:
+        legal = getattr(self, "legal", None)
+        if legal:
+            out = np.zeros(mask_width(self.action_space), np.int8)
+            info["action_mask"] = out
+            returned = legal(out)
+            if returned is not None and returned is not out:
                 raise TypeError("legal must write into out, as in out[action] = 1, and return nothing.")
         return info
+
+
+@functools.lru_cache(256)
+def _check_writes_in_place(code: CodeType) -> None:
+    """Raises if a method begins with `out = ...`, since the array that it was given would then stay all zeros."""
+    if code.co_argcount != 2:
+        return
+    out = code.co_varnames[1]
+    for each in dis.get_instructions(code):
+        if each.opcode not in (*dis.haslocal, *dis.hasfree):
+            continue
+        # From Python 3.13, one instruction may do two things, as STORE_FAST_LOAD_FAST does.
+        names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        if out in names:
+            verbs = [word for word in each.opname.split("_") if word in ("LOAD", "STORE")]
+            if verbs and verbs[names.index(out)] == "STORE":
+                raise TypeError(f"{code.co_name} must write into {out}, and not replace it. Write {out}[:] = ...")
+            return
 
 
 def annotations_of(cls: type) -> dict[str, Any]:
@@ -201,11 +251,18 @@ def _annotations_of(cls: type) -> dict[str, Any]:
     return {name: kind for name, kind in found.items() if name not in reserved and "ClassVar" not in str(kind)}
 
 
-def wide_dtype(space: Any) -> np.dtype:
-    return np.dtype(np.float64 if space.dtype.kind == "f" else np.int64)
+def wide_dtype(space: gym.Space) -> np.dtype:
+    """The dtype in which `advance` gets the actions of this space."""
+    return np.dtype(np.float64 if np.dtype(space.dtype).kind == "f" else np.int64)
 
 
-def mask_width(space: Any) -> int:
+def mask_width(space: gym.Space) -> int:
+    """The length of an action mask for this space."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         raise TypeError(f"legal is for Discrete and MultiDiscrete actions, and the action space is {space}.")
     return int(space.n if isinstance(space, spaces.Discrete) else space.nvec.sum())
+
+
+def is_compiled_env(env: object) -> bool:
+    """Whether it is a `CompiledEnv`, or wraps one."""
+    return isinstance(env, gym.Env) and isinstance(env.unwrapped, CompiledEnv)

@@ -1,11 +1,11 @@
-"""`compiled`: Gymnasium's classic envs as `CompiledEnv`s. They are made in the notebook, and copied to workers."""
+"""`compiled`: Gymnasium's classic envs as `CompiledEnv`s."""
 
 import dataclasses
 from typing import Any
 
 import gymnasium as gym
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.envs.compiled import classic_control, tabular
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.compiled.twin import GymnasiumTwin
@@ -45,19 +45,20 @@ def compiled(id: str, **kwargs: Any) -> CompiledEnv:
     if not isinstance(id, str):
         raise TypeError(f'compiled takes an id such as "CartPole-v1", not {id!r:.80}.')
     spec = find_spec(id)
-    if (cls := _CLASSES.get(str(spec.entry_point).removeprefix("gymnasium.envs."))) is None:
+    cls = _CLASSES.get(str(spec.entry_point).removeprefix("gymnasium.envs."))
+    if cls is None:
         known = [name for name, each in gym.registry.items() if str(each.entry_point).endswith(tuple(_CLASSES))]
         raise ValueError(
             f"There is no compiled version of {id}, only of {', '.join(known)}. Give the pool the id itself, or write "
             "a subclass of nbr.CompiledEnv."
         )
-    limit, render_mode = kwargs.pop("max_episode_steps", None), kwargs.pop("render_mode", None)
-    limit = (
-        spec.max_episode_steps
-        if limit is None
-        else None
-        if limit == -1
-        else validation.count("max_episode_steps", limit)
-    )
+    limit = kwargs.pop("max_episode_steps", None)
+    render_mode = kwargs.pop("render_mode", None)
+    if limit is None:
+        limit = spec.max_episode_steps
+    elif limit == -1:  # As in `gym.make`, this means that there is no limit.
+        limit = None
+    else:
+        limit = validation.count("max_episode_steps", limit)
     kwargs.pop("disable_env_checker", None)
     return cls(dataclasses.replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit), render_mode)

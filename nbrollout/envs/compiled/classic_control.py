@@ -1,4 +1,4 @@
-"""The classic control tasks as compiled envs, for the notebook and for workers.
+"""Gymnasium's classic control tasks as compiled envs.
 
 Floating-point arithmetic depends on its order and its precision. Both are chosen here to give Gymnasium's numbers.
 """
@@ -41,27 +41,37 @@ class CompiledCartPole(GymnasiumTwin):
 
     def read(self, original: Any) -> None:
         super().read(original)
-        self.masscart, self.kinematics_integrator = original.masscart, original.kinematics_integrator
+        self.masscart = original.masscart
+        self.kinematics_integrator = original.kinematics_integrator
 
     def start(self, rng: Rng) -> None:
         for part in range(4):
             self.state[part] = rng.uniform(self.low, self.high)
 
     def advance(self, action: int, rng: Rng) -> tuple[float, bool]:
-        state, dt = self.state, self.tau
-        sine, cosine, spin = sin(state[2]), cos(state[2]), state[3]
+        state = self.state
+        dt = self.tau
+        sine = sin(state[2])
+        cosine = cos(state[2])
+        spin = state[3]
         force = self.force_mag if action == 1 else -self.force_mag
         push = (force + self.polemass_length * (spin * spin) * sine) / self.total_mass
         inertia = self.length * (4.0 / 3.0 - self.masspole * (cosine * cosine) / self.total_mass)
         angular = (self.gravity * sine - cosine * push) / inertia
         linear = push - self.polemass_length * angular * cosine / self.total_mass
-        speed, new_speed, new_spin = state[1], state[1] + dt * linear, spin + dt * angular
+        speed = state[1]
+        new_speed = state[1] + dt * linear
+        new_spin = spin + dt * angular
         is_euler = self.kinematics_integrator == "euler"
         state[0] += dt * (speed if is_euler else new_speed)
         state[2] += dt * (spin if is_euler else new_spin)
-        state[1], state[3] = new_speed, new_spin
+        state[1] = new_speed
+        state[3] = new_spin
         has_fallen = abs(state[0]) > self.x_threshold or abs(state[2]) > self.theta_threshold_radians
-        return (-1.0 if has_fallen else 0.0) if self._sutton_barto_reward else 1.0, has_fallen
+        reward = 1.0
+        if self._sutton_barto_reward:
+            reward = -1.0 if has_fallen else 0.0
+        return reward, has_fallen
 
     def observe(self, out: np.ndarray) -> None:
         for part in range(4):
@@ -88,8 +98,10 @@ class CompiledPendulum(GymnasiumTwin):
         self.last_u = 0.0
 
     def advance(self, action: np.ndarray, rng: Rng) -> tuple[float, bool]:
-        angle, spin = self.state[0], self.state[1]
-        self.last_u = torque = _single(_clipped(action[0], -self.max_torque, self.max_torque))
+        angle = self.state[0]
+        spin = self.state[1]
+        torque = _single(_clipped(action[0], -self.max_torque, self.max_torque))
+        self.last_u = torque
         effort = _single(_single(0.001) * np.float64(np.float32(torque) ** 2))
         cost = ((angle + pi) % (2 * pi) - pi) ** 2 + 0.1 * spin**2 + effort
         drive = _single(_single(3.0 / (self.m * self.l**2)) * torque)
@@ -99,7 +111,9 @@ class CompiledPendulum(GymnasiumTwin):
         return -cost, False
 
     def observe(self, out: np.ndarray) -> None:
-        out[0], out[1], out[2] = cos(self.state[0]), sin(self.state[0]), self.state[1]
+        out[0] = cos(self.state[0])
+        out[1] = sin(self.state[0])
+        out[2] = self.state[1]
 
     def show_on(self, original: Any) -> None:
         super().show_on(original)
@@ -128,7 +142,9 @@ class CompiledAcrobot(GymnasiumTwin):
             self.state[part] = _single(rng.uniform(self.low, self.high))
 
     def advance(self, action: int, rng: Rng) -> tuple[float, bool]:
-        torque, state, dt = action - 1.0, self.state, self.dt
+        torque = action - 1.0
+        state = self.state
+        dt = self.dt
         if self.torque_noise_max > 0:
             torque += rng.uniform(-self.torque_noise_max, self.torque_noise_max)
         # This is one step of the classic Runge-Kutta method.
@@ -148,10 +164,18 @@ class CompiledAcrobot(GymnasiumTwin):
 
     def rates(self, slope: tuple[float, ...], time: float, torque: float) -> tuple[float, ...]:
         """The state's rate of change, at the point that it would reach by following `slope` for `time`."""
-        upper, lower = self.state[0] + time * slope[0], self.state[1] + time * slope[1]
-        upper_rate, lower_rate = self.state[2] + time * slope[2], self.state[3] + time * slope[3]
-        m1, m2, length, moment = self.LINK_MASS_1, self.LINK_MASS_2, self.LINK_LENGTH_1, self.LINK_MOI
-        c1, c2, sine, cosine = self.LINK_COM_POS_1, self.LINK_COM_POS_2, sin(lower), cos(lower)
+        upper = self.state[0] + time * slope[0]
+        lower = self.state[1] + time * slope[1]
+        upper_rate = self.state[2] + time * slope[2]
+        lower_rate = self.state[3] + time * slope[3]
+        m1 = self.LINK_MASS_1
+        m2 = self.LINK_MASS_2
+        length = self.LINK_LENGTH_1
+        moment = self.LINK_MOI
+        c1 = self.LINK_COM_POS_1
+        c2 = self.LINK_COM_POS_2
+        sine = sin(lower)
+        cosine = cos(lower)
         inertia = m1 * c1**2 + m2 * (length**2 + c2**2 + 2 * length * c2 * cosine) + moment + moment
         coupling = m2 * (c2**2 + length * c2 * cosine) + moment
         lower_weight = m2 * c2 * 9.8 * cos(upper + lower - pi / 2.0)
@@ -164,7 +188,13 @@ class CompiledAcrobot(GymnasiumTwin):
 
     def observe(self, out: np.ndarray) -> None:
         for part in range(2):
-            out[2 * part], out[2 * part + 1] = cos(self.state[part]), sin(self.state[part])
+            angle = self.state[part]
+            if self._steps:
+                out[2 * part] = cos(angle)
+                out[2 * part + 1] = sin(angle)
+            else:  # Gymnasium's first state is float32, and NumPy's sine of a float32 can differ in its last digit.
+                out[2 * part] = np.cos(np.float32(angle))
+                out[2 * part + 1] = np.sin(np.float32(angle))
             out[4 + part] = self.state[2 + part]
 
 
@@ -184,20 +214,26 @@ class CompiledMountainCar(GymnasiumTwin):
 
     def read(self, original: Any) -> None:
         super().read(original)
-        self.low, self.high = -0.6, -0.4  # These bound the start, as in `options`. The original's bound the state.
+        # Here these two bound the starting position, as they do in Gymnasium's `options`. The original's attributes of
+        # the same names bound the whole state, so the values just read are replaced.
+        self.low = -0.6
+        self.high = -0.4
 
     def start(self, rng: Rng) -> None:
-        self.state[0], self.state[1] = rng.uniform(self.low, self.high), 0.0
+        self.state[0] = rng.uniform(self.low, self.high)
+        self.state[1] = 0.0
 
     def advance(self, action: Any, rng: Rng) -> tuple[float, bool]:
         change = (action - 1) * self.force - self.gravity * cos(3 * self.state[0])
         velocity = _clipped(self.state[1] + change, -self.max_speed, self.max_speed)
         position = _clipped(self.state[0] + velocity, self.min_position, self.max_position)
-        self.state[0], self.state[1] = position, 0.0 if position == self.min_position and velocity < 0 else velocity
+        self.state[0] = position
+        self.state[1] = 0.0 if position == self.min_position and velocity < 0 else velocity
         return -1.0, position >= self.goal_position and self.state[1] >= self.goal_velocity
 
     def observe(self, out: np.ndarray) -> None:
-        out[0], out[1] = self.state[0], self.state[1]
+        out[0] = self.state[0]
+        out[1] = self.state[1]
 
 
 class CompiledContinuousMountainCar(CompiledMountainCar):
@@ -210,15 +246,18 @@ class CompiledContinuousMountainCar(CompiledMountainCar):
         return _single(value) if self._steps else value
 
     def advance(self, action: Any, rng: Rng) -> tuple[float, bool]:
-        throttle, fastest = _single(action[0]), self.rounded(self.max_speed)
+        throttle = _single(action[0])
+        fastest = self.rounded(self.max_speed)
         slope = _single(self.gravity * cos(self.rounded(3 * self.state[0])))
         change = _single(_single(_clipped(throttle, -1.0, 1.0) * _single(self.power)) - slope)
         velocity = _clipped(self.rounded(self.state[1] + change), -fastest, fastest)
-        left, right = self.rounded(self.min_position), self.rounded(self.max_position)
+        left = self.rounded(self.min_position)
+        right = self.rounded(self.max_position)
         position = _clipped(self.rounded(self.state[0] + velocity), left, right)
         if position == left and velocity < 0:
             velocity = 0.0
-        self.state[0], self.state[1] = _single(position), _single(velocity)
+        self.state[0] = _single(position)
+        self.state[1] = _single(velocity)
         is_there = position >= self.rounded(self.goal_position) and velocity >= self.rounded(self.goal_velocity)
         return (100.0 if is_there else 0.0) - throttle**2 * 0.1, is_there
 

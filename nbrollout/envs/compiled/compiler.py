@@ -1,166 +1,166 @@
-"""Compiles a `CompiledEnv`'s own methods with Numba, in a worker, with `self` a record of a structured array."""
+"""Compiles a `CompiledEnv`'s methods, or says why each line that doesn't compile was refused."""
 
+import ctypes
 import functools
-import inspect
 import linecache
-import re
-import warnings
-from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import models, overload_attribute, overload_method, register_model
 
-from nbrollout.envs.compiled import kernels, numba_pass, numba_types
-from nbrollout.envs.compiled.layout import (
-    OWN_FIELDS,
-    ClassCode,
-    Layout,
-    NotCompilable,
-    function_of,
-    is_own_function,
-    is_own_module,
-    names_in,
-)
-from nbrollout.serialization.reducers.functions import closure_of
+from nbrollout.envs.compiled import storage
+from nbrollout.envs.compiled.base import CompiledEnv
+from nbrollout.envs.compiled.interface import BRANCH_WORDS
+from nbrollout.envs.compiled.layout import ClassCode, FixedValue, Layout, NotCompilable, function_of, is_storable
+from nbrollout.envs.compiled.translator import kernels
+from nbrollout.envs.compiled.translator.emitter import Place
+from nbrollout.envs.compiled.translator.fields import EnvFindings, EnvTranslator
+from nbrollout.envs.compiled.translator.machine_code import compile_source
+from nbrollout.envs.compiled.translator.values import CONTAINERS, MISSING, UNKNOWN, Scalar, Value
 
-_OPTIONS = {"boundscheck": True, "pipeline_class": numba_pass.EnvCompiler, "no_cfunc_wrapper": True}
-_OPTIONS["no_cpython_wrapper"] = True
-_ADVICE = {
-    "Unknown attribute": "Numba doesn't know the attribute {}. Of self, it knows methods, numbers, tuples and arrays.",
-    "Untyped global name": "Numba can't use {}. It knows functions, numbers, tuples and NumPy arrays.",
-}
+_MAX_PASSES = 60
+"""Ordinary envs need a few passes. If a field's kind is still growing after this many, it would grow for ever."""
 
 
 class Program:
-    """The machine code for envs of one layout. It raises `NotCompilable` if Numba can't make it."""
+    """The machine code for envs of one layout, whose fields hold values like the `samples`.
 
-    def __init__(self, layout: Layout, code: ClassCode) -> None:
-        self.layout, self._copies = layout, dict[Any, Any]()
-        self.may_draw_in_steps = code.may_draw_in_steps
-        self.dtype = np.dtype([*OWN_FIELDS, *layout.fields], align=True)
-        self.record = record = _record_type(self.dtype, layout.state)
-        for name, member in code.methods.items():
-            function = function_of(member)
-            function = (
-                _without_self(self._jitted(function)) if isinstance(member, staticmethod) else self._copy(function)
-            )
-            _register(overload_attribute if isinstance(member, property) else overload_method, record, name, function)
-        for name, constant in layout.constants:
-            _register(overload_attribute, record, name, _giving(constant.value))
-        _register(overload_attribute, record, "np_random", _own_generator)
-        self._place = function_of(code.methods["advance"]).__code__
-        self.step = self.compiled(*kernels.step_kernel(layout, record))
+    Making one raises `NotCompilable` if the env's methods can't be translated.
+    """
 
-    def compiled(self, kernel: Any, signature: Any) -> Callable[..., Any]:
-        """Compiles a function that calls the env's methods on values of the type `record`."""
-        numba_pass.failures.clear()
+    def __init__(
+        self, layout: Layout, code: ClassCode, samples: Mapping[str, Sequence[Any]], earlier: "Program | None"
+    ) -> None:
+        self.layout = layout
+        self.checked = np.zeros(BRANCH_WORDS, np.int64)
+        """A bit for each branch on which Python has given the same results."""
+        self.fault = ""
+        """How its results differed from Python's, if they ever have."""
+        findings = EnvFindings()
+        if earlier:
+            # With all the types that the earlier program allowed, this one can take its place for every env.
+            for name, kind in earlier.kinds.items():
+                if isinstance(kind, Scalar):
+                    findings.admit(name, kind)
+        translator = self._translated(findings, _admit_samples(findings, samples))
+        self.kinds: dict[str, Value] = findings.kinds
+        changed = findings.edited_fields | {name for _, name in findings.assigned}
+        changed |= set(filter(findings.has_edited_lists, findings.kinds))
+        self.storage = storage.Storage(layout, findings.kinds, findings.edited_fields, changed)
+        self.may_draw_in_steps = translator.draws_in_steps
+        self._doubts = {number: doubt for doubt, number in translator.doubts.items()}
+        self._attributes_read = {
+            key: (owner, fixed.contents) for key, (owner, fixed) in translator.attributes_read.items()
+        }
+        editable = [value for value, _ in translator.constants.values() if _is_editable(value)]
+        self._editable_constants = [(value, FixedValue(value).contents) for value in editable]
+        self._kept = (translator.kept, translator.constants)
+        """The machine code holds the addresses of these objects, so they must live as long as it does."""
+        self._outside = _outside_objects(layout.cls, [value for value, _ in translator.constants.values()])
+        kernels.emit_kernels(translator)
+        self._address_of = compile_source(translator.source())
+        self.call = _stand_in_frame(function_of(code.methods["advance"]).__code__, layout.cls)
+        self.step_all = self._function("step_all", 1)
+        self.replay = self._function("replay", 1)
+        self.move = self._function("move", 5)
+        self.restart = self._function("restart", 4)
+        self.move_address = self._address_of("move")
+
+    def _translated(self, findings: EnvFindings, reasons: list[str]) -> EnvTranslator:
+        """Translates again and again, until a pass finds no new kind of value that a field or a list may hold."""
+        refusals: dict[Place | None, list[str]] = {}
         try:
-            with warnings.catch_warnings(action="ignore", category=numba.NumbaWarning), numba_types.quick_errors():
-                function = numba.njit(signature, nogil=True, no_cfunc_wrapper=True)(kernel)
-        except Exception as error:
-            raise NotCompilable(_reason(error)) from error
-        # Compiled code has no frames. This one stands in for them in a traceback, and in the report of a timeout.
-        call = functools.partial(
-            lambda kernel, *arguments: kernel(*arguments), function.overloads[signature].entry_point
-        )
-        call.func.__code__ = call.func.__code__.replace(
-            co_filename=self._place.co_filename,
-            co_firstlineno=self._place.co_firstlineno,
-            co_name=f"the compiled methods of {self.layout.cls.__name__}",
-        )
-        call.keeps = function  # type: ignore[attr-defined]
-        return call
+            for _ in range(_MAX_PASSES):
+                before = findings.summary()
+                translator = EnvTranslator(self.layout, findings, self.checked)
+                translator.translate()
+                refusals |= translator.refusals
+                if findings.summary() == before:
+                    break
+            else:
+                raise RecursionError
+        except RecursionError:
+            reasons.append("A tuple or a list comes to hold others without end. Use one flat list.")
+        places = sorted(refusals, key=lambda place: place or Place("", 0, ""))
+        reasons += [" ".join(refusals[place]) + _shown(place) for place in places]
+        if reasons:
+            start = "of this:" if len(reasons) == 1 else f"of these {len(reasons)} things:"
+            raise NotCompilable("\n".join([start, *[f"- {reason}" for reason in reasons]]))
+        return translator
 
-    def _copy(self, function: Any) -> Any:
-        """The same code, with compiled versions of the functions that it calls. The user's objects stay as they are."""
-        if function not in self._copies:
-            names, outer = names_in(function.__code__), function.__globals__
-            namespace = {key: outer[key] for key in ("__name__", "__builtins__") if key in outer}
-            cells = {name: CellType() for name in function.__code__.co_freevars}
-            self._copies[function] = copied = FunctionType(
-                function.__code__, namespace, None, function.__defaults__, tuple(cells.values())
-            )
-            copied.__kwdefaults__ = function.__kwdefaults__
-            namespace.update({name: self._usable(outer[name], names) for name in names if name in outer})
-            for name, value in closure_of(function).items():
-                cells[name].cell_contents = self._usable(value, names)
-        return self._copies[function]
+    def _function(self, name: str, parameters: int) -> Callable[..., int]:
+        form = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)
+        return functools.partial(self.call, form(self._address_of(name)))
 
-    def _jitted(self, function: Any) -> Any:
-        copied = self._copy(function)
-        return self._copies.setdefault(copied, numba.njit(**_OPTIONS)(copied))
+    def has_edited_constants(self) -> bool:
+        """Whether Python has changed a global list or array that is compiled in."""
+        return any(FixedValue(value).contents != contents for value, contents in self._editable_constants)
 
-    def _usable(self, value: Any, names: list[str]) -> Any:
-        if is_own_module(value):
-            module = ModuleType(value.__name__)
-            for name in set(names) & vars(value).keys():
-                setattr(module, name, self._usable(vars(value)[name], [each for each in names if each != name]))
-            return module
-        if isinstance(value, numba.core.dispatcher.Dispatcher):  # It is compiled again, with its bounds checked.
-            value = value.py_func
-        return self._jitted(value) if is_own_function(value) else value
+    def is_current(self) -> bool:
+        """Whether the attributes of other objects that are compiled in still have those values."""
+        read = self._attributes_read.items()
+        return all(FixedValue(getattr(owner, name, None)).contents == contents for (_, name), (owner, contents) in read)
+
+    def claims(self) -> storage.Claims:
+        return storage.Claims(self._outside)
+
+    def explain(self, doubt: int) -> str:
+        """Says why the env runs in Python, once the doubt with this number has come up too often."""
+        place, cause = self._doubts[doubt]
+        event, _, advice = cause.partition(". ")
+        ending = f" {advice}." if advice else ""
+        return f"Python has to take a step whenever {event}, and that happens too often.{ending}{_shown(place)}"
 
 
-def _record_type(dtype: np.dtype, assignable: list[str]) -> Any:
-    """Numba's type for such a record, in a class of its own, to which one env's methods can be added."""
-    plain, cls = numba.from_dtype(dtype), type("EnvRecord", (types.Record,), {"assignable": assignable})
-    register_model(cls)(models.RecordModel)
-    fields = [(name, {"type": field.type, "offset": field.offset}) for name, field in plain.fields.items()]
-    return cls(fields, plain.size, plain.aligned)
+def _stand_in_frame(place: CodeType, cls: type) -> Callable[..., Any]:
+    """A function that calls machine code, and whose frame looks like that of the user's method.
+
+    Machine code has no frames, so a traceback or the report of a timeout would otherwise not show the env at all.
+    """
+    # A lambda has just one line, which can be made the line of the user's `def`.
+    call = lambda function, *arguments: function(*arguments)  # noqa: E731
+    call.__code__ = call.__code__.replace(
+        co_filename=place.co_filename,
+        co_firstlineno=place.co_firstlineno,
+        co_name=f"the compiled methods of {cls.__name__}",
+    )
+    return call
 
 
-def _register(overload: Any, record: Any, name: str, function: Any) -> None:
-    def implementation(*args: Any, **kwargs: Any) -> Any:
-        return function
-
-    implementation.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    overload(type(record), name, strict=False, jit_options=_OPTIONS)(implementation)
+def _is_editable(value: object) -> bool:
+    return value.flags.writeable if isinstance(value, np.ndarray) else isinstance(value, CONTAINERS)
 
 
-def _giving(value: Any) -> Any:
-    return lambda self: value
+def _admit_samples(findings: EnvFindings, samples: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Tells `findings` what kinds of values the fields hold, and returns the reasons why any can't be stored."""
+    reasons = {}
+    for name, values in samples.items():
+        for value in values:
+            if value is MISSING or is_storable(value):
+                findings.admit(name, storage.kind_for(value, findings, name))
+            else:
+                findings.admit(name, UNKNOWN)
+                reasons[name] = (
+                    f"The field {name} is {value!r:.40}. A field can hold numbers of up to 64 bits, strings, None and "
+                    "arrays of up to 64 MiB, and tuples, lists, sets and deques of those, with no maxlen."
+                )
+    return list(reasons.values())
 
 
-def _without_self(function: Any) -> Any:
-    return lambda self, *arguments: function(*arguments)
+def _outside_objects(cls: type[CompiledEnv], constants: list[object]) -> dict[int, object]:
+    """The arrays and lists of the class and of its module, by their ids. An env's field may be one of them."""
+    members = [member for each in cls.__mro__ if each not in CompiledEnv.__mro__ for member in vars(each).values()]
+    namespaces = {id(each.__globals__): each.__globals__ for each in members if hasattr(each, "__globals__")}
+    found = [*constants, *members]
+    for namespace in namespaces.values():
+        found += [value for name, value in list(namespace.items()) if not name.startswith("_") or name.isupper()]
+    found += [each.base for each in found if isinstance(each, np.ndarray)]
+    return {id(each): each for each in found if type(each) in (np.ndarray, list, set)}
 
 
-def _own_generator(self: Any) -> Any:
-    return numba_types.generator_at(self._generator)
-
-
-def _reason(outermost: Exception) -> str:
-    """Names the innermost line of the user's that didn't compile, with the first sentence of Numba's long message."""
-    own = [each for each in numba_pass.failures.items() if each[0].__code__.co_filename != __file__]
-    function, error = min(own, key=lambda each: _line_of(*each) is None, default=(None, outermost))
-    text = re.sub(r"\x1b\[[\d;]*m", "", str(getattr(error, "msg", error)))
-    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in nopython")]
-    what = lines[0] if lines else type(error).__name__
-    if found := re.search(r"FieldError: (.*)", text):
-        what = found[1]
-    elif found := re.match(rf"({'|'.join(_ADVICE)}) ('\w+')", what):
-        what = _ADVICE[found[1]].format(found[2])
-    elif what.startswith("No implementation of function") and len(lines) > 1:
-        what = f"Numba has no {lines[1].removeprefix('>>> ')}."
-    what = re.sub(r" Raised from .*", "", what)
-    what = re.sub(r"Record\(.*?;\d+;\w+\)", "self", what)[:300]
-    if function is None:
-        return f"Numba can't compile it. Each method must take and return what the manual says. {what}"
-    file, line = function.__code__.co_filename, _line_of(function, error) or function.__code__.co_firstlineno
-    source = linecache.getline(file, line).strip()
-    return f'a line doesn\'t compile. {what}\n  File "{file}", line {line}, in {function.__name__}\n    {source}'
-
-
-def _line_of(function: Any, error: Exception) -> int | None:
-    """The line that the error points to, if that is in this function and not in one that it calls."""
-    code, location = function.__code__, getattr(error, "loc", None)
-    if getattr(location, "filename", None) == code.co_filename:
-        line = location.line  # type: ignore[union-attr]
-    else:
-        found = re.search(rf"{re.escape(code.co_filename)} \((\d+)\)", str(error))
-        line = int(found[1]) if found else 0
-    return line if code.co_firstlineno <= line <= max(each or 0 for *_, each in code.co_lines()) else None
+def _shown(place: Place | None) -> str:
+    if place is None:
+        return ""
+    source = linecache.getline(place.file, place.line).strip()
+    return f'\n  File "{place.file}", line {place.line}, in {place.function}\n    {source}'.rstrip()

@@ -1,7 +1,4 @@
-"""The base of the built-in compiled envs, which run in the notebook or in a worker.
-
-They take their spaces, settings and pictures from Gymnasium's own.
-"""
+"""The base of the built-in compiled envs, which take their spaces, settings and pictures from Gymnasium's own."""
 
 from typing import Any
 
@@ -12,14 +9,22 @@ from nbrollout.envs.compiled.base import CompiledEnv, annotations_of
 
 
 class GymnasiumTwin(CompiledEnv):
-    """Its fields have the names of the original's attributes, so that `get_attr` and `set_attr` work on both alike."""
+    """A compiled version of one of Gymnasium's envs, which is called the original.
+
+    Its fields have the names of the original's attributes, so that `get_attr` and `set_attr` work on both alike.
+    """
+
+    _needs_checks = False  # The tests compare these envs with Gymnasium's, bit for bit.
 
     def __init__(self, spec: EnvSpec, render_mode: str | None) -> None:
-        self.spec, self.max_episode_steps, self.render_mode = spec, spec.max_episode_steps, render_mode
+        self.spec = spec
+        self.max_episode_steps = spec.max_episode_steps
+        self.render_mode = render_mode
         self._renderer: Any = None
         original = gym.make(spec).unwrapped
-        self.observation_space, self.action_space = original.observation_space, original.action_space
-        # Gymnasium opens its window from `step`, which this env never calls.
+        self.observation_space = original.observation_space
+        self.action_space = original.action_space
+        # The first mode, "human", is left out. Gymnasium opens its window from `step`, which this env never calls.
         self.metadata = original.metadata | {"render_modes": original.metadata["render_modes"][1:]}
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f"render_mode must be one of {self.metadata['render_modes']}, not {render_mode!r}.")
@@ -35,7 +40,9 @@ class GymnasiumTwin(CompiledEnv):
         if self.render_mode is None:
             raise ValueError('To render this env, make it with render_mode="rgb_array".')
         if self._renderer is None or self._steps == 0:
-            self._renderer = self._renderer or gym.make(self.spec, render_mode=self.render_mode).unwrapped  # type: ignore[arg-type]
+            if self._renderer is None:
+                assert self.spec is not None
+                self._renderer = gym.make(self.spec, render_mode=self.render_mode).unwrapped
             self._renderer.reset(seed=0)
         self.show_on(self._renderer)
         return self._renderer.render()

@@ -1,10 +1,10 @@
-"""Chooses, in the notebook, the backend, the number of workers, and the environment that workers start in."""
+"""Chooses the backend, the number of workers, and the environment that workers start in."""
 
 import os
 import sys
 import traceback
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.runtime import resources
 from nbrollout.runtime.backends import in_process
 from nbrollout.runtime.backends.base import LinkFactory
@@ -12,12 +12,21 @@ from nbrollout.runtime.resources import show_bytes
 
 BACKENDS = ("auto", "spawn", "forkserver", "thread", "inline", "ray")
 IN_PROCESS = ("thread", "inline")
+# Asking for more is taken for a mistake, since that many processes could make the machine unusable.
 _MAX_LOCAL_WORKERS = 256
-# These are a little under what workers really use, so that only what can't possibly fit is refused.
+# The memory of one worker, by backend and by whether it imports TensorFlow. These are a little under what workers
+# really use, so that only what can't possibly fit is refused.
 _MIN_WORKER_BYTES = {("spawn", False): 25 << 20, ("spawn", True): 250 << 20, "forkserver": 30 << 20}
+# Each of these is set to 1. Otherwise every worker would start a thread per CPU, and they would compete.
 _ONE_THREAD = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
-    *("OPENCV_FOR_THREADS_NUM", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
 )
 
 

@@ -1,4 +1,4 @@
-"""The notebook's side of the forkserver backend (Linux).
+"""The forkserver backend (Linux), whose workers start with TensorFlow already imported.
 
 One server process per kernel imports TensorFlow, and the workers of every pool are forked from it.
 """
@@ -16,17 +16,30 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
-from nbrollout.domain import PRELOADED_MODULES
 from nbrollout.platform import system, threads
 from nbrollout.runtime.backends import spawn
 from nbrollout.worker.protocol import WorkerConfig
+
+_PRELOADED_MODULES = ("numpy.random", "gymnasium", "tensorflow", "keras", "nbrollout.rollout.tasks")
+"""The fork server imports these, so that its workers spend no time or memory on them."""
 
 assert sys.platform == "linux"
 
 # Libraries read variables with these prefixes as they are imported, so other values need another server.
 _READ_AT_IMPORT = (
-    *("TF_", "KERAS_", "CUDA_", "XLA_", "OMP_", "MKL_", "OPENBLAS_", "ONEDNN_"),
-    *("NPY_", "NUMPY_", "LD_", "PYTHON", "PROTOCOL_BUFFERS_"),
+    "TF_",
+    "KERAS_",
+    "CUDA_",
+    "XLA_",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "ONEDNN_",
+    "NPY_",
+    "NUMPY_",
+    "LD_",
+    "PYTHON",
+    "PROTOCOL_BUFFERS_",
 )
 
 
@@ -37,7 +50,7 @@ class _ForkServer:
         self.requests, server_socket = socket.socketpair()
         child_end, self._sentinel = spawn.sentinel_pipe()
         idle_seconds = str(float(environ.get("NBROLLOUT_FORKSERVER_IDLE", 600)))
-        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *PRELOADED_MODULES]
+        command = [*spawn.ENTRY_POINT, "fork", str(server_socket.fileno()), idle_seconds, *_PRELOADED_MODULES]
         with server_socket, open(child_end):
             self.process = system.launch(command, environ, [server_socket.fileno()], child_end, subprocess.DEVNULL)
         threads.start_daemon("forkserver", self._reap)
@@ -92,7 +105,8 @@ class _ForkedProcess:
     """A worker that was forked by the server. Only its parent can wait for it, so its exit code comes by a pipe."""
 
     def __init__(self, pid: int, status: int) -> None:
-        self.pid, self._status = pid, status
+        self.pid = pid
+        self._status = status
         self._process = psutil.Process(pid)
 
     def poll(self) -> int | None:

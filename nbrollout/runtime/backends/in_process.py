@@ -6,10 +6,10 @@ Neither can stop code that never returns.
 import os
 from queue import SimpleQueue
 
+from nbrollout.core.task import Isolation
 from nbrollout.platform import threads
 from nbrollout.runtime.backends.base import Listener
 from nbrollout.runtime.process_usage import Usage
-from nbrollout.task import Isolation
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
 from nbrollout.worker.server import WorkerServer
 
@@ -30,7 +30,7 @@ class _LocalLink:
         self.server.cancel(number)
 
     def kill(self) -> None:
-        self.server.cancel(1 << 62)
+        self.server.cancel(1 << 62)  # No request has a higher number, so this cancels all of them.
         if not self._ended:
             self._ended = True
             self._listener.ended("was abandoned")

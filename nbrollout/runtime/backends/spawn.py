@@ -1,4 +1,4 @@
-"""The notebook's side of the spawn backend, in which each worker is a new Python process.
+"""The spawn backend, in which each worker is a new Python process.
 
     caller ── small packets ─────────────▶ request connection ──▶ WorkerServer
        └── large ones ──▶ write thread ──▶
@@ -18,8 +18,9 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from io import FileIO
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import multiprocess.connection
 import psutil
@@ -31,6 +32,9 @@ from nbrollout.runtime.process_usage import ProcessUsage, Usage
 from nbrollout.worker import protocol
 from nbrollout.worker.output import last_redraw
 from nbrollout.worker.protocol import Packet, PacketKind, WorkerConfig
+
+if TYPE_CHECKING:  # `multiprocess` has no types, but its connections are the same as the standard library's.
+    from multiprocessing.connection import Connection
 
 # -u also unbuffers C's printf, whose buffered output would be lost in a crash.
 ENTRY_POINT = (sys.executable, "-P", "-u", "-m", "nbrollout.worker")
@@ -51,7 +55,7 @@ Launcher = Callable[[WorkerConfig, list[int], int, int, Callable[[], bool]], Chi
 function that says whether the worker is still wanted. It returns None if it gave up."""
 
 
-def sentinel_pipe() -> tuple[int, Any]:
+def sentinel_pipe() -> tuple[int, FileIO]:
     """Returns a child's and the notebook's end of a pipe for `system.die_with_parent`. Closing ours kills the child."""
     theirs, ours = os.pipe()
     return theirs, system.closed_in_forks(os.fdopen(ours, "wb", buffering=0))
@@ -82,18 +86,25 @@ class ProcessLink:
         self._outbox: SimpleQueue[Packet | None] = SimpleQueue()
         self._outbox.put(Packet(PacketKind.CONFIG, parts=[[pickle.dumps(config)]]))
         # These are re-entrant because garbage collection can close a pool from inside any of these methods.
-        self._send_lock, self._cancel_lock = threading.RLock(), threading.RLock()
+        self._send_lock = threading.RLock()
+        self._cancel_lock = threading.RLock()
         self._child: ChildProcess | None = None
+        self._child_started: float | None = None
         self._usage: ProcessUsage | None = None
         self._orphans: OrphanTracker | None = None
-        self._requests: Any = None
-        self._replies: Any = None
-        self._wanted, self._ready, self._has_replied = True, False, False
-        self._cancelled = self._whole_bytes = 0
+        self._requests: Connection | None = None
+        self._replies: Connection | None = None
+        self._wanted = True
+        self._ready = False
+        self._has_replied = False
+        self._cancelled = 0
+        self._whole_bytes = 0
+        """A smaller packet fits in the connection's buffer, so the caller can write it without blocking."""
         self._reader = threads.start_daemon("read", self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
         if self._ready and packet.fits(self._whole_bytes):
+            assert self._requests is not None
             # With `acquire` and `try`, an interrupt between the two would leave the lock held.
             with self._send_lock:
                 try:
@@ -117,21 +128,24 @@ class ProcessLink:
 
     def kill(self) -> None:
         self._wanted = False
-        if (child := self._child) is not None:
-            for pid in [*system.descendants(child.pid), child.pid] if child.poll() is None else ():
+        child = self._child
+        if child is not None:
+            living = [*system.descendants(child.pid), child.pid] if child.poll() is None else []
+            for pid in living:
                 with contextlib.suppress(psutil.Error):
                     psutil.Process(pid).kill()
-            system.kill_group(child.pid)
+            system.kill_group(child.pid, self._child_started)
             with self._cancel_lock:
                 for connection in (self._requests, self._replies):
-                    if not connection.closed:
+                    if connection is not None and not connection.closed:
                         system.shutdown_connection(connection)
 
     def join(self, seconds: float) -> bool:
         return threads.join(self._reader, seconds)
 
     def poll(self) -> Usage:
-        if (child := self._child) is not None and child.poll() is not None:
+        child = self._child
+        if child is not None and child.poll() is not None:
             self.kill()  # The worker is dead, but its children may hold its connection open and hide that.
         elif self._orphans is not None:
             self._orphans.scan()
@@ -148,12 +162,14 @@ class ProcessLink:
     def _run_process(self, cleanup: contextlib.ExitStack, config: WorkerConfig, launcher: Launcher) -> str:
         """Starts the process, passes on its packets until it ends, and returns how it ended."""
         with contextlib.ExitStack() as theirs:
-            self._requests, their_requests = multiprocess.connection.Pipe()
-            cleanup.callback(self._close, self._requests)
-            self._whole_bytes = system.widen(self._requests)
+            requests, their_requests = multiprocess.connection.Pipe()
+            self._requests = requests
+            cleanup.callback(self._close, requests)
+            self._whole_bytes = system.widen(requests)
             handles = [theirs.enter_context(their_requests).fileno()]
-            self._replies, their_replies = multiprocess.connection.Pipe()
-            cleanup.callback(self._close, self._replies)
+            replies, their_replies = multiprocess.connection.Pipe()
+            self._replies = replies
+            cleanup.callback(self._close, replies)
             handles.append(theirs.enter_context(their_replies).fileno())
             their_sentinel, sentinel = sentinel_pipe()
             cleanup.enter_context(sentinel)
@@ -161,12 +177,14 @@ class ProcessLink:
             output, their_output = os.pipe()
             theirs.callback(os.close, their_output)
             try:
-                self._child = child = launcher(config, handles, their_sentinel, their_output, lambda: self._wanted)
+                child = launcher(config, handles, their_sentinel, their_output, lambda: self._wanted)
+                self._child = child
             finally:
                 if self._child is None:
                     os.close(output)
         if child is None:
             return "was stopped"
+        self._child_started = system.start_time(child.pid)
         try:
             cleanup.callback(threads.start_daemon("read_output", self._read_output, output).join, 0.5)
             cleanup.callback(threads.start_daemon("write", self._write).join, 0.5)
@@ -177,7 +195,7 @@ class ProcessLink:
             if not self._wanted:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
-                reader = system.MessageReader(self._replies)
+                reader = system.MessageReader(replies)
                 while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
                     self._receive(protocol.read(reader))
         finally:
@@ -185,12 +203,16 @@ class ProcessLink:
             self.kill()
             if self._orphans is not None:
                 self._orphans.close()
-            code, self._child = child.wait(), None
+            code = child.wait()
+            self._child = None
         return system.describe_exit(code)
 
     def _receive(self, packet: Packet) -> None:
-        if packet.kind == PacketKind.READY:
-            self._usage, self._orphans, self._ready = ProcessUsage(packet.number), OrphanTracker(packet.number), True
+        if packet.kind == PacketKind.READY and self._child is not None:
+            self._usage = ProcessUsage(packet.number)
+            # The id that the worker reports would name a stranger if a sandbox gave it a PID namespace of its own.
+            self._orphans = OrphanTracker(self._child.pid)
+            self._ready = True
         elif packet.kind == PacketKind.RESULT and not self._has_replied and self._orphans is not None:
             self._has_replied = True
             # The first request runs the user's constructors, which may have started processes.
@@ -198,18 +220,19 @@ class ProcessLink:
         self._listener.received(packet)
 
     def _write(self) -> None:
+        assert self._requests is not None
         with contextlib.suppress(OSError):
             while (packet := self._outbox.get()) is not None:
                 with self._send_lock:
                     protocol.write(self._requests, packet)
-                del packet
+                del packet  # Otherwise its arrays would stay in memory while this thread waits for the next.
 
     def _read_output(self, output: int) -> None:
         with open(output, "rb") as lines:
             while line := lines.readline(4096):
                 self._listener.printed(last_redraw(line.rstrip(b"\n")))
 
-    def _close(self, connection: Any) -> None:
+    def _close(self, connection: "Connection") -> None:
         # The locks keep a write from going to a descriptor number that has been reused for another file.
         with self._send_lock, self._cancel_lock:
             connection.close()

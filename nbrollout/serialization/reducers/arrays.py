@@ -1,7 +1,7 @@
-"""Reducers for NumPy's arrays, views and .npz archives. Runs in the notebook and in workers."""
+"""Reducers for NumPy's arrays, views and .npz archives."""
 
 import io
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def reduce_array(array: np.ndarray, data: bytes | Call) -> Reduction:
     return _new_array, (data, array.dtype, array.shape, "F" if np.isfortran(array) else "C")
 
 
-def _new_array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+def _new_array(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]) -> np.ndarray:
     return np.ndarray(shape, dtype, data, order=order).copy(order)
 
 
@@ -30,6 +30,16 @@ def writable_base(array: np.ndarray) -> np.ndarray | None:
     """The array that a write to this view would change, if the view can be rebuilt from a copy of that array."""
     base: Any = array.base
     return base if array.size and array.flags.writeable and is_plain_array(base) and base.flags.forc else None
+
+
+def any_overlap(views: list[np.ndarray]) -> bool:
+    """Whether two of these views share an entry.
+
+    Each is compared only with the eight that begin next after it in memory, so the work doesn't grow with the square of
+    their number.
+    """
+    ordered = sorted(views, key=lambda view: view.ctypes.data)
+    return any(np.shares_memory(view, later) for at, view in enumerate(ordered) for later in ordered[at + 1 : at + 9])
 
 
 def reduce_view(view: np.ndarray, base: np.ndarray) -> Reduction:
@@ -43,13 +53,14 @@ def blob(key: bytes) -> bytes:
 
 def reduce_array_subclass(context: DumpContext, array: Any) -> Reduction:
     """Add the instance's attributes, which NumPy's own reduction leaves out."""
-    cls, reduction = type(array), reduce_instance(context, array)
+    cls = type(array)
+    reduction = reduce_instance(context, array)
     if (is_found_by_name(cls) and not is_user_module(module_name(cls))) or cls.__reduce__ is not np.ndarray.__reduce__:
         return reduction
     return *reduction[:2], (reduction[2], getattr(array, "__dict__", {})), None, None, _fill_array
 
 
-def _fill_array(array: Any, state: tuple[Any, dict[str, Any]]) -> None:
+def _fill_array(array: np.ndarray, state: tuple[Any, dict[str, Any]]) -> None:
     array.__setstate__(state[0])
     set_state(array, state[1])
 
@@ -60,7 +71,7 @@ def reduce_npz(context: DumpContext, archive: Any) -> Reduction:
     return (closed_file, ()) if archive.zip is None else (_new_npz, (dict(archive),))
 
 
-def _new_npz(arrays: dict[str, Any]) -> Any:
+def _new_npz(arrays: dict[str, Any]) -> object:
     file = io.BytesIO()
     np.savez(file, **arrays)
     return np.load(io.BytesIO(file.getvalue()), allow_pickle=True)

@@ -1,4 +1,4 @@
-"""The reducer for functions under `functools.cache`. Runs in the notebook and in workers.
+"""The reducer for functions under `functools.cache`.
 
 A worker keeps such a function's results from one payload to the next, so that a cached factory runs there only once.
 """
@@ -22,7 +22,7 @@ _clears_repeated: dict[tuple[str, str, str], int] = {}  # By sender, module and 
 class _CacheEntry:
     """A cached function that this process has received."""
 
-    function: Any
+    function: object
     sent_fingerprint: bytes  # The function's fingerprint in the process that sent it.
     loaded_fingerprint: bytes | None = None  # Its fingerprint in this process, before it was first called.
 
@@ -46,7 +46,7 @@ class FunctionCaches:
         for entry in self._entries.values():
             entry.loaded_fingerprint = self._fingerprint(entry.function)
 
-    def get_or_add(self, name: str, sent_fingerprint: bytes, function: Any) -> Any:
+    def get_or_add(self, name: str, sent_fingerprint: bytes, function: object) -> object:
         """The function received earlier under `name` if it had the same fingerprint, and otherwise `function`."""
         if name not in self._entries or self._entries[name].sent_fingerprint != sent_fingerprint:
             self._entries[name] = _CacheEntry(function, sent_fingerprint)
@@ -58,7 +58,8 @@ def reduce_cached_function(context: DumpContext, function: Any) -> Reduction:
         if not context.record_name(function):
             return NotImplemented
         return _import_cached, (function.__module__, function.__qualname__, this_process(), _times_cleared(function))
-    options, wrapped = function.cache_parameters(), function.__wrapped__
+    options = function.cache_parameters()
+    wrapped = function.__wrapped__
     name = getattr(wrapped, "__qualname__", "")
     cleared = _times_cleared(function)
     sent_fingerprint = None if context.hashing else context.reusable_fingerprint(function)
@@ -72,7 +73,8 @@ class _CountingClear:
     """
 
     def __init__(self, function: Any) -> None:
-        self._function, self.count = function, 0
+        self._function = function
+        self.count = 0
 
     def __call__(self) -> None:
         self.count += 1
@@ -83,11 +85,12 @@ def _times_cleared(function: Any) -> int:
     clear = vars(function).get("cache_clear")
     # `functools.wraps` copies attributes, so the counter may belong to another function.
     if type(clear) is not _CountingClear or clear._function is not function:
-        clear = function.cache_clear = _CountingClear(function)
+        clear = _CountingClear(function)
+        function.cache_clear = clear
     return clear.count
 
 
-def _import_cached(module: str, name: str, sender: str, cleared: int) -> Any:
+def _import_cached(module: str, name: str, sender: str, cleared: int) -> object:
     """Import a cached function of a user module, and clear its cache if the sender has done so since the last time."""
     function: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     if is_loading_in_worker() and cleared > _clears_repeated.get((sender, module, name), 0):
@@ -98,10 +101,16 @@ def _import_cached(module: str, name: str, sender: str, cleared: int) -> Any:
 
 
 def _new_cached(
-    wrapped: Any, maxsize: int | None, typed: bool, name: str, sent_fingerprint: bytes | None, cleared: int
-) -> Any:
+    wrapped: Callable[..., object],
+    maxsize: int | None,
+    typed: bool,
+    name: str,
+    sent_fingerprint: bytes | None,
+    cleared: int,
+) -> object:
     """Rebuild a cached function. `cleared` is an argument only so that `cache_clear()` changes the fingerprint."""
-    function, caches = functools.lru_cache(maxsize, typed)(wrapped), load_context.get().caches
-    return (
-        function if caches is None or sent_fingerprint is None else caches.get_or_add(name, sent_fingerprint, function)
-    )
+    function = functools.lru_cache(maxsize, typed)(wrapped)
+    caches = load_context.get().caches
+    if caches is None or sent_fingerprint is None:
+        return function
+    return caches.get_or_add(name, sent_fingerprint, function)

@@ -1,4 +1,4 @@
-"""The reducer for classes that a worker can't import, such as those from cells. Runs in the notebook and in workers.
+"""The reducer for classes that a worker can't import, such as those from cells.
 
 Such a class is created empty and then filled, so that its attributes can refer to it. It has a random id, by which a
 process recognises it the next time: a worker then updates the class that it has, and the notebook keeps its own.
@@ -13,7 +13,7 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ from nbrollout.serialization.reducers.functions import global_steps
 
 _HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time, unlike `types.FunctionType`.
 _BUILTIN_TYPE_NAMES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
+# Python reads these while it creates a class, so setting them afterwards would be too late.
 _NEEDED_AT_CREATION = ("__module__", "__slots__", "__orig_bases__")
 _MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "__slotnames__", "_abc_impl", *_NEEDED_AT_CREATION})
 
@@ -91,7 +92,7 @@ def _attributes(cls: type) -> dict[str, Any]:
         for name, value in vars(cls).items()
         if name not in _MADE_BY_PYTHON and type(value) is not types.MemberDescriptorType
     }
-    # Merely reading them creates an empty dict, which would change the fingerprint.
+    # Merely reading `__annotations__` adds an empty dict to a class, which would change its fingerprint.
     if not attributes.get("__annotations__"):
         attributes.pop("__annotations__", None)
     if issubclass(cls, enum.Enum):
@@ -99,7 +100,7 @@ def _attributes(cls: type) -> dict[str, Any]:
     return attributes
 
 
-def _without_enum_internals(attributes: Any) -> dict[str, Any]:
+def _without_enum_internals(attributes: Mapping[str, object]) -> dict[str, object]:
     """Drop what the enum metaclass makes itself: the `_sunder_` names other than `_missing_`, and a few more."""
     return {
         name: value
@@ -126,8 +127,8 @@ def _empty_class(
     metaclass: type,
     name: str,
     bases: tuple[type, ...],
-    namespace: dict[str, Any],
-    options: dict[str, Any],
+    namespace: dict[str, object],
+    options: dict[str, object],
 ) -> type:
     """The class with this id, which is created without its attributes if this process doesn't have it yet."""
 
@@ -168,7 +169,7 @@ def _without_subclass_hooks(classes: set[type]) -> Iterator[None]:
 
 
 def _fill_class(
-    cls: Any, attributes: dict[str, Any], members: dict[str, dict[str, Any]], registered: tuple[type | None, ...]
+    cls: Any, attributes: dict[str, object], members: dict[str, dict[str, object]], registered: tuple[type | None, ...]
 ) -> None:
     record = _record_of(cls)
 

@@ -1,4 +1,4 @@
-"""Reducers for functions, with their globals and closures, and for modules. Runs in the notebook and in workers."""
+"""Reducers for functions, with their globals and closures, and for modules."""
 
 import builtins
 import contextlib
@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 from nbrollout.serialization import cell_source
 from nbrollout.serialization.bytecode import references
@@ -19,6 +18,7 @@ from nbrollout.serialization.modules import is_found_by_name, is_importable, is_
 from nbrollout.serialization.reducers.eval_globals import guard_globals
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+# Code that names one of these may make an env from an id, which the worker must then have registered.
 _ENV_MAKERS = frozenset({"make", "make_vec", "spec", "make_vec_env", "make_atari_env", "RolloutPool"})
 
 
@@ -29,7 +29,7 @@ def record_code(context: DumpContext, code: CodeType) -> None:
     found = references(code)
     context.include(found)
     context.codes.add(id(code))
-    # Such code may use any of its strings as a name.
+    # Code that calls `eval`, `getattr` or the like may use any of its strings as the name of a variable.
     if found.evaluates or not {"getattr", "vars", "__dict__"}.isdisjoint(found.names):
         context.names.update(filter(str.isidentifier, found.strings))
     context.makes_envs |= not _ENV_MAKERS.isdisjoint(found.names)
@@ -43,7 +43,8 @@ def reduce_function(context: DumpContext, function: FunctionType) -> Reduction:
             record_code(context, function.__code__)
         return NotImplemented
 
-    code, namespace = function.__code__, function.__globals__
+    code = function.__code__
+    namespace = function.__globals__
     if module := _shared_module(context, function):
         context.modules.add(module)
         if is_user_module(module):
@@ -74,7 +75,8 @@ def global_steps(context: DumpContext, function: FunctionType) -> tuple[Call, ..
     """The loading steps that give the copy of `function` the globals that it names."""
     if _shared_module(context, function):
         return ()
-    found, namespace = references(function.__code__), function.__globals__
+    found = references(function.__code__)
+    namespace = function.__globals__
     values = {name: namespace[name] for name in found.globals if name in namespace}
     reached = [*values.values(), *closure_of(function).values(), *(function.__defaults__ or ())]
     texts = [value for value in reached if type(value) is str]
@@ -103,7 +105,7 @@ def _shared_module(context: DumpContext, function: FunctionType) -> str | None:
     return name if is_imported and (context.imports_user_modules or not is_user_module(name)) else None
 
 
-def closure_of(function: FunctionType) -> dict[str, Any]:
+def closure_of(function: FunctionType) -> dict[str, object]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # The cell is empty.
@@ -111,7 +113,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _defaults_of(function: FunctionType) -> dict[str | int, Any]:
+def _defaults_of(function: FunctionType) -> dict[str | int, object]:
     """The positional defaults, last first. They are keyed by parameter so that an error message can name it."""
     code = function.__code__
     names = itertools.chain(reversed(code.co_varnames[: code.co_argcount]), itertools.count())
@@ -127,7 +129,7 @@ def import_submodules(values: Iterable[object], names: Iterable[str]) -> tuple[C
     pending = [namespace_of(value).get("__name__") for value in values if issubclass(type(value), ModuleType)]
     while pending:
         parent = pending.pop()
-        children = sorted(child for name in names if is_importable(child := f"{parent}.{name}"))
+        children = sorted(filter(is_importable, [f"{parent}.{name}" for name in names]))
         pending += children
         submodules += children
     return (Call(_import_all, tuple(submodules)),) if submodules else ()
@@ -166,34 +168,35 @@ def reduce_module(context: DumpContext, module: ModuleType) -> Reduction:
     return build_then(ModuleType, (name,), Call(_set_attributes, module, values))
 
 
-def _new_namespace(identity: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _new_namespace(identity: Iterable[tuple[str, object]]) -> dict[str, object]:
     return dict(identity, __builtins__=builtins)
 
 
-def _module_namespace(name: str) -> dict[str, Any]:
+def _module_namespace(name: str) -> dict[str, object]:
     return vars(importlib.import_module(name))
 
 
-def _set_attributes(obj: object, values: dict[str, Any]) -> None:
+def _set_attributes(obj: object, values: dict[str, object]) -> None:
     for name, value in values.items():
         setattr(obj, name, value)
 
 
-def _set_defaults(function: FunctionType, positional: dict[str | int, Any], named: dict[str, Any] | None) -> None:
-    function.__defaults__, function.__kwdefaults__ = tuple(reversed(positional.values())) or None, named
+def _set_defaults(function: FunctionType, positional: dict[str | int, object], named: dict[str, object] | None) -> None:
+    function.__defaults__ = tuple(reversed(positional.values())) or None
+    function.__kwdefaults__ = named
 
 
 def _display(*objects: object, **options: object) -> None:
     print(*map(repr, objects), sep="\n")
 
 
-def _fill_closure(function: FunctionType, values: dict[str, Any]) -> None:
+def _fill_closure(function: FunctionType, values: dict[str, object]) -> None:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         if name in values:
             cell.cell_contents = values[name]
 
 
-def _fill_globals(function: FunctionType, values: dict[str, Any]) -> None:
+def _fill_globals(function: FunctionType, values: dict[str, object]) -> None:
     function.__globals__.update(values)
 
 

@@ -5,7 +5,7 @@ Runs in the notebook and in workers.
 import importlib
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,14 +17,18 @@ from nbrollout.serialization.modules import is_importable, package_of
 from nbrollout.serialization.reducers.native_handles import handles_of
 from nbrollout.serialization.reducers.stdlib import reduce_instance
 
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec, WrapperSpec
+
 _VERSION = re.compile(r"-v\d*$")
+# A shorter string would match the start of too many ids to be taken for a part of one.
 _SHORTEST_FRAGMENT = 3
 
 _received_ids: set[str] = set()
 _received_wrappers: set[str] = set()
 
 
-def _registry() -> dict[str, Any] | None:
+def _registry() -> dict[str, "EnvSpec"] | None:
     """Gymnasium's registry of envs, or None if Gymnasium isn't imported."""
     return getattr(sys.modules.get("gymnasium.envs.registration"), "registry", None)
 
@@ -43,7 +47,8 @@ def registration_steps(context: DumpContext) -> tuple[Call, ...]:
             fragment for text in context.strings if len(text) < 100 for fragment in re.split(r"\{.*?\}|%[sd]|:", text)
         }
         fragments = {fragment for fragment in fragments if len(_VERSION.sub("", fragment)) >= _SHORTEST_FRAGMENT}
-        starts, ends = tuple(fragments), tuple(filter(_VERSION.search, fragments))
+        starts = tuple(fragments)
+        ends = tuple(filter(_VERSION.search, fragments))
         ids |= {env_id for env_id in registry if env_id.startswith(starts) or env_id.endswith(ends)}
     ids -= context.env_ids | _received_ids
     context.env_ids |= ids
@@ -52,17 +57,17 @@ def registration_steps(context: DumpContext) -> tuple[Call, ...]:
     return tuple(Call(_register, {each: registry[each]}, _registering_package(registry[each])) for each in sorted(ids))
 
 
-def _can_be_sent(context: DumpContext, spec: Any) -> bool:
+def _can_be_sent(context: DumpContext, spec: "EnvSpec") -> bool:
     return _registering_package(spec) is not None or context.pickling_error(spec) is None
 
 
-def _registering_package(spec: Any) -> str | None:
+def _registering_package(spec: "EnvSpec") -> str | None:
     """The package that may register `spec` itself when imported, and would warn if it found the id taken."""
     package = package_of(spec.entry_point.partition(":")[0]) if isinstance(spec.entry_point, str) else None
     return package if is_importable(package) else None
 
 
-def _register(specs: dict[str, Any], package: str | None) -> None:
+def _register(specs: dict[str, "EnvSpec"], package: str | None) -> None:
     from gymnasium import registry
 
     context = load_context.get()
@@ -76,7 +81,7 @@ def _register(specs: dict[str, Any], package: str | None) -> None:
         _received_ids.add(env_id)
 
 
-def _resolved(context: DumpContext, entry_point: Any) -> Any:
+def _resolved(context: DumpContext, entry_point: object) -> object:
     """The object that a "module:name" entry point names, if a worker couldn't import it. Otherwise, the entry point."""
     if not isinstance(entry_point, str):
         return entry_point
@@ -85,17 +90,18 @@ def _resolved(context: DumpContext, entry_point: Any) -> Any:
         found = attribute(sys.modules[module], name)
         return entry_point if found is None else found
     context.modules.add(module)
+    context.strings.add(entry_point)  # The variables that this entry point's code reads are then sent too.
     return entry_point
 
 
-def reduce_spec(context: DumpContext, spec: Any) -> Reduction:
+def reduce_spec(context: DumpContext, spec: "EnvSpec") -> Reduction:
     state = dict(vars(spec))
     for name in ("entry_point", "vector_entry_point"):
         state[name] = _resolved(context, state.get(name))
     return object.__new__, (type(spec),), state
 
 
-def reduce_wrapper_spec(context: DumpContext, spec: Any) -> Reduction:
+def reduce_wrapper_spec(context: DumpContext, spec: "WrapperSpec") -> Reduction:
     wrapper = _resolved(context, spec.entry_point)
     if isinstance(wrapper, str) or not spec.entry_point.startswith("__main__:"):
         return reduce_instance(context, spec)
@@ -106,13 +112,14 @@ def reduce_wrapper_spec(context: DumpContext, spec: Any) -> Reduction:
 
 
 def _add_to_main(entry_point: str, wrapper: type) -> None:
-    main, name = sys.modules["__main__"], entry_point.partition(":")[2]
+    main = sys.modules["__main__"]
+    name = entry_point.partition(":")[2]
     if not load_context.get().same_process and (name in _received_wrappers or not hasattr(main, name)):
         setattr(main, name, wrapper)
         _received_wrappers.add(name)
 
 
-def reduce_renderer(context: DumpContext, renderer: Any) -> Reduction:
+def reduce_renderer(context: DumpContext, renderer: object) -> Reduction:
     """Leave out the windows and OpenGL contexts of MuJoCo's renderer, which opens them again when it needs them."""
     return object.__new__, (type(renderer),), vars(renderer) | {"viewer": None, "_viewers": {}}
 
@@ -127,10 +134,11 @@ def reduce_surface(context: DumpContext, surface: Any) -> Reduction:
     return _new_surface, (pixels, surface.get_size(), layout, surface.get_colorkey(), pygame.font.get_init())
 
 
-def _new_surface(pixels: bytes, size: tuple[int, int], layout: Any, key: Any, with_fonts: bool) -> Any:
+def _new_surface(pixels: bytes, size: tuple[int, int], layout: Any, key: Any, with_fonts: bool) -> object:
     import pygame
 
-    if with_fonts:  # Envs start pygame only when they find no canvas.
+    # An env starts pygame only when it has no surface yet, so one that arrives with a surface would have no fonts.
+    if with_fonts:
         pygame.font.init()
     surface = pygame.image.frombytes(pixels, size, layout)
     surface.set_colorkey(key)
@@ -149,10 +157,11 @@ def reduce_ezpickle(context: DumpContext, env: Any) -> Reduction:
     cls = type(env)
     if cls.__getstate__.__qualname__ != "EzPickle.__getstate__" or "_ezpickle_args" not in vars(env):
         return reduce_instance(context, env)
-    attributes, refused = {}, {}
+    attributes = {}
+    refused = {}
     handles = handles_of(env)  # These aren't copied, because the constructor opens new ones.
     for name, value in vars(env).items():
-        if name in handles and handles[name][1]:
+        if name in handles:
             continue
         error = context.pickling_error(value, env)
         if error is None:
@@ -167,7 +176,7 @@ def reduce_ezpickle(context: DumpContext, env: Any) -> Reduction:
     )
 
 
-def _construct(env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _construct(env: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     # The arguments are those of whichever class called EzPickle.__init__, which a subclass need not take.
     errors = []
     for cls in type(env).__mro__:
@@ -180,7 +189,7 @@ def _construct(env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise errors[0]
 
 
-def _copy_attributes(env: Any, attributes: dict[str, Any], refused: dict[str, str]) -> None:
+def _copy_attributes(env: object, attributes: dict[str, object], refused: dict[str, str]) -> None:
     """Put the sent attributes on a new env. One that was refused is an error, unless the constructor has made it."""
     constructed = vars(env)
     for name, reason in refused.items():

@@ -1,4 +1,4 @@
-"""Reducers that copy Keras objects attribute by attribute. Runs in the notebook and in workers.
+"""Reducers that copy Keras objects attribute by attribute.
 
 Keras pickles a model as a `.keras` archive, which needs `get_config`, loses attributes that changed after construction,
 and unshares shared layers. Doing without it means relying on the private attributes that this file names.
@@ -6,6 +6,8 @@ and unshares shared layers. Doing without it means relying on the private attrib
 
 from collections import OrderedDict
 from typing import Any
+
+import numpy as np
 
 from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction, noop
 from nbrollout.serialization.introspection import module_name
@@ -15,6 +17,7 @@ from nbrollout.serialization.reducers.stdlib import reduce_instance
 from nbrollout.serialization.reducers.tf_objects import CHECKPOINT_ATTRIBUTES, reduce_to_attributes, reduce_trackable
 
 _SAVEABLE = "keras.src.saving.keras_saveable"
+# A model keeps traced graphs under these names. They can't be sent, and Keras makes them again when it needs them.
 _TRACED = ("train_function", "test_function", "predict_function")
 _COMPILED_METRICS = ("_compile_metrics", "_loss_tracker")
 _SET_BY_COMPILE = ("loss", "optimizer", "_compile_loss", "_compile_config", *_COMPILED_METRICS)
@@ -72,7 +75,7 @@ def reduce_operation(context: DumpContext, operation: Any) -> Reduction:
     return reduce_to_attributes(operation, state, _rekey_nodes, old_ids)
 
 
-def pickles_itself(cls: Any) -> bool:
+def pickles_itself(cls: type) -> bool:
     return tf_objects.has_own_pickling(cls) and module_name(cls.__reduce__) != _SAVEABLE
 
 
@@ -95,6 +98,11 @@ def hashed_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     state = {name: value for name, value in attributes.items() if value is not None and name not in skipped}
     if _is_history(state.get("history")):
         del state["history"]
+    if "_nodes_by_depth" in attributes:
+        # The steps of a functional model hold the very arrays that they were given, as in `Dense(2)(x) + prior`.
+        nodes = [node for nodes in attributes["_nodes_by_depth"].values() for node in nodes]
+        arguments = [each for node in nodes for each in node.arguments._flat_arguments]
+        state["_nodes"] = [each for each in arguments if isinstance(each, np.ndarray)]
     return state
 
 
@@ -168,7 +176,8 @@ def reduce_tracker(context: DumpContext, tracker: Any) -> Reduction:
 def _rekey_tracker(tracker: Any) -> None:
     """A layer's tracker keeps the ids of what it tracks, so take those of the copies."""
     for name, (_, store) in tracker.config.items():
-        if name == "metrics" and any(each is None for each in store):  # Compiled metrics that were omitted.
+        # The metrics that `compile` added were omitted from the pickle, and have loaded as None.
+        if name == "metrics" and any(each is None for each in store):
             store[:] = [each for each in store if each is not None]
         tracker.stored_ids[name] = set(map(id, store))
 

@@ -1,4 +1,4 @@
-"""Detects objects that hold a handle into a native library. Runs in the notebook, and in a worker for its replies.
+"""Detects objects that hold a handle into a native library.
 
 A handle such as a PyBullet client's id is a plain integer, so it would pickle. Its copies would then share one
 simulation, or have none, or close the original's. It is recognised by what the class does with it: `__init__` gets it
@@ -10,9 +10,8 @@ import re
 import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
-from nbrollout.errors import warn
 from nbrollout.serialization.bytecode import calls_in, references
 from nbrollout.serialization.context import DumpContext, NotSerializable, Reduction
 from nbrollout.serialization.identity import IdentityMap
@@ -42,13 +41,12 @@ FACTORY_ADVICE = (
 class _HandleCall(NamedTuple):
     """A call that seems to open or free a handle, such as `pybullet.disconnect(self.client)`."""
 
-    method: Any  # The method that makes the call, as a plain function.
+    method: Any  # The method that makes the call. If it were a `FunctionType`, mypy would take it for a bound method.
     path: tuple[str, ...]  # The dotted name of the function that it calls.
     name: str  # The attribute that holds the handle, or "" for a connection whose number the instance doesn't keep.
 
 
 _calls: IdentityMap[list[_HandleCall]] = IdentityMap()
-_warned: IdentityMap[bool] = IdentityMap()
 
 
 def may_hold_handle(cls: type) -> bool:
@@ -57,41 +55,38 @@ def may_hold_handle(cls: type) -> bool:
     return all(class_attribute(cls, name) is class_attribute(object, name) for name in names) and bool(_calls_of(cls))
 
 
-def reduce_checking_handles(context: DumpContext, obj: Any) -> Reduction:
-    """Refuse an object that certainly holds an open handle, and warn once for each class about one that may."""
+def reduce_checking_handles(context: DumpContext, obj: object) -> Reduction:
+    """Refuse an object that holds an open handle, unless a copy would open its own before it uses the number."""
     cls = type(obj)
-    for name, (function, is_certain) in handles_of(obj).items():
-        part = f"whose `{name}` is" if name else "that has"
-        what = f"a {short_name(cls)} {part} a handle to something in this process (see its call of {function})"
-        if is_certain:
+    for name, function in handles_of(obj).items():
+        if not _is_renewed(cls, name):
+            part = f"whose `{name}` is" if name else "that has"
+            what = f"a {short_name(cls)} {part} a handle to something in this process (see its call of {function})"
             raise NotSerializable(what, FACTORY_ADVICE)
-        if not context.hashing and not _warned.get(cls):
-            _warned.put(cls, True)
-            warn(f"Workers get a copy of what may be {what}. If so, the copies share it or lack it. {FACTORY_ADVICE}")
     return reduce_instance(context, obj)
 
 
-def handles_of(obj: object) -> dict[str, tuple[str, bool]]:
-    """For each attribute that looks like an open handle: the function that suggests it, and whether it is certain."""
-    found: dict[str, tuple[str, bool]] = {}
+def handles_of(obj: object) -> dict[str, str]:
+    """The attributes that look like open handles, each with the name of the function that opens or frees it."""
+    found: dict[str, str] = {}
     for call in _calls_of(type(obj)):
         owner, function = _resolve(obj, call)
         is_native = type(function) is BuiltinFunctionType or class_attribute(type(function), "_restype_") is not None
         is_library = is_native or issubclass(type(owner), ModuleType)
         if is_library and _can_manage_handles(function) and _is_open(obj, call.name, owner):
-            is_certain = (is_native or call.path[-1] == "disconnect") and not _is_renewed(type(obj), call.name)
-            if is_certain or call.name not in found:
-                found[call.name] = ".".join(call.path), is_certain
+            found.setdefault(call.name, ".".join(call.path))
     return found
 
 
-def _resolve(obj: object, call: _HandleCall) -> tuple[Any, Any]:
+def _resolve(obj: object, call: _HandleCall) -> tuple[object, object]:
     """The object that has the called function, and the function. Either is None if it can't be found."""
     root, *rest = call.path
     known = {**call.method.__globals__, **closure_of(call.method), call.method.__code__.co_varnames[0]: obj}
-    owner, function = None, known.get(root, sys.modules.get(root))
+    owner = None
+    function = known.get(root, sys.modules.get(root))
     for name in rest:
-        owner, function = function, _member(function, name)
+        owner = function
+        function = _member(function, name)
     return owner, function
 
 
@@ -103,30 +98,50 @@ def _member(owner: object, name: str) -> Any:
 
 
 def _can_manage_handles(function: object) -> bool:
-    """False for the likes of `np.delete`: in NumPy and the standard library, only `os` and `ctypes` free numbers."""
+    """Whether the function could be one that opens or frees a native handle, and isn't merely named like one.
+
+    NumPy's functions, such as `np.delete`, aren't, and in the standard library only those of `os` and `ctypes` are.
+    `plt.close` isn't either, because the figure's number that it takes works in any process.
+    """
     bound_to = attribute(function, "__self__") if type(function) is BuiltinFunctionType else None
     package = package_of(module_name(function) or (module_name(type(bound_to)) if bound_to is not None else ""))
     is_standard = package in sys.stdlib_module_names and package not in ("posix", "nt", "ctypes")
-    return function is not None and not is_standard and package != "numpy"
+    return function is not None and not is_standard and package not in ("numpy", "matplotlib")
 
 
 def _is_open(obj: object, name: str, library: object) -> bool:
     if name:
-        return type(value := _member(obj, name)) is int and value >= 0
+        value = _member(obj, name)
+        return type(value) is int and value >= 0
     is_connected = _member(library, "isConnected")  # PyBullet's default client is used without an id.
     return module_name(is_connected) == "pybullet" and bool(is_connected())
 
 
 def _is_renewed(cls: type, name: str) -> bool:
-    """Whether `reset` opens the handle again, in which case a copy may never use the old number."""
-    if not _is_method(reset := class_attribute(cls, "reset")):
+    """Whether `reset` opens the handle again before it, or a method that it calls, uses the old number."""
+    reset = class_attribute(cls, "reset")
+    if not _is_method(reset):
         return False
     if not name:
         return "connect" in reset.__code__.co_names
-    return any(each.opname == "STORE_ATTR" and each.argval == name for each in dis.get_instructions(reset))
+    return _first_use(cls, reset, name, {"reset"}) == "STORE_ATTR"
 
 
-def _is_method(value: Any) -> bool:
+def _first_use(cls: type, method: FunctionType, name: str, seen: set[str]) -> str | None:
+    """The operation with which a method first touches an attribute, also by way of other methods."""
+    for each in dis.get_instructions(method):
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and each.argval not in seen:
+            if each.argval == name:
+                return each.opname
+            seen.add(each.argval)
+            called = class_attribute(cls, each.argval)
+            use = _first_use(cls, called, name, seen) if _is_method(called) else None
+            if use:
+                return use
+    return None
+
+
+def _is_method(value: object) -> TypeGuard[FunctionType]:
     return type(value) is FunctionType and value.__code__.co_argcount > 0
 
 
@@ -137,13 +152,13 @@ def _calls_of(cls: type) -> list[_HandleCall]:
 
 def _find_calls(cls: type) -> Iterator[_HandleCall]:
     """The calls that free an attribute, in closing methods and their helpers; then those of `connect` in `__init__`."""
-    closing: list[Any] = [class_variables(base).get(name) for base in mro(cls) for name in _CLOSING_METHODS]
+    closing = [class_variables(base).get(name) for base in mro(cls) for name in _CLOSING_METHODS]
     helpers = {name for each in closing if type(each) is FunctionType for name in references(each.__code__).names}
     for method in filter(_is_method, closing + [class_attribute(cls, name) for name in sorted(helpers)]):
         for path, passed, _ in calls_in(method.__code__):
             yield from (_HandleCall(method, path, name) for name in passed if _FREEING_NAME.search(path[-1]))
     for base in mro(cls):
-        init: Any = class_variables(base).get("__init__")
+        init = class_variables(base).get("__init__")
         if _is_method(init) and "connect" in init.__code__.co_names:
             yield from (
                 _HandleCall(init, path, name) for path, _, name in calls_in(init.__code__) if path[-1] == "connect"

@@ -1,4 +1,4 @@
-"""Chooses the reducer for each class. Runs in the notebook and in workers."""
+"""Chooses the reducer for each class."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,16 +1,21 @@
-"""Reducers for the random generators that an env or a policy holds. Runs in the notebook and in workers.
+"""Reducers for the random generators that an env or a policy holds.
 
 Copied with its state, a generator would give every worker the same numbers, and the same again after each update.
-A `RngRegistry` replaces it with a seeded one. A library's global generator becomes the worker's own global one.
+A `RngRegistry` replaces it with a seeded one. An `Executor`'s tasks get streams of their own from
+`CopiedGenerators`. A library's global generator becomes the worker's own global one.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
+import hashlib
+import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +26,8 @@ from nbrollout.serialization.loading import load_context
 from nbrollout.serialization.reducers.stdlib import reduce_instance, set_state
 
 _SPAWN_KEY = 0x6E6272  # Keeps these seeds apart from any that the caller spawns from the same seed.
+# `GeneratorUses` forgets the oldest generators beyond this many, or a long session would keep growing.
+_MAX_COUNTED = 100_000
 
 
 class _RngAdapter(NamedTuple):
@@ -32,7 +39,7 @@ class _RngAdapter(NamedTuple):
     restore: Callable[[Any, Any], object]
 
 
-def _new_keras_generator(options: tuple[str, Any]) -> Any:
+def _new_keras_generator(options: tuple[str, object]) -> object:
     # Without a seed, the constructor would draw one from `random`, and so change the numbers that user code gets.
     generator = call_by_name("keras:random.SeedGenerator", (0,), {"name": options[0]})
     generator._initial_seed = options[1]
@@ -90,7 +97,7 @@ class RngRegistry:
         self._seed = seed
         self._seed_from(0)
 
-    def states(self) -> list[Any]:
+    def states(self) -> list[object]:
         return [adapter.save(generator) for adapter, generator in self._generators.values()]
 
     @contextlib.contextmanager
@@ -112,7 +119,7 @@ class RngRegistry:
             key = (*self._seed.spawn_key, _SPAWN_KEY, index)
             adapter.seed(generator, np.random.SeedSequence(self._seed.entropy, spawn_key=key))
 
-    def _replacement(self, original: tuple[str, int], kind: str, options: Any) -> Any:
+    def replacement(self, original: tuple[str, int], kind: str, options: object) -> Any:
         """The generator for `original`, which is the sender's process id and its token for the generator."""
         if (original, kind) not in self._generators:
             self._generators[original, kind] = _ADAPTERS[kind], _ADAPTERS[kind].new(options)
@@ -120,20 +127,69 @@ class RngRegistry:
         return self._generators[original, kind][1]
 
 
-def _reduce(context: DumpContext, generator: Any, kind: str, options: Any, identity: object = None) -> tuple[Any, ...]:
+def _reduce(
+    context: DumpContext, generator: object, kind: str, options: object, identity: object = None
+) -> tuple[Any, ...]:
     """Reduce a generator of one of the kinds in `_ADAPTERS`. A fingerprint holds which one it is, but not its state."""
     number = context.token(generator if identity is None else identity)
     if context.hashing:
         return noop, (number,)
-    return _load_generator, ((this_process(), number), kind, options, _ADAPTERS[kind].save(generator))
+    state = _ADAPTERS[kind].save(generator)
+    context.generators[number] = hashlib.sha256(pickle.dumps(state, 4)).digest()
+    return _load_generator, ((this_process(), number), kind, options, state)
 
 
-def _load_generator(original: tuple[str, int], kind: str, options: Any, state: Any) -> Any:
-    if (rngs := load_context.get().rngs) is not None:
-        return rngs._replacement(original, kind, options)
+def _load_generator(original: tuple[str, int], kind: str, options: object, state: object) -> object:
+    rngs = load_context.get().rngs
+    if rngs is not None:
+        return rngs.replacement(original, kind, options)
     generator = _ADAPTERS[kind].new(options)
     _ADAPTERS[kind].restore(generator, state)
+    load_context.get().generators[original[1]] = kind, generator
     return generator
+
+
+class GeneratorUses:
+    """Counts, in the notebook, the calls that have been given a copy of each generator since its state last changed."""
+
+    def __init__(self) -> None:
+        self._counts: collections.OrderedDict[tuple[int, bytes], int] = collections.OrderedDict()
+        self._lock = threading.RLock()
+
+    def take(self, generators: Mapping[int, bytes], calls: int) -> dict[int, int]:
+        """Count `calls` more calls for a payload's `generators`, and return how many came before them, by token."""
+        earlier = {}
+        with self._lock:
+            for key in generators.items():
+                earlier[key[0]] = self._counts.pop(key, 0)
+                self._counts[key] = earlier[key[0]] + calls
+            while len(self._counts) > _MAX_COUNTED:
+                self._counts.popitem(last=False)
+        return earlier
+
+
+class CopiedGenerators:
+    """Reseeds the generators that a loaded payload holds, so that the calls of one task don't all draw the same."""
+
+    def __init__(self, digests: Mapping[int, bytes], loaded: Mapping[int, tuple[str, object]]) -> None:
+        self._digests = digests
+        self._loaded = loaded
+
+    def start_call(self, earlier: Mapping[int, int], offset: int = 0) -> None:
+        """Prepare the generators for one call. `earlier` is the result of `GeneratorUses.take`.
+
+        The first call that gets a generator draws from the state that it was sent with. Each later call gets a seed
+        that is made from that state and the call's number.
+        """
+        for number, (kind, generator) in self._loaded.items():
+            call = earlier[number] + offset if number in earlier else 0
+            if call:
+                seed = np.random.SeedSequence(int.from_bytes(self._digests[number]), spawn_key=(_SPAWN_KEY, call))
+                _ADAPTERS[kind].seed(generator, seed)
+
+
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), np.random.Generator | np.random.RandomState | random.Random)
 
 
 def reduce_generator(context: DumpContext, generator: np.random.Generator) -> Reduction:
@@ -151,7 +207,7 @@ def reduce_bit_generator(context: DumpContext, bits: Any) -> Reduction:
     return _reduce(context, bits, "bit_generator", type(bits), identity=bits.lock)
 
 
-def reduce_space(context: DumpContext, space: Any) -> Reduction:
+def reduce_space(context: DumpContext, space: object) -> Reduction:
     """Give a Gymnasium space that has no generator yet a seeded one, or it would make one that no seed can repeat."""
     reduction = reduce_instance(context, space)
     state = reduction[2] if len(reduction) > 2 else None
@@ -161,9 +217,11 @@ def reduce_space(context: DumpContext, space: Any) -> Reduction:
     return *reduction[:2], state | {"_np_random": generator}, *reduction[3:]
 
 
-def _space_generator(original: tuple[str, int]) -> Any:
+def _space_generator(original: tuple[str, int]) -> np.random.Generator | None:
     rngs = load_context.get().rngs
-    return rngs and np.random.Generator(rngs._replacement(original, "bit_generator", np.random.PCG64))
+    if rngs is None:
+        return None
+    return np.random.Generator(rngs.replacement(original, "bit_generator", np.random.PCG64))
 
 
 def reduce_random_state(context: DumpContext, generator: Any) -> Reduction:

@@ -9,6 +9,7 @@ import struct
 import sys
 import typing
 import weakref
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -17,7 +18,7 @@ from nbrollout.serialization.introspection import class_attribute, module_name
 from nbrollout.serialization.modules import is_found_by_name
 
 
-def reduce_instance(context: DumpContext, obj: Any) -> Reduction:
+def reduce_instance(context: DumpContext, obj: object) -> Reduction:
     """The default reducer. It does what pickle would, but is safe for classes that define `__getattr__`."""
     cls: Any = type(obj)
     reducer = copyreg.dispatch_table.get(cls)
@@ -26,27 +27,30 @@ def reduce_instance(context: DumpContext, obj: Any) -> Reduction:
         return NotImplemented
     if forwards_attributes(cls) and 3 <= len(reduction) <= 5:
         # Pickle would ask the still empty copy for `__setstate__`, and `__getattr__` would recurse without end.
-        return (*reduction, *[None] * (5 - len(reduction)), set_state)
+        padding = [None] * (5 - len(reduction))  # The function that sets the state is a reduction's sixth item.
+        return (*reduction, *padding, set_state)
     return reduction
 
 
-def reduce_dict(context: DumpContext, obj: Any) -> Reduction:
+def reduce_dict(context: DumpContext, obj: dict[object, object]) -> Reduction:
     if type(obj).__dictoffset__ and vars(obj) is obj:  # The class does `self.__dict__ = self`.
         return _new_attribute_dict, (type(obj),), None, None, iter(obj.items())
     return reduce_instance(context, obj)
 
 
-def _new_attribute_dict(cls: Any) -> Any:
+def _new_attribute_dict(cls: type[dict[object, object]]) -> object:
     obj = dict.__new__(cls)
     object.__setattr__(obj, "__dict__", obj)
     return obj
 
 
 def forwards_attributes(cls: type) -> bool:
+    """Whether pickle's search for `__setstate__` on a copy would end up in the class's own `__getattr__`."""
     return class_attribute(cls, "__getattr__") is not None and class_attribute(cls, "__setstate__") is None
 
 
 def set_state(obj: object, state: Any) -> None:
+    """Set the attributes and slots in `state` as pickle would, but without looking anything up on `obj`."""
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes:
         vars(obj).update(attributes)
@@ -68,14 +72,14 @@ def reduce_exception(context: DumpContext, error: BaseException) -> Reduction:
     return _new_exception, (type(error), args), *state
 
 
-def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _new_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
     base: Any = next(base for base in cls.__mro__ if module_name(base) == "builtins")
     error = base.__new__(cls, *args)
     base.__init__(error, *args)
     return error
 
 
-def reduce_file(context: DumpContext, file: Any) -> Reduction:
+def reduce_file(context: DumpContext, file: object) -> Reduction:
     """Open a file for reading again, at the same position. Refuse one for writing, which every worker would share."""
     for stream in ("stdout", "stderr"):
         if file is getattr(sys, stream) or file is getattr(sys, f"__{stream}__"):
@@ -104,7 +108,7 @@ def closed_file() -> io.StringIO:
         return file
 
 
-def _reopen(path: str, position: int, text: tuple[str, str] | None) -> Any:
+def _reopen(path: str, position: int, text: tuple[str, str] | None) -> typing.IO[Any]:
     file = open(path, encoding=text[0], errors=text[1]) if text else open(path, "rb")  # noqa: SIM115
     file.seek(position)
     return file
@@ -115,11 +119,11 @@ def reduce_lock(context: DumpContext, lock: object) -> Reduction:
     return call_by_name, ("threading:RLock" if type(lock).__name__ == "RLock" else "threading:Lock",)
 
 
-def reduce_thread_local(context: DumpContext, local: Any) -> Reduction:
+def reduce_thread_local(context: DumpContext, local: object) -> Reduction:
     return type(local), (), dict(vars(local))
 
 
-def reduce_by_cloudpickle(context: DumpContext, obj: Any) -> Reduction:
+def reduce_by_cloudpickle(context: DumpContext, obj: object) -> Reduction:
     """Use cloudpickle's reducer for this exact type. It is imported late, since most messages never need it."""
     import cloudpickle
 
@@ -138,27 +142,29 @@ def reduce_library(context: DumpContext, library: Any) -> Reduction:
     return _load_library, (type(library), library._name, signatures)
 
 
-def _load_library(kind: type, name: str | None, signatures: dict[str, tuple[Any, Any]]) -> Any:
+def _load_library(kind: type, name: str | None, signatures: dict[str, tuple[object, object]]) -> object:
     library = kind(name)
-    for function, signature in signatures.items():
-        getattr(library, function).argtypes, getattr(library, function).restype = signature
+    for function, (argument_types, result_type) in signatures.items():
+        getattr(library, function).argtypes = argument_types
+        getattr(library, function).restype = result_type
     return library
 
 
-def reduce_struct(context: DumpContext, packer: Any) -> Reduction:
+def reduce_struct(context: DumpContext, packer: struct.Struct) -> Reduction:
     return struct.Struct, (packer.format,)
 
 
-def reduce_weak_reference(context: DumpContext, reference: Any) -> Reduction:
+def reduce_weak_reference(context: DumpContext, reference: weakref.ref[object]) -> Reduction:
     kind = weakref.WeakMethod if isinstance(reference, weakref.WeakMethod) else weakref.ref
     return _weak_reference, (kind, reference())
 
 
-def _weak_reference(kind: Any, target: object) -> Any:
+def _weak_reference(kind: Callable[[object], object], target: object) -> object:
+    # A dead reference stays dead, because the empty set is freed at once.
     return weakref.ref(set()) if target is None else kind(target)
 
 
-def reduce_weak_mapping(context: DumpContext, mapping: Any) -> Reduction:
+def reduce_weak_mapping(context: DumpContext, mapping: Mapping[object, object]) -> Reduction:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
@@ -173,7 +179,7 @@ def reduce_new_type(context: DumpContext, alias: Any) -> Reduction:
     return typing.NewType, (alias.__name__, alias.__supertype__), vars(alias)
 
 
-def reduce_type_parameter(context: DumpContext, parameter: Any) -> Reduction:
+def reduce_type_parameter(context: DumpContext, parameter: typing.ParamSpec | typing.TypeVarTuple) -> Reduction:
     return NotImplemented if is_found_by_name(parameter) else (type(parameter), (parameter.__name__,))
 
 
@@ -182,6 +188,6 @@ def reduce_type_alias(context: DumpContext, alias: Any) -> Reduction:
     return call_by_name, ("typing:TypeAliasType", (alias.__name__, Any), {"type_params": alias.__type_params__})
 
 
-def reduce_forward_reference(context: DumpContext, reference: Any) -> Reduction:
+def reduce_forward_reference(context: DumpContext, reference: typing.ForwardRef) -> Reduction:
     """Send only the text. Once evaluated, a reference also holds its target, which need not be sendable."""
     return typing.ForwardRef, (reference.__forward_arg__,)

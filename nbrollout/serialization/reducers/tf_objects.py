@@ -1,4 +1,4 @@
-"""Reducers for TensorFlow's variables, tensors, functions and modules. Runs in the notebook and in workers.
+"""Reducers for TensorFlow's variables, tensors, functions and modules.
 
 TensorFlow is imported only when one of its objects is loaded.
 """
@@ -105,7 +105,7 @@ def reduce_variable(context: DumpContext, variable: Any) -> Reduction:
     return _new_variable, (value, options), {"_constraint": variable.constraint}
 
 
-def _new_variable(value: np.ndarray | int, options: dict[str, Any]) -> Any:
+def _new_variable(value: np.ndarray | int, options: dict[str, object]) -> object:
     import tensorflow as tf
 
     return tf.Variable(load_context.get().values[value] if isinstance(value, int) else value, **options)
@@ -156,14 +156,14 @@ def has_own_pickling(cls: type) -> bool:
     )
 
 
-def reduce_trackable(context: DumpContext, obj: Any) -> Reduction:
+def reduce_trackable(context: DumpContext, obj: object) -> Reduction:
     if has_own_pickling(type(obj)):
         return reduce_instance(context, obj)
     state = {name: value for name, value in vars(obj).items() if name not in CHECKPOINT_ATTRIBUTES}
     return reduce_to_attributes(obj, state)
 
 
-def reduce_to_attributes(obj: object, attributes: dict[str, Any], *repair: Any) -> Reduction:
+def reduce_to_attributes(obj: object, attributes: dict[str, object], *repair: object) -> Reduction:
     """Copy `obj` without running its `__new__` or `__setattr__`, which would track everything a second time.
 
     `repair` is a function and its further arguments. It is called on the copy once the whole payload has loaded.
@@ -171,11 +171,11 @@ def reduce_to_attributes(obj: object, attributes: dict[str, Any], *repair: Any) 
     return _new_empty, (type(obj),), (attributes, *repair), None, None, _fill
 
 
-def _new_empty(cls: type) -> Any:
+def _new_empty(cls: type) -> object:
     return object.__new__(cls)
 
 
-def _fill(obj: Any, state: tuple[Any, ...]) -> None:
+def _fill(obj: object, state: tuple[Any, ...]) -> None:
     attributes, *repair = state
     vars(obj).update(attributes)
     if hasattr(type(obj), "_track_trackable"):
@@ -184,7 +184,7 @@ def _fill(obj: Any, state: tuple[Any, ...]) -> None:
         load_context.get().after_load.append(lambda: repair[0](obj, *repair[1:]))
 
 
-def _track_again(obj: Any, attributes: dict[str, Any]) -> None:
+def _track_again(obj: Any, attributes: dict[str, object]) -> None:
     """Rebuild the checkpoint bookkeeping that wasn't sent, so that the copy can be saved and traced."""
     import tensorflow as tf
 

@@ -6,5 +6,6 @@ A worker imports those modules from their files, so it would otherwise miss a ch
     variables        decides, for each variable that this code names, whether to send it, with the help of:
     bindings           how the module's source first assigns it
     digests            whether it has changed, and whether it differs from the worker's (so a worker runs this too)
-    offers           takes the value in the worker, or warns of the difference
+    offers           takes the value in the worker, or refuses if it differs and can't come
+    installed_envs   does the little that is needed for installed packages: patches to the modules of their envs
 """

@@ -1,8 +1,10 @@
-"""Digests of a user module's variable. Runs in the notebook and in workers.
+"""Hashes the value of a variable in a user module.
 
 `summarize` detects a change within one process, and `portable_digest` compares the values of two processes.
 """
 
+import hashlib
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -16,8 +18,11 @@ from nbrollout.serialization.hasher import Hasher, bytes_of
 from nbrollout.serialization.identity import this_process, token
 from nbrollout.serialization.introspection import attribute, module_name, namespace_of, qualified_name, short_name
 from nbrollout.serialization.modules import package_of
+from nbrollout.serialization.recursion import retry_on_large_stack
 
+# A larger value is never sent with the code, since every worker would get a copy of it.
 MAX_BYTES = 100 * 10**6
+# An array of at least this size gets a quick checksum in place of a hash, over rows of `_ROW_WORDS` words.
 _CHECKSUM_BYTES = 2**22
 _ROW_WORDS = 509
 
@@ -31,19 +36,23 @@ class ValueSummary:
     # False if the value couldn't be read to the end. The digest then changes only when another object replaces it.
     is_complete: bool
     context: DumpContext  # Describes the code that the value holds.
+    has_arrays: bool = False
 
 
 class _LimitedHasher(Hasher):
     """A hasher that counts bytes, gives up after `MAX_BYTES` of pickle, and takes shortcuts for large arrays."""
 
+    max_bytes: float = MAX_BYTES
+
     def __init__(self) -> None:
         super().__init__(self._write)
         self.context.imports_user_modules = True
-        self.written = self.array_bytes = 0
+        self.written = 0
+        self.array_bytes = 0
 
-    def _write(self, data: Any) -> None:
+    def _write(self, data: bytes) -> None:
         self.written += len(data)
-        if self.written > MAX_BYTES:
+        if self.written > self.max_bytes:
             raise OverflowError
         self.hash.update(data)
 
@@ -63,7 +72,7 @@ class _LimitedHasher(Hasher):
         self.array_bytes += array.nbytes
         if array.nbytes < _CHECKSUM_BYTES:
             super().add_array(array)
-        elif array.nbytes > MAX_BYTES and not array.flags.writeable:
+        elif array.nbytes > self.max_bytes and not array.flags.writeable:
             self.hash.update(b"%d" % self.context.token(array))
         else:  # Row and column sums are several times quicker than a hash, and still change when a value moves.
             data = bytes_of(array)
@@ -76,12 +85,15 @@ class _LimitedHasher(Hasher):
 class _PortableHasher(_LimitedHasher):
     """A hasher that ignores what differs between two imports of a file: string identity, set order and the folder."""
 
+    # There is no limit, because a value that is too large to send must still be compared with the worker's own.
+    max_bytes = math.inf
+
     def __init__(self, folder: str) -> None:
         super().__init__()
         self._folder = folder
         self.context.token = lambda obj: 0
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: Any) -> bytes | list[object] | None:
         kind = type(obj)
         if kind is str or issubclass(kind, PurePath):
             text = "" if obj is this_process() else str(obj).replace(self._folder, "")
@@ -100,7 +112,8 @@ def summarize(value: object, *, skip: bool = False) -> ValueSummary:
         hasher = _LimitedHasher()
         try:
             hasher.dump(value)
-            return ValueSummary(hasher.hash.digest(), hasher.written + hasher.array_bytes, True, hasher.context)
+            size = hasher.written + hasher.array_bytes
+            return ValueSummary(hasher.hash.digest(), size, True, hasher.context, has_arrays=hasher.array_bytes > 0)
         except Exception:
             pass
     return ValueSummary(b"%d" % token(value), 0, False, DumpContext())
@@ -109,9 +122,14 @@ def summarize(value: object, *, skip: bool = False) -> ValueSummary:
 def portable_digest(value: object, module: str) -> bytes:
     """A digest that two processes can compare. Generators' states and TensorFlow variables' values don't count."""
     file = str(namespace_of(sys.modules.get(package_of(module))).get("__file__"))
-    hasher = _PortableHasher(os.path.dirname(file))
-    try:
+
+    def digest() -> bytes:
+        hasher = _PortableHasher(os.path.dirname(file))
         hasher.dump(value)
+        return hasher.hash.digest()
+
+    try:
+        return retry_on_large_stack(digest)
     except Exception:
-        return os.urandom(32)
-    return hasher.hash.digest()
+        # Its own `__reduce__` has failed, so the type is all that can be compared.
+        return hashlib.sha256(short_name(type(value)).encode()).digest()

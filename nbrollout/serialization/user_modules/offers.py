@@ -1,4 +1,4 @@
-"""Runs in a worker, and takes or declines the notebook's values for the variables of user modules.
+"""Lets a worker take or decline the notebook's values for the variables of user modules.
 
 `variables.py` puts calls of these functions into a pickle. They do nothing if it is loaded in the notebook's process.
 """
@@ -8,12 +8,13 @@ import contextlib
 import functools
 import importlib
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nbrollout.errors import TransferError
 from nbrollout.serialization.introspection import attribute, namespace_of
-from nbrollout.serialization.loading import LastWriter, is_loading_in_worker
+from nbrollout.serialization.loading import LastWriter, is_loading_in_worker, load_context
 from nbrollout.serialization.user_modules.digests import portable_digest
 
 _MISSING = object()
@@ -33,22 +34,27 @@ class LinkedValue(NamedTuple):
     """A value that is part of the main pickle, because it may share TensorFlow variables with other values there."""
 
     module: str
-    variable: dict[str, Any]  # `{path: value}`, since the keys of dicts show in a `TransferError`.
+    variable: dict[str, object]  # `{path: value}`, since the keys of dicts show in a `TransferError`.
     digest: bytes | None  # None if it must replace even an equal copy, because later updates assign to its variables.
     has_changed: bool
 
 
+class Offer(NamedTuple):
+    """What a worker is told about a value that comes as a pickle of its own."""
+
+    module: str
+    path: str
+    digest: bytes
+    has_changed: bool
+    is_filled_by_code: bool  # Code adds to the container, perhaps by another name, so it must stay the same object.
+    may_stay: bool  # The worker's own value will do if this one fails to load.
+
+
 _states: dict[tuple[str, str], _VariableState] = {}
 _last_writers: dict[tuple[str, str], LastWriter] = collections.defaultdict(LastWriter)
-_warnings: dict[str, None] = {}
 
 
-def take_warnings() -> list[str]:
-    """The texts that the notebook should give as warnings. Each is returned once."""
-    return [_warnings.popitem()[0] for _ in range(len(_warnings))]
-
-
-def take_literal(module: str, variable: dict[str, Any]) -> None:
+def take_literal(module: str, variable: dict[str, object]) -> None:
     """Take the value of a variable that the source binds to a literal. It is cheap, so no comparison is made."""
     [(path, value)] = variable.items()
     if is_loading_in_worker():
@@ -58,7 +64,12 @@ def take_literal(module: str, variable: dict[str, Any]) -> None:
 def take_linked(values: Sequence[LinkedValue]) -> None:
     """Take all of the values, unless this worker has already taken equal ones from a single pickle."""
     states = [(each, path, _state(each.module, path)) for each in values for path in each.variable]
-    wanted = [(each, path, old) for each, path, old in states if old and (each.has_changed or not old.is_written_here)]
+    # A receiver's updates go to the variables that it loaded, so its values must replace what this worker has written.
+    wanted = [
+        (each, path, old)
+        for each, path, old in states
+        if old and (each.has_changed or load_context.get().incremental or not old.is_written_here)
+    ]
     is_known = all(each.digest is not None and each.digest == old.digest for each, _, old in wanted)
     if is_known and len({old.group for _, _, old in wanted}) == 1:
         return
@@ -66,7 +77,8 @@ def take_linked(values: Sequence[LinkedValue]) -> None:
 
     def assign(each: LinkedValue, path: str, state: _VariableState) -> None:
         setattr(*_owner_and_name(each.module, path), each.variable[path])
-        state.digest, state.group = each.digest or b"", group
+        state.digest = each.digest or b""
+        state.group = group
 
     for each, path, old in wanted:
         _last_writers[each.module, path].write(functools.partial(assign, each, path, old))
@@ -78,33 +90,53 @@ def keep_own_value(module: str, path: str) -> None:
         state.is_written_here = True
 
 
-def take_if_different(module: str, path: str, digest: bytes, pickled: bytes, has_changed: bool) -> None:
+def loader(pickled: bytes) -> Callable[[], object]:
+    """A function that loads a value once, so that the variables which hold it in the notebook share it here too."""
+    return functools.cache(functools.partial(pickle.loads, pickled))
+
+
+def take_if_different(offer: Offer, load: Callable[[], object]) -> None:
     """Load the notebook's value and assign it, unless the value here has the same digest."""
+    module = offer.module
+    path = offer.path
 
     def assign(state: _VariableState) -> None:
-        if state.digest != digest:
-            try:
-                setattr(*_owner_and_name(module, path), pickle.loads(pickled))
-                state.digest = digest
-            except Exception:
-                warn_if_different(module, path, digest, "it failed to load in a worker")
+        if state.digest == offer.digest:
+            return
+        try:
+            value = load()
+        except Exception as error:
+            if not offer.may_stay:
+                refuse_if_different(module, path, offer.digest, f"it fails to load in a worker ({error!r:.200})")
+        else:
+            if offer.is_filled_by_code:
+                _assign_in_place(module, path, value)
+            else:
+                setattr(*_owner_and_name(module, path), value)
+        state.digest = offer.digest
 
-    if (state := _state_with_digest(module, path)) and (has_changed or not state.is_written_here):
+    state = _state_with_digest(module, path)
+    if state and (offer.has_changed or not state.is_written_here):
         _last_writers[module, path].write(functools.partial(assign, state))
 
 
-def warn_if_different(module: str, path: str, digest: bytes, reason: str) -> None:
-    """Warn that the notebook's value doesn't arrive, for `reason`, unless the value here has the same digest."""
-    if (state := _state_with_digest(module, path)) and state.digest != digest:
-        text = (
-            f"Workers don't get the notebook's {module}.{path}, which may differ from theirs: {reason}. If they need "
-            "it, keep it in a variable of a cell and pass it to the module's code as an argument."
+def refuse_if_different(module: str, path: str, digest: bytes, reason: str) -> None:
+    """Raise because the notebook's value can't come, for `reason`, unless the value here has the same digest."""
+    state = _state_with_digest(module, path)
+    if state and state.digest != digest:
+        raise TransferError(
+            f"Can't send {module}.{path}, and it differs from what a worker's import of {module} gives: {reason}. If "
+            "the workers need the notebook's data, keep that in a variable of a cell, and pass it to the module's code "
+            "as an argument. If each should have its own, make it in a function with @functools.cache."
         )
-        _warnings[text] = None
 
 
 def _state(module: str, path: str) -> _VariableState | None:
-    """None in the notebook, and if the variable's owner can't be imported, since the code may never need it."""
+    """What this worker knows about the variable, or None if nothing should be done about it.
+
+    That is so in the notebook's process, and if the variable's owner can't be imported, which is no error because the
+    code may never need it.
+    """
     with contextlib.suppress(Exception):
         if is_loading_in_worker() and _owner_and_name(module, path):
             spec = namespace_of(importlib.import_module(module)).get("__spec__")
@@ -115,13 +147,14 @@ def _state(module: str, path: str) -> _VariableState | None:
 
 
 def _state_with_digest(module: str, path: str) -> _VariableState | None:
-    if (state := _state(module, path)) and state.digest is None:
+    state = _state(module, path)
+    if state and state.digest is None:
         value = getattr(*_owner_and_name(module, path), _MISSING)
         state.digest = b"" if value is _MISSING else portable_digest(value, module)
     return state
 
 
-def _owner_and_name(module: str, path: str) -> tuple[Any, str]:
+def _owner_and_name(module: str, path: str) -> tuple[object, str]:
     *owners, name = path.split(".")
     return functools.reduce(getattr, owners, importlib.import_module(module)), name
 
@@ -132,7 +165,7 @@ def _assign_in_place(module: str, path: str, value: Any) -> None:
     if old is value:
         return
     # A container is changed in place, because other modules, and objects that can't be sent, may hold it too.
-    if type(old) is type(value) is dict or type(old) is type(value) is set:
+    if type(old) is type(value) and type(old) in (dict, set, collections.defaultdict, collections.OrderedDict):
         old.clear()
         old.update(value)
     elif type(old) is type(value) is list:

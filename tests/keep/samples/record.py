@@ -1,7 +1,6 @@
-"""Writes the sample files of a new format version: `python record.py <version>`. Older ones must never change."""
+"""Writes the sample files of each format whose present version has none yet: `python record.py`. None is replaced."""
 
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +9,9 @@ from gymnasium import spaces
 
 import nbrollout as nbr
 from nbrollout.data import episodes_io
+from nbrollout.learn.run import checkpoints
+from nbrollout.learn.sweeping import folder as sweep_folder
+from nbrollout.policy.keeping import saved
 
 OBSERVATIONS = np.linspace(-2, 2, 12).reshape(4, 3)
 
@@ -55,18 +57,57 @@ def episodes_by_hand():
     return nbr.Episodes([one, game])
 
 
-if __name__ == "__main__":
-    here, version, actions = Path(__file__).parent, sys.argv[1], {}
+def episodes_of_format_3():
+    """Those, and what format 3 added: more kinds of info, compressed pictures, and frames of text."""
+    infos = [{"seen": {1, (2, 3)}, "key": frozenset("a"), "raw": b"\0\xff"}, {"z": 1j, "on": np.datetime64("2020-01")}]
+    step = np.zeros((2, 4), "f4"), np.zeros(1, int), np.ones(1), True, False, 0
+    pictures = nbr.Episode(*step, np.arange(24, dtype="u1").reshape(2, 2, 2, 3), 50.0, infos)
+    return episodes_by_hand() + nbr.Episodes([pictures, nbr.Episode(*step, ["x.", ".x"], 4.0)])
+
+
+def write_policies(folder):
+    actions = {}
     for name, make in HEADS.items():
         head = make()
-        head.observation_space, head.action_space = spaces.Box(-5, 5, (3,)), spaces.Box(-2, 2, (2,))
-        head.log_std, head.normalize = [-1, -2], nbr.RunningNorm()
+        head.observation_space = spaces.Box(-5, 5, (3,))
+        head.action_space = spaces.Box(-2, 2, (2,))
+        head.log_std = [-1, -2]
+        head.normalize = nbr.RunningNorm()
         head.normalize.update(OBSERVATIONS[::3] + 1)
-        head.save(here / f"policy_{version}_{name}.zip")
+        head.save(folder / f"policy_{saved.FORMAT.version}_{name}.zip")
         actions[name] = head(OBSERVATIONS, deterministic=True)
-    np.savez(here / f"policy_{version}_actions.npz", **actions)
-    episodes_by_hand().save(here / f"episodes_{episodes_io.FORMAT.version}.zip")
+    np.savez(folder / f"policy_{saved.FORMAT.version}_actions.npz", **actions)
+
+
+def write_episodes(folder):
+    episodes_by_hand().save(folder / f"episodes_{episodes_io.FORMAT.version}.zip")
+
+
+def write_checkpoints(folder):
     for name in LEARNERS:
-        with tempfile.TemporaryDirectory() as folder:
-            train(name, 2, folder)
-            shutil.copy(Path(folder, "checkpoint.zip"), here / f"checkpoint_{version}_{name}.zip")
+        with tempfile.TemporaryDirectory() as run:
+            train(name, 2, run)
+            shutil.copy(Path(run, "checkpoint.zip"), folder / f"checkpoint_{checkpoints.FORMAT.version}_{name}.zip")
+
+
+def write_sweep(folder):
+    def search(seed):
+        with nbr.RolloutPool("CartPole-v1", nbr.NumpyMLP([4, 2], seed), seed=seed, backend="inline") as pool:
+            return nbr.learn.cem(pool, **LEARNERS["cem"](2))
+
+    with tempfile.TemporaryDirectory() as kept:
+        nbr.learn.sweep(search, seeds=1, folder=kept)
+        shutil.copy(*Path(kept).iterdir(), folder / f"sweep_{sweep_folder.FORMAT.version}.zip")
+
+
+if __name__ == "__main__":
+    here = Path(__file__).parent
+    for start, write in [
+        (f"policy_{saved.FORMAT.version}", write_policies),
+        (f"episodes_{episodes_io.FORMAT.version}", write_episodes),
+        (f"checkpoint_{checkpoints.FORMAT.version}", write_checkpoints),
+        (f"sweep_{sweep_folder.FORMAT.version}", write_sweep),
+    ]:
+        if not any(here.glob(f"{start}[_.]*")):
+            write(here)
+            print(f"Wrote the samples of {start}.")

@@ -1,1 +1,1 @@
-"""The Ray backend, on the notebook's side."""
+"""The Ray backend, whose workers are actors on a cluster."""

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbrollout import validation
+from nbrollout.core import validation
 from nbrollout.errors import WorkerError
 
 try:
@@ -25,6 +25,7 @@ shutdown_lock = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) 
 """Ray's own lock, which `ray.shutdown` takes. Never wait for a worker while holding it."""
 
 _PLACEMENT_SECONDS = 20.0
+"""How long a worker waits for a CPU on a full cluster before that is an error, unless NBROLLOUT_RAY_WAIT is set."""
 _REPORT_SECONDS = 0.5
 """About how long Ray takes to count a CPU as free again."""
 
@@ -68,7 +69,7 @@ def session() -> object | None:
 
 def count_workers(asked: int | None, most: int | None, name: str) -> int:
     asked = None if asked is None else validation.count(name, asked)
-    placement_seconds()
+    placement_seconds()  # A wrong NBROLLOUT_RAY_WAIT should raise here, and not later in a link's thread.
     connect()
     total = int(ray.cluster_resources().get("CPU", 0))
     if asked is None:
@@ -76,7 +77,8 @@ def count_workers(asked: int | None, most: int | None, name: str) -> int:
         now = session()
         ours = sum(reservation.session == now for reservation in list(_reservations))
         asked = max(1, min(total, int(ray.available_resources().get("CPU", 0)) + ours))
-    if (wanted := min(asked, most or asked)) > total:
+    wanted = min(asked, most or asked)
+    if wanted > total:
         raise ValueError(
             f"{name}={asked:,} is more than the Ray cluster can place: each worker needs a CPU, and it has {total:,}. "
             "Ask for fewer, or add nodes. To make an autoscaling cluster grow first, run "
@@ -103,18 +105,23 @@ def reserve(holder: object, index: int, *, gpu: bool, is_replacement: bool, chec
         check()
         group = ray.util.placement_group([{"CPU": 1, "GPU": 1} if gpu else {"CPU": 1}])
         reservation = Reservation(group, session(), [holder])
-    began, limit = time.monotonic(), placement_seconds()
+    began = time.monotonic()
+    limit = placement_seconds()
     try:
         while True:
             with shutdown_lock:
                 check()
-                if (report := ray.util.placement_group_table(reservation.group)).get("state") == "CREATED":
+                report = ray.util.placement_group_table(reservation.group)
+                if report.get("state") == "CREATED":
                     break
-                waited, state = time.monotonic() - began, report.get("stats", {}).get("scheduling_state")
+                waited = time.monotonic() - began
+                state = report.get("stats", {}).get("scheduling_state")
                 is_full = state in ("NO_RESOURCES", "INFEASIBLE") or waited > 5
                 # A replacement waits longer before it shares, since the dead worker's CPU is about to be free.
                 is_due = waited > min(limit, (4 if is_replacement else 1) * _REPORT_SECONDS)
-                if is_full and is_due and not gpu and (shared := _share(holder, reservation.session, is_replacement)):
+                may_share = is_full and is_due and not gpu
+                shared = _share(holder, reservation.session, is_replacement) if may_share else None
+                if shared is not None:
                     release(reservation, holder)
                     return shared
                 if is_full and waited > limit:
@@ -158,7 +165,8 @@ def _share(holder: object, now: object, with_same_holder: bool) -> Reservation |
 
 
 def _placement_error(index: int, seconds: float, gpu: bool) -> WorkerError:
-    total, free = ray.cluster_resources(), ray.available_resources()
+    total = ray.cluster_resources()
+    free = ray.available_resources()
     kinds = ("CPU", "GPU") if gpu else ("CPU",)
     counts = " and ".join(f"{free.get(kind, 0):g} of its {total.get(kind, 0):g} {kind}s" for kind in kinds)
     return WorkerError(

@@ -1,4 +1,4 @@
-"""Gathers, in the notebook, the files of the user's own modules for Ray nodes that don't share its disk."""
+"""Gathers the files of the user's own modules for Ray nodes that don't share the notebook's disk."""
 
 import contextlib
 import itertools
@@ -14,6 +14,7 @@ from nbrollout import serialization
 from nbrollout.serialization.introspection import namespace_of
 from nbrollout.serialization.modules import reloads
 
+# Every worker is sent these files, so a folder of data beside the notebook must not go along with the code.
 _MAX_BYTES = 20 << 20
 _MAX_FILES = 2000
 
@@ -29,13 +30,16 @@ class CodeUpload:
     def files(self) -> dict[str, bytes]:
         """Returns each file's contents by its path from the import root. It is the same object until a file changes."""
         imported = serialization.local_modules()
-        if (state := (tuple(imported), reloads())) != self._state:
+        state = tuple(imported), reloads()
+        if state != self._state:
             # A file that has since been deleted is kept, because a replacement worker still needs it.
             files = dict(self._files)
             for name, path in {**dict(_beside_the_notebook()), **dict(_imported(imported))}.items():
                 with contextlib.suppress(OSError):
-                    files[name], self._origins[name] = path.read_bytes(), path
-            self._files, self._state = self._files if files == self._files else files, state
+                    files[name] = path.read_bytes()
+                    self._origins[name] = path
+            self._files = self._files if files == self._files else files
+            self._state = state
         return self._files
 
     def with_notebook_paths(self, line: str, copies: str) -> str:
@@ -66,8 +70,13 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_script = script and getattr(sys.modules["__main__"], "__spec__", None) is None
     room = _MAX_BYTES
-    for folder in [os.getcwd(), *([os.path.dirname(os.path.abspath(str(script)))] if is_script else [])]:
-        for path in _listing(folder) if folder in searched else ():
+    folders = [os.getcwd()]
+    if is_script:
+        folders.append(os.path.dirname(os.path.abspath(str(script))))
+    for folder in folders:
+        if folder not in searched:
+            continue
+        for path in _listing(folder):
             name = path.name.removesuffix(".py")
             if not name.isidentifier() or name in sys.modules or name in sys.stdlib_module_names:
                 continue
@@ -75,7 +84,8 @@ def _beside_the_notebook() -> Iterator[tuple[str, Path]]:
                 found = [(path.name, path)]
             else:
                 found = _named(name, path, _package_files(path)) if os.path.isfile(path / "__init__.py") else []
-            if (size := sum(_size(file) for _, file in found)) <= room:
+            size = sum(_size(file) for _, file in found)
+            if size <= room:
                 room -= size
                 yield from found
 
@@ -94,7 +104,8 @@ def _package_files(package: Path) -> list[Path]:
 def _walk(package: Path) -> Iterator[Path]:
     for folder, folders, names in os.walk(package):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        yield from (path for name in names if not name.startswith(".") and os.path.isfile(path := Path(folder, name)))
+        paths = (Path(folder, name) for name in names if not name.startswith("."))
+        yield from filter(os.path.isfile, paths)
 
 
 def _named(package: str, folder: Path, files: list[Path]) -> list[tuple[str, Path]]:

@@ -1,4 +1,4 @@
-"""Explains, in the notebook, why a Ray worker could not start or has ended."""
+"""Explains why a Ray worker could not start or has ended."""
 
 import re
 import signal
@@ -19,7 +19,8 @@ class WorkerEnded(Exception):
     """Ends a Ray link's thread, and carries the arguments for `Listener.ended`."""
 
     def __init__(self, how: str, error: Exception | None = None) -> None:
-        self.how, self.error = how, error
+        self.how = how
+        self.error = error
 
 
 def crash_in(line: str) -> int | None:
@@ -38,7 +39,8 @@ def failed(
 ) -> WorkerEnded:
     """Translates an error from Ray into how the worker ended. `host` is None if the actor never answered."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
-    if host is None and (missing := re.search(r"(ModuleNotFound|Import)Error: .*", text)):
+    missing = re.search(r"(ModuleNotFound|Import)Error: .*", text)
+    if host is None and missing:
         return _installation_error(f"A Ray node could not import nbrollout ({missing[0]}).")
     if crash:
         return WorkerEnded(f"on {host} {system.describe_exit(-crash)}")

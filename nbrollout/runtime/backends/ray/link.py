@@ -1,4 +1,4 @@
-"""The notebook's side of the ray backend: each worker is an actor, and a thread per link makes the calls to it.
+"""The link to a Ray worker: each worker is an actor, and a thread per link makes the calls to it.
 
     caller ── send, cancel ──▶ link thread ── send, cancel ──▶ actor ──▶ WorkerServer
                                     └── large parts, once for all links ──▶ object store ──▶ actor
@@ -29,11 +29,13 @@ from nbrollout.runtime.backends.ray.code_upload import CodeUpload
 from nbrollout.runtime.backends.ray.errors import WorkerEnded
 from nbrollout.runtime.process_usage import ProcessUsage, Usage
 from nbrollout.worker import ray_actor, ray_log
-from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Packet, PacketKind, WorkerConfig
+from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Counters, Frames, Packet, PacketKind, WorkerConfig
 
 _START_SECONDS = 300.0
+"""How long a new actor may take over each of its first two calls, so that one that never starts can't hang a pool."""
 _FINAL_OUTPUT_SECONDS = 60.0
 """This is long enough for Ray to declare a node dead, which ends the wait if the worker's node has gone too."""
+# As `kills_allowed`, this lets the calls that end an actor go ahead however often `kill` was called.
 _IGNORE_KILLS = 1 << 30
 _HEARTBEATS_PER_SECOND = 200
 """The most heartbeats that all workers together should send, since each costs a call to Ray."""
@@ -42,7 +44,7 @@ _HEARTBEATS_PER_SECOND = 200
 class _StoredObject:
     """Data that several workers may need. The first link to send it puts it in Ray's object store."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: dict[str, bytes] | Frames) -> None:
         # Holding it also keeps its id, the key in `RayLinkFactory._stored`, from being reused.
         self._original = original
         self._lock = threading.Lock()
@@ -61,7 +63,8 @@ class RayLinkFactory:
 
     def __init__(self, settings: dict[str, str], *, gpu: bool) -> None:
         cluster.connect()
-        self.settings, self.gpu = settings, gpu
+        self.settings = settings
+        self.gpu = gpu
         self.versions = ray_actor.versions()
         self.size = 0
         self.placed: set[int] = set()
@@ -74,7 +77,7 @@ class RayLinkFactory:
         # The notebook's paths mean nothing on another node, and its environment variables may hold secrets.
         return RayLink(dataclasses.replace(config, path=(), cwd="", environ=self.settings), listener, self)
 
-    def stored(self, original: Any) -> _StoredObject:
+    def stored(self, original: dict[str, bytes] | Frames) -> _StoredObject:
         return self._stored.setdefault(id(original), _StoredObject(original))
 
     def files(self) -> _StoredObject:
@@ -86,17 +89,25 @@ class RayLink:
 
     def __init__(self, config: WorkerConfig, listener: Listener, factory: RayLinkFactory) -> None:
         self.host: str | None = None
-        self._config, self._listener, self._factory = config, listener, factory
+        self._config = config
+        self._listener = listener
+        self._factory = factory
         self._session = cluster.session()
-        self._actions: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._actions: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._actor: Any = None
-        self._node = self._folder = ""
+        self._node = ""
+        self._folder = ""
         self._crash: int | None = None
-        self._number, self._counters = 0, Counters()
+        self._number = 0
+        self._counters = Counters()
         self._files: _StoredObject | None = None
-        self._parts_in_flight: list[Any] = []
-        self._usage, self._read_to, self._updated_at = Usage(), 0, monotonic()
-        self._is_ready = self._is_stopping = self._is_dead = False
+        self._parts_in_flight: list[list[bytes] | _StoredObject] = []
+        self._usage = Usage()
+        self._read_to = 0
+        self._updated_at = monotonic()
+        self._is_ready = False
+        self._is_stopping = False
+        self._is_dead = False
         self._kills = 0
         self._thread = threads.start_daemon("ray", self._run)
 
@@ -105,7 +116,8 @@ class RayLink:
             [bytes(frame) for frame in part] if packet._replace(parts=[part]).is_small else self._factory.stored(part)
             for part in packet.parts
         ]
-        self._number, files = packet.number, self._factory.files()
+        files = self._factory.files()
+        self._number = packet.number
         self._actions.put(functools.partial(self._send_to_actor, packet.kind, packet.number, files, parts))
 
     def cancel(self, number: int) -> None:
@@ -119,7 +131,7 @@ class RayLink:
 
     def kill(self) -> None:
         self._kills += 1
-        self._actions.put(lambda: None)
+        self._actions.put(lambda: None)  # This only wakes the link's thread, which then sees the count.
 
     def join(self, seconds: float) -> bool:
         return threads.join(self._thread, seconds)
@@ -136,18 +148,24 @@ class RayLink:
             with contextlib.ExitStack() as cleanup:
                 self._run_actor(cleanup)
         except WorkerEnded as ending:
-            how, error = ending.how, ending.error
+            how = ending.how
+            error = ending.error
         except WorkerError as placement_error:
-            how, error = "could not be placed", placement_error.with_traceback(None)
+            how = "could not be placed"
+            error = placement_error.with_traceback(None)
         except Exception as other:
-            how, error = f"could not be started or reached ({other})", None
+            how = f"could not be started or reached ({other})"
+            error = None
         with cluster.shutdown_lock:  # Dropping an actor handle or an object reference also calls into Ray.
-            self._actor = self._files = None
-            self._parts_in_flight, self._actions = [], SimpleQueue()
+            self._actor = None
+            self._files = None
+            self._parts_in_flight = []
+            self._actions = SimpleQueue()
         self._listener.ended(how, error)
 
     def _run_actor(self, cleanup: contextlib.ExitStack) -> None:
-        factory, index = self._factory, self._config.index
+        factory = self._factory
+        index = self._config.index
         is_replacement = index in factory.placed
         reservation = cluster.reserve(factory, index, gpu=factory.gpu, is_replacement=is_replacement, check=self._check)
         cleanup.callback(cluster.release, reservation, factory)
@@ -206,7 +224,8 @@ class RayLink:
     def _result(self, call: Callable[[], Any], seconds: float, kills_allowed: int = 0) -> Any:
         """Makes a remote call and waits up to `seconds` for its result, without blocking inside Ray."""
         with self._calling(kills_allowed):
-            future, deadline = call().future(), monotonic() + seconds
+            future = call().future()
+            deadline = monotonic() + seconds
         while not future.done():
             with contextlib.suppress(TimeoutError):
                 future.exception(HEARTBEAT_SECONDS)
@@ -218,7 +237,8 @@ class RayLink:
 
     def _start(self) -> None:
         found = self._result(lambda: self._actor.describe.remote(), _START_SECONDS)
-        self.host, self._node = found["host"], found["node"]
+        self.host = found["host"]
+        self._node = found["node"]
         errors.refuse_other_versions(found["host"], found["versions"], self._factory.versions)
         self._folder = self._result(lambda: self._actor.start.remote(self._config, ProcessUsage), _START_SECONDS)
         self._actions.put(self._request_update)
@@ -228,15 +248,18 @@ class RayLink:
         affordable = min(max(0.3, self._factory.size / _HEARTBEATS_PER_SECOND), 2.0)
         return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
 
-    def _when_done(self, ref: Any, action: Callable[[Future[Any]], Any]) -> None:
+    def _when_done(self, ref: Any, action: Callable[[Future[Any]], object]) -> None:
         actions = self._actions
         ref.future().add_done_callback(lambda future: actions.put(functools.partial(action, future)))
 
     def _request_update(self) -> None:
         self._when_done(self._actor.receive.remote(self._heartbeat_seconds()), self._handle_update)
 
-    def _send_to_actor(self, kind: int, number: int, files: _StoredObject | None, parts: list[Any]) -> None:
-        new_files, self._files = None if files is self._files else files, files
+    def _send_to_actor(
+        self, kind: int, number: int, files: _StoredObject | None, parts: list[list[bytes] | _StoredObject]
+    ) -> None:
+        new_files = None if files is self._files else files
+        self._files = files
         # They are held until the reply, so that links which send the same parts later find them in the object store.
         self._parts_in_flight = parts or self._parts_in_flight
         contents = (new_files, *parts)
@@ -247,7 +270,8 @@ class RayLink:
 
     def _handle_update(self, future: Future[ray_actor.ActorUpdate]) -> None:
         update = _future_result(future)
-        self._usage, self._updated_at = update.usage, monotonic()
+        self._usage = update.usage
+        self._updated_at = monotonic()
         self._pass_on_output(update.printed)
         for packet in update.packets:
             self._is_ready = True
@@ -296,6 +320,6 @@ def _future_result(future: Future[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=4)
-def _remote(definition: Any, session: object) -> Any:
+def _remote(definition: Callable[..., object], session: object) -> Any:
     """Returns `ray.remote(definition)`, made once per session because Ray sends each new one to the whole cluster."""
     return ray.remote(definition)

@@ -1,0 +1,1 @@
+"""What `Episode.inspect` shows of each step. `display/player/` draws it."""

@@ -1,0 +1,97 @@
+"""The list of engines, and the look-ups in it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbrollout.core.spaces import FlatSpace
+from nbrollout.core.task import WorkerStats
+from nbrollout.engines.base import PYTHON, CompiledGraph, Engine, Runtime
+from nbrollout.engines.numpy_mlp import NumpyEngine
+from nbrollout.engines.table import TableEngine
+from nbrollout.engines.tensorflow.engine import TensorFlowEngine
+from nbrollout.engines.tensorflow.runtime import TENSORFLOW
+from nbrollout.serialization import Snapshot
+
+ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TensorFlowEngine())
+"""A network belongs to the first that accepts it."""
+
+FOR_TORCH = (
+    "To use PyTorch, make the policy a function from a NumPy batch of observations to NumPy actions, such as: "
+    "lambda observations: net(torch.as_tensor(observations, dtype=torch.float32)).argmax(1).numpy()"
+)
+
+
+def engine_for(net: Any, argument: str = "net") -> Engine:
+    """Raises a `TypeError` that names `argument` if `net` is no network."""
+    engine = _find(net)
+    if engine is not None:
+        return engine
+    if is_torch_module(net):
+        raise TypeError(f"{argument} is a torch.nn.Module, and a head takes Keras, tf.Module or NumpyMLP. {FOR_TORCH}")
+    raise TypeError(
+        f"{argument} must be a Keras model, a tf.Module with __call__, an nbr.NumpyMLP or a NumPy table; not "
+        f"{net!r:.80}. A function that chooses actions itself needs no head: pass it as the policy."
+    )
+
+
+def _find(net: Any) -> Engine | None:
+    for engine in ENGINES:
+        if engine.accepts(net):
+            return engine
+    return None
+
+
+def engine_of_variable(candidate: Any) -> Engine | None:
+    for engine in ENGINES:
+        if engine.is_variable(candidate):
+            return engine
+    return None
+
+
+def is_bare_network(policy: Any) -> bool:
+    """Whether a pool must put this policy in a head."""
+    engine = _find(policy)
+    return engine is not None and not engine.is_function(policy)
+
+
+def is_network(candidate: Any) -> bool:
+    """Whether it is a model of a library such as Keras. A table or a `NumpyMLP` is plain data, and doesn't count."""
+    return is_bare_network(candidate) and PYTHON not in engine_for(candidate).runtimes
+
+
+def is_torch_module(candidate: Any) -> bool:
+    return isinstance(candidate, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def choosable_runtimes() -> dict[str, Runtime]:
+    """What a pool's `engine=` may name, besides "auto"."""
+    return {each.name: each for engine in ENGINES for each in engine.runtimes if each != PYTHON}
+
+
+def runtime_of_function(function: Snapshot) -> Runtime:
+    return TENSORFLOW if function.needs_tensorflow else PYTHON
+
+
+def as_array_function(function: Any, space: FlatSpace, stats: WorkerStats, *, batched: bool) -> Callable[..., Any]:
+    """A policy that is a function, ready to be called on NumPy arrays. Most are that already."""
+    engine = _find(function)
+    if engine is None or not engine.is_function(function):
+        return function
+    return engine.on_arrays(function, space, stats, batched=batched)
+
+
+def graph_from_record(record: dict[str, Any]) -> CompiledGraph:
+    types = {name: kind for engine in ENGINES for name, kind in engine.graph_types.items()}
+    return types[record["engine"]].from_record(record)
+
+
+def rebuild_default_critic(
+    arguments: dict[str, Any], weights: Sequence[np.ndarray], space: FlatSpace, state: Any
+) -> Any:
+    for engine in ENGINES:
+        if (critic := engine.rebuild_default_critic(arguments, weights, space, state)) is not None:
+            return critic
+    raise ValueError("The saved critic can't be built again. Give the head one of the same shape: critic=.")

@@ -1,0 +1,1 @@
+"""The engine for Keras models and `tf.Module`s: tracing, losses, export, and running what LiteRT can't."""

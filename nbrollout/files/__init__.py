@@ -1,0 +1,1 @@
+"""The container of every saved file, and spaces as plain records."""

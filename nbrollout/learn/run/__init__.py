@@ -1,0 +1,1 @@
+"""`Run`, which every learner shares: its history, checkpoints, evaluation and logs."""

@@ -1,0 +1,90 @@
+"""What a learner has given to `Run.keep`: its networks, optimizers, arrays and replay buffers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nbrollout.core.spaces import has_nan
+from nbrollout.engines.registry import engine_for, is_network
+from nbrollout.engines.weights import is_variable, value_of
+from nbrollout.learn.parts.replay_buffer import ReplayBuffer
+
+
+class Kept:
+    """The things by their keywords."""
+
+    def __init__(self) -> None:
+        self.things: dict[str, Any] = {}
+
+    def values(self) -> dict[str, list[np.ndarray]]:
+        return {
+            name: [value_of(variable) for _, variable in variables_of(name, thing)]
+            for name, thing in self.things.items()
+            if not isinstance(thing, ReplayBuffer)
+        }
+
+    def has_nan_in_variables(self) -> bool:
+        """Looks at networks, optimizers and variables, and not at plain arrays."""
+        parts = [pair for pair in _parts_of_all(self.things) if not isinstance(pair[1], np.ndarray | ReplayBuffer)]
+        return any(has_nan(value_of(variable)) for pair in parts for _, variable in variables_of(*pair))
+
+    def buffer_records(self) -> dict[str, dict[str, Any]]:
+        return {name: thing._to_record() for name, thing in self.things.items() if isinstance(thing, ReplayBuffer)}
+
+
+def networks_in(things: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"kept {path}": part for path, part in _parts_of_all(things) if is_network(part)}
+
+
+def settings_in(things: Mapping[str, Any]) -> dict[str, Any]:
+    """The networks and the optimizers' settings, which a hand-written learner may tell `Run` in no other way."""
+    settings: dict[str, Any] = {}
+    for path, part in _parts_of_all(things):
+        if is_network(part):
+            settings[f"the kept {path}"] = part
+        elif hasattr(part, "apply_gradients"):
+            settings[f"the kept {path}"] = type(part)
+            for name, value in part.get_config().items():
+                if name != "name":
+                    settings[f"the kept {path}.{name}"] = np.float32(value) if isinstance(value, float) else value
+    return settings
+
+
+def variables_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays and variables in a thing other than a replay buffer, each with a name for errors."""
+    for path, part in _parts(name, thing):
+        if isinstance(part, np.ndarray) or is_variable(part):
+            yield path, part
+        elif hasattr(part, "apply_gradients"):
+            if not part.built:
+                raise ValueError(f"{path} has no variables to keep yet. Call {path}.build(variables) first.")
+            # The learning rate is a setting, which the call that resumes may change.
+            yield from ((each.path, each) for each in part.variables if each.name != "learning_rate")
+        else:
+            yield from _weights_of(path, part)
+
+
+def _weights_of(path: str, net: Any) -> list[tuple[str, Any]]:
+    try:
+        named = engine_for(net).named_weights(net)
+    except TypeError:
+        raise TypeError(
+            f"keep takes networks, optimizers, variables and arrays, and {path} is {net!r:.80}. "
+            "Put other values in run.state."
+        ) from None
+    if not named:
+        raise ValueError(f"{path} has no weights to keep yet. Build it first.")
+    return named
+
+
+def _parts_of_all(things: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [pair for name, thing in things.items() for pair in _parts(name, thing)]
+
+
+def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(thing, list | tuple | Mapping):
+        for key, part in thing.items() if isinstance(thing, Mapping) else enumerate(thing):
+            yield from _parts(f"{name}[{key!r}]", part)
+    else:
+        yield name, thing

@@ -1,0 +1,1 @@
+"""What owns workers, and ends them when their cell is run again."""

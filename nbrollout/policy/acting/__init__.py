@@ -1,0 +1,1 @@
+"""What chooses actions, in a worker and for `policy(observation)` alike."""

@@ -1,0 +1,1 @@
+"""Takes a policy from the notebook to the workers, and after that only what has changed."""

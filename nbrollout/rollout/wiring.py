@@ -1,0 +1,77 @@
+"""Makes a run's steppers and actor from the parts of a worker, for `collect` and whole episodes alike."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nbrollout.engines.base import Network
+from nbrollout.envs.group import close_quietly
+from nbrollout.policy.acting.actors import Actor
+from nbrollout.policy.acting.noise import EnvNoises, Noise
+from nbrollout.rollout.plan import Plan
+from nbrollout.rollout.steppers.base import EnvEpisode, EpisodeStepper, Stepper, StepperParts
+from nbrollout.rollout.steppers.game import GameEpisode, GameStepper
+from nbrollout.rollout.steppers.late_rewards import seems_to_pay_late
+from nbrollout.rollout.steppers.serial import SerialEnvStepper
+from nbrollout.rollout.worker_state import PoolWorkerState
+
+PYTHON_STEPPERS: dict[str, type[EpisodeStepper]] = {"serial": SerialEnvStepper, "game": GameStepper}
+"""By `Plan.stepper`. The other two need more than `EnvEpisode`s: a simulator, or compiled envs' records."""
+
+
+def stepper_parts(worker: PoolWorkerState) -> StepperParts:
+    config = worker.policy.config
+    observations, actions = worker.flat_spaces
+    return StepperParts(
+        observations=observations,
+        actions=actions,
+        clip=worker.clip,
+        stats=worker.stats,
+        mask=worker.policy.mask,
+        has_memory=config is not None and (config.state is not None or config.sampler.persistence > 0),
+    )
+
+
+def new_episode(worker: PoolWorkerState, env: Any, index: int) -> EnvEpisode:
+    if worker.agents:
+        return GameEpisode(env, index, try_late_pay=partial(_copy_pays_late, worker, index))
+    return EnvEpisode(env, index)
+
+
+def new_actor(
+    worker: PoolWorkerState,
+    plan: Plan,
+    stepper: Stepper,
+    noises: Sequence[Noise],
+    state: list[np.ndarray],
+    *,
+    deterministic: bool = False,
+    candidates: Network | None = None,
+) -> Actor:
+    """The actor for a stepper's envs, which sees its masks. `candidates` takes the place of the policy's network."""
+    actor = worker.policy.actor(
+        EnvNoises(noises),
+        stepper.buffer.max_steps,
+        state,
+        deterministic=deterministic,
+        network=candidates,
+        with_critic=candidates is None,
+        in_place=plan.actor == "in-place head",
+    )
+    actor.idle_envs = stepper.idle
+    actor.masks = stepper.mask_reader.masks if stepper.mask_reader else None
+    return actor
+
+
+def _copy_pays_late(worker: PoolWorkerState, index: int) -> bool:
+    # The answer only says whether last steps should wait. An env that fails on random moves is no reason to stop.
+    with contextlib.suppress(Exception), worker.global_rngs.restoring_with_torch():
+        game = worker.build(index).env
+        try:
+            return seems_to_pay_late(game, worker.policy.mask, worker.heartbeat)
+        finally:
+            close_quietly(game)
+    return False
