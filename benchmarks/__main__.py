@@ -15,6 +15,7 @@ from benchmarks.harness import Row
 SUITES = (
     "collect",
     "compiled",
+    "pytorch",
     "fixed_cost",
     "shortcuts",
     "start",

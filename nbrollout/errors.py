@@ -1,8 +1,10 @@
 """The errors and the warning that nbrollout raises."""
 
+import importlib
 import os
 import sys
 import warnings
+from typing import Any
 
 
 class WorkerError(RuntimeError):
@@ -67,3 +69,16 @@ class WarnOnce:
         if text not in self._given:
             self._given.add(text)
             warn(text)
+
+
+def how_to_install(extra: str) -> str:
+    """nbrollout is not on PyPI, so a command with its name would find nothing there, or a stranger's package."""
+    return f'In your clone of nbrollout, run: pip install ".[{extra}]"'
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    """Imports a module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{needed_by} needs {module} ({error}). {how_to_install(extra)}", name=module) from error

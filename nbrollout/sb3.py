@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from nbrollout.envs import infos
 from nbrollout.envs.tasks import AttrOperation, freeze
+from nbrollout.errors import how_to_install
 from nbrollout.runtime.supervisor import DEFAULT_TIMEOUT
 from nbrollout.vector import arguments
 from nbrollout.vector.base import VectorEnvBase
@@ -24,7 +25,7 @@ try:
     from stable_baselines3.common.vec_env import VecEnv
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f'nbrollout.sb3 needs Stable-Baselines3 ({error}). Install it with: pip install "nbrollout[sb3]"',
+        f"nbrollout.sb3 needs Stable-Baselines3 ({error}). {how_to_install('sb3')}",
         name=error.name,
     ) from error
 

@@ -22,6 +22,7 @@ RUN_PAGES = {
     "games": "mpe2",
     "compiled": "numba",
     "watching": "numba",
+    "pytorch": "onnxscript",
 }
 """The pages whose code runs, each with a package that it needs."""
 RECIPES_REACH = [
@@ -68,6 +69,8 @@ def test_the_page_s_code_runs_as_cells(page, kernel, tmp_path):
     kernel.run(f"import os; os.chdir({str(tmp_path)!r})\n%reset -f")
     for block in code_of(f"docs/{page}.md"):
         kernel.run(scene.without_a_player(block) if page == "watching" else block, timeout=250)
+    if page == "pytorch":
+        assert kernel.value("float(history[-1]['mean_return'])") > 200  # Random play gets about 22.
     if page == "recipes":
         assert [claim for claim in RECIPES_REACH if not kernel.value(claim)] == []
 
@@ -79,6 +82,7 @@ NEEDS = {
     r"CompiledEnv|nbr\.compiled\(": ("numba", "0.59"),
     r"to_minari\(": ("minari", "0.5.3"),
     r"stable_baselines3": ("stable-baselines3", "2.0"),
+    r"import torch": ("onnxruntime", "1.0"),
     r"import ray": ("ray", "2.0"),
     r"pettingzoo|\"classic/": ("pettingzoo", "1.26"),
     r"\"classic/|pettingzoo\.classic|render=True": ("pygame-ce", "2.0"),

@@ -20,6 +20,7 @@ from typing import Any
 
 import nbrollout as nbr
 from nbrollout.cli.quiet import small_network
+from nbrollout.errors import how_to_install
 
 HELP = "Check this installation and this machine, and say what to do about each finding."
 
@@ -148,7 +149,7 @@ def machine() -> Iterator[Finding]:
 
 
 def notebooks() -> Iterator[Finding]:
-    install = 'Run: pip install "nbrollout[lab]"'
+    install = how_to_install("lab")
     if kernel := _version("ipykernel"):
         yield _ok(f"ipykernel {kernel}")
     else:
@@ -184,12 +185,12 @@ def rollouts(*, with_tensorflow: bool, with_ray: bool) -> Iterator[Finding]:
     if sys.platform == "linux" and with_tensorflow:
         advice_by_backend["forkserver"] = 'Use backend="spawn".'
     if with_ray:
-        advice_by_backend["ray"] = 'Check `ray status`, or run: pip install "nbrollout[ray]"'
+        advice_by_backend["ray"] = "Check `ray status`." if _version("ray") else how_to_install("ray")
     expected: list[Any] = []
     for backend, advice in advice_by_backend.items():
         yield _attempt(backend, advice, lambda: nbr.NumpyMLP([4, 8, 2], seed=0), expected, backend=backend)
     if not with_ray:
-        advice = "Run: nbrollout doctor --ray" if _version("ray") else 'For clusters, run: pip install "nbrollout[ray]"'
+        advice = "Run: nbrollout doctor --ray" if _version("ray") else how_to_install("ray")
         yield _note("ray was not tried", advice)
     if with_tensorflow:
         advice = 'Run: pip install --upgrade tensorflow keras ai-edge-litert\nUntil then, try engine="tensorflow".'

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from nbrollout.display.text import counted
+from nbrollout.errors import how_to_install
 
 HELP = "Copy the course's notebooks into a folder, never over your edits, and open them in JupyterLab."
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     if options.copy_only:
         return 0
     if missing := [name for module, name in _NEEDED.items() if importlib.util.find_spec(module) is None]:
-        raise ValueError(f'The course needs {", ".join(missing)}. Run: pip install "nbrollout[lab]"')
+        raise ValueError(f"The course needs {', '.join(missing)}. {how_to_install('lab')}")
 
     # -P keeps a student's random.py in the working folder from hiding the standard library's.
     command = [sys.executable, "-P", "-m", "jupyterlab", str(folder)]

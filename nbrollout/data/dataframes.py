@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbrollout.data.episode import Episode
+from nbrollout.errors import import_extra
 
 if TYPE_CHECKING:
     import pandas
@@ -16,11 +17,7 @@ _MAX_COLUMNS = 512
 
 
 def dataframe(columns: Mapping[str, Any]) -> "pandas.DataFrame":
-    try:
-        import pandas
-    except ImportError:
-        raise ImportError('to_dataframe needs pandas: pip install "nbrollout[learn]"') from None
-    return pandas.DataFrame(columns)
+    return import_extra("pandas", "learn", "to_dataframe").DataFrame(columns)
 
 
 def by_episode(episodes: Any) -> "pandas.DataFrame":

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from nbrollout.core.spaces import FlatSpace, map_nested
 from nbrollout.data.episode import Episode, origin_of
 from nbrollout.data.episodes_io import plain_info
+from nbrollout.errors import how_to_install
 
 
 def write(episodes: Sequence[Episode], dataset_id: str, options: dict[str, Any]) -> Any:
@@ -25,7 +26,7 @@ def write(episodes: Sequence[Episode], dataset_id: str, options: dict[str, Any])
         from minari.dataset.minari_dataset import parse_dataset_id
         from minari.storage import get_dataset_path
     except ImportError:
-        raise ImportError('to_minari needs Minari: pip install "nbrollout[minari]"') from None
+        raise ImportError(f"to_minari needs Minari. {how_to_install('minari')}") from None
     try:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nbrollout.display.gif import Video, check_suffix, checked_video
+from nbrollout.errors import import_extra
 from nbrollout.files.archive import AnyPath, replacing
 
 
@@ -16,16 +17,10 @@ def save_video(path: AnyPath, frames: Video, fps: float) -> None:
     """Writes H.264 in the form that browsers and slide shows play. After an error, `path` is as it was."""
     check_suffix(path, ".mp4", "save_video writes mp4")
     frames = checked_video(frames, fps)
-    try:
-        from imageio_ffmpeg import get_ffmpeg_exe
-    except ImportError:
-        raise ImportError(
-            'save_video needs the extra `video`. Run pip install ".[video]" in your clone of nbrollout, or '
-            'pip install "imageio-ffmpeg>=0.5" anywhere.'
-        ) from None
+    ffmpeg = import_extra("imageio_ffmpeg", "video", "save_video")
     with replacing(path) as file, tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "video.mp4")
-        _encode(get_ffmpeg_exe(), frames, float(fps), draft)
+        _encode(ffmpeg.get_ffmpeg_exe(), frames, float(fps), draft)
         with draft.open("rb") as video:
             shutil.copyfileobj(video, file)
 

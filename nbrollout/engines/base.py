@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from nbrollout.core.spaces import FlatSpace
+from nbrollout.core.spaces import FlatSpace, leaves_of
 from nbrollout.core.task import WorkerStats
 from nbrollout.engines.matching import Path, label_of
 from nbrollout.engines.scaling import ScalingSource
@@ -71,6 +71,10 @@ class NetworkInput(NamedTuple):
     def take(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
         leaf = leaves[self.source]
         return np.asarray(leaf, self.dtype).reshape(len(leaf), *self.shape)
+
+    @classmethod
+    def from_records(cls, records: Sequence[Mapping[str, Any]]) -> tuple["NetworkInput", ...]:
+        return tuple(cls(int(each["source"]), tuple(map(int, each["shape"])), str(each["dtype"])) for each in records)
 
 
 @dataclass(frozen=True, eq=False)
@@ -317,6 +321,33 @@ class NetworkCall:
     """Which output is the value, if the network is its own critic."""
     is_critic: bool = False
 
+    def positions(self, count: int) -> tuple[list[int], list[int]]:
+        """Which of so many outputs are neither the value nor the new state, and which are the new state."""
+        kept = [at for at in range(count) if at != self.value_at]
+        end = len(kept) if self.is_critic else len(kept) - len(self.initial_state)
+        return kept[:end], kept[end:]
+
+    def state_parts(self, architecture: Architecture) -> list[Any]:
+        """The parts of `state`, if the network reads it."""
+        parts = [] if self.state is None or not architecture.reads_state else leaves_of(self.state)
+        if architecture.reads_state and len(parts) != len(self.initial_state):
+            raise ValueError('This head is recurrent, so it needs each row\'s state: state=batch.extras["state"].')
+        return parts
+
+    def sequence_start(
+        self, ops: "TensorOps", lead: list[Any], states: Sequence[tuple[Any, list[Any]]]
+    ) -> tuple[Any, list[Any]]:
+        """`first` as `[steps, num_envs]`, and the first step's state. `states` are results of `rows_of`."""
+        if len(lead) != 2:
+            raise ValueError(
+                f"With first=, the observations must be [steps, num_envs, ...], and not have {len(lead)} leading axes."
+            )
+        flags, first_lead = ops.rows_of(self.first, (), "first", "bool")
+        ops.check_same_rows("first", first_lead, lead)
+        for _, state_lead in states:
+            ops.check_same_rows("state", state_lead, lead[-max(1, len(state_lead)) :])
+        return ops.reshape(flags, lead), [rows[: lead[1]] for rows, _ in states]
+
 
 class NetworkRun(NamedTuple):
     """What a network gave. Its tensors have the observations' leading axes, whose sizes are `lead`, merged into one."""
@@ -450,7 +481,7 @@ class Engine(ABC):
     def write(self, variable: Any, value: np.ndarray) -> None:
         variable[...] = value
 
-    def differentiator(self) -> Differentiator | None:
+    def differentiator(self, net: Any) -> Differentiator | None:
         return None
 
     def is_function(self, net: Any) -> bool:

@@ -1,6 +1,5 @@
 """The list of engines, and the look-ups in it."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +12,11 @@ from nbrollout.engines.numpy_mlp import NumpyEngine
 from nbrollout.engines.table import TableEngine
 from nbrollout.engines.tensorflow.engine import TensorFlowEngine
 from nbrollout.engines.tensorflow.runtime import TENSORFLOW
+from nbrollout.engines.torch.engine import TorchEngine
 from nbrollout.serialization import Snapshot
 
-ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TensorFlowEngine())
-"""A network belongs to the first that accepts it."""
-
-FOR_TORCH = (
-    "To use PyTorch, make the policy a function from a NumPy batch of observations to NumPy actions, such as: "
-    "lambda observations: net(torch.as_tensor(observations, dtype=torch.float32)).argmax(1).numpy()"
-)
+ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TorchEngine(), TensorFlowEngine())
+"""A network belongs to the first that accepts it. A Keras model on the torch backend would suit the last two."""
 
 
 def engine_for(net: Any, argument: str = "net") -> Engine:
@@ -29,11 +24,9 @@ def engine_for(net: Any, argument: str = "net") -> Engine:
     engine = _find(net)
     if engine is not None:
         return engine
-    if is_torch_module(net):
-        raise TypeError(f"{argument} is a torch.nn.Module, and a head takes Keras, tf.Module or NumpyMLP. {FOR_TORCH}")
     raise TypeError(
-        f"{argument} must be a Keras model, a tf.Module with __call__, an nbr.NumpyMLP or a NumPy table; not "
-        f"{net!r:.80}. A function that chooses actions itself needs no head: pass it as the policy."
+        f"{argument} must be a Keras model, a tf.Module with __call__, a torch.nn.Module, an nbr.NumpyMLP or a NumPy "
+        f"table; not {net!r:.80}. A function that chooses actions itself needs no head: pass it as the policy."
     )
 
 
@@ -60,10 +53,6 @@ def is_bare_network(policy: Any) -> bool:
 def is_network(candidate: Any) -> bool:
     """Whether it is a model of a library such as Keras. A table or a `NumpyMLP` is plain data, and doesn't count."""
     return is_bare_network(candidate) and PYTHON not in engine_for(candidate).runtimes
-
-
-def is_torch_module(candidate: Any) -> bool:
-    return isinstance(candidate, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def choosable_runtimes() -> dict[str, Runtime]:

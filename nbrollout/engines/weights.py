@@ -17,7 +17,7 @@ def is_variable(candidate: Any) -> bool:
 
 def is_trainable(setting: Any) -> bool:
     """False for a variable that the user holds fixed. A plain value counts as trainable, as a learner replaces it."""
-    return bool(getattr(setting, "trainable", True))
+    return bool(getattr(setting, "trainable", getattr(setting, "requires_grad", True)))
 
 
 def value_of(weight: Any) -> np.ndarray:

@@ -11,6 +11,8 @@ from typing import Any, Literal, NoReturn
 
 import gymnasium
 
+from nbrollout.errors import how_to_install
+
 _SHIMMY = (
     "Install shimmy, and pass a factory that converts it: "
     "lambda: shimmy.GymV26CompatibilityV0(env=gym.make({}, disable_env_checker=True)). "
@@ -103,9 +105,7 @@ def _refuse_id(game_id: str, wrapper: str) -> NoReturn:
         raise TypeError(f"{wrapper} can't take this kind of game. {advice}")
     registry = getattr(sys.modules.get("pettingzoo"), f"{_KINDS[wrapper]}_registry", None)
     if registry is None or (game_id.startswith("mpe/") and "mpe2" not in sys.modules):
-        raise ValueError(
-            f'The id {game_id!r} needs packages that are missing or too old: pip install "nbrollout[games]"'
-        )
+        raise ValueError(f"The id {game_id!r} needs packages that are missing or too old. {how_to_install('games')}")
     near = [repr(each) for each in difflib.get_close_matches(game_id, registry)]
     advice = f"Did you mean {' or '.join(near)}?" if near else "Import the package that registers it first."
     raise ValueError(f"No PettingZoo game is registered as {game_id!r}. {advice}")

@@ -111,7 +111,7 @@ def clone(
         eval_env=eval_env,
         tensorboard=tensorboard,
     )
-    run.require_gradients(Head, recurrent=True)
+    run.require_gradients(Head, recurrent=True, tensorflow=True)
     run.check(minibatch_size=minibatch_size, min_steps_per_epoch=min_steps_per_epoch, learning_rate=learning_rate)
     run.check(anneal=anneal, max_grad_norm=max_grad_norm, held_out=held_out, sequence_length=sequence_length)
     run.check(optimizer=optimizer)

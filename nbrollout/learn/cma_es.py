@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import nbrollout as nbr
+from nbrollout.errors import import_extra
 from nbrollout.learn import History, Run, constrain
 
 # The attributes of a `cma` strategy that make up its search distribution, which a resumed run must get back. `cma`
@@ -76,7 +77,7 @@ def cma_es(
         The `History`, with a row per generation.
 
     Raises:
-        ImportError: The `cma` package is missing. It comes with `pip install "nbrollout[learn]"`.
+        ImportError: The `cma` package is missing. In the clone, run `pip install ".[learn]"`.
         TypeError: The policy is not a head.
         ValueError: A setting is out of range, or a full covariance matrix would cover over 10,000 weights.
         KeyboardInterrupt: The run was stopped. It has saved its checkpoint, and its history is `pool.partial`.
@@ -106,10 +107,7 @@ def cma_es(
     run.check(population=population, elite_fraction=elite_fraction, init_std=init_std, diagonal=diagonal)
     run.check(episodes=episodes, max_steps=max_steps, deterministic=deterministic)
     warnings.filterwarnings("ignore", "Could not import matplotlib", module="cma")  # Nothing here plots.
-    try:
-        import cma
-    except ImportError:
-        raise ImportError('cma_es needs the cma package: pip install "nbrollout[learn]"') from None
+    cma = import_extra("cma", "learn", "cma_es")
 
     elites = max(1, min(round(elite_fraction * population), population // 2))
 

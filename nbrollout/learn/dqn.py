@@ -118,7 +118,7 @@ def dqn(
         tensorboard=tensorboard,
         rewards=rewards,
     )
-    run.require_gradients(nbr.EpsilonGreedy)
+    run.require_gradients(nbr.EpsilonGreedy, tensorflow=True)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
     run.check(gamma=gamma, n_step=n_step, tau=tau, max_grad_norm=max_grad_norm, anneal=anneal)

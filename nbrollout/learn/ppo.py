@@ -117,7 +117,8 @@ def ppo(
         tensorboard=tensorboard,
         rewards=rewards,
     )
-    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian, nbr.Hybrid, recurrent=True)
+    heads = nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian, nbr.Hybrid
+    run.require_gradients(*heads, recurrent=True, tensorflow=True)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, epochs=epochs, learning_rate=learning_rate)
     run.check(gamma=gamma, lam=lam, clip_range=clip_range, max_grad_norm=max_grad_norm)
     run.check(value_coef=value_coef, entropy_coef=entropy_coef, target_kl=target_kl, sequence_length=sequence_length)

@@ -111,7 +111,7 @@ def sac(
         tensorboard=tensorboard,
         rewards=rewards,
     )
-    run.require_gradients(nbr.SquashedGaussian)
+    run.require_gradients(nbr.SquashedGaussian, tensorflow=True)
     run.check(batch_size=batch_size, minibatch_size=minibatch_size, updates_per_step=updates_per_step)
     run.check(learning_starts=learning_starts, buffer_size=buffer_size, learning_rate=learning_rate)
     run.check(gamma=gamma, tau=tau, target_entropy=target_entropy, critics=critics)

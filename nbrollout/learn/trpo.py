@@ -107,7 +107,7 @@ def trpo(
         tensorboard=tensorboard,
         rewards=rewards,
     )
-    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian, nbr.Hybrid)
+    run.require_gradients(nbr.Categorical, nbr.Gaussian, nbr.SquashedGaussian, nbr.Hybrid, tensorflow=True)
     run.check(batch_size=batch_size, max_kl=max_kl, cg_steps=cg_steps, damping=damping, gamma=gamma, lam=lam)
     run.check(line_search_steps=line_search_steps, minibatch_size=minibatch_size, epochs=epochs)
     run.check(learning_rate=learning_rate, scale_rewards=scale_rewards, optimizer=optimizer)

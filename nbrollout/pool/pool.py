@@ -60,7 +60,8 @@ class RolloutPool(WorkerOwner, EnvAccess):
             and `pool.seed` tells which.
         backend: Where workers run: "auto", "spawn", "forkserver", "thread", "inline" or "ray". "auto" starts local
             processes, and "inline" runs in the notebook's own thread, where `%debug` works.
-        engine: What runs a Keras network: "litert", "tensorflow", or "auto" for LiteRT wherever it can.
+        engine: What runs a network: "litert" or "tensorflow" for Keras, and "onnx" or "torch" for PyTorch. "auto"
+            takes the first of the two wherever it can.
         timeout: Seconds that one call of an env or the policy may take before it counts as hung. None means no limit.
         memory_limit: Bytes per worker, or text such as "500MB". A worker that grows past it is replaced.
         gpu: Whether workers may see the GPU, which is otherwise hidden from them.
@@ -345,7 +346,7 @@ class RolloutPool(WorkerOwner, EnvAccess):
 
     @property
     def engine(self) -> str:
-        """What runs the policy: "litert", "tensorflow" or "python"."""
+        """What runs the policy: "litert", "tensorflow", "onnx", "torch" or "python"."""
         return self._core.version.engine
 
     @property

@@ -1,6 +1,7 @@
 """Tells quickly whether packing an object again would send anything new."""
 
 import os
+from collections.abc import Mapping
 
 from nbrollout.serialization import modules
 from nbrollout.serialization.hasher import Hasher
@@ -9,13 +10,12 @@ from nbrollout.serialization.reducers.gymnasium_objects import registration_step
 from nbrollout.serialization.user_modules import variables
 
 
-def fingerprint(obj: object) -> bytes:
+def fingerprint(obj: object, *, stand_ins: Mapping[int, int] | None = None) -> bytes:
     """Hash what `pack` would send, except TensorFlow variables' values, generators' states and training state.
 
-    Digests can be compared only within one process.
+    Digests can be compared only within one process. `stand_ins` gives, by id, a number to hash in an object's place.
     """
-
-    return _hash(obj)[0]
+    return _hash(obj, stand_ins)[0]
 
 
 def reusable_fingerprint(obj: object) -> bytes | None:
@@ -28,11 +28,11 @@ def reusable_fingerprint(obj: object) -> bytes | None:
     return None if has_mutable_state else digest
 
 
-def _hash(obj: object) -> tuple[bytes, bool]:
+def _hash(obj: object, stand_ins: Mapping[int, int] | None = None) -> tuple[bytes, bool]:
     """The fingerprint, and `DumpContext.has_mutable_state`."""
 
     def attempt() -> tuple[bytes, bool]:
-        hasher = Hasher()
+        hasher = Hasher(stand_ins=stand_ins)
         hasher.dump(obj)
         context = hasher.context
         while steps := variables.variable_steps(context) or (context.makes_envs and registration_steps(context)):

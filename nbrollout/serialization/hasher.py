@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,10 @@ from nbrollout.serialization.reducers.registry import reducer_for
 class Hasher(pickle.Pickler):
     """A C pickler that writes into a hash instead of a file. Its output is never loaded."""
 
-    def __init__(self, write: Callable[[bytes], None] | None = None) -> None:
+    def __init__(
+        self, write: Callable[[bytes], None] | None = None, stand_ins: Mapping[int, int] | None = None
+    ) -> None:
+        self._stand_ins = stand_ins or {}
         self.hash = hashlib.sha256()
         self.context = DumpContext(hashing=True)
         super().__init__(SimpleNamespace(write=write or self.hash.update), protocol=4)
@@ -25,6 +28,8 @@ class Hasher(pickle.Pickler):
         kind = type(obj)
         if obj is noop:
             return NotImplemented
+        if id(obj) in self._stand_ins:
+            return noop, (self._stand_ins[id(obj)],)
         # Most policies refer to these two types, and hashing just their names is quicker than `reduce_class`.
         if obj is FunctionType or obj is MethodType:
             return noop, (obj.__name__,)

@@ -26,7 +26,19 @@ from nbrollout.worker import process
 from nbrollout.worker.protocol import Counters, Frames, Packet, PacketKind, WorkerConfig
 from nbrollout.worker.ray_log import OutputFile, OutputLines
 
-_VERSIONED = ("ai-edge-litert", "ale-py", "cloudpickle", "dill", "gymnasium", "keras", "mujoco", "numpy", "tensorflow")
+_VERSIONED = (
+    "ai-edge-litert",
+    "ale-py",
+    "cloudpickle",
+    "dill",
+    "gymnasium",
+    "keras",
+    "mujoco",
+    "numpy",
+    "onnxruntime",
+    "tensorflow",
+    "torch",
+)
 """A Ray node must have the notebook's version of each, or objects may not unpickle and seeds may give other data."""
 
 _IDLE_SECONDS = 2.0

@@ -91,7 +91,7 @@ def test_a_mask_from_another_method_runs_in_python(name):
 def test_without_numba_it_runs_in_python(tmp_path, monkeypatch):
     (tmp_path / "numba.py").write_text("raise ImportError('not here')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.warns(nbr.WorkerWarning, match=r"nbrollout\[fast\]") as caught:
+    with pytest.warns(nbr.WorkerWarning, match=r"\.\[fast\]") as caught:
         pool = nbr.RolloutPool(Corridor, num_envs=5, num_workers=2, seed=0)
     with pool, inline(Corridor) as compiled:
         assert not pool.compiled and len(caught) == 1

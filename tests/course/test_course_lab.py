@@ -86,7 +86,7 @@ def test_without_jupyterlab_it_says_what_to_install(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "jupyterlab" else find(name))
     assert main(["lab", str(tmp_path)]) == 1
     said = capsys.readouterr().err
-    assert "JupyterLab" in said and 'pip install "nbrollout[lab]"' in said
+    assert "JupyterLab" in said and 'pip install ".[lab]"' in said
     assert files(tmp_path) == files(COURSE)
 
 

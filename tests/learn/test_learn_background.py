@@ -18,7 +18,7 @@ from support.waiting import until, until_ended
 
 import nbrollout as nbr
 from nbrollout import learn
-from nbrollout.engines.litert import quiet
+from nbrollout.engines import quiet
 
 QUIET = {"progress": False}
 SEARCH = {"generations": 6, "population": 6, "episodes": 1, "max_steps": 20, "eval_every": 2, "eval_episodes": 2}

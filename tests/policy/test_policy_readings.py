@@ -1,9 +1,5 @@
 """Where a network's inputs or outputs could be read in two ways, the right one is taken, or it is refused."""
 
-import os
-import subprocess
-import sys
-
 import gymnasium as gym
 import keras
 import numpy as np
@@ -377,28 +373,12 @@ def test_a_log_std_that_would_be_assigned_in_vain_is_refused():
         pool.collect(1)
 
 
-def test_a_torch_module_is_named_with_a_way_to_use_it():
+def test_a_function_that_passes_arrays_to_torch_is_told_what_to_do():
     torch = pytest.importorskip("torch")
     net = torch.nn.Linear(4, 2)
-    with pytest.raises(TypeError, match=r"torch\.nn\.Module.*torch\.as_tensor"):
-        nbr.Categorical(net)
-    for policy in (net, nbr.Unbatched(net), lambda observations: net(observations).argmax(1)):
+    for policy in (nbr.Unbatched(net), lambda observations: net(observations).argmax(1)):
         with pytest.raises(nbr.WorkerError, match=r"NumPy arrays.*torch\.as_tensor") as caught:
             pool_of("CartPole-v1", policy, num_envs=3).collect(1)
         assert "pass nbr.Unbatched" not in str(caught.value)
     pool = pool_of("CartPole-v1", lambda rows: net(torch.as_tensor(rows, dtype=torch.float32)).argmax(1).numpy())
     assert pool.collect(2).actions.shape == (2, 4)
-
-
-def test_keras_on_another_backend_is_named(tmp_path):
-    pytest.importorskip("torch")
-    (tmp_path / "keras.json").write_text('{"backend": "torch"}')
-    code = """if True:
-        import keras, nbrollout as nbr
-        nbr.RolloutPool("CartPole-v1", nbr.Categorical(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])))
-    """
-    environ = {name: value for name, value in os.environ.items() if name != "KERAS_BACKEND"}
-    script = subprocess.run(
-        [sys.executable, "-c", code], env=environ | {"KERAS_HOME": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert 'ValueError: Keras is running on the backend "torch"' in script.stderr and "KERAS_BACKEND" in script.stderr

@@ -145,7 +145,7 @@ class ToyEngine(Engine):
     def write(self, variable, value):
         variable.hidden = value.astype(np.float32)
 
-    def differentiator(self):
+    def differentiator(self, net):
         return ToyDifferentiator()
 
 

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from nbrollout.engines.litert import quiet, rewrites
+from nbrollout.engines import quiet
+from nbrollout.engines.checks import Unconvertible
+from nbrollout.engines.litert import rewrites
 from nbrollout.engines.litert.graph import LiteGraph
 from nbrollout.engines.tensorflow import tracing
 from nbrollout.engines.tensorflow.digests import digest
@@ -17,10 +19,6 @@ _MAX_CACHED = 32
 _HARMLESS_STATE = {"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"}
 
 _cache: dict[bytes, LiteGraph | str] = {}
-
-
-class Unconvertible(Exception):
-    """Says why a network can't be converted, in words that complete "LiteRT can't run this network: ..."."""
 
 
 def converted(traced: tracing.Traced) -> LiteGraph:

@@ -94,8 +94,8 @@ class LiteGraph(CompiledGraph):
         """The record may be a stranger's, so the graph is checked, but not run: it might never end."""
         from nbrollout.engines.litert import sizes  # Workers don't need LiteRT's large schema.
 
-        feeds = [NetworkInput(int(e["source"]), tuple(map(int, e["shape"])), str(e["dtype"])) for e in record["inputs"]]
-        graph = cls(tuple(feeds), record["model"].tobytes(), (), None, bool(record["by_rows"]))
+        feeds = NetworkInput.from_records(record["inputs"])
+        graph = cls(feeds, record["model"].tobytes(), (), None, bool(record["by_rows"]))
         graph._runner(())  # LiteRT verifies the model's structure here, and neither allocates nor runs anything.
         sizes.check_sizes(graph._unpacked, graph.header)
         return graph

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout.engines.base import InPlaceCall
-from nbrollout.engines.litert.quiet import without_native_stderr
+from nbrollout.engines.quiet import without_native_stderr
 
 _has_announced = False
 

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbrollout import serialization
-from nbrollout.core.spaces import leaves_of
+from nbrollout.engines import checks
 from nbrollout.engines.base import Architecture, NetworkUse, WeightLayout
-from nbrollout.engines.litert import checks, convert
+from nbrollout.engines.litert import convert
 from nbrollout.engines.litert.graph import LITERT, LiteGraph
+from nbrollout.engines.signatures import Signature, signatures
 from nbrollout.engines.tensorflow import networks, outputs, row_mixing, tracing
 from nbrollout.engines.tensorflow.index_inputs import ExactInputs, exact_inputs
 from nbrollout.engines.tensorflow.runtime import TracingLoader
-from nbrollout.engines.tensorflow.signatures import Signature, signatures
 from nbrollout.engines.tensorflow.tracing import Traced, TracedArchitecture
-
-_SAMPLE_ROWS = 19
 
 
 class EarlyTrace(NamedTuple):
@@ -43,13 +41,13 @@ def convert_early(net: Any, signature: Signature, name: str) -> EarlyTrace | Non
 def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Architecture:
     tracing.refuse_stateful(net, use.name)
     options = list(signatures(net, use))
-    samples = _samples(use)
+    samples = checks.samples_for(use)
     traced, expected = _first_that_runs(net, use, options, samples, early)
     traced, exact = _taking_scaled_counts(net, use, traced, samples)
     feeds = traced.signature.feeds
-    if any(each.shape[:1] != (_SAMPLE_ROWS,) for each in expected):
+    if any(each.shape[:1] != (checks.SAMPLE_ROWS,) for each in expected):
         raise ValueError(
-            f"{use.name} gave shape {[each.shape for each in expected]} for a batch of {_SAMPLE_ROWS}. "
+            f"{use.name} gave shape {[each.shape for each in expected]} for a batch of {checks.SAMPLE_ROWS}. "
             "Each output needs one row per observation."
         )
     row_mixing.refuse(net, traced, samples, use.name)
@@ -68,8 +66,9 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
         return on_tensorflow
     try:
         traced, graph = _convert(net, traced, use.name)
-        graph = checks.on_samples(graph, traced, samples, expected)
-        checks.on_extremes(graph, traced, samples, use.observations)
+        original = checks.Original("TensorFlow", traced.run_on_cpu, traced.weights, convert.quietly)
+        graph = checks.on_samples(graph, original, samples, expected)
+        checks.on_extremes(graph, original, samples, use.observations)
         trainable = _weight_layout(net, traced.variables)
     except Exception as error:
         reason = convert.precision_reason(traced) or convert.reason(error)
@@ -81,16 +80,8 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
         read_joined=traced.joined_reader(),
         shapes=tuple(tuple(variable.shape) for variable in traced.variables),
         trainable=trainable,
-        find_fault=partial(checks.disagreement, graph, traced),
+        find_fault=partial(checks.disagreement, graph, original),
     )
-
-
-def _samples(use: NetworkUse) -> list[np.ndarray]:
-    """Ordinary inputs for the network: each part of the observation, then of the state."""
-    samples = use.observations.moderate_samples(_SAMPLE_ROWS)
-    rng = np.random.default_rng(0)
-    parts = [] if use.state is None else leaves_of(use.state)
-    return samples + [rng.uniform(-1, 1, (_SAMPLE_ROWS, *part.shape)).astype("f4") for part in parts]
 
 
 def _first_that_runs(
@@ -141,7 +132,7 @@ def _taking_scaled_counts(
 def _convert(net: Any, traced: Traced, name: str) -> tuple[Traced, LiteGraph]:
     try:
         return traced, convert.converted(traced)
-    except convert.Unconvertible:
+    except checks.Unconvertible:
         if not any(kind.endswith("While") for kind in tracing.operation_kinds(traced.function)):
             raise
     # A recurrent layer's loop converts only for a fixed batch size, so such a network runs one row at a time.
@@ -158,6 +149,6 @@ def _weight_layout(net: Any, variables: Sequence[Any]) -> WeightLayout:
         behind = [own] if id(own) in indices else tracing.variables_behind(weight)
         is_read = any(id(variable) in indices for variable in behind)
         if not behind or (is_read and [variable.shape for variable in behind] != [weight.shape]):
-            raise convert.Unconvertible(f"its weight {weight.name!r} isn't one plain variable")
+            raise checks.Unconvertible(f"its weight {weight.name!r} isn't one plain variable")
         layout.append((indices[id(behind[0])] if is_read else None, math.prod(weight.shape)))
     return tuple(layout)

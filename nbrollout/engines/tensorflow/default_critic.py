@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from nbrollout.core.spaces import FlatSpace, Leaf, leaves_of
+from nbrollout.engines.signatures import input_name
 from nbrollout.engines.tensorflow.networks import require_tensorflow_backend
-from nbrollout.engines.tensorflow.signatures import input_name
 
 _SMALLEST_IMAGE = 36
 """Anything less would leave nothing after the three convolutions."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from nbrollout.core.spaces import FlatSpace
 from nbrollout.core.task import WorkerStats
+from nbrollout.engines import signatures
 from nbrollout.engines.base import Architecture, CompiledGraph, Differentiator, Engine, NetworkUse
 from nbrollout.engines.litert.graph import LITERT, LiteGraph
-from nbrollout.engines.tensorflow import default_critic, networks, signatures
+from nbrollout.engines.tensorflow import default_critic, networks
 from nbrollout.engines.tensorflow.runtime import TENSORFLOW
 from nbrollout.engines.tensorflow.watched import WatchedFingerprint
 from nbrollout.platform import interrupts
@@ -72,7 +73,7 @@ class TensorFlowEngine(Engine):
     def write(self, variable: Any, value: np.ndarray) -> None:
         variable.assign(value.astype(getattr(variable.dtype, "name", variable.dtype)))
 
-    def differentiator(self) -> Differentiator:
+    def differentiator(self, net: Any) -> Differentiator:
         from nbrollout.engines.tensorflow.losses import DIFFERENTIATOR
 
         return DIFFERENTIATOR

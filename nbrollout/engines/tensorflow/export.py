@@ -15,9 +15,9 @@ from nbrollout.core.spaces import FlatSpace, Leaf, leaves_of, map_nested
 from nbrollout.engines.base import Architecture, ExportOps, Tensor
 from nbrollout.engines.numpy_mlp import MlpGraph
 from nbrollout.engines.scaling import Scaling
+from nbrollout.engines.signatures import declared_inputs, input_name, retyped_inputs, without_none
 from nbrollout.engines.table import TableGraph
 from nbrollout.engines.tensorflow import networks, tracing
-from nbrollout.engines.tensorflow.signatures import declared_inputs, input_name, retyped_inputs, without_none
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from nbrollout.core.spaces import FlatSpace, leaves_of
+from nbrollout.core.spaces import FlatSpace
 from nbrollout.engines import scaling
 from nbrollout.engines.base import Architecture, Differentiator, NetworkCall, NetworkInput, NetworkRun
 from nbrollout.engines.scaling import Scaling, ScalingSource
@@ -59,11 +59,8 @@ def run_as(function: Callable[..., list[Any]], architecture: Architecture, call:
         tensors = [tf.reshape(tf.cast(sources[feed.source], feed.dtype), [-1, *feed.shape]) for feed in feeds]
         return [tf.cast(output, tf.float32) for output in function(*tensors)]
 
-    kept = [at for at in range(len(architecture.outputs)) if at != call.value_at]
-    state_at = [] if call.is_critic else kept[len(kept) - len(initial) :]
-    parts = [] if call.state is None or not architecture.reads_state else leaves_of(call.state)
-    if architecture.reads_state and len(parts) != len(initial):
-        raise ValueError('This head is recurrent, so it needs each row\'s state: state=batch.extras["state"].')
+    action_at, state_at = call.positions(len(architecture.outputs))
+    parts = call.state_parts(architecture)
     given = [rows_of(part, each.shape, "state", tf.float32) for part, each in zip(parts, initial)]
     if call.first is not None and parts:
         outputs, parts = _unrolled(forward, call, inputs=inputs, lead=lead, given=given, state_at=state_at)
@@ -71,7 +68,7 @@ def run_as(function: Callable[..., list[Any]], architecture: Architecture, call:
         for _, state_lead in given:
             check_same_rows("state", state_lead, lead)
         outputs = forward(inputs, [rows for rows, _ in given])
-    own = [(outputs[at], architecture.outputs[at].shape) for at in kept if at not in state_at]
+    own = [(outputs[at], architecture.outputs[at].shape) for at in action_at]
     return NetworkRun(own, None if call.value_at is None else outputs[call.value_at], parts, lead)
 
 
@@ -110,19 +107,10 @@ def _unrolled(
 ) -> tuple[list[Any], list[Any]]:
     """Runs the steps in order. It returns the outputs of all rows, and the state that each started from."""
     initial = call.initial_state
-    if len(lead) != 2:
-        raise ValueError(
-            f"With first=, the observations must be [steps, num_envs, ...], and not have {len(lead)} leading axes."
-        )
-    flags, first_lead = rows_of(call.first, (), "first", tf.bool)
-    check_same_rows("first", first_lead, lead)
-    steps, envs = lead
-    memory = []
-    for rows, state_lead in given:  # Of a whole `extras["state"]`, only the first step's is used.
-        check_same_rows("state", state_lead, lead[-max(1, len(state_lead)) :])
-        memory.append(rows[:envs])
+    flags, memory = call.sequence_start(DIFFERENTIATOR.ops, lead, given)
+    steps = lead[0]
     # The state that was given already allows for an episode that begins in the first step.
-    resets = tf.logical_and(tf.reshape(flags, lead), tf.range(steps)[:, None] > 0)
+    resets = tf.logical_and(flags, tf.range(steps)[:, None] > 0)
     by_step = {at: tf.reshape(rows, [*lead, *rows.shape[1:]]) for at, rows in inputs.items()}
 
     def step(memory: list[Any], row: tuple[dict[int, Any], Any]) -> tuple[list[Any], list[Any]]:

@@ -50,7 +50,7 @@ def require_tensorflow_backend() -> None:
     backend = keras.backend.backend()
     if backend != "tensorflow":
         raise ValueError(
-            f'Keras is running on the backend "{backend}", and nbrollout needs "tensorflow". Set that as "backend" in '
+            f'Keras is running on the backend "{backend}", and this needs "tensorflow". Set that as "backend" in '
             "~/.keras/keras.json, or in the environment variable KERAS_BACKEND, and restart the kernel."
         )
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from nbrollout.core.spaces import leaves_of, map_nested
 from nbrollout.engines.base import NetworkInput
+from nbrollout.engines.signatures import Signature
 from nbrollout.engines.tensorflow import outputs, tracing
-from nbrollout.engines.tensorflow.signatures import Signature
 
 _TOLERANCE = 1e-4
 _TOLERANCE_OF_16_BITS = 5e-2

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from nbrollout.engines.base import Network, Runtime
-from nbrollout.engines.tensorflow.signatures import Signature
+from nbrollout.engines.signatures import Signature
 
 TENSORFLOW = Runtime("tensorflow", "TensorFlow", runs_graphs=False, needs_tensorflow=True)
 

@@ -15,8 +15,8 @@ import tensorflow as tf
 from nbrollout.core.spaces import leaves_of, map_nested
 from nbrollout.engines.base import Architecture, by_rows
 from nbrollout.engines.matching import Path, paths_of
+from nbrollout.engines.signatures import Signature, retyped_inputs
 from nbrollout.engines.tensorflow.networks import keras_layers
-from nbrollout.engines.tensorflow.signatures import Signature, retyped_inputs
 
 _TF_FUNCTION: Any = type(tf.function(lambda: None))
 _CPU = "/job:localhost/replica:0/task:0/device:CPU:0"

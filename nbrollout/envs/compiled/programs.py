@@ -10,6 +10,7 @@ from nbrollout.envs.compiled import storage
 from nbrollout.envs.compiled.base import CompiledEnv, is_compiled_env
 from nbrollout.envs.compiled.layout import ClassCode, Layout, NotCompilable, code_of, is_storable, layout_of
 from nbrollout.envs.compiled.records import Redos
+from nbrollout.errors import how_to_install
 from nbrollout.serialization.identity import IdentityMap
 
 if TYPE_CHECKING:
@@ -122,9 +123,7 @@ def _compiled(layout: Layout, code: ClassCode, samples: dict[str, list[Any]], ea
     try:
         import numba  # noqa: F401  # It brings LLVM, sets that up for this system, and compiles `evaluate`'s loop.
     except ImportError as error:
-        raise NotCompilable(
-            f'Numba can\'t be imported ({error}). Install it with: pip install "nbrollout[fast]"'
-        ) from None
+        raise NotCompilable(f"Numba can't be imported ({error}). {how_to_install('fast')}") from None
     except Exception as error:  # An installation that doesn't fit this system or this NumPy may raise anything.
         raise NotCompilable(f"importing Numba failed with {error!r:.200}") from error
     if len(earlier) >= _MAX_FORMS:

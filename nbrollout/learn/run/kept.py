@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.core.spaces import has_nan
 from nbrollout.engines.registry import engine_for, is_network
+from nbrollout.engines.torch import optimizers as torch_optimizers
 from nbrollout.engines.weights import is_variable, value_of
 from nbrollout.learn.parts.replay_buffer import ReplayBuffer
 
@@ -43,12 +44,20 @@ def settings_in(things: Mapping[str, Any]) -> dict[str, Any]:
     for path, part in _parts_of_all(things):
         if is_network(part):
             settings[f"the kept {path}"] = part
-        elif hasattr(part, "apply_gradients"):
+        elif (options := _options_of_optimizer(part)) is not None:
             settings[f"the kept {path}"] = type(part)
-            for name, value in part.get_config().items():
-                if name != "name":
-                    settings[f"the kept {path}.{name}"] = np.float32(value) if isinstance(value, float) else value
+            for name, value in options.items():
+                settings[f"the kept {path}.{name}"] = np.float32(value) if isinstance(value, float) else value
     return settings
+
+
+def _options_of_optimizer(part: Any) -> dict[str, Any] | None:
+    """None if it is no optimizer."""
+    if torch_optimizers.is_optimizer(part):
+        return torch_optimizers.settings_of(part)
+    if hasattr(part, "apply_gradients"):
+        return {name: value for name, value in part.get_config().items() if name != "name"}
+    return None
 
 
 def variables_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
@@ -56,6 +65,8 @@ def variables_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     for path, part in _parts(name, thing):
         if isinstance(part, np.ndarray) or is_variable(part):
             yield path, part
+        elif torch_optimizers.is_optimizer(part):
+            yield path, torch_optimizers.OptimizerState(part)
         elif hasattr(part, "apply_gradients"):
             if not part.built:
                 raise ValueError(f"{path} has no variables to keep yet. Call {path}.build(variables) first.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbrollout.engines.registry import engine_for
-from nbrollout.serialization.describing.layers import attributes_of
+from nbrollout.serialization.describing.layers import attributes_of, trainable_flag
 
 LayerSettings = dict[str, Any]
 """Numbers, flags, strings and arrays, by a key such as "net/2/trainable"."""
@@ -40,7 +40,8 @@ def _all(networks: Mapping[str, Any]) -> Iterator[tuple[str, Any, str, Any]]:
                 if _is_plain(value) and name != "dtype" and not name.startswith("_"):
                     yield f"{role}/{at}/{name}", layer, name, value
             for number, weight in enumerate(attributes.get("own weights", ())):
-                yield f"{role}/{at}/weight {number}/trainable", weight, "trainable", weight.trainable
+                flag = trainable_flag(weight)
+                yield f"{role}/{at}/weight {number}/trainable", weight, flag, getattr(weight, flag)
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 import nbrollout as nbr
 from nbrollout.engines.tensorflow.networks import is_tensorflow_network, require_tensorflow_backend
+from nbrollout.engines.torch.modules import is_module
 from nbrollout.policy.heads.base import Head
 
 
@@ -17,7 +18,9 @@ def check_pool(name: str, pool: object) -> None:
         )
 
 
-def check_gradients(name: str, pool: nbr.RolloutPool, heads: tuple[type, ...], *, recurrent: bool) -> None:
+def check_gradients(
+    name: str, pool: nbr.RolloutPool, heads: tuple[type, ...], *, recurrent: bool, tensorflow: bool
+) -> None:
     head = pool.policy
     if not isinstance(pool.policy, heads):
         expected = " or ".join(f"nbr.{each.__name__}" for each in heads)
@@ -26,7 +29,12 @@ def check_gradients(name: str, pool: nbr.RolloutPool, heads: tuple[type, ...], *
             f"{name} needs the head {expected}, and the policy's is {type(head).__name__}, over "
             f"{pool.action_space}. Change pool.policy; or use {others}cem or cma_es, which train any head."
         )
-    if not is_tensorflow_network(head.net):
+    if tensorflow and (is_module(head.net) or is_module(head.critic)):
+        raise TypeError(
+            f"{name} is written in TensorFlow, so it can't train a PyTorch network. Write the learner in PyTorch with "
+            "nbr.learn.Run, as docs/pytorch.md does for PPO; or use cem or cma_es; or use Keras on TensorFlow."
+        )
+    if not (is_module(head.net) or is_tensorflow_network(head.net)):
         kind = "table" if isinstance(head.net, np.ndarray) else type(head.net).__name__
         raise TypeError(
             f"{name} needs gradients, which a {kind} doesn't give. Put a Keras model in the "
@@ -37,4 +45,5 @@ def check_gradients(name: str, pool: nbr.RolloutPool, heads: tuple[type, ...], *
             f"{name} trains on shuffled steps, so it can't train a recurrent policy. Use an "
             f"nbr.{type(head).__name__} without state=, on stacked frames; or use ppo, cem or cma_es."
         )
-    require_tensorflow_backend()
+    if not is_module(head.net):
+        require_tensorflow_backend()

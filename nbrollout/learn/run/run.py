@@ -31,6 +31,7 @@ from nbrollout.learn.run.settings import read_schedule
 from nbrollout.learn.run.spilling import spilled
 from nbrollout.platform import interrupts, tracebacks
 from nbrollout.policy.heads.base import Head
+from nbrollout.policy.heads.settings import plain
 from nbrollout.policy.keeping import snapshots
 from nbrollout.policy.keeping.frozen import FrozenPolicy
 
@@ -163,8 +164,9 @@ class Run:
         The policy is kept without being named. Naming a keyword again replaces what is kept, and restores nothing.
 
         Args:
-            **things: Networks, built Keras optimizers, variables and NumPy arrays, or lists and dicts of them, which
-                must be changed in place; or a `ReplayBuffer`. An optimizer keeps its present learning rate.
+            **things: Networks, PyTorch optimizers or built Keras ones, variables, tensors and NumPy arrays, or lists
+                and dicts of them, which must be changed in place; or a `ReplayBuffer`. An optimizer keeps its present
+                learning rate.
 
         Raises:
             TypeError: One of them is something else.
@@ -220,19 +222,20 @@ class Run:
         self._scheduled_columns[name] = number
         return number
 
-    def require_gradients(self, *heads: type, recurrent: bool = False) -> None:
+    def require_gradients(self, *heads: type, recurrent: bool = False, tensorflow: bool = False) -> None:
         """Checks that the policy can be trained by gradients.
 
         Args:
             *heads: The classes of head that the learner can train.
             recurrent: Whether it can train a head that has `state=`.
+            tensorflow: Whether it is written in TensorFlow, so that a PyTorch network is refused too.
 
         Raises:
             TypeError: The policy has another head, or a network that gives no gradients.
             ValueError: The policy is recurrent, or Keras runs on another backend than TensorFlow.
         """
         with self._resumer.undoing_after_errors():
-            check_gradients(self.history.name, self._pool, heads, recurrent=recurrent)
+            check_gradients(self.history.name, self._pool, heads, recurrent=recurrent, tensorflow=tensorflow)
         self._head = self._pool.policy
         self._is_trained_by_gradients = True
 
@@ -337,7 +340,7 @@ class Run:
             row |= self._candidates_columns
         row |= self._scheduled_columns
         self._scheduled_columns = {}
-        row |= {name: float(value) for name, value in figures.items()}
+        row |= {name: float(plain(value)) for name, value in figures.items()}
         self.history._rows.append(row)
         try:
             if self._evaluator.is_due(before, self.done):

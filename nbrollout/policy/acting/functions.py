@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from nbrollout.core.spaces import FlatSpace, map_nested
 from nbrollout.core.task import WorkerStats
-from nbrollout.engines.registry import FOR_TORCH, as_array_function, is_torch_module
+from nbrollout.engines.registry import as_array_function
 from nbrollout.policy.acting import masks
 from nbrollout.policy.acting.actors import Actor
 from nbrollout.policy.acting.noise import NoiseSource
@@ -103,10 +103,11 @@ class FunctionPolicy:
         return {self._mask_parameter: mask.astype(np.int8)}
 
     def _advice_on(self, error: Exception) -> str | None:
-        if is_torch_module(self._call):
-            return f"The policy is a torch.nn.Module, and it is given NumPy arrays. {FOR_TORCH}"
         if "Tensor, not numpy.ndarray" in str(error):
-            return f"The policy is given NumPy arrays, and passed one on to PyTorch. {FOR_TORCH}"
+            return (
+                "The policy is given NumPy arrays, and passed one on to PyTorch. Put the module in a head, as in "
+                "nbr.Categorical(net); or convert the array with torch.as_tensor(observations, dtype=torch.float32)."
+            )
         is_about_shapes = isinstance(error, TypeError | ValueError | IndexError | KeyError)
         return ADVICE if self._is_batched and is_about_shapes else None
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbrollout.engines.registry import engine_for
+from nbrollout.engines.torch.modules import is_module
 from nbrollout.engines.weights import assign_flat, flat_size, read_flat
 from nbrollout.errors import warn
 from nbrollout.policy import turns
@@ -103,10 +104,10 @@ class Head(HeadDefinition):
         """Copies the head as it is now. Later training doesn't change the copy.
 
         Returns:
-            A `FrozenPolicy`, which is called like the head but is faster and needs no TensorFlow.
+            A `FrozenPolicy`, which is called like the head but is faster and needs no TensorFlow or PyTorch.
 
         Raises:
-            ValueError: LiteRT can't run the network, or the head doesn't know its spaces yet.
+            ValueError: LiteRT or ONNX Runtime can't run the network, or the head doesn't know its spaces yet.
             FloatingPointError: The weights hold NaN.
         """
         from nbrollout.policy.keeping import snapshots
@@ -188,6 +189,8 @@ class Head(HeadDefinition):
         Raises:
             ValueError: The head doesn't know its spaces yet, or a wrapper of its env normalises observations.
         """
+        if is_module(self.net):
+            raise TypeError("to_keras needs a TensorFlow network. For a PyTorch one, `save` writes its ONNX graph.")
         from nbrollout.engines.tensorflow import export
         from nbrollout.policy.acting.local_head import LocalHead
         from nbrollout.policy.acting.masks import observed_leaves
@@ -213,7 +216,7 @@ class Head(HeadDefinition):
 
     @turns.reads
     def value(self, observations: Any, state: Any = None, *, first: Any = None) -> Any:
-        """Runs the critic in TensorFlow, as the workers do for `extras["values"]`.
+        """Runs the critic with gradients, as the workers do for `extras["values"]`.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
@@ -225,7 +228,7 @@ class Head(HeadDefinition):
             A differentiable tensor with the observations' leading axes.
 
         Raises:
-            TypeError: The network is not one that TensorFlow can differentiate.
+            TypeError: The network is a table or a `NumpyMLP`, which gives no gradients.
             ValueError: There is no critic, a shape doesn't fit, or the head has not been in a pool yet.
         """
         from nbrollout.policy.heads import losses
@@ -283,13 +286,13 @@ class Head(HeadDefinition):
 
 
 class StochasticHead(Head):
-    """A head that samples its actions. Its methods work in a `GradientTape` and in a `tf.function`."""
+    """A head that samples its actions. Its methods work in a `GradientTape`, a `tf.function` and PyTorch's autograd."""
 
     @turns.reads
     def distribution(
         self, observations: Any, state: Any = None, *, mask: Any = None, first: Any = None
     ) -> Distribution:
-        """Runs the network once in TensorFlow, for a loss that needs more than one figure from it.
+        """Runs the network once with gradients, for a loss that needs more than one figure from it.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
@@ -304,7 +307,7 @@ class StochasticHead(Head):
             has `sample(noise)`, which gives differentiable actions and their log-probabilities.
 
         Raises:
-            TypeError: The network is not one that TensorFlow can differentiate.
+            TypeError: The network is a table or a `NumpyMLP`, which gives no gradients.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
         from nbrollout.policy.heads import losses
@@ -329,7 +332,7 @@ class StochasticHead(Head):
             A differentiable tensor with those leading axes, summed over the dimensions of an action.
 
         Raises:
-            TypeError: The network is not one that TensorFlow can differentiate.
+            TypeError: The network is a table or a `NumpyMLP`, which gives no gradients.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
         return self.distribution(observations, state, mask=mask, first=first).log_prob(actions)
@@ -349,7 +352,7 @@ class StochasticHead(Head):
             A differentiable tensor with the observations' leading axes.
 
         Raises:
-            TypeError: The network is not one that TensorFlow can differentiate.
+            TypeError: The network is a table or a `NumpyMLP`, which gives no gradients.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
         return self.distribution(observations, state, mask=mask, first=first).entropy()

@@ -37,7 +37,7 @@ class Categorical(StochasticHead):
     An action whose logit is -inf, or whose probability is 0, is never taken.
 
     Args:
-        net: A Keras model, a `tf.Module`, an `nbr.NumpyMLP` or a NumPy table, with one output per action. For
+        net: A Keras, TensorFlow or PyTorch model, an `nbr.NumpyMLP` or a NumPy table, with one output per action. For
             MultiDiscrete, it gives the outputs of each part in turn.
         from_logits: True if the outputs are logits, and False if they are probabilities. By default they count as
             probabilities if the network ends in a softmax, or if they always add up to 1.

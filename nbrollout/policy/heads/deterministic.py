@@ -25,7 +25,7 @@ class Deterministic(Head):
     A pool puts a bare network in this head.
 
     Args:
-        net: A Keras model, a `tf.Module`, an `nbr.NumpyMLP` or a NumPy table. For a Dict or Tuple action, it has an
+        net: A Keras, TensorFlow or PyTorch model, an `nbr.NumpyMLP` or a table. For a Dict or Tuple action, it has an
             output per part.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
             `extras["next_values"]`. It may be `net` itself, if that gives the value as its last output.

@@ -34,7 +34,7 @@ class EpsilonGreedy(StochasticHead):
     """A policy that takes the Discrete action with the highest value, but now and then a random one.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` with one value per action. It may also be a NumPy array
+        net: A Keras, TensorFlow or PyTorch model or an `nbr.NumpyMLP`, with one value per action; or a NumPy array
             of shape `[*observation sizes, actions]`, which you edit in place. Its ties are broken at random.
         epsilon: The probability, from 0 to 1, of a random action. One whose value is -inf is never drawn.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and
@@ -76,7 +76,7 @@ class EpsilonGreedy(StochasticHead):
 
     @turns.reads
     def action_values(self, observations: Any, state: Any = None, *, mask: Any = None, first: Any = None) -> Any:
-        """Runs the network in TensorFlow, on observations as the workers would give them to it.
+        """Runs the network with gradients, on observations as the workers would give them to it.
 
         Args:
             observations: Raw observations with any leading axes, such as `batch.observations`, before `normalize=`.
@@ -90,7 +90,7 @@ class EpsilonGreedy(StochasticHead):
             A differentiable tensor with the observations' leading axes and a value per action, or -inf if it is masked.
 
         Raises:
-            TypeError: The network is not one that TensorFlow can differentiate.
+            TypeError: The network is a table or a `NumpyMLP`, which gives no gradients.
             ValueError: A shape doesn't fit, or the head has not been in a pool and so doesn't know its spaces.
         """
         from nbrollout.policy.heads import losses

@@ -123,7 +123,7 @@ class Gaussian(GaussianHead):
     """A policy that samples Box actions around a network's output. The env gets them clipped to its bounds.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` that gives the mean.
+        net: A Keras model, a `tf.Module`, a `torch.nn.Module` or an `nbr.NumpyMLP` that gives the mean.
         log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
             its own, either as a second output or as the second half of an output that is twice as wide as the action.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and

@@ -69,8 +69,9 @@ def value(head: HeadDefinition, observations: Any, state: Any, first: Any) -> Te
 
     def work() -> Tensor:
         run = _run(head, role, observations, state, first)
-        rows = run.action_outputs[0][0] if role == "critic" else _value_beside(head, observations, run)
-        return differentiator.ops.reshape(rows, run.lead)
+        if role == "critic":
+            return differentiator.ops.reshape(run.action_outputs[0][0], run.lead)
+        return _value_beside(head, observations, run)
 
     return differentiator.call(work)
 
@@ -136,10 +137,10 @@ def _has_separate_critic(head: HeadDefinition) -> bool:
 
 def _differentiator(head: HeadDefinition, role: Role) -> Differentiator:
     net = _net_of(head, role)
-    differentiator = engine_for(net, "critic" if role == "critic" else "net").differentiator()
+    differentiator = engine_for(net, "critic" if role == "critic" else "net").differentiator(net)
     if differentiator is None:
         raise TypeError(
-            f"The {role} is a {type(net).__name__}, which TensorFlow can't differentiate. Use a Keras model."
+            f"The {role} is a {type(net).__name__}, which gives no gradients. Use a Keras model or a torch.nn.Module."
         )
     return differentiator
 
@@ -153,10 +154,11 @@ def _run(head: HeadDefinition, role: Role, observations: Any, state: Any, first:
 def _value_beside(head: HeadDefinition, observations: Any, run: NetworkRun) -> Tensor:
     """The values that go with a run of the head's network. A critic that takes the state gets that run's."""
     if run.value is not None and not _has_separate_critic(head):
-        return run.value
+        return _differentiator(head, "network").ops.reshape(run.value, run.lead)
     if head.critic is None:
         raise ValueError(_NO_CRITIC)
-    return _run(head, "critic", observations, run.states).action_outputs[0][0]
+    rows = _run(head, "critic", observations, run.states).action_outputs[0][0]
+    return _differentiator(head, "critic").ops.reshape(rows, run.lead)
 
 
 class _Forward(NamedTuple):
@@ -176,7 +178,7 @@ def _forward(head: HeadDefinition, observations: Any, state: Any, mask: Any, fir
     run = _run(head, "network", observations, state, first)
 
     def values() -> Tensor:
-        return ops.reshape(differentiator.call(_value_beside, head, observations, run), run.lead)
+        return differentiator.call(_value_beside, head, observations, run)
 
     context = LossContext(ops, _actions(head), run.lead, values)
     output = ops.concat([ops.reshape(each, [-1, int(np.prod(shape))]) for each, shape in run.action_outputs], 1)

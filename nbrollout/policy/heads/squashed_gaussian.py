@@ -24,7 +24,7 @@ class SquashedGaussian(GaussianHead):
     """A Gaussian policy whose samples go through tanh, and are then stretched to the Box's bounds. SAC uses it.
 
     Args:
-        net: A Keras model, a `tf.Module` or an `nbr.NumpyMLP` that gives the mean, before tanh.
+        net: A Keras model, a `tf.Module`, a `torch.nn.Module` or an `nbr.NumpyMLP` that gives the mean, before tanh.
         log_std: The log of the standard deviation: a number, an array or a variable. Leave it out if the network gives
             its own, either as a second output or as the second half of an output that is twice as wide as the action.
         critic: A network from an observation to one value. With it, a batch has `extras["values"]` and

@@ -18,8 +18,8 @@ from nbrollout.policy.keeping.saved import SavedPolicy
 class FrozenPolicy:
     """A head as it was at one moment. `policy.frozen()`, `nbr.load_policy` and `history.best` give one.
 
-    It is called like a head, and can be a pool's policy. It runs in LiteRT or NumPy, so a worker whose env holds one,
-    say as an opponent, imports no TensorFlow.
+    It is called like a head, and can be a pool's policy. It runs in LiteRT, ONNX Runtime or NumPy, so a worker whose
+    env holds one, say as an opponent, imports no TensorFlow or PyTorch.
 
     Example:
         >>> policy = nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))
@@ -130,7 +130,7 @@ def load_policy(path: str | os.PathLike[str]) -> FrozenPolicy:
         The policy, ready to be called or given to a pool. To train it further, use a head's `load`.
 
     Raises:
-        ValueError: The file is damaged, of another kind or from a newer release; or LiteRT couldn't run its network.
+        ValueError: The file is damaged, of another kind or from a newer release; or its network had no graph.
 
     Example:
         >>> with nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2], seed=0))) as pool:

@@ -229,7 +229,7 @@ def matched(
     """Pairs each of `owner`'s variables with its saved value, or raises a `ValueError` that names the first misfit."""
     advice = "Build it as it was when it was saved."
     for at, ((name, variable), saved_name, value) in enumerate(zip(named, saved_names, values)):
-        shape = tuple(variable.shape)
+        shape = value.shape if variable.shape is None else tuple(variable.shape)
         if shape != value.shape:
             raise ValueError(
                 f"Weight {at} of {owner}, {name!r}, has shape {shape}, but in {source} it is {saved_name!r:.80} of "

@@ -1,4 +1,4 @@
-"""Lists what makes a Keras layer or model the network that it is. It never imports Keras."""
+"""Lists what makes a Keras or PyTorch layer the network that it is. It imports neither library."""
 
 import sys
 from typing import Any
@@ -12,6 +12,8 @@ _BOOKKEEPING = frozenset(
     {"name", "output_names", "built", "build", "call", "quantize", "call_signature_parameters", "supports_jit"}
     # These decide only the starting weights, or what dropout drops.
     | {"seed", "seed_generator"}
+    # This is PyTorch's mode, which a Keras layer has on that backend.
+    | {"training"}
     # `compile` and `fit` set these, and no learner reads them.
     | {"compiled", "optimizer", "loss", "history", "jit_compile", "run_eagerly", "steps_per_execution"}
     | {"stop_training", "stop_evaluating", "stop_predicting", "train_function", "test_function", "predict_function"}
@@ -27,12 +29,29 @@ def is_keras_object(value: object) -> bool:
     return is_instance(value, "keras", "Operation") or is_instance(value, "keras", "Initializer")
 
 
+def is_torch_module(value: object) -> bool:
+    return is_instance(value, "torch.nn", "Module") and not is_keras_object(value)
+
+
+def is_library_object(value: object) -> bool:
+    """Whether most of its attributes are a library's, which `attributes_of` sorts out."""
+    return is_keras_object(value) or is_torch_module(value)
+
+
 def is_variable(value: object) -> bool:
-    return is_instance(value, "keras", "Variable") or is_instance(value, "tensorflow", "Variable")
+    kinds = ("keras", "Variable"), ("tensorflow", "Variable"), ("torch.nn", "Parameter")
+    return any(is_instance(value, *kind) for kind in kinds)
+
+
+def trainable_flag(weight: Any) -> str:
+    """The name of the attribute that says whether a variable is trained."""
+    return "requires_grad" if is_instance(weight, "torch", "Tensor") else "trainable"
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
     """The attributes of a layer, an operation or an initializer, with its inner layers, weights and graph."""
+    if is_torch_module(layer):
+        return _attributes_of_module(layer)
     found = {name: value for name, value in instance_variables(layer).items() if name not in _BOOKKEEPING}
     if is_instance(layer, "keras", "Initializer"):  # An array here is a starting weight.
         return {name: value for name, value in found.items() if isinstance(value, int | float | str)}
@@ -45,6 +64,14 @@ def attributes_of(layer: Any) -> dict[str, Any]:
         found["graph"] = _graph_of(layer)
     elif is_instance(layer, "keras", "Sequential"):
         found["layers"] = layer.layers  # It also holds a functional model of the same layers.
+    return found
+
+
+def _attributes_of_module(module: Any) -> dict[str, Any]:
+    found = {name: value for name, value in instance_variables(module).items() if name != "training"}
+    found |= dict(module.named_children())
+    found["own weights"] = list(module.parameters(recurse=False))
+    found["buffers"] = dict(module.named_buffers(recurse=False))
     return found
 
 

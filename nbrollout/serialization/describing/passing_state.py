@@ -14,7 +14,7 @@ from nbrollout.serialization.introspection import class_variables, instance_vari
 from nbrollout.serialization.modules import package_of
 
 # Running an env or a layer begins at these methods, so whatever they write, or have others write, is passing state.
-_RUNNERS = frozenset({"reset", "step", "render", "close", "start", "advance", "call", "__call__"})
+_RUNNERS = frozenset({"reset", "step", "render", "close", "start", "advance", "call", "forward", "__call__"})
 
 
 class Running(NamedTuple):
@@ -50,9 +50,9 @@ class PassingState(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def passing_state(cls: type, outer: Running) -> PassingState:
     """What instances of `cls` write as they run. `outer` is what the objects that hold them call and write."""
-    # Keras's own `__call__` leads to `build`, whose attributes are settings.
-    is_keras = any(package_of(module_name(base)) == "keras" for base in mro(cls))
-    waiting = [each for each in methods_of(cls, users_only=is_keras) if each.__name__ not in ("__init__", "build")]
+    # A library's own `__call__` leads to methods such as `build`, whose attributes are settings.
+    is_layer = any(package_of(module_name(base)) in ("keras", "torch") for base in mro(cls))
+    waiting = [each for each in methods_of(cls, users_only=is_layer) if each.__name__ not in ("__init__", "build")]
     used = set(outer.used | _RUNNERS)
     written = set(outer.written)
     written_inside = set(outer.written)

@@ -147,11 +147,12 @@ class Describer:
     def _variable(self, variable: Any, path: str) -> str:
         for name in ("regularizer", "constraint"):
             self.visit(getattr(variable, name, None), f"{path}.{name}")
-        kind = "a trainable" if variable.trainable else "a fixed"
+        is_trainable = getattr(variable, layers.trainable_flag(variable))
+        kind = "a trainable" if is_trainable else "a fixed"
         text = f"{kind} variable of shape {tuple(variable.shape)}"
         # A single number that nothing trains is a setting, such as a temperature.
-        if self._with_weights or (np.prod(variable.shape) == 1 and not variable.trainable):
-            value = np.asarray(variable.numpy())
+        if self._with_weights or (np.prod(variable.shape) == 1 and not is_trainable):
+            value = np.asarray(variable.detach().cpu().double() if hasattr(variable, "detach") else variable.numpy())
             self._texts[f"{path}.value"] = array_text(value) if self._with_weights else _whole_text(value.ravel()[0])
         return text
 
@@ -254,7 +255,7 @@ class Describer:
             return value.id
         if is_written_by_user(cls):
             self.visit(cls, f"{path}.class")
-            if not layers.is_keras_object(value):  # Its attributes are mostly Keras's, and change with the release.
+            if not layers.is_library_object(value):  # Its attributes change with the library's release.
                 return _shortened(f"a {name} with {', '.join(sorted(parts.keys() - written))}")
         if not parts:
             text = repr(value)
@@ -265,14 +266,16 @@ class Describer:
 
     def _attributes(self, value: object, path: str, state: frozenset[str]) -> dict[str, Any]:
         cls = type(value)
-        is_network = layers.is_keras_object(value) or layers.is_instance(value, "tensorflow", "Module")
-        found = layers.attributes_of(value) if layers.is_keras_object(value) else dict(instance_variables(value))
+        is_network = layers.is_library_object(value) or layers.is_instance(value, "tensorflow", "Module")
+        found = layers.attributes_of(value) if layers.is_library_object(value) else dict(instance_variables(value))
         if not self._with_weights:
+            if layers.is_torch_module(value):  # Training changes buffers too, such as a batch norm's.
+                found["buffers"] = {name: tuple(each.shape) for name, each in found["buffers"].items()}
             for at, weight in enumerate(layers.frozen_weights(value)):
                 self._texts[f"{path}.frozen weight[{at}]"] = "as it was drawn" if weight is None else array_text(weight)
         for name in (name for base in mro(cls) for name in class_variables(base).get("__slots__", ())):
             found[name] = getattr(value, name, None)
-        if is_network:  # Keras and TensorFlow keep names and counters in private attributes.
+        if is_network:  # These libraries keep names and counters in private attributes.
             named = {name for method in methods_of(cls, users_only=True) for name in references(method.__code__).names}
             found = {name: each for name, each in found.items() if not name.startswith("_") or name in named}
         if module_name(cls).startswith("gymnasium.wrappers.") and "_saved_kwargs" in found:
@@ -353,6 +356,8 @@ def _known_parts(value: object) -> dict[str, object] | None:
         return value._nbrollout_parts()  # type: ignore[attr-defined]
     if layers.is_instance(value, "keras", "Optimizer"):  # Its name is numbered, and the rest is its state.
         return {name: each for name, each in value.get_config().items() if name != "name"}  # type: ignore[attr-defined]
+    if layers.is_instance(value, "torch.optim", "Optimizer"):
+        return dict(value.defaults)  # type: ignore[attr-defined]
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, MethodType):

@@ -18,6 +18,7 @@ from nbrollout.serialization.reducers import (
     rng,
     stdlib,
     tf_objects,
+    torch_objects,
 )
 
 Reducer = Callable[[DumpContext, Any], Reduction]
@@ -116,7 +117,7 @@ _REDUCERS: dict[str, dict[str, Reducer]] = {
         "_TupleWrapper _DictWrapper": tf_objects.reduce_wrapped_container,
         "AutoTrackable": tf_objects.reduce_trackable,
     },
-    "torch": {"Generator": rng.reduce_torch_generator},
+    "torch": {"Generator": rng.reduce_torch_generator, "Tensor": torch_objects.reduce_tensor},
     "tf_keras": {"Model": keras_objects.reduce_legacy_model},
     "keras": {
         "Layer Operation": keras_objects.reduce_operation,

@@ -22,6 +22,12 @@ def keras_network(outputs, inputs=3):
     return keras.Sequential([keras.Input((inputs,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(outputs)])
 
 
+def torch_head():
+    from torch import nn
+
+    return nbr.Gaussian(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), critic=nn.Linear(3, 1))
+
+
 HEADS = {
     "numpy": lambda: nbr.Gaussian(nbr.NumpyMLP([3, 4, 2]), critic=nbr.NumpyMLP([3, 1])),
     "keras": lambda: nbr.SquashedGaussian(keras_network(2), critic=keras_network(1)),
@@ -65,18 +71,24 @@ def episodes_of_format_3():
     return episodes_by_hand() + nbr.Episodes([pictures, nbr.Episode(*step, ["x.", ".x"], 4.0)])
 
 
+def write_policy(folder, name, head):
+    """Returns its actions."""
+    head.observation_space = spaces.Box(-5, 5, (3,))
+    head.action_space = spaces.Box(-2, 2, (2,))
+    head.log_std = [-1, -2]
+    head.normalize = nbr.RunningNorm()
+    head.normalize.update(OBSERVATIONS[::3] + 1)
+    head.save(folder / f"policy_{saved.FORMAT.version}_{name}.zip")
+    return head(OBSERVATIONS, deterministic=True)
+
+
 def write_policies(folder):
-    actions = {}
-    for name, make in HEADS.items():
-        head = make()
-        head.observation_space = spaces.Box(-5, 5, (3,))
-        head.action_space = spaces.Box(-2, 2, (2,))
-        head.log_std = [-1, -2]
-        head.normalize = nbr.RunningNorm()
-        head.normalize.update(OBSERVATIONS[::3] + 1)
-        head.save(folder / f"policy_{saved.FORMAT.version}_{name}.zip")
-        actions[name] = head(OBSERVATIONS, deterministic=True)
+    actions = {name: write_policy(folder, name, make()) for name, make in HEADS.items()}
     np.savez(folder / f"policy_{saved.FORMAT.version}_actions.npz", **actions)
+
+
+def write_torch_policy(folder):
+    np.save(folder / f"policy_{saved.FORMAT.version}_torch_actions.npy", write_policy(folder, "torch", torch_head()))
 
 
 def write_episodes(folder):
@@ -104,6 +116,7 @@ if __name__ == "__main__":
     here = Path(__file__).parent
     for start, write in [
         (f"policy_{saved.FORMAT.version}", write_policies),
+        (f"policy_{saved.FORMAT.version}_torch", write_torch_policy),
         (f"episodes_{episodes_io.FORMAT.version}", write_episodes),
         (f"checkpoint_{checkpoints.FORMAT.version}", write_checkpoints),
         (f"sweep_{sweep_folder.FORMAT.version}", write_sweep),

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbrollout.core import validation
-from nbrollout.errors import WorkerError
+from nbrollout.errors import WorkerError, how_to_install
 
 try:
     import ray
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('backend="ray" needs Ray. Run: pip install "nbrollout[ray]"', name="ray") from error
+    raise ModuleNotFoundError(f'backend="ray" needs Ray. {how_to_install("ray")}', name="ray") from error
 
 shutdown_lock = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
 """Ray's own lock, which `ray.shutdown` takes. Never wait for a worker while holding it."""

@@ -1,5 +1,6 @@
 """Matches a network's inputs to the parts of the observation and of the recurrent state."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -54,37 +55,45 @@ def input_name(leaf: Leaf) -> str | None:
 
 
 def signatures(net: Any, use: NetworkUse) -> Iterator[Signature]:
-    """The ways that the network may want to be called, likeliest first. Parts of no fixed shape are left out."""
-    name = use.name
-    flat_space = use.observations
-    state = use.state
-    fixed = [at for at, leaf in enumerate(flat_space.leaves) if not leaf.is_ragged]
-    if not fixed:
-        raise _no_fixed_shape(name, flat_space.leaves[0])
-    state_shapes = [] if state is None else [part.shape for part in leaves_of(state)]
+    """The ways that the network may want to be called, likeliest first."""
+    options = layouts(use)
     inputs = declared_inputs(net)
     if inputs is not None:
-        yield _matched(inputs, use, state_shapes)
+        yield _matched(inputs, use, _state_shapes(use))
         return
-    positions = iter(range(len(fixed) + len(state_shapes)))
-    alone = without_none(flat_space.nest([None if leaf.is_ragged else next(positions) for leaf in flat_space.leaves]))
-    with_state = None if state is None else [alone, map_nested(lambda _: next(positions), state)]
-    native = [flat_space.leaves[at].dtype for at in fixed]
-    likely = [np.dtype("f4") if each.kind in "fb" or each.itemsize == 1 else each for each in native]
-    arguments = [alone if state is None else with_state]
-    if state is not None and use.is_critic:  # A recurrent head's critic may take the state, but need not.
-        arguments.append(alone)
-    for argument in arguments:
+    for argument, feeds in options:
+        native = [np.dtype(feed.dtype) for feed in feeds]
+        likely = [np.dtype("f4") if each.kind in "fb" or each.itemsize == 1 else each for each in native]
         for dtypes in dict.fromkeys(map(tuple, (likely, native, [np.dtype("f4")] * len(native)))):
-            feeds = [NetworkInput(at, flat_space.leaves[at].shape, dtype.name) for at, dtype in zip(fixed, dtypes)]
-            if argument is with_state:
-                feeds += [
-                    NetworkInput(at, shape, "float32") for at, shape in enumerate(state_shapes, len(flat_space.leaves))
-                ]
-            yield Signature(argument, tuple(feeds))
-    needed = [at for at in fixed if at not in use.mask_leaves]
-    if use.mask_leaves and state is None and len(needed) == 1:
-        yield Signature(0, (NetworkInput(needed[0], flat_space.leaves[needed[0]].shape, "float32"),))
+            yield Signature(argument, tuple(feed._replace(dtype=dtype.name) for feed, dtype in zip(feeds, dtypes)))
+
+
+def layouts(use: NetworkUse) -> list[tuple[Any, list[NetworkInput]]]:
+    """What a network that declares no inputs may take: each `Signature.argument`, with feeds in the space's own types.
+
+    Parts of no fixed shape are left out.
+    """
+    flat_space = use.observations
+    leaves = flat_space.leaves
+    feeds = [NetworkInput(at, leaf.shape, leaf.dtype.name) for at, leaf in enumerate(leaves) if not leaf.is_ragged]
+    if not feeds:
+        raise _no_fixed_shape(use.name, leaves[0])
+    positions = itertools.count()
+    alone = without_none(flat_space.nest([None if leaf.is_ragged else next(positions) for leaf in leaves]))
+    found: list[tuple[Any, list[NetworkInput]]] = []
+    if use.state is not None:
+        states = [NetworkInput(at, shape, "float32") for at, shape in enumerate(_state_shapes(use), len(leaves))]
+        found.append(([alone, map_nested(lambda _: next(positions), use.state)], feeds + states))
+    if use.state is None or use.is_critic:  # A recurrent head's critic may take the state, but need not.
+        found.append((alone, feeds))
+    needed = [feed for feed in feeds if feed.source not in use.mask_leaves]
+    if use.mask_leaves and use.state is None and len(needed) == 1:
+        found.append((0, needed))
+    return found
+
+
+def _state_shapes(use: NetworkUse) -> list[tuple[int, ...]]:
+    return [] if use.state is None else [part.shape for part in leaves_of(use.state)]
 
 
 def without_none(nested: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Hides what LiteRT and its converter write straight to standard error, which the notebook would show in red."""
+"""Hides what converters and runtimes warn of or write straight to standard error, which a notebook shows in red."""
 
 import contextlib
 import io

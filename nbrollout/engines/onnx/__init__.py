@@ -1,0 +1,1 @@
+"""ONNX Runtime, in which workers run an exported network without PyTorch."""
