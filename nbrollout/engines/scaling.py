@@ -27,6 +27,16 @@ class Scaling:
         scaled = (np.asarray(part, np.float32) - self.mean) * self.factor
         return scaled if self.clip is None else np.minimum(np.maximum(scaled, -self.clip), self.clip)
 
+    def as_table(self, entries: int) -> np.ndarray:
+        """For machine code: the offset, mean, factor and limit of each entry of an observation, as four rows."""
+        table = np.zeros((4, entries))
+        table[2] = 1
+        table[3] = np.inf
+        for row, values in zip(table, (self.offset, self.mean, self.factor, self.clip)):
+            if values is not None and self.mean is not None:
+                row[:] = np.ravel(values)
+        return table
+
 
 class ScalingSource(Protocol):
     """What an engine sees of a `RunningNorm`. The method has an underscore because that class is public."""

@@ -1,7 +1,7 @@
 """What `collect` does in a worker, for every kind of env: it seeds and resets, makes a plan, and runs it."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,22 +11,16 @@ from nbrollout.envs import seeding
 from nbrollout.envs.factories import split_evenly
 from nbrollout.envs.group import user_code
 from nbrollout.envs.seeding import SeedUse
-from nbrollout.policy.acting.actors import Actor
-from nbrollout.policy.acting.head_actor import HeadActor
 from nbrollout.policy.acting.noise import Noise
 from nbrollout.policy.heads.config import HeadConfig
-from nbrollout.rollout import loop, wiring
+from nbrollout.rollout import wiring
 from nbrollout.rollout.buffer import PlayedRun, write_leaves
 from nbrollout.rollout.episodes import reuse
 from nbrollout.rollout.plan import CompileResult, Plan, for_collect
 from nbrollout.rollout.separate_envs import SeparateEnvs
 from nbrollout.rollout.simulator_envs import SimulatorEnvs
-from nbrollout.rollout.steppers.base import Stepper
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.serialization import Payload
-
-if TYPE_CHECKING:
-    from nbrollout.rollout.steppers.compiled import CompiledEnvStepper
 
 _MANY_ROWS = 8192
 _MANY_BYTES = 1 << 22
@@ -131,9 +125,11 @@ class Collector:
         state = [part[columns].copy() for part in self._state]
         with user_code("the policy", "as it was loaded"):
             actor = wiring.new_actor(worker, plan, stepper, self._noises[columns], state)
-        taken = self._loop(plan, stepper, actor)
+        taken = wiring.run_loop(worker, plan, stepper, actor, counts_progress=True)
         if plan.actor == "in-place head" and actor.in_place is None:
             plan = plan.without_in_place()
+        if plan.loop == "compiled" and worker.pace.fault:
+            plan = plan._replace(loop="Python", why_not_compiled_loop=worker.pace.fault)
 
         buffer = stepper.buffer
         observations = [array[: taken + 1] for array in buffer.observations]
@@ -147,15 +143,6 @@ class Collector:
         if stepper.mask_reader:
             extras |= stepper.mask_reader.extras(taken)
         return finish(PlayedRun(taken, actor.actions, extras, finals, self._first[columns])), plan
-
-    def _loop(self, plan: Plan, stepper: Stepper, actor: Actor) -> int:
-        steps = stepper.buffer.max_steps
-        if plan.loop == "Python":
-            return loop.run(stepper, actor, steps, self._worker.stats, counts_progress=True)
-        # Only workers that have compiled envs import the code for those.
-        from nbrollout.rollout import compiled_loop
-
-        return compiled_loop.run(cast("CompiledEnvStepper", stepper), cast(HeadActor, actor), steps, self._worker.stats)
 
     def _seed(self, seed: int, salt: int) -> list[int]:
         """Seeds the action noise and all generators, and returns the seed for each env's next reset."""

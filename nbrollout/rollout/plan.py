@@ -7,7 +7,6 @@ known here only through their `Sampler`, and engines only through their `LoadedN
 import math
 from typing import Literal, NamedTuple
 
-import numpy as np
 from gymnasium import spaces
 
 from nbrollout.core import shortcuts
@@ -64,7 +63,7 @@ class Plan(NamedTuple):
     def without_in_place(self) -> "Plan":
         """What has really run, if the network turned out not to work in place."""
         reason = "the engine could not give its input and output"
-        return self._replace(actor="head", loop="Python", why_not_in_place=reason, why_not_compiled_loop=reason)
+        return self._replace(actor="head", why_not_in_place=reason)
 
 
 def tries_to_compile(worker: PoolWorkerState) -> bool:
@@ -74,10 +73,9 @@ def tries_to_compile(worker: PoolWorkerState) -> bool:
 
 def for_collect(worker: PoolWorkerState, steps: int, compiled: CompileResult | None) -> Plan:
     stepper = _stepper(worker, compiled)
-    not_compiled = _why_not_compiled_loop(worker, steps) if stepper == "compiled" else "the envs aren't compiled"
-    # The compiled loop needs the network in place, and pays for setting that up in fewer steps.
+    not_compiled = _why_not_compiled_loop(worker, stepper, steps)
+    # The compiled loop gains more from a network in place, so setting that up pays in fewer steps.
     not_in_place = _why_not_in_place(worker, steps, _MIN_STEPS_IN_PLACE if not_compiled else _MIN_STEPS_COMPILED)
-    not_compiled = not_compiled or not_in_place
     return Plan(
         stepper=stepper,
         actor=_actor(worker, not_in_place),
@@ -92,6 +90,7 @@ def for_collect(worker: PoolWorkerState, steps: int, compiled: CompileResult | N
 def for_episodes(worker: PoolWorkerState, steps: int, compiled: CompileResult | None, *, has_candidates: bool) -> Plan:
     """The plan for one block of whole episodes. Each of those has an env of its own, even from a batched simulator."""
     stepper = _stepper(worker, compiled)
+    not_compiled = _why_not_compiled_loop(worker, stepper, steps)
     if has_candidates:
         not_in_place = "each candidate has other weights"
     else:
@@ -99,10 +98,10 @@ def for_episodes(worker: PoolWorkerState, steps: int, compiled: CompileResult | 
     return Plan(
         stepper="serial" if stepper == "batched" else stepper,
         actor=_actor(worker, not_in_place),
-        loop="Python",
+        loop="Python" if not_compiled else "compiled",
         groups=1,
         why_not_in_place=not_in_place,
-        why_not_compiled_loop="it is only for collect",
+        why_not_compiled_loop=not_compiled,
         compiled=compiled and (compiled.fault, compiled.has_legal),
     )
 
@@ -170,20 +169,19 @@ def _why_not_in_place(worker: PoolWorkerState, steps: int, min_steps: int) -> st
     return ""
 
 
-def _why_not_compiled_loop(worker: PoolWorkerState, steps: int) -> str:
+def _why_not_compiled_loop(worker: PoolWorkerState, stepper: StepperName, steps: int) -> str:
     config = worker.policy.config
-    actions = worker.flat_spaces[1].space
+    if stepper != "compiled":
+        return "the envs aren't compiled"
     if not shortcuts.COMPILED_LOOP.is_on:
         return _SWITCHED_OFF
     if steps < _MIN_STEPS_COMPILED:
         return _TOO_SHORT
-    if config is None or not config.sampler.noise_width or config.sampler.argmax_of(is_noisy=True) != "logits":
-        return "the policy doesn't sample from logits"
-    if config.scalings or config.mask is not None:
-        return "the head normalizes or has a mask"
-    if not isinstance(actions, spaces.Discrete) or actions.start or actions.dtype != np.int64:
-        return "the actions aren't Discrete, counted from 0 in int64"
-    return ""
+    if config is None:
+        return "the policy is no head"
+    if config.sampler.entry_rule(is_noisy=False) is None:
+        return "the head has no rule for machine code"
+    return worker.pace.fault
 
 
 def _groups(worker: PoolWorkerState, steps: int) -> int:

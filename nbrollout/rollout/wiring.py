@@ -11,6 +11,7 @@ from nbrollout.engines.base import Network
 from nbrollout.envs.group import close_quietly
 from nbrollout.policy.acting.actors import Actor
 from nbrollout.policy.acting.noise import EnvNoises, Noise
+from nbrollout.rollout import loop
 from nbrollout.rollout.plan import Plan
 from nbrollout.rollout.steppers.base import EnvEpisode, EpisodeStepper, Stepper, StepperParts
 from nbrollout.rollout.steppers.game import GameEpisode, GameStepper
@@ -64,6 +65,18 @@ def new_actor(
     actor.idle_envs = stepper.idle
     actor.masks = stepper.mask_reader.masks if stepper.mask_reader else None
     return actor
+
+
+def run_loop(worker: PoolWorkerState, plan: Plan, stepper: Stepper, actor: Actor, *, counts_progress: bool) -> int:
+    """Fills the stepper's buffer in the plan's loop, and returns the number of steps."""
+    steps = stepper.buffer.max_steps
+    if plan.loop == "Python":
+        return loop.run(stepper, actor, steps, worker.stats, counts_progress=counts_progress)
+    # Only workers that have compiled envs import the code for those.
+    from nbrollout.rollout import compiled_loop
+
+    parts: Any = stepper, actor
+    return compiled_loop.run(*parts, worker.stats, worker.pace, counts_progress=counts_progress)
 
 
 def _copy_pays_late(worker: PoolWorkerState, index: int) -> bool:

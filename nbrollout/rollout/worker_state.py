@@ -48,6 +48,18 @@ class EnvRecipe(NamedTuple):
         return self.factory_ids[index], *[id(change.payloads[index]) for change in self.changes]
 
 
+@dataclass
+class Pace:
+    """What the compiled loop has learnt in this worker."""
+
+    work: object = None
+    """The machine code and the number of envs that `stretch` suits."""
+    stretch: int = 0
+    """How many steps it takes without returning to Python."""
+    fault: str = ""
+    """Why a head's machine code couldn't be made, if that has happened."""
+
+
 class PoolWorkerState(EnvGroup):
     """`collect`'s envs, the changes that the user has made to them, and the policy.
 
@@ -64,6 +76,7 @@ class PoolWorkerState(EnvGroup):
         self._has_opened = True
         env = self.entries[self.setup.indices[0]].env
         observations, actions = api_checks.spaces_of(env)
+        self.pace = Pace()
         self.programs: ProgramFinder | None = None
         if self.has_compiled_envs:  # Any other worker starts sooner, and is smaller, without the code for those.
             from nbrollout.envs.compiled import programs

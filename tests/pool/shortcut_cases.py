@@ -125,6 +125,7 @@ class Case:
     critic: str | None = None
     """"separate", or "own" for a network that gives the value too."""
     state: bool = False
+    persistence: float = 0.0
     width: int | None = None
     """The size of the network's output, if it isn't the usual one for the actions."""
 
@@ -153,6 +154,8 @@ class Case:
             options["critic"] = net if self.critic == "own" else nbr.NumpyMLP([ENTRIES, 4, 1], seed=1)
         if self.state:
             options["state"] = np.zeros(STATE)
+        if self.persistence:
+            options["persistence"] = self.persistence
         if self.mask:
             options["mask"] = "action_mask"
         if self.normalize:

@@ -47,16 +47,24 @@ CASES = {
     "switches": Case("place reused", "Hybrid", spaces.MultiBinary(2), width=2),
     "game": Case("place reused", mask=True, stepper="game"),
     "batched": Case("place reused", "EpsilonGreedy", stepper="batched"),
-    "own critic, state": Case("stepper", critic="own", state=True, normalize=True, is_compiled=True),
+    "own critic, state": Case("stepper loop", critic="own", state=True, normalize=True, is_compiled=True),
     "compiled logits": Case("stepper place loop evaluate reused", hidden=WIDE, critic="separate", is_compiled=True),
-    "compiled softmax": Case("stepper place evaluate reused", last="softmax", normalize=True, is_compiled=True),
-    "compiled elu": Case("stepper", hidden=((7, "elu"),), is_compiled=True),
-    "compiled start": Case("stepper place evaluate reused", actions=FROM_MINUS_ONE, dtype=np.uint8, is_compiled=True),
-    "compiled epsilon": Case("stepper place evaluate reused", "EpsilonGreedy", mask=True, is_compiled=True),
-    "compiled mask": Case("stepper evaluate", mask=True, is_keras=False, is_compiled=True),
-    "compiled greedy": Case("stepper evaluate", "Deterministic", is_keras=False, is_compiled=True),
-    "compiled two parts": Case("stepper", actions=TWO_PARTS, is_keras=False, is_compiled=True),
-    "compiled Box": Case("stepper", "Gaussian", BOX, is_keras=False, dtype=np.float64, is_compiled=True),
+    "compiled softmax": Case("stepper loop place evaluate reused", last="softmax", normalize=True, is_compiled=True),
+    "compiled elu": Case("stepper loop", hidden=((7, "elu"),), is_compiled=True),
+    "compiled start": Case(
+        "stepper loop place evaluate reused", actions=FROM_MINUS_ONE, dtype=np.uint8, is_compiled=True
+    ),
+    "compiled epsilon": Case("stepper loop place evaluate reused", "EpsilonGreedy", mask=True, is_compiled=True),
+    "compiled mask": Case("stepper loop evaluate", mask=True, is_keras=False, is_compiled=True),
+    "compiled greedy": Case("stepper loop evaluate", "Deterministic", is_keras=False, is_compiled=True),
+    "compiled two parts": Case("stepper loop", actions=TWO_PARTS, is_keras=False, is_compiled=True),
+    "compiled Box": Case("stepper loop", "Gaussian", BOX, is_keras=False, dtype=np.float64, is_compiled=True),
+    "compiled squashed": Case("stepper loop place reused", "SquashedGaussian", BOX, width=4, is_compiled=True),
+    "compiled persistent": Case("stepper loop place reused", "Gaussian", BOX, persistence=0.8, is_compiled=True),
+    "compiled bare Box": Case("stepper loop", "Deterministic", BOX, is_keras=False, is_compiled=True),
+    "compiled switches": Case(
+        "stepper loop", "Hybrid", spaces.MultiBinary(2), width=2, is_keras=False, is_compiled=True
+    ),
 }
 
 
@@ -128,7 +136,7 @@ def test_no_shortcut_changes_the_data(name):
             assert same(everything_from(pool, seed, is_long), general), without
             assert without not in SwitchOff().run()
 
-        if case.stepper is None:
+        if case.stepper is None and not case.persistence:  # test_pool_persistence.py has a plain loop for that.
             pool.reset(seed=seed)
             check_against_a_plain_loop(case, policy, pool.collect(20), seed)
 
@@ -217,7 +225,7 @@ def test_the_workers_report_their_plan_and_a_shortcut_that_fails_costs_only_spee
             with monkeypatch.context() as patch:
                 patch.setattr(LiteGraph, "in_place", fault)
                 plan, found = plan_for(30)
-            assert plan[:3] == ("compiled", "head", "Python")
+            assert plan[:3] == ("compiled", "head", "compiled")
             assert same(found, expected)
 
         for fault in (broken, lambda self: object()):
@@ -229,6 +237,11 @@ def test_the_workers_report_their_plan_and_a_shortcut_that_fails_costs_only_spee
         assert plan_for(30)[0][:3] == ("serial", "in-place head", "Python")
         SwitchOff().run()
         assert plan_for(30)[0].stepper == "compiled"
+
+        monkeypatch.setattr("nbrollout.envs.compiled.translator.acting.compiled", broken)
+        plan, found = plan_for(30)
+        assert plan[:3] == ("compiled", "in-place head", "Python") and "A new release" in str(plan)
+        assert same(found, expected)
 
 
 def switch_off(pool, names=()):

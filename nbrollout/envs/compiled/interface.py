@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Machine code returns 0 if all went well, the positive number of a doubt (see `translator`), or one of these three.
+# Machine code returns 0 if all went well, the positive number of a doubt (see `translator`), or one of these.
 PYTHON_ERROR = -1
 """A Python exception is set, such as a `KeyboardInterrupt`."""
 NEW_BRANCH = -2
 """The step took a branch whose results haven't been compared with Python's yet."""
 IN_PYTHON = -3
 """The next env has no valid record, so Python must take its step."""
+HANDED_BACK = -4
+"""The network's output is unusual, so Python must choose this step's actions."""
 
 MEMORY_START, MEMORY_END, REWARD, TERMINATED, NUMBER, BRANCHES = range(6)
 """The indices of the words in the `context`. From `BRANCHES` on, there is a bit for each branch that a call took."""
@@ -65,9 +67,43 @@ class KernelArguments(NamedTuple):
     steps: _Argument = 0
     first_step: _Argument = 0
     """The step of the arrays to which the first row of `actions` belongs."""
-    network: _Argument = 0
-    """The `id` of a function that runs the network, or 0 if `actions` are given. The next four are addresses for it."""
-    inputs: _Argument = 0
-    outputs: _Argument = 0
-    noise: _Argument = 0
-    logits: _Argument = 0
+    act: _Argument = 0
+    """The address of a function that fills in each row of `actions` when it is due, or 0 if they are given."""
+    acting: _Argument = 0
+    """The array of words that holds the `ActingArguments` for it."""
+    most_ends: _Argument = 0
+    """With `act`, the kernel stops once so many episodes have ended."""
+
+
+class ActingArguments(NamedTuple):
+    """The arguments of the machine code in `translator/acting.py`, which gets them as `KernelArguments` are given."""
+
+    envs: _Argument
+    network: _Argument
+    """The `id` of a function that runs the network and fills `outputs`."""
+    is_in_place: _Argument
+    """Whether that function reads `inputs`. Otherwise it fetches and scales the observations itself."""
+    is_scaled: _Argument
+    is_noisy: _Argument
+    has_mask: _Argument
+    takes_masks: _Argument
+    """Whether an output may rule an action out."""
+    persists: _Argument
+    rows: _Argument
+    terminated: _Argument
+    truncated: _Argument
+    masks: _Argument
+    inputs: _Argument
+    outputs: _Argument
+    scaling: _Argument
+    scores: _Argument
+    """The masked outputs: for each step if the actions are sampled, and otherwise for the latest."""
+    noise: _Argument
+    latest_noise: _Argument
+    numbers: _Argument
+    """The output that rules an action out; and the shares of the latest and of the new noise, if that persists."""
+    settings: _Argument
+    bounds: _Argument
+    actions: _Argument
+    for_envs: _Argument
+    """The actions as the envs get them: clipped to `bounds`, and in 64 bits."""

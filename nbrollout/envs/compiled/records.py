@@ -27,8 +27,6 @@ _STEPS_PER_REDO = 50
 # The `KernelArguments` before `actions` are written once for a run of steps, and the others at every call.
 _PER_RUN = struct.Struct(f"={KernelArguments._fields.index('actions')}q")
 _PER_CALL = struct.Struct(f"={len(KernelArguments._fields) - KernelArguments._fields.index('actions')}q")
-_NO_SAMPLING = (0,) * 5
-"""The last five `KernelArguments`, from `network` on, for a call whose actions are given."""
 
 
 @dataclass
@@ -152,11 +150,11 @@ class EnvRecords:
         )
         _PER_RUN.pack_into(self._words.data, 0, *arguments)
 
-    def step(self, actions: np.ndarray, t: int, sampling: Sequence[int] = _NO_SAMPLING) -> int:
+    def step(self, actions: np.ndarray, t: int, acting: Sequence[int] | None = None) -> int:
         """Takes a step from `t` on for each row of `actions`, and returns how many episodes have ended since `begin`.
 
-        It keeps `actions` for replaying, so the caller must not change them. If `sampling` gives the last five of the
-        `KernelArguments`, the kernel runs the network and fills `actions` in as it goes. Any error is one that Python
+        It keeps `actions` for replaying, so the caller must not change them. If `acting` gives the last three of the
+        `KernelArguments`, the kernel runs the policy and fills `actions` in as it goes. Any error is one that Python
         raised, for the env at `arrays.progress[COLUMN]`.
         """
         if self._kept_steps >= _STEPS_BETWEEN_SAVES:
@@ -164,7 +162,8 @@ class EnvRecords:
         actions = np.ascontiguousarray(actions, self._action_dtype)
         progress = self.arrays.progress
         progress[ROW] = 0
-        _PER_CALL.pack_into(self._words.data, _PER_RUN.size, id(actions), len(actions), t, *sampling)
+        acting = acting or (0, id(self._words), 0)  # The kernel looks into every array, so it needs some array here.
+        _PER_CALL.pack_into(self._words.data, _PER_RUN.size, id(actions), len(actions), t, *acting)
         while status := self.program.step_all(self._words_address):
             self._redo(status, actions, t)
         ends, _, taken = progress.tolist()
@@ -244,6 +243,7 @@ class EnvRecords:
             self.returns[at] = 0.0
         else:
             self.records[at, IS_IDLE] = True
+            arrays.masks[t + 1, at] = 1
 
     def _load(self, at: int) -> None:
         """Makes a record of the env that Python has just stepped. If it fits none, Python takes its next step too."""

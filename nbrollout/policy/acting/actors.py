@@ -54,7 +54,7 @@ class Actor:
         self._flat_space = flat_space
         self._noises = noises
         self._capacity = capacity
-        self._noise = self._last_drawn = _NOTHING
+        self.noise = self._last_drawn = _NOTHING
         self._drawn = 0
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
@@ -84,11 +84,11 @@ class Actor:
         self._last_drawn = self._noises.block(draw, stop - start, width)
         self._drawn = stop
         if stop - start == self._capacity:
-            self._noise = shaped(self._last_drawn)
+            self.noise = shaped(self._last_drawn)
             return
         if not start:
-            self._noise = np.empty((self._capacity, len(self._noises), width))
-        self._noise[start:stop] = shaped(self._last_drawn)
+            self.noise = np.empty((self._capacity, len(self._noises), width))
+        self.noise[start:stop] = shaped(self._last_drawn)
 
 
 class RandomActor(Actor):
@@ -117,7 +117,7 @@ class RandomActor(Actor):
         spans = self._spans
         if t == self._drawn:
             self._draw(np.random.Generator.random, len(spans))
-        picks = [pick_allowed(masks[:, span], self._noise[t, :, at : at + 1]) for at, span in enumerate(spans)]
+        picks = [pick_allowed(masks[:, span], self.noise[t, :, at : at + 1]) for at, span in enumerate(spans)]
         self.actions[0][t] = choices.actions(np.stack(picks, 1) if choices.shape else picks[0])
         return self.actions[0][t].copy()
 
@@ -135,7 +135,7 @@ class RandomActor(Actor):
         start = self._drawn
         shape = self._flat_space.leaves[0].shape
         self._draw(np.random.Generator.random, math.prod(shape))
-        uniform = self._noise[start : self._drawn].reshape(-1, len(self._noises), *shape)
+        uniform = self.noise[start : self._drawn].reshape(-1, len(self._noises), *shape)
         if isinstance(space, spaces.Discrete):
             self.actions[0][start : self._drawn] = np.floor(uniform * space.n) + space.start
         else:

@@ -45,22 +45,24 @@ class HeadActor(Actor):
         self.state = state
         self.own_values: list[np.ndarray] = []
         """For each step so far, the value that the network gave, if it is its own critic."""
-        self._config = config
+        self.config = config
         self._scalings = config.scalings
         self._sampler = config.sampler
         self._network = network
         self._critic = critic
         self._find_in_place = find_in_place
-        self._is_noisy = not deterministic and config.sampler.noise_width > 0
-        self._latest_noise: np.ndarray | None = None
+        self.is_noisy = not deterministic and config.sampler.noise_width > 0
+        self.latest_noise: np.ndarray | None = None
         """If the noise persists from step to step, that of each env's latest step."""
-        if self._is_noisy and config.sampler.persistence:
-            self._latest_noise = noises.latest(config.sampler.noise_width)
+        if self.is_noisy and config.sampler.persistence:
+            self.latest_noise = noises.latest(config.sampler.noise_width)
         ruled_out = config.sampler.ruled_out
         self._floor = -math.inf if ruled_out is None else ruled_out
         self._only_record = self.actions[0] if len(self.actions) == 1 else None
-        self._outputs = _NOTHING
+        self.outputs = _NOTHING
         """For the log-probabilities, what the sampler was given at each step."""
+        self._latest_step = -1
+        self.latest_output = _NOTHING
         self._wide = self._flat = _NOTHING
         """A float64 copy of the output in place, and the same memory as a vector."""
         self._restarted = np.zeros((capacity, len(noises)), bool) if state and config.value_at is not None else _NOTHING
@@ -69,16 +71,16 @@ class HeadActor(Actor):
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
         output = self.read(observations, t)
-        if self._is_noisy:
+        if self.is_noisy:
             if t == self._drawn:
                 self._draw_noise()
                 if t == 0:
-                    self._outputs = np.empty((self._capacity, *output.shape))
-            self._outputs[t] = output
-            if self._latest_noise is not None:
-                self._latest_noise = persisted(self._latest_noise, self._noise[t], self._sampler.persistence)
-                self._noise[t] = self._latest_noise
-            actions = self._sampler.choose(output, self._noise[t])
+                    self.outputs = np.empty((self._capacity, *output.shape))
+            self.outputs[t] = output
+            if self.latest_noise is not None:
+                self.latest_noise = persisted(self.latest_noise, self.noise[t], self._sampler.persistence)
+                self.noise[t] = self.latest_noise
+            actions = self._sampler.choose(output, self.noise[t])
         else:
             actions = self._sampler.choose(output, None)
         if self._only_record is not None:
@@ -94,20 +96,18 @@ class HeadActor(Actor):
         The next step may overwrite it. If it is to be sampled from, it is in float64, like the noise: NumPy takes three
         times as long to add small arrays of different types, and the sum is the same.
         """
-        if self._scalings:
-            observations = self._scaled(observations)
         if self.in_place is None:
-            output = self._run_network(observations)
-            if self._is_noisy:
+            output = self.run_network(observations, t)
+            if self.is_noisy:
                 output = output.astype(np.float64)
             # `argmax` finds the first NaN, several times faster than `isnan` would.
             is_usual = output.item(output.argmax()) < math.inf and output.item(output.argmin()) > self._floor
         else:
             invoke, inputs, output = self.in_place
-            inputs[...] = observations[0]
+            inputs[...] = self._scalings[0](observations[0]) if self._scalings else observations[0]
             invoke()
             self._wide[...] = output
-            if self._is_noisy:
+            if self.is_noisy:
                 output = self._wide
             # The sum of squares is the quickest look at every number. In float64, that of float32s can't overflow.
             flat = self._flat
@@ -118,11 +118,15 @@ class HeadActor(Actor):
             output = np.where(self.masks[t], output, self._floor)
         return output if is_usual else self._checked(output, observations)
 
-    def _run_network(self, observations: list[np.ndarray]) -> np.ndarray:
-        """Keeps the value and the new state, and gives the other outputs side by side."""
+    def run_network(self, observations: list[np.ndarray], t: int) -> np.ndarray:
+        """Keeps the value and the new state, and gives the other outputs side by side. It runs once for each step."""
+        if t == self._latest_step:
+            return self.latest_output
+        if self._scalings:
+            observations = self._scaled(observations)
         outputs = self._network(observations + self.state if self.state else observations)
-        if self._config.value_at is not None:
-            self.own_values.append(outputs.pop(self._config.value_at))
+        if self.config.value_at is not None:
+            self.own_values.append(outputs.pop(self.config.value_at))
         output = outputs[0]
         if self.state:
             self._states_before.append(self.state)
@@ -135,20 +139,18 @@ class HeadActor(Actor):
             self._find_in_place = None
             self._wide = np.empty(output.shape)
             self._flat = self._wide.reshape(-1)
+        self._latest_step = t
+        self.latest_output = output
         return output
 
-    def noise_from(self, t: int) -> np.ndarray:
-        """For a loop that samples by itself: the noise for step `t` and for some of the steps after it."""
+    def noise_until(self, t: int) -> int:
+        """For a loop that samples by itself: makes sure that step `t` has `noise`, and says where that ends."""
         if t == self._drawn:
             self._draw_noise()
-        return self._noise[t : self._drawn]
+        return self._drawn
 
     def _draw_noise(self) -> None:
         self._draw(self._sampler.draw, self._sampler.noise_width, self._sampler.shaped)
-
-    def add_outputs(self, outputs: np.ndarray, t: int) -> None:
-        """Records the network's `[steps, envs, width]` outputs for the steps that such a loop took from `t` on."""
-        self._outputs[t : t + len(outputs)] = outputs
 
     def _checked(self, output: np.ndarray, observations: list[np.ndarray]) -> np.ndarray:
         """Raises if the output holds NaN or infinity, or rules out every action of an env that is still running."""
@@ -160,25 +162,25 @@ class HeadActor(Actor):
         return output
 
     def restart(self, envs: EnvPositions) -> None:
-        if self._latest_noise is not None:
-            self._latest_noise[envs] = np.nan
+        if self.latest_noise is not None:
+            self.latest_noise[envs] = np.nan
         if len(self._restarted):
             self._restarted[len(self.own_values) - 1, envs] = True
         if self.state:
             self.state = [part.copy() for part in self.state]
-            for part, initial in zip(self.state, leaves_of(self._config.state)):
+            for part, initial in zip(self.state, leaves_of(self.config.state)):
                 part[envs] = initial
 
     def extras(self, steps: int) -> dict[str, Any]:
         extras = super().extras(steps)
-        if self._latest_noise is not None:
-            self._noises.keep_latest(self._latest_noise)
+        if self.latest_noise is not None:
+            self._noises.keep_latest(self.latest_noise)
         envs = len(self._noises)
-        if self._sampler.has_log_probs and self._is_noisy:
-            noise = self._noise[:steps]
+        if self._sampler.has_log_probs and self.is_noisy:
+            noise = self.noise[:steps]
             actions = [_as_rows(part[:steps]) for part in self.actions]
             with np.errstate(all="ignore"):
-                log_probs = self._sampler.log_probs(_as_rows(self._outputs[:steps]), _as_rows(noise), actions)
+                log_probs = self._sampler.log_probs(_as_rows(self.outputs[:steps]), _as_rows(noise), actions)
             if not all_finite(log_probs) or not all(all_finite(part) for part in actions if part.dtype.kind == "f"):
                 raise FloatingPointError(
                     "The network's output is no distribution, so sampling from it gave NaN or infinity. "
@@ -187,7 +189,7 @@ class HeadActor(Actor):
             extras["log_probs"] = log_probs.astype(np.float32).reshape(steps, envs)
         if self.state:
             parts = iter([np.stack(each) for each in zip(*self._states_before)])
-            extras["state"] = map_nested(lambda _: next(parts), self._config.state)
+            extras["state"] = map_nested(lambda _: next(parts), self.config.state)
         return extras
 
     def values(self, observations: list[np.ndarray], finals: Finals, steps: int) -> dict[str, np.ndarray]:
@@ -197,7 +199,7 @@ class HeadActor(Actor):
         if self._critic is None:
             return {}
         envs = len(self._noises)
-        if self._config.critic_reads_state:
+        if self.config.critic_reads_state:
             successors = [finals.patched(part[1:], number) for number, part in enumerate(observations)]
             values = self._critic_values([_as_rows(part[:-1]) for part in observations], self._states_before)
             following = self._critic_values([_as_rows(part) for part in successors], self._states_after)
@@ -210,7 +212,7 @@ class HeadActor(Actor):
 
     def _own_values(self, observations: list[np.ndarray], finals: Finals, steps: int) -> dict[str, np.ndarray]:
         """For a network that is its own critic. It is run again only on the successors that no step started from."""
-        at = self._config.value_at
+        at = self.config.value_at
         assert at is not None
         values = np.array(self.own_values, np.float32).reshape(steps, -1)
         following = np.roll(values, -1, 0)
@@ -252,7 +254,7 @@ class HeadActor(Actor):
         return values
 
     def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:
-        scalings = self._config.scalings
+        scalings = self.config.scalings
         return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
 
 

@@ -1,5 +1,6 @@
 """`Categorical`, the head that samples discrete actions from logits or probabilities."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -10,7 +11,7 @@ from nbrollout.engines.base import ExportOps, NetworkOutput, Tensor, sums_to_one
 from nbrollout.policy.heads.base import StochasticHead
 from nbrollout.policy.heads.distributions import Distribution, LossContext
 from nbrollout.policy.heads.readings import ActionOutputs
-from nbrollout.policy.heads.samplers import Choices, PartChoice, Sampler
+from nbrollout.policy.heads.samplers import Choices, EntryRule, PartChoice, Sampler, highest_entry
 from nbrollout.policy.heads.settings import MASK, Setting
 from nbrollout.policy.normalization import RunningNorm
 
@@ -165,6 +166,11 @@ class CategoricalSampler(Sampler):
             output = self.choices.is_near_best(output, LOGIT_RESOLUTION)
         return [self.choices.best(output)]
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule:
+        if is_noisy:
+            return EntryRule(_entry_from_logits if self.from_logits else _entry_from_probabilities, self.choices.table)
+        return EntryRule(_likeliest_of_logits if self.from_logits else _likeliest_of_probabilities, self.choices.table)
+
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: list[np.ndarray]) -> np.ndarray:
         choices = self.choices
         rows = np.arange(len(output))
@@ -201,6 +207,42 @@ class CategoricalSampler(Sampler):
 
     def distribution(self, context: LossContext, output: Tensor, settings: Mapping[str, Any]) -> Distribution:
         return ChoiceDistribution(context, self.choices, output, from_logits=self.from_logits)
+
+
+def _entry_from_logits(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    best = -math.inf
+    chosen = math.nan
+    for column in range(int(settings[0]), int(settings[1])):
+        if output[column] + noise[column] > best:
+            best = float(output[column] + noise[column])
+            chosen = float(column - settings[0] + settings[2])
+    return chosen
+
+
+def _entry_from_probabilities(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    best = 0.0
+    chosen = math.nan
+    for column in range(int(settings[0]), int(settings[1])):
+        if output[column] * noise[column] > best:
+            best = float(output[column] * noise[column])
+            chosen = float(column - settings[0] + settings[2])
+    return chosen
+
+
+def _likeliest_of_logits(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    highest = highest_entry(output, noise, settings)
+    if math.isnan(highest):
+        return highest
+    near_best = output[int(highest - settings[2] + settings[0])] - LOGIT_RESOLUTION
+    for column in range(int(settings[0]), int(settings[1])):
+        if output[column] >= near_best:
+            return column - settings[0] + settings[2]
+    return highest
+
+
+def _likeliest_of_probabilities(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    highest = highest_entry(output, noise, settings)
+    return highest if output[int(highest - settings[2] + settings[0])] > 0 else math.nan
 
 
 def _refuse_negative(probabilities: np.ndarray) -> None:

@@ -14,7 +14,16 @@ from nbrollout.policy.heads.base import Head
 from nbrollout.policy.heads.categorical import ChoiceDistribution
 from nbrollout.policy.heads.distributions import LossContext
 from nbrollout.policy.heads.readings import ActionOutputs
-from nbrollout.policy.heads.samplers import Choices, PartChoice, Sampler, first_highest, spans_of
+from nbrollout.policy.heads.samplers import (
+    Choices,
+    EntryRule,
+    PartChoice,
+    Sampler,
+    first_highest,
+    given_entry,
+    highest_entry,
+    spans_of,
+)
 from nbrollout.policy.heads.settings import MASK
 from nbrollout.policy.normalization import RunningNorm
 
@@ -143,6 +152,13 @@ class DeterministicSampler(Sampler):
             else:
                 actions.append(leaf.fit_action(part.reshape(-1, *leaf.shape), "The network's output", len(part)))
         return actions
+
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule | None:
+        ((span, leaf, choices, _),) = self.parts
+        if choices is not None:
+            return EntryRule(highest_entry, choices.table)
+        # A whole number that the network gives itself is checked against its space, which only `choose` does.
+        return EntryRule(given_entry, np.arange(float(span.stop))[:, None]) if leaf.dtype.kind == "f" else None
 
     def describe(self, output: np.ndarray) -> list[PartChoice]:
         found = []

@@ -1,5 +1,6 @@
 """`EpsilonGreedy`, the head that takes the action with the highest value, and sometimes a random one."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +14,15 @@ from nbrollout.policy.heads.base import StochasticHead
 from nbrollout.policy.heads.categorical import ChoiceDistribution
 from nbrollout.policy.heads.distributions import Distribution, LossContext
 from nbrollout.policy.heads.readings import ActionOutputs
-from nbrollout.policy.heads.samplers import Choices, PartChoice, Sampler, first_highest, pick_allowed
+from nbrollout.policy.heads.samplers import (
+    Choices,
+    EntryRule,
+    PartChoice,
+    Sampler,
+    first_highest,
+    highest_entry,
+    pick_allowed,
+)
 from nbrollout.policy.heads.settings import MASK, Setting, plain
 from nbrollout.policy.normalization import RunningNorm
 
@@ -137,6 +146,11 @@ class EpsilonSampler(Sampler):
             drawn = pick_allowed(output > -np.inf, noise[:, 1:])
         return [self.choices.actions(np.where(explores, drawn, output.argmax(1)))]
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule:
+        if not is_noisy:
+            return EntryRule(highest_entry, self.choices.table)
+        return EntryRule(_explored_entry, np.array([[*self.choices.table[0], self.epsilon, self.breaks_ties]]))
+
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: list[np.ndarray]) -> np.ndarray:
         if self.breaks_ties:
             taken = actions[0] if self.choices.start is None else actions[0] - self.choices.start
@@ -174,3 +188,23 @@ class EpsilonSampler(Sampler):
     def imitation_loss(self, context: LossContext, output: Tensor, settings: Mapping[str, Any], actions: Any) -> Tensor:
         """Its own likelihood has no slope. Fitting the values as logits makes the most common action the greedy one."""
         return -ChoiceDistribution(context, self.choices, output, from_logits=True).log_prob(actions)
+
+
+def _explored_entry(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    """`settings` are those of `highest_entry`, then `epsilon` and `breaks_ties`."""
+    greedy = highest_entry(output, noise, settings)
+    explores = noise[0] < settings[3]
+    if not (explores or settings[4]):
+        return greedy
+    best = output[int(greedy - settings[2])]
+    count = 0
+    for value in output:
+        if value > -math.inf if explores else value == best:
+            count += 1
+    so_far = 0
+    for column in range(len(output)):
+        if output[column] > -math.inf if explores else output[column] == best:
+            so_far += 1
+        if so_far > noise[1] * count:
+            return column + settings[2]
+    return math.nan

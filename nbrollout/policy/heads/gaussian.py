@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from nbrollout.engines.weights import is_trainable, value_of
 from nbrollout.policy.heads.base import StochasticHead
 from nbrollout.policy.heads.distributions import Distribution, LossContext
 from nbrollout.policy.heads.readings import ActionOutputs, is_float_box
-from nbrollout.policy.heads.samplers import PartChoice, Sampler
+from nbrollout.policy.heads.samplers import EntryRule, PartChoice, Sampler, given_entry
 from nbrollout.policy.heads.settings import Setting, plain
 from nbrollout.policy.normalization import RunningNorm
 
@@ -248,6 +249,18 @@ class GaussianSampler(Sampler):
         mean, log_std = self._halves(output)
         return mean if noise is None else noise * np.exp(log_std.astype(np.float64)) + mean
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule:
+        return EntryRule(sampled_entry if is_noisy else given_entry, self._entries)
+
+    @cached_property
+    def _entries(self) -> np.ndarray:
+        """For each entry: the columns of its mean, its noise and its log-std; and its deviation, if that is known."""
+        own = np.arange(self.noise_width)
+        if self.std is not None:
+            return np.stack([own, own, own, self.std], 1)
+        (mean,), (log_std,) = self._halves(np.arange(2 * len(own))[None])
+        return np.stack([mean, own, log_std, np.full(len(own), np.nan)], 1)
+
     def _halves(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log-std in an output that holds both. It may be an array or a tensor."""
         first = output[:, : self.noise_width]
@@ -278,6 +291,11 @@ class GaussianSampler(Sampler):
         if self.log_std is None:
             return self._halves(output)
         return output, context.ops.reshape(context.ops.tensor(settings["log_std"]), [-1])
+
+
+def sampled_entry(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    std = np.exp(output[int(settings[2])]) if math.isnan(settings[3]) else settings[3]
+    return noise[int(settings[1])] * std + output[int(settings[0])]
 
 
 class Normal(Distribution):

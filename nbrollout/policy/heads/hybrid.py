@@ -15,7 +15,7 @@ from nbrollout.policy.heads.categorical import LOWEST_LOG_PROB, CategoricalSampl
 from nbrollout.policy.heads.distributions import Distribution, LossContext
 from nbrollout.policy.heads.gaussian import DEFAULT_LOG_STD, LOG_STD, GaussianSampler
 from nbrollout.policy.heads.readings import ActionOutputs, is_float_box
-from nbrollout.policy.heads.samplers import Choices, PartChoice, Sampler, spans_of
+from nbrollout.policy.heads.samplers import Choices, EntryRule, PartChoice, Sampler, spans_of
 from nbrollout.policy.normalization import RunningNorm
 
 _ONLY_THE_MEAN = "For a Box, the network gives only the mean, and the head's log_std= sets the spread."
@@ -232,6 +232,10 @@ class HybridSampler(Sampler):
             for part in self.parts
         ]
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule | None:
+        (part,) = self.parts
+        return part.sampler.entry_rule(is_noisy=is_noisy)
+
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: list[np.ndarray]) -> np.ndarray:
         total = np.zeros(len(output))
         for part, taken in zip(self.parts, actions):
@@ -315,6 +319,10 @@ class SwitchSampler(Sampler):
         is_on = output > (self._even_odds if noise is None else noise)
         return [is_on.astype(np.int8).reshape(-1, *self.shape)]
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule:
+        even_odds = math.nan if is_noisy else self._even_odds
+        return EntryRule(_switch_entry, np.array([(column, even_odds) for column in range(self.noise_width)]))
+
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: list[np.ndarray]) -> np.ndarray:
         log_off, log_on = self._log_chances(output)
         return np.where(actions[0].reshape(output.shape), log_on, log_off).sum(1)
@@ -344,6 +352,11 @@ class SwitchSampler(Sampler):
         # A sigmoid rounds to 0 or 1 at its ends, where the logarithm's gradient would be NaN.
         log_off = ops.log(ops.maximum(1 - output, 1e-37))
         return SwitchDistribution(context, self.shape, log_off, ops.log(ops.maximum(output, 1e-37)))
+
+
+def _switch_entry(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    column = int(settings[0])
+    return 1.0 if output[column] > (noise[column] if math.isnan(settings[1]) else settings[1]) else 0.0
 
 
 class SwitchDistribution(Distribution):

@@ -1,8 +1,10 @@
 """What every head's sampler provides, and the layout of discrete choices in a network's output."""
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,6 +36,18 @@ class PartChoice(NamedTuple):
     std: np.ndarray | None = None
     bounds: tuple[np.ndarray, np.ndarray] | None = None
     """If a sample goes through tanh, the middle and half the width of the range to which it is then stretched."""
+
+
+class EntryRule(NamedTuple):
+    """What `Sampler.choose` does for one entry of one action, in a form that can become machine code."""
+
+    function: Callable[[np.ndarray, np.ndarray, np.ndarray], float]
+    """Takes one env's output and noise, and the entry's settings. It gives the entry, or NaN to leave it to `choose`.
+
+    It must round as `choose` does, and may use only what a `CompiledEnv` may, without making arrays.
+    """
+    settings: np.ndarray
+    """A row of float64 for each entry of the action."""
 
 
 class Sampler:
@@ -73,6 +87,10 @@ class Sampler:
 
         The scores are `output + noise` for "logits", and `output * noise` for "probabilities". None means it may not.
         """
+        return None
+
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule | None:
+        """For the compiled loop, over an action of one leaf. Without a rule, the head runs in the Python loop."""
         return None
 
     def is_ruled_out(self, output: np.ndarray) -> np.ndarray:
@@ -136,6 +154,11 @@ class Choices:
     def spans(self) -> list[slice]:
         return spans_of(self.sizes)
 
+    @cached_property
+    def table(self) -> np.ndarray:
+        """Settings for an `EntryRule`: each part's first column, the one after its last, and its first action."""
+        return np.array([(span.start, span.stop, part.start) for span, part in self.parts()], float)
+
     def best(self, scores: np.ndarray) -> np.ndarray:
         if not self.shape:
             return self.actions(scores.argmax(1))
@@ -171,6 +194,21 @@ class Choices:
 def spans_of(widths: tuple[int, ...] | list[int]) -> list[slice]:
     """The columns of each of some arrays of these widths, once they lie side by side."""
     return [slice(end - width, end) for end, width in zip(itertools.accumulate(widths), widths)]
+
+
+def given_entry(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    """The `EntryRule` that takes the output in the column of its first setting as it is."""
+    return float(output[int(settings[0])])
+
+
+def highest_entry(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    """`Choices.best` as an `EntryRule`."""
+    first = int(settings[0])
+    best = first
+    for column in range(first, int(settings[1])):
+        if output[column] > output[best]:
+            best = column
+    return best - first + settings[2] if output[best] > -math.inf else math.nan
 
 
 def first_highest(scores: np.ndarray) -> np.ndarray:

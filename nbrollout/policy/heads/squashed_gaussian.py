@@ -9,9 +9,9 @@ import numpy as np
 
 from nbrollout.engines.base import ExportOps, Tensor
 from nbrollout.policy.heads.distributions import Distribution, LossContext
-from nbrollout.policy.heads.gaussian import GaussianHead, GaussianSampler, Normal
+from nbrollout.policy.heads.gaussian import GaussianHead, GaussianSampler, Normal, sampled_entry
 from nbrollout.policy.heads.readings import ActionOutputs
-from nbrollout.policy.heads.samplers import PartChoice, Sampler
+from nbrollout.policy.heads.samplers import EntryRule, PartChoice, Sampler, given_entry
 
 _NODES = np.linspace(-6, 6, 97)
 _NODE_WEIGHTS = np.exp(-0.5 * _NODES**2) / np.exp(-0.5 * _NODES**2).sum()
@@ -71,6 +71,10 @@ class SquashedSampler(GaussianSampler):
         actions = np.tanh(self._sample(output, noise), dtype=np.float64) * self.half_width + self.middle
         return [actions.astype(self.dtype).reshape(-1, *self.shape)]
 
+    def entry_rule(self, *, is_noisy: bool) -> EntryRule:
+        settings = np.column_stack([self._entries, self.half_width, self.middle])
+        return EntryRule(_squashed_sample if is_noisy else _squashed_mean, settings)
+
     def log_probs(self, output: np.ndarray, noise: np.ndarray, actions: list[np.ndarray]) -> np.ndarray:
         # This is log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
         size = np.abs(self._sample(output, noise))
@@ -122,3 +126,11 @@ class SquashedNormal(Normal):
         samples = self._mean + ops.exp(self._log_std) * ops.tensor(_NODES[:, None, None])
         log_slopes = ops.sum(self._as_action(samples)[1], 2)
         return super()._entropy() + ops.sum(log_slopes * ops.tensor(_NODE_WEIGHTS[:, None]), 0)
+
+
+def _squashed_sample(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    return np.tanh(sampled_entry(output, noise, settings)) * settings[4] + settings[5]
+
+
+def _squashed_mean(output: np.ndarray, noise: np.ndarray, settings: np.ndarray) -> float:
+    return np.tanh(given_entry(output, noise, settings)) * settings[4] + settings[5]

@@ -35,7 +35,7 @@ class DenseCandidates:
         )
         self.policy = KernelPolicy(
             candidates=np.require(rows, np.float32, ["C", "ALIGNED", "WRITEABLE"]),
-            scaling=_as_table(self._scaling, kernel_shapes[0][0]),
+            scaling=self._scaling.as_table(kernel_shapes[0][0]),
             first_action=int(self._space.start),
             is_masked=config.mask is not None,
         )
@@ -67,14 +67,3 @@ def _aligned_zeros(count: int) -> np.ndarray:
     memory = np.zeros(count + _CACHE_LINE // 4, np.float32)
     bytes_to_next_line = -memory.__array_interface__["data"][0] % _CACHE_LINE
     return memory[bytes_to_next_line // 4 :][:count]
-
-
-def _as_table(scaling: Scaling, entries: int) -> np.ndarray:
-    """The offset, mean, factor and limit of each entry of an observation, as four rows."""
-    table = np.zeros((4, entries))
-    table[2] = 1
-    table[3] = np.inf
-    for row, values in zip(table, (scaling.offset, scaling.mean, scaling.factor, scaling.clip)):
-        if values is not None:
-            row[:] = np.ravel(values)
-    return table

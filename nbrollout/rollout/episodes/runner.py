@@ -21,7 +21,7 @@ from nbrollout.envs.group import EnvDescription, EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.acting.actors import Actor
 from nbrollout.policy.acting.noise import Noise
-from nbrollout.rollout import anomalies, loop, plan, wiring
+from nbrollout.rollout import anomalies, plan, wiring
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.episodes.eval_envs import EvalEnvCache, FrozenStatistics
 from nbrollout.rollout.episodes.frames import FrameRecorder
@@ -242,7 +242,7 @@ class EpisodeRunner:
             deterministic=options.deterministic,
             candidates=networks([each.job for each in running for _ in range(width)]) if networks else None,
         )
-        steps = loop.run(stepper, actor, block_steps, self._stats, counts_progress=False)
+        steps = wiring.run_loop(worker, block_plan, stepper, actor, counts_progress=False)
         with user_code("the policy", "during an episode"):
             extras = actor.extras(steps)  # Even where they aren't kept, computing them checks the sampled actions.
         rewards = stepper.finish(steps)

@@ -1,8 +1,8 @@
 """Steps compiled envs, all with one call of their machine code."""
 
+import math
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -16,16 +16,6 @@ from nbrollout.envs.compiled.records import EnvRecords
 from nbrollout.envs.compiled.storage import STEPS
 from nbrollout.rollout.buffer import RolloutBuffer
 from nbrollout.rollout.steppers.base import EnvEpisode, EpisodeStepper, InfoCopy, StepperParts
-
-
-class Sampling(NamedTuple):
-    """The addresses with which machine code runs the network and samples. They end the `KernelArguments`."""
-
-    network: int
-    inputs: int
-    outputs: int
-    noise: int
-    logits: int
 
 
 def store_records(records: EnvRecords, episodes: Sequence[EnvEpisode], masks: np.ndarray) -> None:
@@ -64,6 +54,7 @@ class CompiledEnvStepper(EpisodeStepper):
         self._ends = 0
         shortcuts.COMPILED_STEPPER.uses += 1
         self._has_bounds = isinstance(parts.actions.space, spaces.Box)
+        self.has_memory = parts.has_memory
         self._reports_ends = not autoreset or parts.has_memory
         """Whether anything needs to know at once which envs' episodes have ended."""
         self.arrays = records.begin(buffer.observations[0], buffer.flags, autoreset=autoreset)
@@ -81,12 +72,32 @@ class CompiledEnvStepper(EpisodeStepper):
         own = self._clip(actions)[0] if self._has_bounds else actions[0]
         return self._note_ends(self._advance(own[None], t), t + 1)
 
-    def sample_and_step(self, actions: np.ndarray, t: int, sampling: Sampling) -> int:
-        """Takes steps from `t`, as `EnvRecords.step` does with `sampling`, and returns how many it took."""
-        ends = self._advance(actions, t, sampling)
-        taken = int(self.arrays.progress[ROW])
+    def act_and_step(self, actions: np.ndarray, t: int, acting: tuple[int, int]) -> tuple[int, int]:
+        """Has machine code choose these `actions` and take them, from step `t` on. It may stop early.
+
+        `acting` is the kernel's `act` and `acting`. It returns how many steps it took, and how many all envs together.
+        """
+        # Without `autoreset`, it stops where `is_finished` becomes true.
+        most_ends = len(self.arrays.ends) + 1 if self._autoreset else (len(self.episodes) + 1) // 2
+        ends = self._advance(actions, t, (*acting, most_ends))
+        taken = self.arrays.progress.item(ROW)
+        env_steps = taken * self.running
+        if not self._autoreset:
+            env_steps -= int((t + taken - 1 - self.arrays.ends[self._ends : ends, 0]).sum())
         self._note_ends(ends, t + taken)
-        return taken
+        return taken, env_steps
+
+    @property
+    def action_dtype(self) -> str:
+        return self._records.layout.action[0]
+
+    @property
+    def action_bounds(self) -> np.ndarray:
+        """The least and the most that the envs may get for each entry of an action, as two rows."""
+        (leaf,) = self._action_flat_space.leaves
+        if self._has_bounds:
+            return np.array([leaf.space.low, leaf.space.high], float).reshape(2, -1)
+        return np.repeat([[-np.inf], [np.inf]], math.prod(leaf.shape), 1)
 
     def _note_ends(self, ends: int, row: int) -> np.ndarray | None:
         """Follows the steps that led to this row of the buffer, and returns the envs that were reset, if it matters."""
@@ -100,11 +111,11 @@ class CompiledEnvStepper(EpisodeStepper):
             self._check_masks(row)
         return restarted
 
-    def _advance(self, actions: np.ndarray, t: int, *sampling: Sampling) -> int:
+    def _advance(self, actions: np.ndarray, t: int, acting: Sequence[int] | None = None) -> int:
         if self._stats.check_in_requested:
             self._stats.check_in()
         try:
-            return self._records.step(actions, t, *sampling)
+            return self._records.step(actions, t, acting)
         except Exception as error:
             column = self.arrays.progress[COLUMN]
             who, where = self._at_step(column, self._records.steps_before_redo)

@@ -11,6 +11,7 @@ import numpy as np
 from nbrollout.envs.compiled.interface import (
     COLUMN,
     ENDS,
+    HANDED_BACK,
     IN_PYTHON,
     NUMBER,
     PYTHON_ERROR,
@@ -50,37 +51,15 @@ def _copy(code: Builder, target: Array, source: Array) -> None:
 
 
 @primitive
-def _call_network(code: Builder, address: Scalar) -> Scalar:
-    with code.holding_python_lock():
-        result = code.call_python_api("PyObject_CallObject", address.value, 0)
-        code.call_python_api("Py_DecRef", result)
-    return scalar(bool, code.compare("!=", result, 0))
-
-
-def _sample(run: KernelArguments, row: int) -> bool:
-    """Gives each env the action with the highest logit plus noise.
-
-    It returns False if an env's logits hold NaN or +inf, or are all -inf, so that no action can be drawn from them.
-    """
-    for at in range(run.envs):
-        best = -math.inf
-        for action in range(run.outputs.shape[1]):
-            run.logits[row, at, action] = run.outputs[at, action]
-            score = run.outputs[at, action] + run.noise[row, at, action]
-            if not score < math.inf:
-                return False
-            if score > best:
-                best = score
-                run.actions[row, at, 0] = action
-        if best == -math.inf:
-            return False
-    return True
+def _act(code: Builder, address: Scalar, arguments: Array, t: Scalar) -> Scalar:
+    return scalar(int, code.call_c(address.value, arguments.data, t.value))
 
 
 def _step_one(run: KernelArguments, row: int, t: int, at: int) -> int:
     record = run.records[at]
     if record[IS_IDLE]:
         _copy(run.rows[t + 1, at], run.rows[t, at])
+        run.masks[t + 1, at] = 1  # Its action won't be used, but the policy must have one to choose.
         return 0
     if record[IS_IN_PYTHON]:
         return IN_PYTHON
@@ -105,6 +84,8 @@ def _step_one(run: KernelArguments, row: int, t: int, at: int) -> int:
         status = _call("restart", run.context, record, run.rows[t + 1, at], run.masks[t + 1, at])
         if status:
             return status
+    else:
+        run.masks[t + 1, at] = 1
     _as_floats(record)[RETURN] = 0.0 if run.autoreset else total
     record[IS_IDLE] = not run.autoreset
     run.terminated[t, at] = terminated
@@ -121,12 +102,12 @@ def step_all(run: KernelArguments) -> int:
     """Takes steps from where `progress` says. If the result isn't 0, `progress` has the step that Python must take."""
     for row in range(run.progress[ROW], run.steps):
         t = run.first_step + row
-        if run.outputs is not None and run.network and run.progress[COLUMN] == 0:
-            run.inputs[...] = run.rows[t]
-            if not _call_network(run.network):
-                return PYTHON_ERROR
-            if not _sample(run, row):
+        if run.act and run.progress[COLUMN] == 0:
+            if run.progress[ENDS] >= run.most_ends:
                 return 0
+            status = _act(run.act, run.acting, t)
+            if status:
+                return 0 if status == HANDED_BACK else status
         for at in range(run.progress[COLUMN], run.envs):
             status = _step_one(run, row, t, at)
             if status:
@@ -152,10 +133,9 @@ def replay(run: KernelArguments) -> int:
 def _arguments(code: EnvTranslator, address: Word) -> Composite:
     """The `KernelArguments` at `address`, with arrays that can be indexed."""
     layout = code.layout
-    words = KernelArguments(*[code.load(code.add(address, 8 * at)) for at in range(len(KernelArguments._fields))])
+    words = load_words(code, KernelArguments, address)
     observed, shape = layout.observation
     entries = math.prod(shape)
-    choices = len(layout.choices)
     # Each array's dtype and shape. With no guards, the first length is mostly not needed, and is then given as 0.
     forms: dict[str, Any] = {
         "rows": (observed, 0, words.envs, entries),
@@ -171,11 +151,18 @@ def _arguments(code: EnvTranslator, address: Word) -> Composite:
         "context": ("i8", 0),
         "records": ("i8", 0, words.record_words),
         "actions": (layout.action[0], 0, words.envs, math.prod(layout.action[1] or ())),
-        "inputs": ("f4", words.envs, entries),
-        "outputs": ("f4", 0, choices) if choices else None,
-        "noise": ("f8", 0, words.envs, choices),
-        "logits": ("f4", 0, words.envs, choices),
+        "acting": ("i8", 0),
     }
+    return as_arguments(code, words, forms)
+
+
+def load_words(code: Builder, kind: Any, address: Word) -> Any:
+    """The named tuple of this kind whose words are at `address`."""
+    return kind(*[code.load(code.add(address, 8 * at)) for at in range(len(kind._fields))])
+
+
+def as_arguments(code: Builder, words: Any, forms: dict[str, Any]) -> Composite:
+    """Makes arrays of the words that `forms` gives a dtype and a shape for, and whole numbers of the others."""
     items: list[Value] = []
     for position, (name, word) in enumerate(words._asdict().items()):
         if name not in forms:
@@ -184,11 +171,10 @@ def _arguments(code: EnvTranslator, address: Word) -> Composite:
             items.append(code.constant(None))
         else:
             dtype, *lengths = forms[name]
-            is_address = name in ("inputs", "outputs", "noise", "logits")
-            data = word if is_address else code.load(code.add(word, _DATA_OFFSET))
+            data = code.load(code.add(word, _DATA_OFFSET))
             # Each array gets another owner, which tells an assignment that no two of them overlap.
             items.append(arrays.at_address(code, data, arrays.supported(dtype), lengths, owner=position))
-    return Composite(KernelArguments, tuple(items))
+    return Composite(type(words), tuple(items))
 
 
 def emit_kernels(code: EnvTranslator) -> None:
