@@ -89,6 +89,8 @@ class NetworkOutput:
     is_bounded: bool = False
     """Whether it is a sigmoid, or a softmax or the like after other arithmetic."""
     last_operation: str = ""
+    made_positive_by: str = ""
+    """An operation such as "Softplus", if it ends in one or in simple arithmetic on one, and stays above zero."""
     sample: np.ndarray | None = field(default=None, repr=False)
     """Its values for some samples of the observation space."""
     has_ties: bool = False

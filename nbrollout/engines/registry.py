@@ -13,6 +13,7 @@ from nbrollout.engines.table import TableEngine
 from nbrollout.engines.tensorflow.engine import TensorFlowEngine
 from nbrollout.engines.tensorflow.runtime import TENSORFLOW
 from nbrollout.engines.torch.engine import TorchEngine
+from nbrollout.engines.torch.modules import is_module
 from nbrollout.serialization import Snapshot
 
 ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TorchEngine(), TensorFlowEngine())
@@ -24,6 +25,8 @@ def engine_for(net: Any, argument: str = "net") -> Engine:
     engine = _find(net)
     if engine is not None:
         return engine
+    if is_module(getattr(net, "__self__", None)):
+        raise TypeError(f"{argument} is the method {net.__name__} of a module. Pass a module, such as agent.critic.")
     raise TypeError(
         f"{argument} must be a Keras model, a tf.Module with __call__, a torch.nn.Module, an nbr.NumpyMLP or a NumPy "
         f"table; not {net!r:.80}. A function that chooses actions itself needs no head: pass it as the policy."

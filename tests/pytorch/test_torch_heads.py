@@ -103,6 +103,30 @@ def test_a_dict_goes_by_name_with_a_mask_and_normalize_leaves_indices_alone():
     assert policy(observations, deterministic=True).ravel().tolist() == expected.argmax(1).tolist()
 
 
+def test_a_standard_deviation_is_not_taken_for_its_logarithm():
+    for spread in (lambda y: nn.functional.softplus(y) + 1e-5, lambda y: 0.1 + 0.9 * y.sigmoid()):
+        net = Net(lambda self, x, spread=spread: (self.body(x), spread(self.body(x))), body=mlp())
+        with pytest.raises(ValueError, match="would be read as the log of the standard deviation"):
+            pool_of(sampling(VECTOR, BOX), nbr.Gaussian(net), engine="torch")
+
+
+def test_candidates_whose_log_std_would_be_ignored_are_refused():
+    net = Net(lambda self, x: self.body(x), body=mlp(), log_std=nn.Parameter(torch.zeros(2)))
+    policy = nbr.Gaussian(net, net.log_std)
+    with pool_of(sampling(VECTOR, BOX), policy, engine="torch") as pool, pytest.raises(ValueError, match="own weights"):
+        pool.evaluate([policy.get_flat()])
+
+
+def test_what_is_no_usable_module_is_told_what_to_pass():
+    agent = nn.ModuleDict({"actor": mlp(), "critic": mlp(4, 1)})
+    with pytest.raises(TypeError, match=r"has no forward.*\(actor, critic\)"):
+        pool_of("CartPole-v1", nbr.Categorical(agent))
+    with pytest.raises(TypeError, match="critic is the method forward"):
+        nbr.Categorical(agent.actor, critic=agent.critic.forward)
+    with pytest.raises(TypeError, match="TorchScript"):
+        pool_of("CartPole-v1", nbr.Categorical(torch.jit.script(mlp())))
+
+
 def test_ids_in_floats_are_not_scaled():
     net = Net(lambda self, x: self.table(x[:, 0].long()), table=nn.Embedding(10, 2))
     policy = nbr.Categorical(net, normalize=nbr.RunningNorm())
@@ -110,6 +134,10 @@ def test_ids_in_floats_are_not_scaled():
         policy.normalize.update(pool.collect(9))
         batch = pool.collect(9)
     assert_sampled_from(batch, net(rows(batch.observations)))
+
+
+def by_type(self, x):
+    return self.body(x / 255 if x.dtype == torch.uint8 else x)
 
 
 def in_place(self, x):
@@ -122,6 +150,7 @@ def in_place(self, x):
     [
         (spaces.Discrete(19), lambda: nn.Embedding(19, 2), lambda x: x),
         (spaces.Discrete(19), lambda: mlp(19), lambda x: nn.functional.one_hot(x, 19).float()),
+        (spaces.Box(0, 255, (4,), np.uint8), lambda: Net(by_type, body=mlp()), lambda x: x),
         (VECTOR, lambda: mlp().double(), lambda x: x.double()),
         (VECTOR, lambda: nn.LazyLinear(2), lambda x: x),
         (VECTOR, lambda: Net(in_place, body=mlp()), lambda x: x),

@@ -143,6 +143,31 @@ def test_a_checkpoint_keeps_modules_and_optimizers_and_refuses_another_experimen
         train(tmp_path, 120, seed=0, activation=nn.ReLU)
 
 
+def test_a_checkpoint_keeps_the_learning_rate_its_scheduler_and_all_that_the_optimizer_trains(tmp_path):
+    def rates(folder, total):
+        policy = nbr.Categorical(mlp())
+        outside = mlp(seed=1)
+        optimizer = torch.optim.Adam([*policy.net.parameters(), *outside.parameters()], 0.1)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 4], 0.5)
+        with (
+            pool_of("CartPole-v1", policy, engine="torch") as pool,
+            nbr.learn.Run("mine", pool, total=total, unit="updates", checkpoint=folder, progress=False) as run,
+        ):
+            run.keep(optimizer=optimizer, scheduler=scheduler)
+            while run.going:
+                optimizer.zero_grad()
+                outside(torch.ones(4)).square().sum().backward()
+                optimizer.step()
+                scheduler.step()
+                run.record(rate=optimizer.param_groups[0]["lr"], output=outside(torch.ones(4))[0])
+        return run.history["rate"].tolist(), run.history["output"].tolist()
+
+    rates(tmp_path / "cut", 2)
+    rates(tmp_path / "cut", 3)
+    assert rates(tmp_path / "cut", 5) == rates(tmp_path / "whole", 5)
+    assert rates(tmp_path / "whole", 5)[0] == [0.05, 0.05, 0.05, 0.025, 0.025]
+
+
 def test_the_same_cell_goes_on_although_the_module_remembers_its_output_and_is_in_another_mode(tmp_path):
     for generations in (1, 2):
         net = Remembering(generations).train(generations == 1)

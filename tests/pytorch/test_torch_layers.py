@@ -29,6 +29,7 @@ def functions():
         "logaddexp": lambda x: torch.logaddexp(x, -x),
         "normalize": nn.functional.normalize,
         "std": lambda x: x.std(1),
+        "clamp": lambda x: x.clamp(-5, 0.5) + x.clamp(min=1) + x.clamp(max=2.5),
         "remainder": lambda x: x % 2,
         "masked_fill": lambda x: x.masked_fill(x < 0, -1e9),
         "cumsum": lambda x: x.abs().cumsum(1),

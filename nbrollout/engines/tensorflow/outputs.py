@@ -35,6 +35,7 @@ def describe(net: Any, traced: Traced, samples: Sequence[np.ndarray]) -> list[Ne
             is_probability=_is_probability(source),
             is_bounded=_is_bounded(source) or _is_altered_sigmoid(source, sample),
             last_operation=source.kind,
+            made_positive_by=_made_positive_by(source, sample),
             sample=sample,
             path=path,
         )
@@ -121,6 +122,11 @@ def _is_altered_sigmoid(source: _Source, sample: np.ndarray) -> bool:
     """
     sources = _elementwise_sources(source, _ELEMENTWISE | {"Sub", "ClipByValue"})
     return any(each.kind in _SIGMOIDS for each in sources) and not np.any((sample < 0) | (sample > 1))
+
+
+def _made_positive_by(source: _Source, sample: np.ndarray) -> str:
+    sources = [] if np.any(sample < 0) else _elementwise_sources(source, _ELEMENTWISE | {"ClipByValue"})
+    return next((each.kind for each in sources if each.kind in ("Softplus", "Exp", "Sigmoid")), "")
 
 
 def _elementwise_sources(source: _Source, through: set[str] = _ELEMENTWISE, depth: int = 5) -> Iterator[_Source]:

@@ -1,9 +1,10 @@
 """Finds how a module wants to be called, and calls it that way. A module, unlike a Keras model, declares no inputs."""
 
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -38,6 +39,10 @@ class ModuleCall:
 
     def result(self, net: Any, tensors: Sequence[torch.Tensor]) -> Any:
         """What `forward` returns for a tensor of each feed."""
+        return self.bound(net, tensors)()
+
+    def bound(self, net: Any, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
+        """The module with its arguments."""
         dtype = _float_type(net)
         given = [each.to(dtype) if each.is_floating_point() else each for each in tensors]
         for at, start, size, _ in self.signature.one_hot:
@@ -46,7 +51,7 @@ class ModuleCall:
         positional, named = map_nested(lambda at: None if at is None else given[at], self.signature.argument)
         if is_keras_layer(net):
             named["training"] = False
-        return modules.uncompiled(net)(*positional, **named)
+        return functools.partial(modules.uncompiled(net), *positional, **named)
 
     def outputs(self, net: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The result as a flat list with a row for each observation, even where `squeeze` has dropped a lone row."""

@@ -1,5 +1,6 @@
 """Takes a module to an `Architecture`: finds how to call it, tries it, exports it, and checks the result."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -27,6 +28,10 @@ _exports: list[tuple[tuple[Structure, ModuleCall, bool], OnnxGraph]] = []
 """The latest exports. A pool, `policy(observation)` and `save` each compile the module, and an export takes seconds."""
 
 
+class _NoTensors(Exception):
+    """`forward` has run, and has returned something else than tensors."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModuleArchitecture(Architecture):
     """An architecture with the module that losses run."""
@@ -37,7 +42,7 @@ class ModuleArchitecture(Architecture):
 
 def compile_module(net: Any, use: NetworkUse) -> Architecture:
     samples = checks.samples_for(use)
-    call = _first_that_runs(net, use, samples)
+    call = _in_own_types(net, _first_that_runs(net, use, samples), use, samples)
     run = partial(_run_without_trace, net, call.load(net))
     fault = trials.hidden_state(net, call.load(net), samples, use.name)
     with trials.with_other_weights(net):
@@ -95,6 +100,8 @@ def _first_that_runs(net: Any, use: NetworkUse, samples: list[np.ndarray]) -> Mo
                 _result(net, option, samples)
             with trials.leaving_no_trace(net):
                 return _with_shapes(net, option, samples)
+        except _NoTensors as error:
+            raise ValueError(f"{use.name}'s {error}") from None
         except Exception as error:
             errors.append(error)
     # A `TypeError` about the arguments only says that this was not how `forward` takes them.
@@ -110,6 +117,22 @@ def _first_that_runs(net: Any, use: NetworkUse, samples: list[np.ndarray]) -> Mo
     ) from cause
 
 
+def _in_own_types(net: Any, call: ModuleCall, use: NetworkUse, samples: list[np.ndarray]) -> ModuleCall:
+    """Gives whole numbers as they are, and not as floats, to a `forward` that asks which it has got."""
+    feeds = list(call.signature.feeds)
+    with trials.leaving_no_trace(net):
+        for at in Flow(net, call, samples).typed_inputs():
+            source = feeds[at].source
+            if samples[source].dtype.kind in "biu" and source not in use.quantities:
+                feeds[at] = feeds[at]._replace(dtype=samples[source].dtype.name)
+        own = dataclasses.replace(call, signature=dataclasses.replace(call.signature, feeds=tuple(feeds)))
+    if own != call:
+        with contextlib.suppress(Exception), trials.leaving_no_trace(net):
+            _result(net, own, samples)
+            return own
+    return call
+
+
 def _result(net: Any, call: ModuleCall, leaves: Sequence[np.ndarray]) -> list[Any]:
     with torch.no_grad(), modules.at_inference(net):
         return leaves_of(call.result(net, call.tensors(leaves, modules.device_of(net))))
@@ -122,7 +145,7 @@ def _with_shapes(net: Any, call: ModuleCall, samples: list[np.ndarray]) -> Modul
     for output in many:
         if not modules.is_tensor(output):
             advice = "Return its logits, or its mean" if hasattr(output, "log_prob") else "Return only tensors"
-            raise TypeError(f"forward returns a {type(output).__name__}. {advice}: the head does the sampling.")
+            raise _NoTensors(f"forward returns a {type(output).__name__}. {advice}: the head does the sampling.")
     with trials.leaving_no_trace(net):
         try:
             few = _result(net, call, [part[:2] for part in samples])
@@ -196,4 +219,4 @@ def _reason(error: Exception) -> str:
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__
     first_line = str(error).strip().partition("\n")[0]
-    return f"its export failed with {type(error).__name__}: {first_line:.200}".rstrip(".")
+    return f"its export failed with {type(error).__name__}: {first_line:.200}".rstrip(".:")

@@ -10,7 +10,7 @@ from nbrollout.engines.base import Architecture, CompiledGraph, Differentiator, 
 from nbrollout.engines.onnx.graph import ONNX, OnnxGraph
 from nbrollout.engines.tensorflow import networks
 from nbrollout.engines.torch import modules
-from nbrollout.engines.torch.optimizers import OptimizerState
+from nbrollout.engines.torch.optimizers import TrainingState
 from nbrollout.engines.torch.runtime import TORCH
 from nbrollout.platform import interrupts
 
@@ -38,6 +38,7 @@ class TorchEngine(Engine):
     def structure(self, net: Any, earlier: Any) -> object:
         from nbrollout.engines.torch.structure import structure_of
 
+        modules.refuse_unusable(net)
         # An architecture holds on to its module, so no other can have the same id.
         return (id(net), structure_of(net), [each.requires_grad for each in net.parameters()])
 
@@ -54,13 +55,13 @@ class TorchEngine(Engine):
         return networks.keras_layers(net) or list(net.modules())
 
     def is_variable(self, candidate: Any) -> bool:
-        return modules.is_tensor(candidate) or isinstance(candidate, OptimizerState)
+        return modules.is_tensor(candidate) or isinstance(candidate, TrainingState)
 
     def read(self, variable: Any) -> np.ndarray:
-        return variable.read() if isinstance(variable, OptimizerState) else modules.array_of(variable)
+        return variable.read() if isinstance(variable, TrainingState) else modules.array_of(variable)
 
     def write(self, variable: Any, value: np.ndarray) -> None:
-        if isinstance(variable, OptimizerState):
+        if isinstance(variable, TrainingState):
             variable.write(value)
         else:
             variable.detach().copy_(sys.modules["torch"].tensor(value))

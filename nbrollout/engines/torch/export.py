@@ -15,7 +15,7 @@ from nbrollout.engines.onnx import vetting
 from nbrollout.engines.onnx.graph import Initializer, OnnxGraph
 from nbrollout.engines.torch import modules
 from nbrollout.engines.torch.calling import ModuleCall
-from nbrollout.engines.torch.translations import OPSET, TRANSLATIONS
+from nbrollout.engines.torch.translations import OPSET, TRANSLATIONS, mend_clamps
 
 
 class _Flat(torch.nn.Module):
@@ -37,6 +37,7 @@ def export(net: Any, call: ModuleCall, samples: Sequence[np.ndarray], *, by_rows
     shapes = None if by_rows else (tuple({0: rows} for _ in tensors),)
     with _quietly(), torch.no_grad(), modules.at_inference(net):
         program = torch.export.export(_Flat(net, call), tuple(tensors), dynamic_shapes=shapes, strict=False)
+        mend_clamps(program)
         sources = _sources(net, program)
         # The exporter's optimiser would fold weights into constants. ONNX Runtime does that itself, at each load.
         exported = torch.onnx.export(

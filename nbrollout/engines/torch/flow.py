@@ -66,11 +66,16 @@ class Flow(TorchFunctionMode):
         self._latest = {id(each): _Operation("", (), each, name) for name, each in net.named_parameters(recurse=False)}
         tensors = call.tensors(samples, modules.device_of(net))
         self._inputs = [self._step_of(each) for each in tensors]
+        self._typed: set[int] = set()
+        """The ids of the tensors whose type `forward` has asked for."""
         with contextlib.ExitStack() as stack:
             for name, layer in _outermost_last(modules.uncompiled(net)):
                 stack.callback(layer.register_forward_hook(self._labeller(name)).remove)
+            with self:
+                forward = call.bound(net, tensors)
+            self._typed.clear()
             with torch.no_grad(), modules.at_inference(net), self:
-                result = call.result(net, tensors)
+                result = forward()
         self._paths = paths_of(result)
         self._outputs = [self._step_of(each) for each in leaves_of(result)]
         self._labels = list(getattr(result, "_fields", None) or _keras_names(net, self._paths))
@@ -80,6 +85,8 @@ class Flow(TorchFunctionMode):
         inputs = [self._step_of(each) for each in leaves_of([args, kwargs]) if modules.is_tensor(each)]
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
+        if name == "is_floating_point" or func == torch.Tensor.dtype.__get__:
+            self._typed.add(id(args[0]))
         for tensor in filter(modules.is_tensor, leaves_of(args[0] if name == "setitem" else result)):
             step = _Operation(name, inputs, tensor)
             self._steps.append(step)
@@ -96,6 +103,10 @@ class Flow(TorchFunctionMode):
 
         return label
 
+    def typed_inputs(self) -> list[int]:
+        """The feeds whose type `forward` asks for, as in `x / 255 if x.dtype == torch.uint8 else x`."""
+        return [at for at, each in enumerate(self._inputs) if id(each.tensor) in self._typed]
+
     def outputs(self, samples: Sequence[np.ndarray]) -> list[NetworkOutput]:
         """Describes each output. `samples` are what the module gave for some observations."""
         found = []
@@ -103,12 +114,14 @@ class Flow(TorchFunctionMode):
             origin = step.origin
             is_squashed = any(each.name in ("sigmoid", "hardsigmoid") for each in step.nearby())
             is_a_share = not np.any((sample < 0) | (sample > 1))
+            positive = [each.name for each in step.nearby() if each.name in ("softplus", "exp", "sigmoid")]
             output = NetworkOutput(
                 sample.shape[1:],
                 self._labels[at] if len(self._labels) == len(samples) else _label(step),
                 is_probability=_is_softmax(step),
                 is_bounded=any(each.name == "softmax" for each in step.nearby()) or (is_squashed and is_a_share),
                 last_operation=origin.name.capitalize(),
+                made_positive_by=positive[0].capitalize() if positive and not np.any(sample < 0) else "",
                 sample=sample,
                 path=self._paths[at],
             )

@@ -24,6 +24,18 @@ def uncompiled(net: Any) -> Any:
     return vars(net)["_modules"].get("_orig_mod", net)
 
 
+def refuse_unusable(net: Any) -> None:
+    torch = sys.modules["torch"]
+    if isinstance(net, torch.jit.ScriptModule):
+        raise TypeError("TorchScript hides what a module does. Pass the module as it was before torch.jit.")
+    if type(net).forward is torch.nn.Module.forward and "forward" not in vars(net):
+        parts = ", ".join(name for name, _ in net.named_children())
+        raise TypeError(
+            f"{type(net).__name__} has no forward. Write one that returns the logits or the mean; or pass its parts "
+            f"({parts}), as in nbr.Categorical(agent.actor, critic=agent.critic)."
+        )
+
+
 def named_tensors(net: Any) -> list[tuple[str, Any]]:
     """Every parameter and then every buffer. One that several layers share comes once."""
     return [*net.named_parameters(), *net.named_buffers()]

@@ -40,7 +40,7 @@ class Resumer:
     """Knows what a run was set up as, and what of `earlier` it has taken over."""
 
     def __init__(self, pool: RolloutPool, seed: int | None, total: int, earlier: EarlierRun | None) -> None:
-        self.kept = kept.Kept()
+        self.kept = kept.Kept(head_restoring.variables_of(pool.policy))
         self._pool = pool
         self._total = total
         self._earlier = earlier
@@ -86,7 +86,7 @@ class Resumer:
     def keep(self, things: Mapping[str, Any], *, restores: bool) -> None:
         """See `Run.keep`. Without `restores`, the things start afresh, whatever the earlier run had."""
         variables = {
-            name: list(kept.variables_of(name, thing))
+            name: list(self.kept.variables_of(name, thing))
             for name, thing in things.items()
             if not isinstance(thing, ReplayBuffer)
         }

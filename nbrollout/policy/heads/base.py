@@ -271,7 +271,15 @@ class Head(HeadDefinition):
             raise
 
     def _flat_size(self) -> int:
-        return flat_size(self._built_weights())
+        """The length of one of `evaluate`'s candidates."""
+        weights = self._built_weights()
+        for name, variable in self._trainable_variables().items():
+            if any(variable is each for each in weights):
+                raise ValueError(
+                    f"{name}= is one of the network's own weights, and a candidate's value for it would not be used. "
+                    f"Have the network return it as an output, and leave {name}= out."
+                )
+        return flat_size(weights)
 
     def _built_weights(self) -> list[Any]:
         engine = engine_for(self.net)

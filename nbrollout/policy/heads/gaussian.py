@@ -187,15 +187,16 @@ def _check_log_std(output: NetworkOutput) -> None:
         doubt = "its name suggests a value. For that, give it one unit and pass the same network as critic= too"
     elif re.search(_DEVIATION_NAME, output.label):
         doubt = "its name suggests the deviation itself. Return the logarithm"
-    elif output.last_operation in ("Softplus", "Exp"):
-        doubt = f"it ends in {output.last_operation}, as the deviation itself would. Return the logarithm"
+    elif output.made_positive_by:
+        doubt = f"it ends in {output.made_positive_by}, as the deviation itself would. Return the logarithm"
     elif matching.keys_of(output.path):
         doubt = "a dict has no order that would say so. Return [mean, log_std]"
     else:
         return
+    name = f"output {output.label!r}" if output.label else "second output"
     raise ValueError(
-        f"The network's output {output.label!r} would be read as the log of the standard deviation, but {doubt}. "
-        "If it is the log-std, name it log_std."
+        f"The network's {name} would be read as the log of the standard deviation, but {doubt}. If it is the log-std, "
+        "name it log_std, or return a dict with the keys mean and log_std."
     )
 
 
