@@ -26,6 +26,7 @@ SUITES = (
     "cluster",
     "learn",
     "learners",
+    "sac",
     "sweep",
     "background",
     "watching",

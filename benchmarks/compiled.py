@@ -1,53 +1,85 @@
-"""Compiled CartPole against gymnax and rejax, which run in venvs of their own."""
+"""Compiled envs against gymnax and rejax, which run in venvs of their own."""
 
-import os
+import random
 import subprocess
 import sys
 import time
-import venv
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 import nbrollout as nbr
 from benchmarks import setups
 from benchmarks.harness import Row, peer_process, race, rate, seconds
 from benchmarks.learn import keras_mlp
+from benchmarks.peers import python_with
 
-PEERS = {"gymnax": ["gymnax==1.1.*"], "rejax": ["rejax==0.1.3", "gymnax<1"]}
 PEER_SCRIPT = Path(__file__).with_name("jax_peers.py")
+STEPS = 128
+TARGETS = {"CartPole-v1": (1.1, 1.2, 1.7), "Pendulum-v1": (0.8, 1.1, 1.7)}
 
 
-def python_with(peer: str) -> Path:
-    """The two peers need different versions of gymnax. Each is installed once, under ~/.cache."""
-    folder = Path.home() / ".cache" / "nbrollout-benchmarks" / peer
-    python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    if not (folder / "ready").exists():
-        venv.create(folder, with_pip=True, clear=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[peer]], check=True, stdout=sys.stderr)
-        (folder / "ready").touch()
-    return python
+def jax_peer(peer: str, size: int, env: str = "CartPole-v1") -> AbstractContextManager[Callable[[], float]]:
+    return peer_process([python_with(peer), PEER_SCRIPT, peer, str(size), env])
 
 
-def jax_peer(peer: str, size: int) -> AbstractContextManager[Callable[[], float]]:
-    return peer_process([python_with(peer), PEER_SCRIPT, peer, str(size)])
+def collecting_rate(pool: nbr.RolloutPool) -> Callable[[], float]:
+    """Steps a second, with new weights at each call. The time that changing them takes is left out."""
+    assert pool.compiled
+    pool.collect(STEPS)
+
+    def measure() -> float:
+        spent = 0.0
+        calls = 0
+        while spent < 0.25:
+            setups.nudge(pool.policy.net)
+            spent += seconds(partial(pool.collect, STEPS))
+            calls += 1
+        return calls * STEPS * pool.num_envs / spent
+
+    return measure
 
 
 def collecting(repeats: int) -> Iterator[Row]:
+    heads = {"CartPole-v1": nbr.Categorical(setups.mlp(4, 64, 2)), "Pendulum-v1": nbr.Gaussian(setups.mlp(3, 64, 1))}
+    for env, head in heads.items():
+        for envs, must, goal in zip((8, 64, 1024), TARGETS[env], (2, 3, 4)):
+            with nbr.RolloutPool(nbr.compiled(env), head, num_envs=envs) as pool, jax_peer("gymnax", envs, env) as peer:
+                ours, theirs = race({"ours": collecting_rate(pool), "gymnax": peer}, repeats).values()
+            work = f"`collect({STEPS})`, {envs:,} × compiled {env}"
+            yield Row(work, "steps/s", ours, "gymnax", theirs, ours / theirs, must, goal)
+
+
+def with_options(repeats: int) -> Iterator[Row]:
+    class Masked(type(nbr.compiled("CartPole-v1"))):  # type: ignore[misc]
+        def legal(self, out: np.ndarray) -> None:
+            out[:] = 1
+
     net = setups.mlp(4, 64, 2)
-    for envs, must, goal in ((8, 0.5, 1.5), (64, 1, 3), (1024, 1.5, 4)):
-        with (
-            nbr.RolloutPool(nbr.compiled("CartPole-v1"), nbr.Categorical(net), num_envs=envs) as pool,
-            jax_peer("gymnax", envs) as gymnax,
-        ):
-            assert pool.compiled
-            ours, theirs = race({"ours": rate(partial(pool.collect, 128), 128 * envs), "": gymnax}, repeats).values()
-        work = f"`collect(128)`, {envs:,} × compiled CartPole"
-        yield Row(work, "steps/s", ours, "gymnax", theirs, ours / theirs, must, goal)
+    normalize = nbr.RunningNorm()
+    normalize.update(np.random.default_rng(0).normal(size=(100, 4)))
+    heads = {
+        "plain logits": nbr.Categorical(net),
+        "a softmax": nbr.Categorical(setups.mlp(4, 64, 2, "softmax")),
+        "`EpsilonGreedy`": nbr.EpsilonGreedy(net, 0.1),
+        "`normalize=`": nbr.Categorical(net, normalize=normalize),
+        "a mask": nbr.Categorical(net, mask="action_mask"),
+    }
+    for envs in (8, 64):
+        with ExitStack() as held:
+            contenders = {}
+            for name, head in heads.items():
+                env = partial(Masked, gym.spec("CartPole-v1"), None) if head.mask else nbr.compiled("CartPole-v1")
+                contenders[name] = collecting_rate(held.enter_context(nbr.RolloutPool(env, head, num_envs=envs)))
+            rates = race(contenders, repeats)
+        plain = rates.pop("plain logits")
+        for name, ours in rates.items():
+            yield Row(f"{envs} × compiled CartPole, {name}", "steps/s", ours, "logits", plain, ours / plain, 0.8, 0.95)
 
 
 def evaluating(repeats: int) -> Iterator[Row]:
@@ -69,8 +101,8 @@ def evaluating(repeats: int) -> Iterator[Row]:
             yield Row(work, "episodes/s", ours, "by id", theirs, ours / theirs, 10, 30)
 
 
-def train(pool: Any, steps: int) -> None:
-    nbr.learn.ppo(pool, total_steps=steps, progress=False)
+def train(pool: Any, steps: int, **settings: float) -> None:
+    nbr.learn.ppo(pool, total_steps=steps, progress=False, **settings)
 
 
 def first_run(steps: int) -> None:
@@ -118,14 +150,24 @@ def training(repeats: int) -> Iterator[Row]:
             pool.policy = nbr.Categorical(setups.mlp(4, 64, 2))
             train(pool, 40_960)
 
+        def with_other_numbers() -> None:
+            pool.policy = nbr.Categorical(setups.mlp(4, 64, 2))
+            names = ("learning_rate", "clip_range", "entropy_coef", "value_coef", "max_grad_norm")
+            train(pool, 40_960, gamma=random.uniform(0.9, 1), **{name: random.uniform(0, 0.01) for name in names})
+
         train(pool, 40_960)
         rejax()
-        own, peer = race({"ours": partial(seconds, again), "rejax": rejax}, 2 * repeats - 1).values()
-    yield Row("`ppo`, 40,960 steps, a second network of the same shape", "s", own, "rejax", peer, peer / own, 0.4, 1)
+        runs = {"ours": partial(seconds, again), "rejax": rejax, "other": partial(seconds, with_other_numbers)}
+        own, peer, other = race(runs, 2 * repeats - 1).values()
+    yield Row(
+        "`ppo` again, with other numbers for its settings", "s", other, "the same", own, other / own, 1.15, 1, True
+    )
+    yield Row("`ppo`, 40,960 steps, a second network of the same shape", "s", own, "rejax", peer, peer / own, 0.65, 1)
 
 
 def rows(quick: bool) -> Iterator[Row]:
     # Calls of a few milliseconds feel a busy host most, so they take many turns.
-    yield from collecting(1 if quick else 31)
-    yield from evaluating(1 if quick else 101)
-    yield from training(1 if quick else 11)
+    yield from collecting(1 if quick else 15)
+    yield from with_options(1 if quick else 9)
+    yield from evaluating(1 if quick else 15)
+    yield from training(1 if quick else 3)

@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 
 
-def mlp(inputs: int, width: int, outputs: int) -> Any:
+def mlp(inputs: int, width: int, outputs: int, last: str | None = None) -> Any:
     import keras
 
     hidden = [keras.layers.Dense(width, "tanh") for _ in range(2)]
-    return keras.Sequential([keras.Input((inputs,)), *hidden, keras.layers.Dense(outputs)])
+    return keras.Sequential([keras.Input((inputs,)), *hidden, keras.layers.Dense(outputs, last)])
 
 
 def atari_cnn(actions: int) -> Any:

@@ -114,11 +114,13 @@ class Optimizer:
 
     def set_rate(self) -> None:
         """Sets the learning rate for the next update, from its schedule or by annealing."""
-        steps = int(self._keras.iterations.numpy())
+        steps = int(self._keras.iterations.numpy()) if is_keras_schedule(self._rate) else None
         rate = self._run.setting("learning_rate", self._rate, gradient_steps=steps)
         if self._anneal and not callable(self._rate):
             rate *= self._run.left
-        self._keras.learning_rate = rate
+        if rate != self._latest_rate:  # Keras takes longer to assign it than a small network takes for a few steps.
+            self._keras.learning_rate = rate
+            self._latest_rate = rate
 
     def follow(self, variables: Sequence[Any]) -> bool:
         """Trains these weights from here on. True if they, or the layers of a network in `owners`, have changed."""
@@ -158,6 +160,7 @@ class Optimizer:
         self._known = list(variables)
         self._keras = _copy_of(self._like, 0.0 if callable(self._rate) else float(self._rate))
         self._keras.build(self._known)
+        self._latest_rate: float | None = None
         # One kind's state means nothing to another, even where the shapes fit: a momentum is no variance.
         kind = _kind_of(self._keras)
         earlier_kind = self._run.state.get(f"{self._name}_kind", ["Adam", 2 + 2 * len(self._known)])
