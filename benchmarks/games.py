@@ -1,12 +1,15 @@
 """A table on Taxi, self-play at tic-tac-toe and a shared policy on simple_spread; and what a mask costs."""
 
+import contextlib
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import psutil
 
 import nbrollout as nbr
 from benchmarks.harness import Row, race, rate
@@ -75,8 +78,34 @@ def mask_cost(quick: bool) -> Row:
     return Row("`collect(128)`, 8 × Taxi-v4, with a mask", "steps/s", ours, "without", theirs, ours / theirs, 0.8, 0.95)
 
 
+def teams(seed: int) -> Iterator[Row]:
+    """Predators and prey train in turn. Each then plays the other trained team, as does its random self."""
+    sides = {"predators": ["adversary_0", "adversary_1", "adversary_2"], "prey": ["agent_0"]}
+    with contextlib.ExitStack() as held:
+        pools = {}
+        for (side, agents), inputs in zip(sides.items(), (16, 14)):
+            policy = nbr.Categorical(keras_mlp(inputs, 5, seed))
+            game = nbr.MultiAgent("mpe/simple_tag_v4", agents)
+            pools[side] = held.enter_context(nbr.RolloutPool(game, policy, seed=seed))
+        for _ in range(3):
+            for side, other in itertools.permutations(sides):
+                nbr.learn.ppo(pools[side], total_steps=30_000 * len(sides[side]), gamma=0.9, progress=False)
+                pools[other].set_attr("others", pools[side].policy.frozen())
+        for side, pool in pools.items():
+            mapped = [each.path for worker in pool.workers for each in psutil.Process(worker.pid).memory_maps()]
+            assert not any("libtensorflow" in path for path in mapped), "A worker has imported TensorFlow."
+            trained = pool.episodes(300, seed=1).returns.mean()
+            pool.policy = None
+            random = pool.episodes(300, seed=1).returns.mean()
+            ratio = trained / random if random > 0 else random / trained
+            yield Row(
+                f"{side} in simple_tag, seed {seed}", "return", trained, "their random selves", random, ratio, 1.2
+            )
+
+
 def rows(quick: bool) -> Iterator[Row]:
     yield mask_cost(quick)
+    yield from teams(0)
     for seed in range(1 if quick else 3):
         began = time.perf_counter()
         mean, took = taxi(seed), {"seconds": time.perf_counter() - began}

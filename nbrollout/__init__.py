@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nbrollout.envs.turn_based import TurnBased
     from nbrollout.errors import TransferError, WorkerDied, WorkerError, WorkerTimeout, WorkerWarning
     from nbrollout.executor import Executor
+    from nbrollout.judging.tournament import tournament
     from nbrollout.playing.game import play
     from nbrollout.policy.acting.functions import Unbatched
     from nbrollout.policy.acting.masks import Random
@@ -65,6 +66,7 @@ __all__ = [
     "load_policy",
     "make_vec",
     "play",
+    "tournament",
     "warm_up",
 ]
 
@@ -72,6 +74,7 @@ __all__ = [
 _MODULES = {
     "errors": ["TransferError", "WorkerDied", "WorkerError", "WorkerTimeout", "WorkerWarning"],
     "executor": ["Executor"],
+    "judging.tournament": ["tournament"],
     "playing.game": ["play"],
     "policy.acting.functions": ["Unbatched"],
     "policy.keeping.frozen": ["FrozenPolicy", "load_policy"],

@@ -11,6 +11,7 @@ ROOT = Path(nbrollout.__file__).parent
 # A part may import from its own row only where that makes no cycle, and from any row below.
 LAYERS = [
     {"__main__", "cli", "learn"},
+    {"judging"},
     {"sb3", "executor"},
     {"pool", "vector", "playing"},
     {"lifetime"},

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 import nbrollout
-from nbrollout.cli import demo, doctor, lab
+from nbrollout.cli import demo, doctor, lab, mark
 
 __all__ = ["main"]
 
 # A command is a module with `add_arguments(parser)` and `run(options) -> int`, and a line of `HELP`.
-_COMMANDS = {"demo": demo, "doctor": doctor, "lab": lab}
+_COMMANDS = {"demo": demo, "doctor": doctor, "lab": lab, "mark": mark}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

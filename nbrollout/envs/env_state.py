@@ -39,13 +39,13 @@ _SELF_RESETTING = (
     "nbrollout.envs.",
 )
 """The modules of envs and wrappers whose play after a seeded reset is known not to depend on earlier episodes."""
-_EXCEPTIONS = ("MaxAndSkipObservation", "TurnBased")
+_EXCEPTIONS = ("MaxAndSkipObservation", "TurnBased", "Team")
 """The classes in those modules that may remember all the same.
 
 `MaxAndSkipObservation` can show a frame of an earlier episode, if a later one ends in the middle of a skip.
-`TurnBased` has an opponent, which may be the user's own and remember earlier games.
+`TurnBased` and `Team` have opponents, which may be the user's own and remember earlier games.
 """
-_INNER_FIELDS = ("env", "envs", "aec_env", "simulator")
+_INNER_FIELDS = ("env", "envs", "aec_env", "simulator", "team")
 """The attributes in which wrappers and vector envs hold the envs inside them."""
 _NO_STATE = (
     "nbrollout.policy.",

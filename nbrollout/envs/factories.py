@@ -171,9 +171,9 @@ def _with_kwargs(source: Any, kwargs: dict[str, Any], name: str) -> Any:
         elif own.get("max_episode_steps") is not None:
             own["max_episode_steps"] = validation.count("max_episode_steps", own["max_episode_steps"])
         return dataclasses.replace(source, kwargs=source.kwargs | kwargs, **own)
-    if isinstance(source, Batched | MultiAgent):
-        return type(source)(partial(source.make, **kwargs))
-    if hasattr(type(source), "_with_options"):  # A `TurnBased` passes them on to its game.
+    if isinstance(source, Batched):
+        return Batched(partial(source.make, **kwargs))
+    if hasattr(type(source), "_with_options"):  # `TurnBased` and `MultiAgent` pass them on to their game.
         return source._with_options(kwargs)
     if is_env(source):
         raise TypeError(f"{name} is an env that has been made already, so it can't take env_kwargs. Pass its class.")
@@ -230,7 +230,7 @@ def render_mode_for(env: Any) -> str:
     return next((mode for mode in RENDER_MODES if mode in modes), RENDER_MODES[0])
 
 
-def _game_that_renders(make: Callable[..., Any]) -> Any:
+def game_that_renders(make: Callable[..., Any]) -> Any:
     game = make(render_mode=render_mode_for(make))
     if render_mode_for(game) == render_mode_for(make):
         return game
@@ -245,7 +245,7 @@ def build(source: Any, *, render: bool = False) -> Any:
         return gym.make(source, **options)
     if isinstance(source, MultiAgent):
         can_render = render and takes(source.make, "render_mode")
-        return ParallelGame(_game_that_renders(source.make) if can_render else source.make())
+        return ParallelGame(game_that_renders(source.make) if can_render else source.make(), source)
     is_class = isinstance(getattr(source, "func", source), type)  # `func` looks inside a `partial`.
     if is_env(source):
         env = source

@@ -167,7 +167,11 @@ def common_spaces(game: Any, agents: Sequence[Any], purpose: str) -> tuple[gymna
         for agent, space in zip(agents[1:], others):
             if space != first:
                 padding = "pad_observations_v0" if kind == "observation" else "pad_action_space_v0"
-                seat = "; or fix the learner's seat=" if _wrapper_for(game) == "TurnBased" else ""
+                seat = (
+                    "; or fix the learner's seat="
+                    if _wrapper_for(game) == "TurnBased"
+                    else "; or name one team in agents="
+                )
                 raise ValueError(
                     f"Agents that {purpose} need the same {kind} space, but {agents[0]!r} has {first} and {agent!r} "
                     f"has {space}. Pad them with SuperSuit: lambda: supersuit.{padding}(make()){seat}."

@@ -181,6 +181,8 @@ def wrapper_chain(env: Any) -> list[Any]:
 
 def attribute_owner(env: Any, name: str) -> Any:
     """The outermost of an env and its wrappers that has this attribute."""
+    if isinstance(env, ParallelGame) and env.team is not None and name == "others":
+        return env.team
     layers = wrapper_chain(env.env if isinstance(env, ParallelGame) else env)
     for layer in layers:
         # PettingZoo's wrappers read through to the game, but setting the attribute on them wouldn't reach it.

@@ -13,12 +13,9 @@ from nbrollout.envs import factories, foreign
 from nbrollout.envs.multi_agent import NO_TURN
 from nbrollout.files import saved_spaces
 from nbrollout.policy.acting.masks import USUAL_NAME, find_mask
-from nbrollout.policy.acting.opponents import Opponent, check_opponent
+from nbrollout.policy.acting.opponents import MAX_MOVES_WITHOUT_LEARNER, Opponent, check_opponent
 from nbrollout.policy.heads.samplers import Choices
 from nbrollout.policy.keeping.frozen import FrozenPolicy
-
-_MAX_MOVES_WITHOUT_LEARNER = 10_000
-"""How far a game is played on once the learner is out, since it may have no end of its own."""
 
 
 class _Turn(NamedTuple):
@@ -232,7 +229,7 @@ class TurnBased(gym.Env):
         """Plays the rest of a game that the learner is out of, and returns what it is still paid, as one of a team."""
         game = self.game
         earned = 0.0
-        for _ in range(_MAX_MOVES_WITHOUT_LEARNER):
+        for _ in range(MAX_MOVES_WITHOUT_LEARNER):
             if not self._has_players():
                 break
             if self._play_other_seat(rng):

@@ -75,8 +75,9 @@ def run_loop(worker: PoolWorkerState, plan: Plan, stepper: Stepper, actor: Actor
     # Only workers that have compiled envs import the code for those.
     from nbrollout.rollout import compiled_loop
 
-    parts: Any = stepper, actor
-    return compiled_loop.run(*parts, worker.stats, worker.pace, counts_progress=counts_progress)
+    envs: Any = stepper
+    head: Any = actor
+    return compiled_loop.run(envs, head, worker.stats, worker.pace, counts_progress=counts_progress)
 
 
 def _copy_pays_late(worker: PoolWorkerState, index: int) -> bool:

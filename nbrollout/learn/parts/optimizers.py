@@ -95,6 +95,7 @@ class Optimizer:
         self._name = name
         self._like = like
         self._rate = rate
+        self._latest_rate: float | None = None
         self._anneal = anneal
         self._owners = owners
         self._target = target
@@ -160,7 +161,7 @@ class Optimizer:
         self._known = list(variables)
         self._keras = _copy_of(self._like, 0.0 if callable(self._rate) else float(self._rate))
         self._keras.build(self._known)
-        self._latest_rate: float | None = None
+        self._latest_rate = None
         # One kind's state means nothing to another, even where the shapes fit: a momentum is no variance.
         kind = _kind_of(self._keras)
         earlier_kind = self._run.state.get(f"{self._name}_kind", ["Adam", 2 + 2 * len(self._known)])

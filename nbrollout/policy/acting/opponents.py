@@ -1,4 +1,4 @@
-"""Chooses the moves of the other seats in a turn-based game."""
+"""Chooses the moves of the other players in a game."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,11 +11,14 @@ from nbrollout.policy.acting.functions import Unbatched
 from nbrollout.policy.heads.samplers import Choices
 from nbrollout.policy.keeping.frozen import FrozenPolicy
 
+MAX_MOVES_WITHOUT_LEARNER = 10_000
+"""How far a game is played on once the learner is out, since it may have no end of its own."""
 
-def check_opponent(policy: Any) -> None:
+
+def check_opponent(policy: Any, argument: str = "opponent") -> None:
     """Raises unless `Opponent` can take this."""
     if hasattr(policy, "frozen"):
-        raise TypeError("opponent is a head, whose weights would change under the env. Pass policy.frozen().")
+        raise TypeError(f"{argument} is a head, whose weights would change under the env. Pass policy.frozen().")
     if isinstance(policy, FrozenPolicy):
         policy._check_runnable()
     elif isinstance(policy, Unbatched):
@@ -23,13 +26,17 @@ def check_opponent(policy: Any) -> None:
     elif callable(policy):
         _wanted_keywords(policy)
     elif not (policy is None or isinstance(policy, masks.Random)):
-        raise TypeError(f"opponent must be a FrozenPolicy, a function of one observation, or None; not {policy!r:.80}.")
+        raise TypeError(
+            f"{argument} must be a FrozenPolicy, a function of one observation, or None; not {policy!r:.80}."
+        )
 
 
 class Opponent:
     """A frozen policy, a function or random play, behind one way of asking for a move."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, subject: str = "The opponent") -> None:
+        """`subject` is what an error calls it."""
+        self._subject = subject
         self._mask_name = masks.USUAL_NAME
         self._frozen = policy._loaded if isinstance(policy, FrozenPolicy) else None
         self._function: Callable[..., Any] | None = None
@@ -62,7 +69,7 @@ class Opponent:
         action = self._function(observation, **{name: offered[kind] for name, kind in self._keywords.items()})
         choices = None if mask is None else Choices.of(space)
         if choices is not None:
-            _check_move(action, space, masks.in_parts(mask, choices), agent)
+            _check_move(action, space, masks.in_parts(mask, choices), agent, self._subject)
         return action
 
     def _frozen_move(self, agent: Any, observation: Any, mask: Any, rng: np.random.Generator) -> Any:
@@ -95,13 +102,13 @@ def _wanted_keywords(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def _check_move(
-    action: Any, space: spaces.Discrete | spaces.MultiDiscrete, parts: list[np.ndarray], agent: Any
+    action: Any, space: spaces.Discrete | spaces.MultiDiscrete, parts: list[np.ndarray], agent: Any, subject: str
 ) -> None:
     starts = np.ravel(space.start)
     if space.contains(action) and all(part[index] for part, index in zip(parts, np.ravel(action) - starts)):
         return
     legal = [(np.flatnonzero(part) + start).tolist() for part, start in zip(parts, starts)]
     raise ValueError(
-        f"The opponent played {action!r:.80} as {agent!r}, but the legal moves are "
+        f"{subject} played {action!r:.80} as {agent!r}, but the legal moves are "
         f"{legal if space.shape else legal[0]}. A function is given them if it has a second parameter, `mask`."
     )

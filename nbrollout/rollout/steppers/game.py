@@ -48,7 +48,7 @@ class GameEpisode(EnvEpisode):
         game = self.env
         with user_code(self.index, "in reset" if seed is None else f"in reset with seed {seed}"):
             observations, infos = api_checks.reset_with_seed(game, seed, options)
-            present = _known(game, game.env.agents)
+            present = _present(game)
             if not present:
                 raise ValueError("After reset(), the game's `agents` is empty. List the agents that begin.")
             self.agents = [AgentEpisode(name, name in present) for name in game.agents]
@@ -137,7 +137,7 @@ class GameStepper(EpisodeStepper):
         columns = list(enumerate(game.agents, first))
         moves = {agent.name: nest([part[column] for part in actions]) for column, agent in columns if agent.is_alive}
         observations, rewards, terminations, truncations, infos = game.env.step(moves)
-        present = _known(game.env, game.env.env.agents)
+        present = _present(game.env)
         begun = []
         for column, agent in columns:
             name = agent.name
@@ -254,7 +254,8 @@ class GameStepper(EpisodeStepper):
         return game.pays_late or game.env.seems_to_pay_late
 
 
-def _known(game: Any, present: Sequence[Any]) -> Sequence[Any]:
+def _present(game: Any) -> Sequence[Any]:
+    present = game.present
     for name in present:
         if name not in game.agents:
             raise ValueError(f"The agent {name!r} is not in possible_agents, so the batch has no column for it.")

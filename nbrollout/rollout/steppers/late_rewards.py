@@ -69,7 +69,7 @@ def seems_to_pay_late(game: ParallelGame, spec: masks.MaskSpec | None, heartbeat
     for _ in range(_MAX_TRIAL_STEPS):
         heartbeat()
         moves = {}
-        for name in env.agents:
+        for name in game.present:
             if name not in have_left:
                 mask = masks.find_mask(mask_name, env, name, observations[name], infos.get(name) or {})
                 moves[name] = masks.random_action(game.action_space, mask, rng, name)

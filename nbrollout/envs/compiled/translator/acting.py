@@ -135,8 +135,8 @@ def compiled(form: ActingForm) -> tuple[int, object]:
             "actions": (form.actions, 0, envs, form.action_entries),
             "for_envs": ("f8" if form.actions.kind == "f" else "i8", 0, envs, form.action_entries),
         }
-        arguments = [kernels.as_arguments(code, words, forms), KnownObject(form.choose_entry), scalar(int, t)]
-        status = code.call(KnownObject(act), arguments)
+        arrays = kernels.as_arguments(code, words, forms)
+        status = code.call(KnownObject(act), [arrays, KnownObject(form.choose_entry), scalar(int, t)])
         assert isinstance(status, Scalar)
         code.leave(status.value)
     if code.refusals:

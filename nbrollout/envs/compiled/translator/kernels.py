@@ -23,6 +23,7 @@ from nbrollout.envs.compiled.interface import (
 from nbrollout.envs.compiled.storage import IS_IDLE, IS_IN_PYTHON, LIMIT, RETURN, STEPS
 from nbrollout.envs.compiled.translator import arrays
 from nbrollout.envs.compiled.translator.builder import Builder
+from nbrollout.envs.compiled.translator.calls import CallTranslator
 from nbrollout.envs.compiled.translator.emitter import Word
 from nbrollout.envs.compiled.translator.fields import EnvTranslator
 from nbrollout.envs.compiled.translator.primitives import primitive
@@ -161,7 +162,7 @@ def load_words(code: Builder, kind: Any, address: Word) -> Any:
     return kind(*[code.load(code.add(address, 8 * at)) for at in range(len(kind._fields))])
 
 
-def as_arguments(code: Builder, words: Any, forms: dict[str, Any]) -> Composite:
+def as_arguments(code: CallTranslator, words: Any, forms: dict[str, Any]) -> Composite:
     """Makes arrays of the words that `forms` gives a dtype and a shape for, and whole numbers of the others."""
     items: list[Value] = []
     for position, (name, word) in enumerate(words._asdict().items()):
