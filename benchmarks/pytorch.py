@@ -42,6 +42,18 @@ def sampler(net: torch.nn.Module) -> Callable[[np.ndarray], tuple[np.ndarray, np
     return sample
 
 
+def usual_sampler(net: torch.nn.Module) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """As CleanRL and most courses sample."""
+
+    @torch.no_grad()
+    def sample(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        distribution = torch.distributions.Categorical(logits=net(torch.from_numpy(observations)))
+        actions = distribution.sample()
+        return actions.numpy(), distribution.log_prob(actions).numpy()
+
+    return sample
+
+
 def collecting(repeats: int) -> Iterator[Row]:
     net = page()["mlp"](2)
 
@@ -55,44 +67,35 @@ def collecting(repeats: int) -> Iterator[Row]:
 
     with (
         nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=8, engine="onnx") as pool,
+        nbr.RolloutPool("CartPole-v1", num_envs=8) as without_network,
         closing(gym.make_vec("CartPole-v1", 8, "sync")) as envs,
     ):
         loops = {"nbrollout": lambda: pool.collect(STEPS), "Sync": setups.vector_loop(envs, sampler(net), STEPS)}
+        loops["Sync with `torch.distributions`"] = setups.vector_loop(envs, usual_sampler(net), STEPS)
+        loops["a pool with no network"] = lambda: without_network.collect(STEPS)
         rates = race({name: with_new_weights(loop) for name, loop in loops.items()}, repeats)
         memory = max(psutil.Process(worker.pid).memory_full_info().pss for worker in pool.workers) / 1e6
     yield against_fastest("`collect`, CartPole-v1, 8 envs, PyTorch, new weights each call", rates, ["Sync"], 4, 8)
     yield Row("an ONNX worker's memory (PSS)", "MB", memory, "the limit", 90, memory / 90, 1, 60 / 90, True)
 
 
-class PlainPolicy:
-    """Gives the page's `update` what a head would, from `torch.distributions`."""
-
-    def __init__(self, actor: torch.nn.Module, critic: torch.nn.Module) -> None:
-        self.actor = actor
-        self.critic = critic
-
-    def distribution(self, observations: torch.Tensor) -> Any:
-        found = torch.distributions.Categorical(logits=self.actor(observations), validate_args=False)
-        found.value = lambda: self.critic(observations)[:, 0]
-        return found
-
-
 def train_on_vector_env(names: dict[str, Any], seed: int) -> None:
     torch.manual_seed(seed)
-    policy = PlainPolicy(names["mlp"](2), names["mlp"](1))
-    optimizer = torch.optim.Adam([*policy.actor.parameters(), *policy.critic.parameters()], lr=1e-3)
+    actor = names["mlp"](2)
+    critic = names["mlp"](1)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
     same_step = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
     with closing(gym.make_vec("CartPole-v1", 16, "sync", same_step)) as envs:
-        collect = setups.vector_loop(envs, sampler(policy.actor), STEPS + 1)
+        collect = setups.vector_loop(envs, sampler(actor), STEPS + 1)
         for _ in range(0, TOTAL_STEPS, 16 * STEPS):
             observations, actions, log_probs, rewards, terminated, truncated = collect()
             with torch.no_grad():
-                values = policy.critic(torch.from_numpy(observations))[..., 0].numpy()
+                values = critic(torch.from_numpy(observations))[..., 0].numpy()
             extras = {"log_probs": log_probs[:-1], "values": values[:-1], "next_values": values[1:]}
             columns = {"observations": observations, "actions": actions, "rewards": rewards}
             columns |= {"terminated": terminated, "truncated": truncated}
             batch = SimpleNamespace(**{name: each[:-1] for name, each in columns.items()}, extras=extras)
-            names["update"](policy, optimizer, batch)
+            names["update"](actor, critic, optimizer, batch)
 
 
 def training(seeds: int) -> Iterator[Row]:

@@ -6,6 +6,9 @@ from typing import Any
 import ipywidgets as widgets
 import pettingzoo
 
+_BLANK = "\N{NO-BREAK SPACE}"
+"""A button that is given an empty text keeps its old one."""
+
 
 class Board(widgets.VBox):
     """`agent` gets a PettingZoo observation, and returns its move. You and the agent take turns to begin."""
@@ -40,7 +43,7 @@ class Board(widgets.VBox):
             game.step(int(self.agent(game.observe(game.agent_selection))))
         marks, has_ended = ("XO", "OX")[self.seat], game.terminations[you]
         for square, (yours, theirs) in zip(self.squares, game.observe(you)["observation"].reshape(9, 2)):
-            square.description = marks[0] if yours else marks[1] if theirs else ""
+            square.description = marks[0] if yours else marks[1] if theirs else _BLANK
             square.button_style = "primary" if yours else "warning" if theirs else ""
             square.disabled = bool(yours or theirs or has_ended)
         outcomes = {1: "You won.", 0: "It is a draw.", -1: "The agent won."}

@@ -20,7 +20,7 @@ def masked_chances(answer: Answer) -> None:
 
     rng = np.random.default_rng(0)
     for shape, kind in itertools.product([(2, 4), (1, 9), (3, 3), (40, 9)], range(4)):
-        logits, mask = varied(rng, shape, kind) / (4 if shape == (2, 4) else 1), rng.random(shape) < 0.5
+        logits, mask = varied(rng, shape, kind) / 4, rng.random(shape) < 0.5
         mask[np.arange(shape[0]), rng.integers(shape[1], size=shape[0])] = True
         legal = np.where(mask, logits, -np.inf)
         with np.errstate(all="ignore"):
@@ -42,7 +42,13 @@ def masked_chances(answer: Answer) -> None:
                 "The logits aren't used: that is random play among the legal moves.": mask / mask.sum(1, keepdims=True),
                 "Those are still logits. Turn them into chances with a softmax.": (legal, logits * mask),
             }
-        compare(call(answer, logits, mask), softmax(legal), mistakes, described(logits=logits, mask=mask))
+        chances = numbers(call(answer, logits, mask))
+        compare(chances, softmax(legal), mistakes, described(logits=logits, mask=mask))
+        if chances[~mask].any():
+            raise Wrong(
+                f"An illegal move has a chance of {chances[~mask].max():.1g}, which is small, but not 0. Give it a "
+                "logit of -np.inf, or mask after the exponential."
+            )
 
 
 def _wins(squares: np.ndarray, player: int = 1) -> dict[int, str]:
@@ -57,7 +63,9 @@ def winning_move(answer: Answer) -> None:
     sums = boards[:, np.concatenate(list(_LINES.values()))].sum(2)
     boards = boards[(abs(boards.sum(1)) <= 1) & (abs(sums) < 3).all(1) & ~boards.all(1)]
     for squares in boards[np.argsort(abs(boards).sum(1), kind="stable")]:
-        move, wins = numbers(call(answer, squares.reshape(3, 3))), _wins(squares)
+        wins = _wins(squares)
+        advice = "Return the number of the square that wins, or -1 if there is none."
+        move = numbers(call(answer, squares.reshape(3, 3), if_none=advice))
         if move.ndim:
             raise Wrong("Return one number, which is 3 * row + column, or -1.")
         if move.item() in (wins or [-1]):

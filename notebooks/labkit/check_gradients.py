@@ -83,9 +83,7 @@ def _compare_td_errors(answer: Answer, *arguments: Any) -> None:
     }
     case = described(rewards=rewards, values=values, next_values=next_values, gamma=gamma)
     case += f", {described(terminated=terminated.astype(int), truncated=truncated.astype(int))}"
-    result = call(answer, *arguments)
-    if not (np.shape(result) == right.shape and np.allclose(result, right, rtol=1e-4, atol=2e-5)):
-        compare(result, right, mistakes, case)
+    compare(call(answer, *arguments), right, mistakes, case)
 
 
 def advantages_from(answer: Answer) -> None:
@@ -124,9 +122,7 @@ def _compare_advantages(answer: Answer, *arguments: Any) -> None:
         "The numbers are right, but in reverse order.": right[::-1],
     }
     flags = {"terminated": terminated.astype(int), "truncated": truncated.astype(int)}
-    result = call(answer, *arguments)
-    if not (np.shape(result) == right.shape and np.allclose(result, right, rtol=1e-4, atol=2e-4)):  # It may be float32.
-        compare(result, right, mistakes, described(errors=errors, gamma=gamma, lam=lam, **flags))
+    compare(call(answer, *arguments), right, mistakes, described(errors=errors, gamma=gamma, lam=lam, **flags))
 
 
 _NO_GRADIENT = (

@@ -50,7 +50,8 @@ def epsilon_at(answer: Answer) -> None:
                 max(end, start * (1 - done)),
                 start - done,
             ),
-            "That stays at start. Divide with /, not //, so that it falls a little at every step.": start,
+            "That is still at start. It should fall a little at every step: see that you divide with / and not //, and "
+            "that the limit is end, not start.": start,
             "That is at end from the first step. The limit is the wrong way round.": end,
             "That falls by a factor at each step. Fall in a straight line.": start * (end / start) ** done,
         }

@@ -7,6 +7,7 @@ import numpy as np
 
 Answer = Callable[..., Any]
 _MOST_SHOWN = 24
+_DIGITS = 4
 
 
 class Unanswered(Exception):
@@ -17,7 +18,7 @@ class Wrong(Exception):
     """Its text is the hint."""
 
 
-def call(answer: Answer, *arguments: Any) -> Any:
+def call(answer: Answer, *arguments: Any, if_none: str = "End it with a return statement.") -> Any:
     """Calls it on copies of the arrays, and objects if it changes them."""
     given = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
     with np.errstate(all="ignore"):
@@ -25,7 +26,7 @@ def call(answer: Answer, *arguments: Any) -> Any:
     if result is Ellipsis:
         raise Unanswered
     if result is None:
-        raise Wrong("It returns None. End it with a return statement.")
+        raise Wrong(f"It returns None. {if_none}")
     if any(isinstance(old, np.ndarray) and not np.array_equal(old, new) for old, new in zip(arguments, given)):
         raise Wrong("It changes an array that it was given, which the caller still needs. Write into a new one.")
     return result
@@ -52,17 +53,18 @@ def compare(result: Any, right: Any, mistakes: Mapping[str, Any], case: str, wha
     if result.shape != right.shape:
         wanted = f"have shape {right.shape}" if right.ndim else "be one number"
         raise Wrong(f"For {case}:\n  {what.lower()} has shape {result.shape}, and should {wanted}.")
+    at = tuple(np.argwhere(~_is_close(result, right))[0].tolist())
+    digits = _DIGITS if abs(result[at] - right[at]) > 2 * 10**-_DIGITS else _DIGITS + 3
     if right.size > _MOST_SHOWN:
-        at = tuple(np.argwhere(~np.isclose(result, right, rtol=1e-4, atol=1e-6))[0].tolist())
         what, result, right = f"entry {list(at)} of {what}", result[at], right[at]
-    raise Wrong(f"For {case}:\n  {what.lower()} is {shown(result)}\n  and should be {shown(right)}")
+    raise Wrong(f"For {case}:\n  {what.lower()} is {shown(result, digits)}\n  and should be {shown(right, digits)}")
 
 
-def shown(values: Any) -> str:
+def shown(values: Any, digits: int = _DIGITS) -> str:
     values = np.asarray(values)
     if values.size > _MOST_SHOWN:
         return f"an array of shape {values.shape}"
-    return str((values.astype(float).round(4) if values.dtype.kind == "f" else values).tolist())
+    return str((values.astype(float).round(digits) if values.dtype.kind == "f" else values).tolist())
 
 
 def described(**arguments: Any) -> str:
@@ -70,7 +72,13 @@ def described(**arguments: Any) -> str:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    return np.shape(one) == np.shape(other) and np.allclose(one, other, rtol=1e-4, atol=1e-6)
+    return np.shape(one) == np.shape(other) and bool(_is_close(one, other).all())
+
+
+def _is_close(result: Any, right: Any) -> np.ndarray:
+    """It allows for float32, in which a sum near zero carries the rounding of the large terms that made it."""
+    largest = np.max(np.abs(right), initial=1.0, where=np.isfinite(right))
+    return np.isclose(result, right, rtol=1e-4, atol=1e-5 * largest)
 
 
 def varied(rng: np.random.Generator, shape: Any, kind: int) -> np.ndarray:

@@ -48,6 +48,7 @@ def timed(pool, steps, clock):
 SUMS = "np.array([sum({} for k in range(t, len(rewards))) for t in range(len(rewards))])"
 TOP = "(e := candidates[np.argsort(-returns)[:count]])"
 WORTH = "slow_q[np.arange(len(rewards)), next_q.argmax(1)]"
+GATHERED = "tf.gather({}, tf.argmax(next_q, 1), batch_dims=1)"
 CLIP = "tf.clip_by_value(ratio, 1 - clip, 1 + clip)"
 ANSWERS = {
     "sample_population": {
@@ -110,6 +111,7 @@ ANSWERS = {
     "rewards_to_go": {
         "list(itertools.accumulate(rewards[::-1], lambda g, r: r + gamma * g))[::-1]": None,
         "np.cumsum((rewards * (p := gamma ** np.arange(len(rewards))))[::-1])[::-1] / p": None,
+        "list(itertools.accumulate(np.float32(rewards[::-1]), lambda g, r: r + np.float32(gamma) * g))[::-1]": None,
         "forwards(rewards, rewards != rewards, gamma, rewards)": "start from the end",
         "forwards(rewards, rewards != rewards, gamma, 0 * rewards)": "start from the end",
         "rewards * gamma ** np.arange(len(rewards))": "doesn't add up",
@@ -259,7 +261,9 @@ ANSWERS = {
         "np.interp(step, [0, steps], [end, start])": "begin at start",
         "max(end, start * (1 - step / steps))": "too soon",
         "max(end, start - step / steps)": "too soon",
-        "start + (end - start) * min(step // steps, 1)": "stays at start",
+        "start + (end - start) * min(step // steps, 1)": "not //",
+        "max(start, start - (start - end) * step / steps)": "the limit is end, not start",
+        "np.float32(np.interp(step, [0, steps], [start, end]))": None,
         "min(end, start - (start - end) * step / steps)": "wrong way round",
         "max(end, start * (end / start) ** (step / steps))": "straight line",
         "max(end, 1 - (1 - end) * step / steps)": "should be",
@@ -271,6 +275,9 @@ ANSWERS = {
         f"rewards + gamma * ~terminated * {WORTH}": None,
         "[r + gamma * (not t) * s[q.argmax()] for r, q, s, t in zip(rewards, next_q, slow_q, terminated)]": None,
         "rewards + gamma * (1 - terminated) * (slow_q * np.eye(slow_q.shape[1])[next_q.argmax(-1)]).sum(-1)": None,
+        f"rewards + gamma * (1 - tf.cast(terminated, tf.float32)) * {GATHERED.format('slow_q')}": None,
+        f"rewards + gamma * (1 - tf.cast(terminated, tf.float64)) * {GATHERED.format('slow_q')}": None,
+        f"rewards + gamma * (1 - tf.cast(terminated, tf.float32)) * {GATHERED.format('next_q')}": "slow_q isn't used",
         "rewards + gamma * ~terminated * slow_q.max(1)": "plain DQN",
         "rewards + gamma * ~terminated * next_q.max(1)": "slow_q isn't used",
         "rewards + gamma * ~terminated * next_q[range(len(rewards)), slow_q.argmax(1)]": "swapped",
@@ -288,6 +295,11 @@ ANSWERS = {
         "[np.exp(row) * legal / np.exp(row[legal]).sum() for row, legal in zip(logits, mask)]": None,
         "softmax(logits - 1e9 * ~mask)": None,
         "(p := softmax(logits) * mask) / p.sum(1)[:, None]": None,
+        "(p := np.exp(logits) * mask) / (p.sum(1, keepdims=True) + 1e-8)": None,
+        "softmax(np.where(mask, logits, -np.inf).astype('float32'))": None,
+        "tf.nn.softmax(logits - 1e9 * tf.cast(~mask, tf.float32))": None,
+        "softmax(np.where(mask, logits, -100))": "small, but not 0",
+        "softmax(logits + np.log(mask + 1e-12))": "small, but not 0",
         "softmax(logits)": "mask isn't used",
         "softmax(logits * mask)": "ordinary score",
         "softmax(logits * mask) * mask": "ordinary score",
@@ -313,7 +325,7 @@ ANSWERS = {
         "min(tried(board.T, won), default=-1)": "For board",
         "min(tried(board, won), default=0)": "return -1",
         "min(tried(board, won), default=-2) + 1": "For board",
-        "min(tried(board, won), default=None)": "returns None",
+        "min(tried(board, won), default=None)": "or -1 if there is none",
         "min(tried(abs(board), won), default=-1)": "completes no line",
         "divmod(min(tried(board, won), default=-1), 3)": "3 * row + column",
         "bool(tried(board, won))": "return -1",

@@ -1,5 +1,6 @@
 import inspect
 import multiprocessing
+import sys
 import time
 
 import numpy as np
@@ -14,6 +15,7 @@ pytest.importorskip("IPython")
 
 import labkit
 from labkit import solutions
+from labkit.comparing import Wrong, compare
 from labkit.contained import Ending, in_child
 from labkit.exercises import CHECKS
 
@@ -25,14 +27,13 @@ EXERCISES = {
 }
 
 
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in ("clipped_objective", "winning_move"))) for name in CHECKS
-]
+SLOW = ("clipped_objective", "winning_move", "double_q_targets", "masked_chances")
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CHECKS]
 
 
 def run_cell(name, source):
     names = {"labkit": labkit, "np": np, "time": time}
-    if name == "clipped_objective":
+    if name == "clipped_objective" or "tf." in source:
         names["tf"] = pytest.importorskip("tensorflow")
     exec(source, names)
     return names[name]
@@ -88,6 +89,52 @@ def test_an_answer_that_raises_is_shown_its_line(capsys):
 
     labkit.check(speedup)
     assert inspect.getsource(speedup).splitlines()[1].strip() in capsys.readouterr().out
+
+
+def test_an_answer_that_is_stopped_loses_its_earlier_mark():
+    def speedup(share, workers):
+        raise KeyboardInterrupt
+
+    run_cell("speedup", with_answer(EXERCISES["speedup"], right_answers("speedup")[0]))
+    assert labkit.marks()["speedup"] == "correct"
+    with pytest.raises(KeyboardInterrupt):
+        labkit.check(speedup)
+    assert labkit.marks()["speedup"] == "not yet"
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_solution_passes_when_it_computes_in_either_precision(name, dtype):
+    answer = labkit.marking._with_floats_as(dtype, getattr(solutions, name))
+    assert labkit.check(answer) is answer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_answer_in_tensorflow_then_takes_the_lab_s_arrays_of_any_dtype(dtype):
+    answer = next(each for each in right_answers("double_q_targets") if "tf.float32" in each)
+    targets = run_cell("double_q_targets", with_answer(EXERCISES["double_q_targets"], answer))
+    values = np.array([[1, 2], [4, 3]], dtype)
+    assert np.array_equal(targets(np.ones(2, dtype), values, -values, np.array([False, True]), 0.5), [0, 1])
+
+
+def test_a_hint_shows_enough_digits_to_tell_the_two_apart():
+    with pytest.raises(Wrong, match=r"is 0\.06153\n  and should be 0\.0615$"):
+        compare(0.06153, 0.0615, {}, "a case")
+
+
+def test_under_nbgrader_only_a_right_answer_of_one_s_own_passes(monkeypatch, capsys):
+    def speedup(share, workers):
+        print("debugging", file=sys.stderr)
+        return solutions.speedup(share, workers)
+
+    monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")
+    labkit.grade(speedup)
+    assert capsys.readouterr().err == ""
+    with pytest.raises(AssertionError, match="worked solution"):
+        labkit.grade(solutions.speedup)
+    with pytest.raises(AssertionError, match="unanswered"):
+        run_cell("speedup", EXERCISES["speedup"])
 
 
 def test_a_renamed_exercise_is_told_the_names():

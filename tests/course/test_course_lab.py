@@ -37,6 +37,33 @@ def test_lab_inside_the_course_uses_that_course(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("nbrollout-course")) and files(tmp_path / "mine") == files(COURSE)
 
 
+def test_lab_inside_a_course_that_has_lost_labkit_brings_it_back(tmp_path, monkeypatch):
+    main(["lab", str(tmp_path), "--copy-only"])
+    (tmp_path / "sweeps").mkdir()
+    for folder in (tmp_path, tmp_path / "sweeps"):
+        shutil.rmtree(tmp_path / "labkit")
+        monkeypatch.chdir(folder)
+        assert main(["lab", "--copy-only"]) == 0
+        assert not list(tmp_path.rglob("nbrollout-course")) and files(tmp_path) == files(COURSE)
+
+
+def test_a_course_without_solutions_has_none_and_stays_so(tmp_path):
+    for options in (["--no-solutions"], []):
+        assert main(["lab", str(tmp_path), "--copy-only", *options]) == 0
+        text = b"".join(files(tmp_path).values()).decode()
+        assert text.count("def refit") == 1 and "<summary>" not in text and "solution stands in" not in text
+    code = "import labkit\ndef speedup(share, workers): return 1\nassert labkit.check(speedup) is speedup"
+    code += "\nlabkit.solution('speedup')"
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert "not yet" in ran.stdout and "without its solutions" in ran.stderr
+
+
+def test_no_solutions_refuses_a_folder_that_has_them(tmp_path, capsys):
+    main(["lab", str(tmp_path), "--copy-only"])
+    assert main(["lab", str(tmp_path), "--copy-only", "--no-solutions"]) == 1
+    assert "Name a new folder" in capsys.readouterr().err and files(tmp_path) == files(COURSE)
+
+
 def test_lab_brings_an_unedited_file_of_an_earlier_release_up_to_date(tmp_path):
     (tmp_path / "labkit").mkdir()
     released = (

@@ -269,7 +269,9 @@ class Run:
             ValueError: `rewards=` gave something other than a number for each step and env.
             RuntimeError: The games keep ending before the learner has a turn.
         """
-        steps = math.ceil(min(batch_size, self._total - self.done) / self._pool.training.columns)
+        columns = self._pool.training.columns
+        steps = math.ceil(min(batch_size, self._total - self.done) / columns)
+        self._recent.share_of_batch = steps / math.ceil(batch_size / columns)
         for _ in range(_MAX_EMPTY_BATCHES):
             with self._host.whole():
                 batch = self._pool.collect(steps)

@@ -8,26 +8,34 @@ from typing import Any
 import numpy as np
 
 _MIN_RECENT_EPISODES = 20
+_MOST_KEPT_EPISODES = 1000
 
 
 class RecentScores:
     """The latest games' scores, and whether each was a success. That is NaN where the env didn't say."""
 
     def __init__(self, columns: int) -> None:
-        self.returns: deque[float] = deque(maxlen=max(_MIN_RECENT_EPISODES, columns))
+        self._least = max(_MIN_RECENT_EPISODES, columns)
+        self.returns: deque[float] = deque(maxlen=max(_MOST_KEPT_EPISODES, columns))
         self.successes: deque[float] = deque(maxlen=self.returns.maxlen)
         self.episodes = 0
         self.reports_success = False
+        self.share_of_batch = 1.0
+        """How much of a whole batch the latest one is. A run's last may be cut short."""
 
     def add(self, returns: np.ndarray, successes: np.ndarray) -> dict[str, float]:
-        """Takes a batch's games. The columns are over the latest games, or over all of these if they are more."""
+        """Takes a batch's games. The columns are over the latest games, or over all of these if they are more.
+
+        A short batch is filled up with earlier games, or a curve would end in a jump that is only noise.
+        """
         self.returns.extend(returns.tolist())
         self.successes.extend(successes.tolist())
         self.episodes += len(returns)
         self.reports_success |= has_successes(successes)
         if len(returns) <= len(self.returns):
-            returns = np.array(self.returns)
-            successes = np.array(self.successes)
+            count = max(self._least, round(len(returns) / self.share_of_batch))
+            returns = np.array(self.returns)[-count:]
+            successes = np.array(self.successes)[-count:]
         columns = {"episodes": self.episodes, "mean_return": float(returns.mean()) if len(returns) else math.nan}
         return columns | {"success_rate": success_rate(successes)} if self.reports_success else columns
 
