@@ -60,7 +60,8 @@ def run(options: argparse.Namespace) -> int:
         try:
             marking.check_env()
         except TypeError as error:
-            raise ValueError(str(error)) from None
+            advice = "A function in a file of yours can return any env that a pool takes: name it as module:function."
+            raise ValueError(f"{error} {advice}") from None
         for path, (returns, reason) in zip(paths, marking.marks(paths, options.workers), strict=True):
             name = _as_text(path.relative_to(folder).as_posix())
             if returns is None:
@@ -81,7 +82,13 @@ def _env(text: str) -> Any:
         found = importlib.import_module(module.removesuffix(".py"))
     except Exception as error:
         raise ValueError(f"Can't import {module} from this folder: {type(error).__name__}: {error}") from None
-    return getattr(found, name, f"{found.__name__}:{name}")
+    if hasattr(found, name):
+        return getattr(found, name)
+    import gymnasium
+
+    if not any(each == name or each.startswith(f"{name}-v") for each in gymnasium.registry):
+        raise ValueError(f"{module} defines no {name!r}, and registers no env with that id.")
+    return f"{found.__name__}:{name}"
 
 
 def _tell_of_strays(names: Sequence[str]) -> None:

@@ -61,7 +61,8 @@ def as_text(title: str, rows: Sequence[Standing]) -> str:
 
 
 def _title(game: str, rows: Sequence[Standing]) -> str:
-    return f"{game}: {len(rows)} players, {counted(int(rows[0].results[1].sum()), 'game')} for each pair"
+    each = max(int(row.results.sum(1).max()) for row in rows)
+    return f"{game}: {len(rows)} players, {counted(each, 'game')} for each pair"
 
 
 def _forfeits(rows: Sequence[Standing]) -> list[str]:

@@ -32,12 +32,23 @@ def find(folder: Path) -> Found:
     found = Found([], [])
     for parent, folders, names in os.walk(folder, onerror=lambda error: found.submissions.append(Path(error.filename))):
         folders[:] = filter(_is_a_persons, folders)
-        paths = [Path(parent, name) for name in filter(_is_a_persons, names)]
+        paths = [Path(parent, name) for name in names if _is_a_persons(name) or _begins_as_ours(Path(parent, name))]
         if _MANIFEST in names:  # Safari unpacks a zip as it downloads it.
             paths = [path for path in paths if path.suffix != ".npy"]
         for path in paths:
             (found.submissions if _is_submission(path) else found.strays).append(path)
+    found.submissions.extend(_folders_without(found.submissions, folder))
     return Found(*[sorted(paths, key=lambda path: (path.as_posix().casefold(), path.as_posix())) for paths in found])
+
+
+def _folders_without(submissions: Sequence[Path], folder: Path) -> list[Path]:
+    """If each student has a folder, those of the students who handed in no policy."""
+    if not submissions or any(folder in (path, path.parent) for path in submissions):
+        return []
+    students = [path for path in folder.iterdir() if path.is_dir() and _is_a_persons(path.name)]
+    if len(students) == 1:  # The platform has put one more folder around them.
+        return _folders_without(submissions, students[0])
+    return [each for each in students if not any(path.is_relative_to(each) for path in submissions)]
 
 
 def _is_a_persons(name: str) -> bool:
@@ -48,13 +59,17 @@ def _is_submission(path: Path) -> bool:
     """`policy.save` takes any name, so a file also counts if it begins as ours do."""
     if path.suffix.lower() in _MEANT_AS_A_POLICY or path.name == _MANIFEST:
         return True
+    return _begins_as_ours(path, if_unreadable=True)
+
+
+def _begins_as_ours(path: Path, *, if_unreadable: bool = False) -> bool:
     try:
         if not path.is_file():  # Reading a pipe would wait for ever.
             return False
         with path.open("rb") as file:
             start = file.read(30 + len(_MANIFEST))
     except OSError:
-        return True
+        return if_unreadable
     return start.startswith(b"PK") and start.endswith(_MANIFEST.encode())
 
 
@@ -107,13 +122,17 @@ class Marking:
         if path.name == _MANIFEST:
             return Mark(None, "This is a zip file that has been unpacked. Hand in the zip itself.")
         try:
+            if path.is_dir():
+                return Mark(None, "No policy file was found in this folder.")
             if not path.is_file():
                 return Mark(None, "It can't be read as a file.")
             with warnings.catch_warnings(action="ignore"), self._pool(load_policy(path)) as pool:
                 options: dict[str, Any] = {"deterministic": self.deterministic, "max_steps": self.max_steps}
                 returns = pool.episodes(self.episodes, seed=self.seed, **options).returns
         except Exception as error:
-            return Mark(None, self._reason(error).replace(repr(os.fspath(path)), "The file"))
+            reason = self._reason(error).replace(repr(os.fspath(path)), "The file")
+            advice = " Hand in the file that policy.save writes, as it is." if "not a policy file" in reason else ""
+            return Mark(None, reason + advice)
         return Mark(returns) if np.isfinite(returns).all() else Mark(None, "An episode's return is NaN or infinite.")
 
     def _reason(self, error: BaseException) -> str:

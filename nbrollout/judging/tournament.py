@@ -19,6 +19,7 @@ from nbrollout.errors import WorkerDied, WorkerTimeout
 from nbrollout.executor import Executor
 from nbrollout.judging.games import Fixture, Match, Outcome, read_journal
 from nbrollout.judging.standings import PlayedGame, Standings
+from nbrollout.platform import tracebacks
 from nbrollout.policy.acting.opponents import check_opponent
 from nbrollout.runtime import backends
 
@@ -59,6 +60,7 @@ def tournament(
         TypeError: `make` gives no turn-based game, or a player is something else than those above.
         ValueError: There are fewer than two players, the game has not two seats, or a number is out of range.
         WorkerError: The game itself hung or crashed.
+        KeyboardInterrupt: It was stopped. The standings after its last whole round are in `tournament.partial`.
 
     Example:
         >>> players = {"random": None, "first free square": lambda observation, mask: mask.argmax()}
@@ -89,12 +91,24 @@ def tournament(
         contextlib.closing(Executor(workers, backend, timeout=timeout)) as executor,
     ):
         referee = _Referee(executor, serialization.pack(make, "make"), payloads, Path(folder), timeout)
-        played = []
-        for pairs in _rounds(len(names)):
-            pending = [each for pair in pairs for each in _matches(pair, names, games, seed)]
-            referee.play_round(pending)
-            played += [game for each in pending for game in each.as_games(names)]
+        played: list[PlayedGame] = []
+        vars(tournament)["partial"] = None
+        try:
+            for pairs in _rounds(len(names)):
+                pending = [each for pair in pairs for each in _matches(pair, names, games, seed)]
+                referee.play_round(pending)
+                played += [game for each in pending for game in each.as_games(names)]
+        except KeyboardInterrupt as error:
+            line = "No round had finished."
+            if played:
+                vars(tournament)["partial"] = Standings(f"{title} (cut short)", make, names, played, seed)
+                line = f"The {len(played):,} games of the rounds that had finished are in nbr.tournament.partial."
+            tracebacks.show_as_one_line(error, line)
+            raise
     return Standings(title, make, names, played, seed)
+
+
+vars(tournament)["partial"] = None
 
 
 @dataclass

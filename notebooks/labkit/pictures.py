@@ -1,9 +1,11 @@
 """Pictures whose code would get in the way of the lesson."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
+
+import nbrollout as nbr
 
 
 def generations(score: Callable[[np.ndarray], np.ndarray], populations: Sequence[np.ndarray], title: str) -> None:
@@ -46,4 +48,23 @@ def positions(boards: Sequence[np.ndarray], chances: Sequence[np.ndarray], title
             lines = ["X" if mark > 0 else "O"] * bool(mark) + [f"{share:.0%}"] * bool(share or not mark)
             panel.text(number % 3 + 0.5, number // 3 + 0.5, "\n".join(lines), ha="center", va="center", fontsize=13)
         panel.set(title=title, xticks=[], yticks=[], ylim=(3, 0), aspect="equal")
+    plt.show()
+
+
+def drives(by_driver: Mapping[str, nbr.Episodes]) -> None:
+    """For each driver of lab 9, the car's offset in each episode, with a cross where it left the road."""
+    size = (1 + 2.8 * len(by_driver), 3)
+    _, panels = plt.subplots(1, len(by_driver), figsize=size, sharey=True, layout="constrained", squeeze=False)
+    for panel, (name, episodes) in zip(panels[0], by_driver.items()):
+        panel.axhspan(-1, 1, color="grey", alpha=0.15)
+        for episode in episodes:
+            offsets = episode.observations[:, 0]
+            panel.plot(offsets, color="C0", linewidth=0.8)
+            if episode.terminated:
+                panel.plot(len(episode), offsets[-1], "x", color="C1")
+        off_road = sum(episode.terminated for episode in episodes)
+        title = f"{name}: mean return {episodes.returns.mean():.0f}\n{off_road} of {len(episodes)} left the road"
+        panel.set(xlabel="step", xlim=(0, 200), ylim=(-1.2, 1.2))
+        panel.set_title(title, fontsize="medium")
+    panels[0, 0].set_ylabel("offset from the middle")
     plt.show()

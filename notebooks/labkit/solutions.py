@@ -110,3 +110,20 @@ def winning_move(board):
 def outcome_shares(returns):
     # The mean of an array of True and False is the share that is True.
     return np.mean(returns > 0), np.mean(returns == 0), np.mean(returns < 0)
+
+
+def steering(observations):
+    # Turned on its side, the array unpacks into its columns.
+    offset, heading, speed, bend, wind = observations.T
+    return np.clip(speed * bend - wind - offset - 3 * heading, -1, 1)
+
+
+def nearest_distance(visited, known):
+    # The new axis pairs every visited row with every known one, which gives the shape [n, m, numbers].
+    differences = visited[:, None] - known
+    return np.linalg.norm(differences, axis=2).min(axis=1)
+
+
+def corrections(observations, actions, teacher):
+    # The clone's own actions play no part: they only led to these states. No action follows the last one.
+    return teacher(observations[:-1])

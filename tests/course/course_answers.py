@@ -49,6 +49,8 @@ SUMS = "np.array([sum({} for k in range(t, len(rewards))) for t in range(len(rew
 TOP = "(e := candidates[np.argsort(-returns)[:count]])"
 WORTH = "slow_q[np.arange(len(rewards)), next_q.argmax(1)]"
 GATHERED = "tf.gather({}, tf.argmax(next_q, 1), batch_dims=1)"
+STEERS = "(o := observations.T)[2] * o[3] - o[4] - o[0] - 3 * o[1]"
+APART = "np.linalg.norm(visited[:, None] - known, axis=-1)"
 CLIP = "tf.clip_by_value(ratio, 1 - clip, 1 + clip)"
 ANSWERS = {
     "sample_population": {
@@ -346,6 +348,57 @@ ANSWERS = {
         "np.mean(returns > 0), np.mean(returns < 0)": "should have shape",
         "[np.sum(returns == each) / 7 for each in (1, 0, -1)]": "should be",
         "{'won': np.mean(returns > 0)}": "array of numbers",
+    },
+    "steering": {
+        "[max(-1, min(1, v * b - w - y - 3 * h)) for y, h, v, b, w in observations]": None,
+        "(observations @ [-1, -3, 0, 0, -1] + observations[:, 2:4].prod(1)).clip(-1, 1)": None,
+        f"np.clip({STEERS}, -1, 1)": None,
+        STEERS: "clip the result",
+        f"np.clip({STEERS}, 0, 1)": "clip the result",
+        f"np.minimum({STEERS}, 1)": "clip the result",
+        f"-np.clip({STEERS}, -1, 1)": "sign",
+        f"np.clip({STEERS} + o[4], -1, 1)": "against the wind",
+        f"np.clip({STEERS} + 2 * o[0], -1, 1)": "subtract the offset",
+        f"np.clip({STEERS} + 2 * o[1], -1, 1)": "3 times the heading",
+        f"np.clip({STEERS.replace('[2] * o[3]', '[3]')}, -1, 1)": "times the speed",
+        f"np.clip({STEERS.replace('.T', '')}, -1, 1)": "IndexError",
+        f"max(-1, min(1, {STEERS}))": "np.minimum",
+        f"np.tanh({STEERS})": "should be",
+        f"np.clip({STEERS}, -1, 1)[:, None]": "should have shape",
+    },
+    "nearest_distance": {
+        "[min(np.sqrt(sum((row - each) ** 2)) for each in known[::-1]) for row in visited]": None,
+        "np.sqrt(np.square(visited[None] - known[:, None]).sum(-1).min(0))": None,
+        f"{APART}.min(1)": None,
+        f"{APART}.min(1) ** 2": "square root",
+        f"{APART}.min(0)": "other axis",
+        APART: "keep the smallest",
+        f"{APART}.max(1)": "nearest known row",
+        f"{APART}.mean(1)": "nearest known row",
+        f"{APART}.argmin(1)": "not argmin",
+        f"{APART}.min()": "for each visited row",
+        f"{APART}[:, 0]": "should be",
+        "abs(visited[:, None] - known).sum(-1).min(1)": "summed squares",
+        "np.sqrt(np.square(visited[:, None] - known).mean(-1)).min(1)": "summed squares",
+        "np.linalg.norm(visited - known.mean(0), axis=1)": "mean of the known rows",
+        "np.linalg.norm(visited - known, axis=1)": "ValueError",
+    },
+    "corrections": {
+        "[teacher(observations[t : t + 1])[0] for t in range(len(actions))]": None,
+        "teacher(observations)[:-1]": None,
+        "teacher(observations[: len(actions)])": None,
+        "actions": "ask the teacher",
+        "teacher(observations)": "one action too many",
+        "teacher(observations[1:])": "a step late",
+        "teacher(observations[:-1]) - actions": "not its difference",
+        "actions - teacher(observations[:-1])": "not its difference",
+        "(teacher(observations[:-1]) + actions) / 2": "teacher's alone",
+        "teacher(actions)": "not actions",
+        "teacher(observations[-1:])": "every step",
+        "teacher(observations[:-1])[:, 0]": "the throttle",
+        "teacher(observations[:-1])[::-1]": "should be",
+        "teacher(observations) - actions": "ValueError",
+        "teacher": "array of numbers",
     },
 }
 

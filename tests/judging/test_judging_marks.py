@@ -79,6 +79,17 @@ def test_each_submission_gets_a_row_with_its_score_or_the_reason(tmp_path):
     assert str(tmp_path).encode() not in done.stdout and done.stderr.decode().strip().endswith("policy: notes.txt")
 
 
+def test_a_students_folder_without_a_policy_and_a_hidden_policy_get_rows(tmp_path):
+    hand_in(tmp_path / "week 3" / "Ada" / "code" / "agent.zip", pushing(0))
+    hand_in(tmp_path / "week 3" / "Bo" / ".agent.zip", pushing(0))
+    for folder in ("Ada/plots", "Cy", "Di"):
+        (tmp_path / "week 3" / folder).mkdir()
+    (tmp_path / "week 3" / "Cy" / "report.pdf").write_text("no policy")
+    _, rows = mark("CartPole-v1", tmp_path, "--episodes=1")
+    found = {name.removeprefix("week 3/"): row["error"][:14] for name, row in rows.items()}
+    assert found == {"Ada/code/agent.zip": "", "Bo/.agent.zip": "", "Cy": "No policy file", "Di": "No policy file"}
+
+
 TEACHERS_ENV = """
 import gymnasium as gym
 

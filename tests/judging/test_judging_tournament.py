@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nbrollout as nbr
-from nbrollout.judging.tournament import _rounds
+from nbrollout.judging.tournament import _Referee, _rounds
 
 pettingzoo = pytest.importorskip("pettingzoo")
 GAME = "classic/tictactoe_v3"
@@ -149,3 +149,29 @@ def test_a_player_that_always_crashes_is_withdrawn_and_one_for_another_env_loses
 def test_what_cannot_be_a_tournament_is_refused_at_once(make, players, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nbr.tournament(make, players)
+
+
+def test_a_player_may_try_moves_on_the_arrays_that_it_is_given():
+    def looks_ahead(observation, mask):
+        move = mask.argmax()
+        mask[:] = observation["action_mask"][:] = 0
+        return move
+
+    found = nbr.tournament(GAME, {"a": looks_ahead, "b": looks_ahead}, games=2, num_workers=1)
+    assert [(game.moves, game.forfeit) for game in found.games] == [(list(range(7)), "")] * 2
+
+
+def test_stop_keeps_the_rounds_that_had_finished(monkeypatch):
+    play_round, rounds = _Referee.play_round, itertools.count()
+
+    def stopped_in_the_second(referee, pairings):
+        if next(rounds) == 1:
+            raise KeyboardInterrupt
+        play_round(referee, pairings)
+
+    monkeypatch.setattr(_Referee, "play_round", stopped_in_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        nbr.tournament(GAME, dict.fromkeys("abc"), games=4, num_workers=1)
+    partial = nbr.tournament.partial
+    assert len(partial.games) == 4 and np.isfinite(list(partial.ratings.values())).all()
+    assert "cut short" in repr(partial) and "nan" not in repr(partial) + partial._repr_html_()

@@ -66,7 +66,10 @@ class Opponent:
         if self._function is None:
             return masks.random_action(space, mask, rng, agent)
         offered = {"mask": mask, "info": info}
-        action = self._function(observation, **{name: offered[kind] for name, kind in self._keywords.items()})
+        keywords = {name: offered[kind] for name, kind in self._keywords.items()}
+        # A function that looks ahead may try moves on what it is given, and the game may share those arrays.
+        seen, keywords = _own_copy((observation, keywords))
+        action = self._function(seen, **keywords)
         choices = None if mask is None else Choices.of(space)
         if choices is not None:
             _check_move(action, space, masks.in_parts(mask, choices), agent, self._subject)
@@ -82,6 +85,15 @@ class Opponent:
             return result
         action, self._states[agent] = result
         return action
+
+
+def _own_copy(value: Any) -> Any:
+    """Copies arrays and their containers. Anything else in an info, such as the game itself, stays as it is."""
+    if type(value) is dict:
+        return {key: _own_copy(each) for key, each in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_own_copy, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _wanted_keywords(function: Callable[..., Any]) -> dict[str, str]:
@@ -110,5 +122,5 @@ def _check_move(
     legal = [(np.flatnonzero(part) + start).tolist() for part, start in zip(parts, starts)]
     raise ValueError(
         f"{subject} played {action!r:.80} as {agent!r}, but the legal moves are "
-        f"{legal if space.shape else legal[0]}. A function is given them if it has a second parameter, `mask`."
+        f"{legal if space.shape else legal[0]}. A function can read them from a second parameter, `mask`."
     )
