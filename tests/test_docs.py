@@ -16,7 +16,7 @@ import nbrollout as nbr
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_PAGES = {
-    **dict.fromkeys(["guide", "data", "learning", "dashboard", "keeping"]),
+    **dict.fromkeys(["guide", "data", "learning", "algorithms", "custom", "dashboard", "keeping"]),
     "experiments": "gymnasium_robotics",
     "recipes": "optuna",
     "games": "mpe2",

@@ -181,7 +181,7 @@ def test_a_learner_copied_into_a_cell_needs_only_public_names(name):
 
 @pytest.mark.slow
 def test_the_manuals_way_to_copy_a_learner_gives_one_that_trains():
-    manual = Path(__file__).parents[2].joinpath("docs", "learning.md").read_text(encoding="utf-8")
+    manual = Path(__file__).parents[2].joinpath("docs", "custom.md").read_text(encoding="utf-8")
     script = """
 import sys
 from IPython.core.interactiveshell import InteractiveShell

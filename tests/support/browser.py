@@ -253,6 +253,13 @@ def running_lab(browser, home: Path, *, packages: Path | None = None):
         file = home / "JUPYTERLAB_SETTINGS" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(settings))
+    # The tests install nbgrader, whose menu and buttons most users don't have.
+    page_config = home / "JUPYTER_CONFIG" / "labconfig" / "page_config.json"
+    page_config.parent.mkdir(parents=True)
+    page_config.write_text(json.dumps({"disabledExtensions": {"@jupyter/nbgrader": True}}))
+    parts = ["formgrader", "validate_assignment", "assignment_list", "course_list"]
+    switched_off = {"jpserver_extensions": {f"nbgrader.server_extensions.{part}": False for part in parts}}
+    (home / "JUPYTER_CONFIG" / "jupyter_server_config.json").write_text(json.dumps({"ServerApp": switched_off}))
     with (home / "server.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *_SERVER_OPTIONS]
         server = subprocess.Popen(command, cwd=folder, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

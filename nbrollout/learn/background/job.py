@@ -228,7 +228,8 @@ class TrainingJob:
                 self._host.history = self._result
             elif ending is Ending.FAILED or self.history.ending is Ending.RUNNING:
                 self.history.ending = ending
-            self._view.end(self.history.ending, self._error)
+        # Only now is the pool free for whoever sees that the job has ended.
+        self._view.end(self.history.ending, self._error)
 
     def _keep_error(self, error: BaseException) -> None:
         self._error = error
