@@ -25,8 +25,8 @@ def steering(answer: Answer) -> None:
             ),
         }
         mistakes = {hint: tuple(np.clip(free + each, -1, 1) for each in added) for hint, added in changes.items()}
-        mistakes["The wheel turns only so far. Clip the result to between -1 and 1."] = (
-            free,
+        mistakes["The wheel turns only so far. Clip the result to between -1 and 1."] = (free,)
+        mistakes["The limits are -1, for left, and 1, for right."] = (
             np.minimum(free, 1),
             np.maximum(free, -1),
             np.clip(free, 0, 1),
@@ -65,7 +65,7 @@ def nearest_distance(answer: Answer) -> None:
 def corrections(answer: Answer) -> None:
     def teacher(observations: np.ndarray) -> np.ndarray:
         observations = np.asarray(observations)
-        return np.stack([observations[:, 0] - observations[:, 1], observations[:, -1] / 2], axis=1)
+        return np.tanh(np.stack([observations[:, 0] - observations[:, 1], observations[:, -1] / 2], axis=1))
 
     rng = np.random.default_rng(0)
     for steps in (3, 1, 2, 200):

@@ -17,6 +17,7 @@ def q_target(answer: Answer) -> None:
         mistakes = {
             "After termination there is nothing more to earn. The target is the reward alone.": reward + gamma * best,
             "That leaves out the future. Unless terminated, add the best next value, also if all are negative.": reward,
+            "~ is for arrays: on a plain bool, ~False is -1. Write (not terminated).": reward - gamma * best,
             "A step that terminates still has its reward.": future * best,
             "That adds the best action's number. Add its value: max, not argmax.": reward + future * next_q.argmax(),
             "That is the value of random play. Q-learning assumes the best next action.": reward

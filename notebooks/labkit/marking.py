@@ -39,7 +39,7 @@ _marks: dict[str, Mark] = {}
 _ERROR_HINTS = {
     "truth value of an array": (
         "if, and, or, not, min and max decide once, but this array needs a decision for each entry. Use "
-        "np.where(condition, this, that), the operators |, & and ~, or np.minimum. For tensors, use tf.minimum."
+        "np.where(condition, this, that), the operators |, & and ~, np.minimum or np.clip. For tensors, use tf.minimum."
     ),
     "boolean subtract": "NumPy doesn't subtract booleans. Write ~flags for their opposite, and a | b for either.",
 }

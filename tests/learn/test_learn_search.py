@@ -213,3 +213,13 @@ with nbr.RolloutPool("CartPole-v1", nbr.Categorical(nbr.NumpyMLP([4, 2])), backe
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout == "1 1 set()\n"
+
+
+def test_a_stop_that_native_code_has_wrapped_is_still_a_stop():
+    def wrapped(history):
+        raise SystemError("returned a result with an exception set") from KeyboardInterrupt()
+
+    with nbr.RolloutPool("CartPole-v1", nbr.NumpyMLP([4, 2]), backend="inline") as pool:
+        with pytest.raises(KeyboardInterrupt):
+            nbr.learn.cem(pool, generations=3, population=4, callback=wrapped)
+        assert pool.partial.ending == "interrupted" and len(pool.partial) == 1

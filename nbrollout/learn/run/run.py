@@ -432,6 +432,10 @@ class Run:
             )
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, SystemError) and isinstance(error.__cause__, KeyboardInterrupt):
+            # TensorFlow's native code overlooks a Stop that comes while it converts an array.
+            self.__exit__(kind, error.__cause__, traceback)
+            raise error.__cause__ from None
         history = self.history
         has_ended_in_nan = error is None and holds_nan(self._head)
         if has_ended_in_nan:
