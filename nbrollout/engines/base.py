@@ -193,6 +193,11 @@ class CompiledGraph(ABC):
         """For weights of these shapes. None if the graph has no such form, or none that gives the very same bits."""
         return None
 
+    @property
+    def runs_in_place(self) -> bool:
+        """Whether `in_place` is worth asking."""
+        return bool(self.as_dense())
+
     def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
         """For a network that was loaded from this graph, and has just been run on so many rows."""
         return None
@@ -218,8 +223,8 @@ class LoadedNetwork(Protocol):
         """How many sets of weights it can run side by side in `evaluate`."""
 
     @property
-    def is_dense(self) -> bool:
-        """Whether it is just dense layers in a row over one vector."""
+    def runs_in_place(self) -> bool:
+        """Whether `in_place` is worth asking."""
 
     @property
     def dense_layers(self) -> tuple[np.ndarray, bool] | None:

@@ -107,8 +107,8 @@ class LoadedGraph:
         return self._graph.load(self._weights_with(row))
 
     @property
-    def is_dense(self) -> bool:
-        return bool(self._graph.as_dense())
+    def runs_in_place(self) -> bool:
+        return self._graph.runs_in_place
 
     @cached_property
     def dense_layers(self) -> tuple[np.ndarray, bool] | None:

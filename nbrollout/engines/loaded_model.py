@@ -26,7 +26,7 @@ class LoadedModel:
 
     max_candidates = 1
     is_batch_invariant = False
-    is_dense = False
+    runs_in_place = False
     dense_layers = None
 
     def __init__(self, rngs: serialization.RngRegistry) -> None:

@@ -162,8 +162,8 @@ def _why_not_in_place(worker: PoolWorkerState, steps: int, min_steps: int) -> st
         return _SWITCHED_OFF
     if steps < min_steps:
         return _TOO_SHORT
-    if network is None or not network.is_dense:
-        return "the policy has no dense network"
+    if network is None or not network.runs_in_place:
+        return "the policy has no network that allows it"
     if len(worker.flat_spaces[0].leaves) != 1:
         return "the observation has several parts"
     return ""

@@ -8,11 +8,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nbrollout.engines.base import CompiledGraph, Network, NetworkInput, Runtime, by_rows
-from nbrollout.errors import import_extra
+from nbrollout.engines.base import (
+    CompiledGraph,
+    InPlaceCall,
+    Network,
+    NetworkInput,
+    ReusableNetwork,
+    Runtime,
+    by_rows,
+    split_flat,
+)
+from nbrollout.engines.onnx.sessions import ReusableSession, SessionNetwork, open_session
 
 ONNX = Runtime("onnx", "ONNX Runtime", runs_graphs=True, imports=("onnxruntime",))
-_ONLY_FATAL_ERRORS = 4
+_ROWS_TO_COMPARE = (1, 2, 3, 8, 67)
 
 
 class Initializer(NamedTuple):
@@ -22,6 +31,8 @@ class Initializer(NamedTuple):
     """An index into the weights."""
     prefix: bytes
     """A model that holds this weight alone, up to where its numbers begin."""
+    as_input: bytes
+    """A model that has this weight as its only input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +46,36 @@ class OnnxGraph(CompiledGraph):
     by_rows: bool
 
     def load(self, weights: Sequence[np.ndarray]) -> Network:
-        session = open_session(self._with(weights))
-        inputs = list(zip([each.name for each in session.get_inputs()], self.feeds, strict=True))
-        outputs = [each.name for each in session.get_outputs()]
+        network = SessionNetwork(self._with(weights), self.feeds)
+        return partial(by_rows, network) if self.by_rows else network
 
-        def run(leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-            return session.run(outputs, {name: feed.take(leaves) for name, feed in inputs})
+    @property
+    def runs_in_place(self) -> bool:
+        return not self.by_rows and [feed.dtype for feed in self.feeds] == ["float32"]
 
-        return partial(by_rows, run) if self.by_rows else run
+    def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
+        return network.in_place(rows) if isinstance(network, SessionNetwork) else None
+
+    def reusable(self, shapes: Sequence[tuple[int, ...]]) -> ReusableNetwork | None:
+        """The runtime may fold or fuse what it knows to be constant, so this first compares the two ways."""
+        if not (self.runs_in_place and self.initializers):
+            return None
+        rng = np.random.default_rng(0)
+        flat = rng.uniform(-0.3, 0.3, sum(map(math.prod, shapes))).astype(np.float32)
+        model = b"".join([self.model, *[each.as_input for each in self.initializers]])
+        sources = [each.source for each in self.initializers]
+        (feed,) = self.feeds
+        try:
+            reusable = ReusableSession(model, self.feeds, shapes, sources=sources, load_many=self.load_many)
+            networks = reusable.load(flat), self.load(split_flat(flat, shapes))
+            for rows in _ROWS_TO_COMPARE:
+                leaves = [rng.normal(size=(rows, *feed.shape))] * (feed.source + 1)
+                ours, usual = (np.concatenate(network(leaves), None) for network in networks)
+                if ours.tobytes() != usual.tobytes() or not np.isfinite(usual).all():
+                    return None
+        except Exception:  # ONNX Runtime's own errors have no other base class in common.
+            return None
+        return reusable
 
     def frozen(self, weights: Sequence[np.ndarray]) -> "OnnxGraph":
         """A graph whose `model` is a whole `.onnx` file, with the weights in it."""
@@ -78,18 +111,6 @@ class OnnxGraph(CompiledGraph):
 
     def _with(self, weights: Sequence[np.ndarray]) -> bytes:
         chunks: list[Any] = [self.model]
-        for source, prefix in self.initializers:
+        for source, prefix, _ in self.initializers:
             chunks += [prefix, np.ascontiguousarray(weights[source]).data]
         return b"".join(chunks)
-
-
-def open_session(model: bytes, *, optimizes: bool = True) -> Any:
-    onnxruntime = import_extra("onnxruntime", "torch", "A PyTorch network")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = _ONLY_FATAL_ERRORS
-    # Otherwise a file could pass for ONNX when it is vetted, and be opened in the runtime's own format.
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    if not optimizes:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)

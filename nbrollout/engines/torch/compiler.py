@@ -23,6 +23,7 @@ from nbrollout.engines.torch.flow import Flow
 from nbrollout.engines.torch.structure import Structure, structure_of
 from nbrollout.errors import import_extra
 
+_MOST_JOINED_BYTES = 1 << 17
 _KEPT_EXPORTS = 8
 _exports: list[tuple[tuple[Structure, ModuleCall, bool], OnnxGraph]] = []
 """The latest exports. A pool, `policy(observation)` and `save` each compile the module, and an export takes seconds."""
@@ -71,10 +72,15 @@ def compile_module(net: Any, use: NetworkUse) -> Architecture:
     except Exception as error:
         return dataclasses.replace(in_torch, graph_fault=ONNX.refusal(use.name, _reason(error)))
     indices = {id(tensor): at for at, (_, tensor) in enumerate(modules.named_tensors(net))}
+    weights = _weights(net)
+    is_small = 0 < sum(each.nbytes for each in weights) <= _MOST_JOINED_BYTES
+    can_join = is_small and all(each.dtype == np.float32 for each in weights)
     return dataclasses.replace(
         in_torch,
         graph=graph,
         read_weights=_weights,
+        read_joined=partial(_joined_weights, net) if can_join else None,
+        shapes=tuple(each.shape for each in weights),
         trainable=tuple((indices[id(each)], each.numel()) for each in modules.trainable_parameters(net)),
         find_fault=partial(checks.disagreement, graph, original),
     )
@@ -82,6 +88,10 @@ def compile_module(net: Any, use: NetworkUse) -> Architecture:
 
 def _weights(net: Any) -> list[np.ndarray]:
     return [modules.array_of(each) for _, each in modules.named_tensors(net)]
+
+
+def _joined_weights(net: Any) -> bytes:
+    return b"".join([each.tobytes() for each in _weights(net)])
 
 
 def _run_without_trace(net: Any, network: Network, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -83,7 +83,10 @@ def _without_weights(model: Any, sources: dict[str, int]) -> tuple[bytes, tuple[
             name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=tensor.raw_data
         )
         whole = alone.SerializeToString()
-        initializers.append(Initializer(sources[tensor.name], whole[: len(whole) - len(tensor.raw_data)]))
+        as_input = onnx.ModelProto()
+        as_input.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        prefix = whole[: len(whole) - len(tensor.raw_data)]
+        initializers.append(Initializer(sources[tensor.name], prefix, as_input.SerializeToString()))
     constants = [each for each in model.graph.initializer if each.name not in sources]
     del model.graph.initializer[:]
     model.graph.initializer.extend(constants)
