@@ -57,7 +57,7 @@ class _CurveData:
         return self.draw()
 
 
-class _Pace:
+class _RunSpeed:
     """How fast a run goes. A resumed run starts above zero, and what it had done before took none of this time."""
 
     def __init__(self, done: int) -> None:
@@ -126,7 +126,7 @@ class LiveCurve(AbstractContextManager["LiveCurve"]):
         self._output: CellOutput | None = None
         self._bar: Any = None
         self._data: _CurveData | None = None
-        self._pace = _Pace(0)
+        self._pace = _RunSpeed(0)
 
     def update(
         self,
@@ -153,7 +153,7 @@ class LiveCurve(AbstractContextManager["LiveCurve"]):
             return
         with self._suppress_errors, self._lock:
             if self._data is None:
-                self._pace = _Pace(done)
+                self._pace = _RunSpeed(done)
             self._pace.advance(done)
             self._data = _CurveData(draw, done, total, note)
             if not self._is_in_terminal:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 import nbrollout as nbr
-from nbrollout.errors import import_extra
 from nbrollout.learn import History, Run, constrain
 
 # The attributes of a `cma` strategy that make up its search distribution, which a resumed run must get back. `cma`
@@ -107,7 +106,10 @@ def cma_es(
     run.check(population=population, elite_fraction=elite_fraction, init_std=init_std, diagonal=diagonal)
     run.check(episodes=episodes, max_steps=max_steps, deterministic=deterministic)
     warnings.filterwarnings("ignore", "Could not import matplotlib", module="cma")  # Nothing here plots.
-    cma = import_extra("cma", "learn", "cma_es")
+    try:
+        import cma
+    except ImportError as error:
+        raise ImportError('cma_es needs cma. In your clone of nbrollout, run: pip install ".[learn]"') from error
 
     elites = max(1, min(round(elite_fraction * population), population // 2))
 

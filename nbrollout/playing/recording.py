@@ -54,7 +54,7 @@ def turn_based_in(env: Any) -> Any:
     return next((layer for layer in wrapper_chain(env) if hasattr(type(layer), "_render_to_arrays")), None)
 
 
-class _Referee:
+class _SeatTotals:
     """Adds up every seat's rewards, since one seat's own don't tell who won a game that isn't zero-sum."""
 
     def __init__(self, turn_based: Any) -> None:
@@ -94,7 +94,7 @@ class PlayedEpisode:
         self._progress = EnvEpisode(env, 0, recorder=recorders.attach(env).recorders.get(0))
         self._camera = Camera(env, may_render=may_render)
         turn_based = turn_based_in(env)
-        self._referee = None if turn_based is None else _Referee(turn_based)
+        self._seats = None if turn_based is None else _SeatTotals(turn_based)
         self._copy_info = InfoCopier(sys.maxsize)
         self._mask_reader: MaskReader | None = None
         self._observations: list[list[np.ndarray]] = []
@@ -107,8 +107,8 @@ class PlayedEpisode:
     def reset(self, seed: int) -> Position:
         (parts,) = self._progress.reset(self._observation_space, seed)
         (info,) = self._progress.infos
-        if self._referee is not None:
-            self._referee.take_seat()
+        if self._seats is not None:
+            self._seats.take_seat()
         self._mask_reader = self._find_masks(info)
         return self._arrive(parts, 0.0, info, terminated=False, truncated=False)
 
@@ -161,7 +161,7 @@ class PlayedEpisode:
             episode = self._episode(terminated=terminated, truncated=truncated or not terminated)
             score = float(score_of(episode))
             outcome = self._outcome(terminated=terminated, truncated=truncated)
-        seat = "" if self._referee is None or self._referee.seat is None else str(self._referee.seat)
+        seat = "" if self._seats is None or self._seats.seat is None else str(self._seats.seat)
         return Position(
             observation=observation,
             reward=reward,
@@ -206,7 +206,7 @@ class PlayedEpisode:
 
     def _outcome(self, *, terminated: bool, truncated: bool) -> str:
         if terminated:
-            return "Game over" if self._referee is None else self._referee.outcome()
+            return "Game over" if self._seats is None else self._seats.outcome()
         return "Time is up" if truncated else "Out of memory"
 
     def _episode(self, *, terminated: bool, truncated: bool) -> Episode:

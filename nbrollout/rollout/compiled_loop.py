@@ -79,7 +79,7 @@ def _run_stretches(
     return t
 
 
-class _NetworkCall:
+class _NetworkRunner:
     """How machine code runs an actor's network: `function` fills `outputs`, for the step that the envs have reached."""
 
     def __init__(self, envs: CompiledEnvStepper, actor: HeadActor) -> None:
@@ -135,7 +135,7 @@ class _CompiledActing:
 
     def __init__(self, envs: CompiledEnvStepper, actor: HeadActor) -> None:
         self.actor = actor
-        self.network = _NetworkCall(envs, actor)
+        self.network = _NetworkRunner(envs, actor)
         config = actor.config
         sampler = config.sampler
         rule = sampler.entry_rule(is_noisy=actor.is_noisy)

@@ -55,6 +55,9 @@ def test_autograde_gives_marks_only_to_right_answers(tmp_path):
     for path in source.glob("*.ipynb"):
         if path.name != LAB:
             path.unlink()
+    # The marks don't depend on how long the lab trains.
+    text = (source / LAB).read_text("utf-8")
+    (source / LAB).write_text(re.sub(r'(seeds=|generations=|generations\\": )(8|12)\b', r"\g<1>2", text), "utf-8")
     nbgrader("generate_assignment", "labs")
     hand_in("blank", None)
     hand_in("right", lambda name: right_answers(name)[0])

@@ -76,7 +76,7 @@ def test_a_video_is_refused_under_another_name_or_without_the_extra(tmp_path, mo
     with pytest.raises(ValueError, match=r"Name the file 'a\.mp4'"):
         episode_of(sweep(2)).save_video(tmp_path / "a.gif")
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    with pytest.raises(ImportError, match=r'pip install "imageio-ffmpeg'):
+    with pytest.raises(ImportError, match=r'imageio_ffmpeg.*pip install "\.\[video\]"'):
         episode_of(sweep(2)).save_video(tmp_path / "a.mp4")
     assert not list(tmp_path.iterdir())
 

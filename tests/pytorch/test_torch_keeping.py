@@ -185,6 +185,11 @@ def test_the_gradient_learners_say_that_they_are_tensorflows(learner):
         getattr(nbr.learn, learner)(pool, total_steps=100)
 
 
+def test_to_keras_says_that_it_is_tensorflows():
+    with pool_of("CartPole-v1", nbr.Categorical(mlp())) as pool, pytest.raises(TypeError, match="needs a TensorFlow"):
+        pool.policy.to_keras()
+
+
 def test_searches_improve_a_module():
     policy = nbr.Deterministic(mlp())
     with pool_of("CartPole-v1", policy) as pool:

@@ -136,9 +136,9 @@ def _network_outputs(net: Any, architecture: Architecture, sources: list[Any]) -
             x = layer(ops.cast(x, "float32"))
             layer.set_weights(weights[at : at + 2])
         return [x]
+    signature = tracing.traced_of(architecture).signature
     # The normaliser's numbers become constants of the model, so its weights must not go on changing either.
     net = serialization.pack(net, "the network").open()
-    signature = tracing.traced_of(architecture).signature
     tensors = [_reshaped(ops.cast(sources[feed.source], feed.dtype), feed.shape) for feed in signature.feeds]
     if declared_inputs(net) is not None and not retyped_inputs(net, signature):
         for at, start, size, dtype in signature.one_hot:

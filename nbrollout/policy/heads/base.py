@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbrollout.engines.registry import engine_for
-from nbrollout.engines.torch.modules import is_module
 from nbrollout.engines.weights import assign_flat, flat_size, read_flat
 from nbrollout.errors import warn
 from nbrollout.policy import turns
@@ -189,8 +188,6 @@ class Head(HeadDefinition):
         Raises:
             ValueError: The head doesn't know its spaces yet, or a wrapper of its env normalises observations.
         """
-        if is_module(self.net):
-            raise TypeError("to_keras needs a TensorFlow network. For a PyTorch one, `save` writes its ONNX graph.")
         from nbrollout.engines.tensorflow import export
         from nbrollout.policy.acting.local_head import LocalHead
         from nbrollout.policy.acting.masks import observed_leaves
