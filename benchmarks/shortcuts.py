@@ -90,6 +90,17 @@ def evaluating(quick: bool) -> Iterator[Row]:
         yield from compare(pool, work, call, [shortcuts.COMPILED_EVALUATE], quick=quick)
 
 
+def training(quick: bool) -> Iterator[Row]:
+    with nbr.RolloutPool(nbr.compiled("CartPole-v1"), num_envs=16, seed=0) as pool:
+
+        def renew() -> None:
+            pool.policy = nbr.Categorical(setups.mlp(4, 64, 2))
+
+        call = partial(nbr.learn.ppo, pool, total_steps=40_960, progress=False)
+        work = "`ppo` for 40,960 steps of compiled CartPole, on a second network"
+        yield from compare(pool, work, call, [shortcuts.REUSED_TRACES], quick=quick, before=renew)
+
+
 def rows(quick: bool) -> Iterator[Row]:
     per_call = shortcuts.COMPACT_MESSAGES, shortcuts.REUSED_INTERPRETER, shortcuts.WATCHED_MODEL
     yield from collecting(*per_call, envs=8, steps=1, is_compiled=False, quick=quick)
@@ -98,3 +109,4 @@ def rows(quick: bool) -> Iterator[Row]:
     compiled = shortcuts.COMPILED_STEPPER, shortcuts.COMPILED_LOOP
     yield from collecting(*compiled, envs=8, steps=128, is_compiled=True, quick=quick)
     yield from evaluating(quick)
+    yield from training(quick)

@@ -28,6 +28,7 @@ SHARED_CANDIDATES = Shortcut("shared candidates")
 REUSED_INTERPRETER = Shortcut("reused interpreter")
 COMPACT_MESSAGES = Shortcut("compact messages")
 WATCHED_MODEL = Shortcut("watched model")
+REUSED_TRACES = Shortcut("reused traces")
 
 ALL = (
     IN_PLACE,
@@ -39,6 +40,7 @@ ALL = (
     REUSED_INTERPRETER,
     COMPACT_MESSAGES,
     WATCHED_MODEL,
+    REUSED_TRACES,
 )
 
 

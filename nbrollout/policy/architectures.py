@@ -12,11 +12,12 @@ from nbrollout.engines.matching import Path
 from nbrollout.engines.registry import choosable_runtimes, engine_for
 from nbrollout.policy.acting.masks import observed_leaves
 from nbrollout.policy.normalization import RunningNorm, is_quantity
+from nbrollout.serialization.identity import IdentityMap
 
 FOR_LOSSES = "for losses"
 """The `choice` of a cache whose networks are differentiated, and so need no graph."""
 
-_failing_inputs: "weakref.WeakKeyDictionary[Any, list[np.ndarray]]" = weakref.WeakKeyDictionary()
+_failing_inputs: IdentityMap[list[np.ndarray]] = IdentityMap()
 """Real inputs on which a pool saw a network's graph go wrong. Calling or saving that network then tests them too."""
 
 
@@ -93,7 +94,7 @@ class ArchitectureCache:
             return None
         net = self._net() if self._net else None
         if net is not None:
-            self._tested = _failing_inputs[net] = inputs
+            self._tested = _failing_inputs.put(net, inputs)
         reason = f"on an observation of the latest batch, {difference}, so that batch was left out"
         new = dataclasses.replace(old, graph=None, graph_fault=old.runtime.refusal(self._name, reason), find_fault=None)
         self._latest = self._latest._replace(architecture=new)

@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from nbrollout import serialization
+from nbrollout.core import shortcuts
 from nbrollout.engines import checks
 from nbrollout.engines.base import Architecture, NetworkUse, WeightLayout
 from nbrollout.engines.litert import convert
@@ -19,13 +22,19 @@ from nbrollout.engines.tensorflow import networks, outputs, row_mixing, tracing
 from nbrollout.engines.tensorflow.index_inputs import ExactInputs, exact_inputs
 from nbrollout.engines.tensorflow.runtime import TracingLoader
 from nbrollout.engines.tensorflow.tracing import Traced, TracedArchitecture
+from nbrollout.serialization.identity import IdentityMap
 
 
 class EarlyTrace(NamedTuple):
-    """A trace that was made before the spaces were known. It can be used if the network hasn't changed since."""
+    """A trace that was made before the spaces were known, or for a pool. It holds while the network is unchanged."""
 
     fingerprint: bytes
     traced: Traced
+
+
+_for_pools: IdentityMap[tuple[bytes, weakref.ref[Traced]]] = IdentityMap()
+"""Each network's latest trace for a pool, which its losses use too. A trace holds on to its network, so both links are
+weak."""
 
 
 def convert_early(net: Any, signature: Signature, name: str) -> EarlyTrace | None:
@@ -42,7 +51,8 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
     tracing.refuse_stateful(net, use.name)
     options = list(signatures(net, use))
     samples = checks.samples_for(use)
-    traced, expected = _first_that_runs(net, use, options, samples, early)
+    checked = None if use.wants_graph else _pools_trace(net)
+    traced, expected = _first_that_runs(net, use, options, samples, checked or early)
     traced, exact = _taking_scaled_counts(net, use, traced, samples)
     feeds = traced.signature.feeds
     if any(each.shape[:1] != (checks.SAMPLE_ROWS,) for each in expected):
@@ -50,7 +60,10 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
             f"{use.name} gave shape {[each.shape for each in expected]} for a batch of {checks.SAMPLE_ROWS}. "
             "Each output needs one row per observation."
         )
-    row_mixing.refuse(net, traced, samples, use.name)
+    if checked is not None and traced.function is checked.traced.function:
+        shortcuts.REUSED_TRACES.uses += 1
+    else:
+        row_mixing.refuse(net, traced, samples, use.name)
     on_tensorflow = TracedArchitecture(
         outputs.describe(net, traced, expected),
         loader=TracingLoader(traced.signature),
@@ -64,6 +77,7 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
     )
     if not use.wants_graph:
         return on_tensorflow
+    _for_pools.put(net, (serialization.fingerprint(net), weakref.ref(traced)))
     try:
         traced, graph = _convert(net, traced, use.name)
         original = checks.Original("TensorFlow", traced.run_on_cpu, traced.weights, convert.quietly)
@@ -82,6 +96,16 @@ def compile_network(net: Any, use: NetworkUse, early: EarlyTrace | None) -> Arch
         trainable=trainable,
         find_fault=partial(checks.disagreement, graph, original),
     )
+
+
+def _pools_trace(net: Any) -> EarlyTrace | None:
+    entry = _for_pools.get(net) if shortcuts.REUSED_TRACES.is_on else None
+    # A pool's trace is for the CPU, so it leaves out a GPU's own kernels.
+    if entry is None or tf.config.get_visible_devices("GPU"):
+        return None
+    fingerprint, link = entry
+    traced = link()
+    return None if traced is None else EarlyTrace(fingerprint, traced)
 
 
 def _first_that_runs(

@@ -1,5 +1,6 @@
-"""Lists the variables that a learner trains by gradients."""
+"""Lists the variables that a learner trains by gradients, and clips those gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbrollout.engines.registry import engine_for
@@ -37,3 +38,13 @@ def trainable_variables(policy: Head, *networks: Any) -> list[Any]:
         if is_trainable(getattr(policy, name)):
             found.append(getattr(policy, name))
     return list({id(each): each for each in found}.values())
+
+
+def clipped(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
+    """Unlike `tf.clip_by_global_norm`, this takes gradients of mixed dtypes, and no gradient at all."""
+    import tensorflow as tf
+
+    dense = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
+    squares = [tf.reduce_sum(tf.square(tf.cast(each, tf.float32))) for each in dense if each is not None]
+    scale = tf.minimum(1.0, max_norm / tf.sqrt(sum(squares, 0.0)))
+    return [None if each is None else each * tf.cast(scale, each.dtype) for each in dense]

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -41,12 +41,20 @@ _MAX_KEPT = 16
 _MAX_KEPT_NUMBERS = 1 << 22
 
 _each = tf.nest.map_structure
-_kept: dict[Any, tuple[Any, Any, list[Any]]] = {}
-"""Loops for XLA by their step's digest: each with its traced step, and the variables that those two must keep alive.
 
-A step that differs only in its variables, as for a new network of the same shape, then needs no compilation. That also
-keeps memory flat over many runs, because TensorFlow never frees what XLA has compiled. In docs/performance.md, a second
-network's 20 updates of `ppo` take 1.44 s together, whereas the first update of a first network takes 2.0 s by itself.
+
+class _KeptLoop(NamedTuple):
+    """A loop for XLA, with its traced step and the variables that those two must keep alive."""
+
+    graph: Any
+    step: Any
+    variables: list[Any]
+    compiled_for: set[tuple[int, int]]
+
+
+_kept: dict[Any, _KeptLoop] = {}
+"""By the step's digest. A step that differs only in its variables, as for a new network of the same shape, then needs
+no compilation. That also keeps memory flat over many runs, because TensorFlow never frees what XLA has compiled.
 """
 _kept_lock = threading.Lock()
 
@@ -68,7 +76,7 @@ class StepLoop:
         self._options = None if uses_xla else call_options()
         self._lengths = 0, 0
         """XLA compiles for each shape, so the data and the rows are padded to these lengths."""
-        self._compiled_for: tuple[int, int] | None = None
+        self._compiled_for: set[tuple[int, int]] = set()
         minibatch = _each(lambda spec: tf.TensorSpec((self._size, *spec.shape[1:]), spec.dtype), self._data_specs)
         with interrupts.never_lost():
             with losses.watching() as self._has_head_changed:
@@ -118,12 +126,12 @@ class StepLoop:
     def _shared_graph(self) -> Any:
         key = digest(self._step), repr(self._form), self._device, *self._zeros
         with _kept_lock:
-            entry = _kept.pop(key) if key in _kept else (self._new_graph(), self._step, self._variables)
+            entry = _kept.pop(key, None) or _KeptLoop(self._new_graph(), self._step, self._variables, set())
             _kept[key] = entry  # The one that was used longest ago comes first.
             if len(_kept) > _MAX_KEPT:
                 del _kept[next(iter(_kept))]
-        graph, earlier, _ = entry
-        return _over(graph, dict(zip(map(id, earlier.captured_inputs), self._step.captured_inputs)))
+        self._compiled_for = entry.compiled_for
+        return _over(entry.graph, dict(zip(map(id, entry.step.captured_inputs), self._step.captured_inputs)))
 
     def is_outdated(self) -> bool:
         """Whether something that the trace has fixed has changed since."""
@@ -153,7 +161,7 @@ class StepLoop:
 
     def _run(self, data: Any, rows: np.ndarray) -> dict[str, float]:
         tensors = self._tensors(data, rows)
-        if self._compiled_for != self._lengths:
+        if self._lengths not in self._compiled_for:
             self._compile(tensors)
         sums = self._zeros
         start = 0
@@ -189,7 +197,7 @@ class StepLoop:
 
         with quietly():  # XLA logs as it compiles, whatever TensorFlow's log level is.
             _open_to_interrupts(run_no_steps)
-        self._compiled_for = self._lengths
+        self._compiled_for.add(self._lengths)
 
     def _call(self, graph: Any, tensors: tuple[Any, Any], start: int, stop: int, sums: Any) -> Any:
         with tf.device(self._device) if self._device else contextlib.nullcontext(), called_with(self._options):

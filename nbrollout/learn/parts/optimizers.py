@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.engines.registry import engine_for
 from nbrollout.engines.tensorflow.networks import is_model
+from nbrollout.learn.parts.gradients import clipped
 from nbrollout.learn.run.run import Run
 from nbrollout.learn.run.settings import Default, is_keras_schedule, keras_optimizer
 
@@ -119,8 +120,8 @@ class Optimizer:
         rate = self._run.setting("learning_rate", self._rate, gradient_steps=steps)
         if self._anneal and not callable(self._rate):
             rate *= self._run.left
-        if rate != self._latest_rate:  # Keras takes longer to assign it than a small network takes for a few steps.
-            self._keras.learning_rate = rate
+        if rate != self._latest_rate:  # Assigning it takes as long as a small network takes for a few steps.
+            self._keras.learning_rate.value.assign(rate)
             self._latest_rate = rate
 
     def follow(self, variables: Sequence[Any]) -> bool:
@@ -134,8 +135,11 @@ class Optimizer:
 
     def apply(self, gradients: Sequence[Any]) -> None:
         """Takes one step, and applies the weights' constraints. A weight whose gradient is None stays as it is."""
+        if self._plain.takes(gradients, self.variables):
+            self._plain.apply(gradients, self.variables, self._max_norm)
+            return
         if self._max_norm is not None:
-            gradients = _clipped(gradients, self._max_norm)
+            gradients = clipped(gradients, self._max_norm)
         self._keras.apply(gradients, self.variables)
 
     def move_targets(self, share: Any) -> None:
@@ -158,9 +162,12 @@ class Optimizer:
     def _start(self, variables: Sequence[Any]) -> None:
         import tensorflow as tf
 
+        from nbrollout.learn.parts.adam import PlainAdam
+
         self._known = list(variables)
         self._keras = _copy_of(self._like, 0.0 if callable(self._rate) else float(self._rate))
         self._keras.build(self._known)
+        self._plain = PlainAdam(self._keras, self._known)
         self._latest_rate = None
         # One kind's state means nothing to another, even where the shapes fit: a momentum is no variance.
         kind = _kind_of(self._keras)
@@ -213,13 +220,3 @@ def _weights_of(owners: Sequence[Any]) -> list[Any]:
         else:
             weights += [weight for _, weight in engine_for(owner).named_weights(owner)]
     return weights
-
-
-def _clipped(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
-    """Unlike `tf.clip_by_global_norm`, this takes gradients of mixed dtypes, and no gradient at all."""
-    import tensorflow as tf
-
-    dense = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-    squares = [tf.reduce_sum(tf.square(tf.cast(each, tf.float32))) for each in dense if each is not None]
-    scale = tf.minimum(1.0, max_norm / tf.sqrt(sum(squares, 0.0)))
-    return [None if each is None else each * tf.cast(scale, each.dtype) for each in dense]

@@ -21,7 +21,7 @@ from nbrollout.engines.weights import assign
 from nbrollout.envs.running_statistics import Record
 from nbrollout.learn.parts.replay_buffer import ReplayBuffer
 from nbrollout.learn.run import env_changes, experiment, head_restoring, kept, layer_settings
-from nbrollout.learn.run.checkpoints import Surroundings
+from nbrollout.learn.run.checkpoints import RunState, Surroundings
 from nbrollout.learn.run.earlier_runs import EarlierRun
 from nbrollout.learn.run.env_changes import SavedChange
 from nbrollout.learn.run.experiment import Difference, Experiment, Setup
@@ -172,7 +172,9 @@ class Resumer:
             carried_over=self._carried_over,
         )
 
-    def leave_note(self, head: Head, history: History, *, is_expendable: bool) -> None:
+    def leave_note(self, head: Head, history: History, state: RunState | None, *, is_expendable: bool) -> None:
+        """`state` is what has just been captured, if anything could be."""
+        now = state.surroundings if state else None
         before = notes.get(head.net)
         run_id = history[0]["seconds"]
         note = TrainingNote(
@@ -180,7 +182,7 @@ class Resumer:
             done=int(history[-1][history.unit]),
             weights=weight_texts(head.net),
             is_expendable=is_expendable,
-            experiment=dataclasses.replace(self._experiment, latest=self.setup(head)),
+            experiment=now.experiment if now else dataclasses.replace(self._experiment, latest=self.setup(head)),
             head=weakref.ref(head),
             pool=weakref.ref(self._pool),
             all_run_ids=frozenset([run_id, *(before.all_run_ids if before else ())]),

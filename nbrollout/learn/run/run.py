@@ -470,7 +470,7 @@ class Run:
                 large = spilled({"variables": state.variables, "buffers": state.buffers})
                 self.history._state = dataclasses.replace(state, **large)
             if self.history:
-                self._resumer.leave_note(self._head, self.history, is_expendable=is_saved or state is None)
+                self._resumer.leave_note(self._head, self.history, state, is_expendable=is_saved or state is None)
         return is_saved
 
     def _has_news_for(self, folder: CheckpointFolder) -> bool:
