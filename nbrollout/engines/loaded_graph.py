@@ -25,7 +25,7 @@ from nbrollout.engines.base import (
 _CANDIDATE_BYTES = 16 << 20
 """The memory that the weights of `evaluate`'s candidates may take in one worker."""
 # Each call of a `ReusableNetwork` makes a pass over its weights. These three say when that costs more than it saves.
-_ROWS_PER_PASS = 24
+_ROWS_PER_PASS = 48
 """So many rows take it as long as one more pass."""
 _LOAD_BYTES = 5 << 20
 """It passes over so many bytes in the time that loading a graph takes."""
