@@ -68,11 +68,13 @@ def collecting(repeats: int) -> Iterator[Row]:
     with (
         nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_envs=8, engine="onnx") as pool,
         nbr.RolloutPool("CartPole-v1", num_envs=8) as without_network,
+        nbr.RolloutPool(nbr.compiled("CartPole-v1"), nbr.Categorical(net), num_envs=8, engine="onnx") as compiled,
         closing(gym.make_vec("CartPole-v1", 8, "sync")) as envs,
     ):
         loops = {"nbrollout": lambda: pool.collect(STEPS), "Sync": setups.vector_loop(envs, sampler(net), STEPS)}
         loops["Sync with `torch.distributions`"] = setups.vector_loop(envs, usual_sampler(net), STEPS)
         loops["a pool with no network"] = lambda: without_network.collect(STEPS)
+        loops["a pool of compiled envs"] = lambda: compiled.collect(STEPS)
         rates = race({name: with_new_weights(loop) for name, loop in loops.items()}, repeats)
         memory = max(psutil.Process(worker.pid).memory_full_info().pss for worker in pool.workers) / 1e6
     yield against_fastest("`collect`, CartPole-v1, 8 envs, PyTorch, new weights each call", rates, ["Sync"], 4, 8)
