@@ -62,6 +62,7 @@ class WorkerOwner:
         supervisor.observer = self._observer
         close = when_dropped or functools.partial(supervisor.close, grace=supervisor.bounded_grace)
         weakref.finalize(self, finalise, close)
+        interrupts.repeat_when_dropped()
         try:
             notebook_cleanup.follow(self, supervisor)
             supervisor.start()

@@ -1,8 +1,10 @@
 """Controls when Ctrl-C or the notebook's Stop button takes effect, for code that can't be left half done."""
 
 import _thread
+import functools
 import math
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -19,6 +21,8 @@ class _ThreadStop(threading.local):
     """Signals reach only the main thread. Another can be stopped only where it asks whether it should be."""
 
     check: Callable[[], None] | None = None
+    is_intercepting = False
+    """Whether it is in a block that raises an interrupt at its end, if that was held back or lost."""
 
 
 _this_thread = _ThreadStop()
@@ -84,6 +88,7 @@ def _intercepted(held_back: float) -> Iterator[None]:
         return
     count = 0
     is_due = False
+    was_intercepting = _this_thread.is_intercepting
 
     def intercept(number: int, frame: FrameType | None) -> None:
         nonlocal count, is_due
@@ -95,14 +100,36 @@ def _intercepted(held_back: float) -> Iterator[None]:
 
     try:
         signal.signal(signal.SIGINT, intercept)
+        _this_thread.is_intercepting = True
         yield
     except KeyboardInterrupt:
         is_due = False
         raise
     finally:
+        _this_thread.is_intercepting = was_intercepting
         signal.signal(signal.SIGINT, handler)
         if is_due:
             handler(signal.SIGINT, None)
+
+
+@functools.cache
+def repeat_when_dropped() -> None:
+    """From now on, an interrupt that Python drops in anybody's finalizer is repeated.
+
+    One that arrives during a garbage collection often lands in a finalizer, and with TensorFlow loaded a collection
+    can take a third of a second.
+    """
+    usual_hook = sys.unraisablehook
+
+    def hook(dropped: "sys.UnraisableHookArgs") -> None:
+        main = threading.main_thread()
+        # At exit the main thread counts as ended, and another interrupt would only cut the next cleanup short.
+        if dropped.exc_type is not KeyboardInterrupt or threading.current_thread() is not main or not main.is_alive():
+            usual_hook(dropped)
+        elif not _this_thread.is_intercepting:
+            repeat_soon()
+
+    sys.unraisablehook = hook
 
 
 def repeat_soon() -> None:

@@ -14,6 +14,7 @@ from nbrollout.envs.factories import PackedEnvs
 from nbrollout.envs.tasks import AttrOperation, DescribeEnvs, EnvAttr
 from nbrollout.errors import WorkerError
 from nbrollout.lifetime.owner import supervise_envs
+from nbrollout.platform import tracebacks
 from nbrollout.policy import turns
 from nbrollout.policy.heads.base import Head
 from nbrollout.policy.keeping.frozen import FrozenPolicy
@@ -113,6 +114,9 @@ class PoolCore:
             return job.call(partial(self.supervisor.call, name, body, total=total, unit=unit))
         except WorkerError as error:
             self.envs.advice.add_to(error)
+            raise
+        except KeyboardInterrupt as error:  # It may have come while this call waited for its turn.
+            tracebacks.shorten_interrupt(error)
             raise
 
     @property

@@ -155,3 +155,31 @@ stderr = os.fstat(2).st_ino
     assert not warnings_in(nb.run(f"{code}; batch = pool.collect(5)"))
     assert nb.value("pool.engine, tf.executing_eagerly(), os.fstat(2).st_ino == stderr") == ["litert", True, True]
     assert nb.value("np.array_equal(batch.actions[0], np.argmax(net(batch.observations[0]), 1))")
+
+
+@pytest.mark.parametrize("block", ["contextlib.nullcontext()", "interrupts.never_lost()"])
+def test_a_stop_that_lands_in_anybodys_finaliser_ends_the_cell_once(nb, block):
+    nb.run("""
+import contextlib, signal
+from nbrollout.platform import interrupts
+
+nbr.RolloutPool("CartPole-v1", backend="inline").close()
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+""")
+    cell = nb.run(f"""
+stops = 0
+for is_first in (True, False):
+    try:
+        if is_first:
+            with {block}:
+                Garbage()
+        time.sleep(10 if is_first else 0.5)
+    except KeyboardInterrupt:
+        stops += 1
+""")
+    assert nb.value("stops") == 1 and cell.stderr == ""
+    other = nb.run("Garbage.__del__ = lambda self: 1 / 0\n_ = len([Garbage()])")
+    assert "ZeroDivisionError" in other.stderr

@@ -10,6 +10,8 @@ import time
 
 import pytest
 
+from nbrollout.platform import interrupts
+
 
 @functools.cache
 def _holds_state(filename):
@@ -30,6 +32,7 @@ def interrupted_at(point, call, results):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
+    interrupts.repeat_when_dropped()  # Or a pool that starts in here would put its hook over ours.
     hook, sys.unraisablehook = sys.unraisablehook, (dropped := []).append
     try:
         sys.setprofile(profile)

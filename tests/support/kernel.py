@@ -157,7 +157,8 @@ class Kernel:
                     _record(cell, message)
             if time.monotonic() > deadline and not condition():
                 self.interrupt()  # So that the tests that share this kernel still have a chance.
-                raise TimeoutError(f"The cell was still running after {timeout} s.")
+                errors = "".join(each.stderr for each in self._cells.values())
+                raise TimeoutError(f"The cell was still running after {timeout} s. {errors}")
 
 
 def _record(cell, message):
