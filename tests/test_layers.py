@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import nbrollout
 
 ROOT = Path(nbrollout.__file__).parent
@@ -89,11 +91,13 @@ def classes(tree):
     return [node for node in tree.body if isinstance(node, ast.ClassDef)]
 
 
+@pytest.mark.slow
 def test_a_class_name_has_one_meaning():
     counts = collections.Counter(node.name.lstrip("_") for tree in trees().values() for node in classes(tree))
     assert [name for name, count in counts.items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_every_module_and_class_says_what_it_is():
     missing = []
     for path, tree in trees().items():

@@ -68,6 +68,7 @@ def test_the_solution_is_accepted_when_pasted_over_the_exercise(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_other_right_answers_pass_and_each_usual_mistake_gets_its_hint(name, capsys):
     misjudged = {}
     for answer, hint in ANSWERS[name].items():

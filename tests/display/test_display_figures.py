@@ -135,6 +135,7 @@ def test_a_stream_is_timed_by_its_workers_and_a_vector_env_by_its_calls():
     envs.close()
 
 
+@pytest.mark.slow
 def test_no_text_of_the_package_gives_a_size_in_decimal_units():
     found = []
     for path in Path(nbr.__file__).parent.rglob("*.py"):

@@ -118,6 +118,7 @@ class Fold(pettingzoo.AECEnv):
         return self._accumulate_rewards()
 
 
+@pytest.mark.slow
 def test_a_fair_game_averages_zero_and_no_transition_says_that_folding_wins():
     with inline(nbr.TurnBased(Fold), nbr.Random("legal")) as pool:
         episodes = pool.episodes(1500, seed=0)

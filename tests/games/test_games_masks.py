@@ -37,6 +37,7 @@ def assert_true_masks(rows, sizes):
     mode=st.sampled_from([None, None, *AutoresetMode]),
     steps=st.lists(st.integers(1, 12), min_size=1, max_size=3),
 )
+@pytest.mark.slow
 def test_no_illegal_action_is_taken_in_any_call(source, sizes, start, name, mode, steps):
     sizes = sizes[:1] if "epsilon" in name else sizes
     make = env = functools.partial(Maze, source, sizes, start)
@@ -68,6 +69,7 @@ def test_no_illegal_action_is_taken_in_any_call(source, sizes, start, name, mode
 
 
 @pytest.mark.parametrize("name", ["random", "logits", "epsilon"])
+@pytest.mark.slow
 def test_actions_and_log_probs_follow_the_masked_distribution(name):
     policy = POLICIES[name](
         table := np.random.default_rng(0).normal(size=(STATES, 4)) / (10 if name == "logits" else 1)

@@ -34,6 +34,7 @@ class Shows(gym.Env):
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(DISCRETE | MULTI | st.lists(DISCRETE | MULTI, min_size=1, max_size=3).map(spaces.Tuple))
+@pytest.mark.slow
 def test_a_table_is_indexed_by_the_observation_and_edits_in_place_are_seen(space):
     parts = space.spaces if isinstance(space, spaces.Tuple) else [space]
     sizes = np.concatenate([np.ravel(getattr(part, "n", getattr(part, "nvec", 0))) for part in parts])
@@ -91,6 +92,7 @@ def test_mistakes_with_tables_are_named():
             nbr.learn.ppo(pool, total_steps=10)
 
 
+@pytest.mark.slow
 def test_a_table_is_a_critic_is_searched_and_is_saved(tmp_path):
     policy = nbr.EpsilonGreedy(np.zeros((16, 4)), 0.1, critic=np.arange(16))
     with inline("FrozenLake-v1", policy, env_kwargs={"is_slippery": False}) as pool:

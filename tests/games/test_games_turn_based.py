@@ -119,6 +119,7 @@ def test_the_seat_the_opponent_and_the_game_s_own_attributes_can_be_set():
                 pool.set_attr(name, value)
 
 
+@pytest.mark.slow
 def test_new_opponents_leave_nothing_behind_in_a_worker():
     policy = nbr.Categorical(nbr.NumpyMLP([18, 9]), mask="action_mask")
     with inline(nbr.TurnBased(game()), policy) as pool:

@@ -25,6 +25,7 @@ def simulated(rng, elo, games, draws=0.0):
 @pytest.mark.parametrize(
     ("players", "games", "draws"), [(2, 100, 0), (5, 100, 0), (5, 100, 0.7), (12, 10, 0), (20, 2, 0)]
 )
+@pytest.mark.slow
 def test_the_intervals_cover_the_truth_about_as_often_as_they_claim(players, games, draws):
     rng = np.random.default_rng(0)
     covered = []

@@ -65,6 +65,7 @@ def replay(env, episode, **options):
 
 
 @pytest.mark.parametrize("backend", ["inline", "spawn"])
+@pytest.mark.slow
 def test_infos_are_the_reset_s_and_then_each_step_s_as_they_were(backend):
     with inline(Walk, backend=backend, env_kwargs={"goal": 300}) as pool:
         for episode in pool.episodes(3, options={"start": 1}):

@@ -77,6 +77,7 @@ def search(pool, generations, **options):
         ({}, {"seed": 3}, "seed was None, and is 3"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_cell_is_refused_and_may_resume_on_purpose(pool_change, learner_change, text, tmp_path):
     with pool_of() as pool:
         first = search(pool, 2, checkpoint=tmp_path)

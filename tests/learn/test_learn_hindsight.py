@@ -80,6 +80,7 @@ def replayed(steps, goal, n_step, ends_at_goal):
     n_step=st.integers(1, 4),
     ends_at_goal=st.booleans(),
 )
+@pytest.mark.slow
 def test_a_sample_is_what_the_env_would_have_given_for_a_goal_reached_later(capacity, calls, n_step, ends_at_goal):
     buffer = HindsightBuffer(capacity, reward_of)
     added = []

@@ -46,6 +46,7 @@ def inline(env=Numbered, policy=None, **options):
     calls=st.lists(st.integers(1, 8) | st.sampled_from(["reset", "skip", "smaller", "larger"]), max_size=12),
     n_step=st.integers(1, 4),
 )
+@pytest.mark.slow
 def test_samples_are_the_latest_transitions_extended_along_their_episodes(capacity, calls, n_step):
     buffer, added = ReplayBuffer(capacity), []
     with inline() as pool:

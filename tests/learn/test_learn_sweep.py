@@ -30,6 +30,7 @@ def returns(histories):
     return {label: [each["mean_return"].tolist() for each in runs] for label, runs in histories.items()}
 
 
+@pytest.mark.slow
 def test_the_results_are_those_of_the_serial_calls(tmp_path):
     result = sweep(train, seeds=[3, 1], population=np.array([4, 6]), init_std=(0.1, 2), log=tmp_path / "log")
     choices = {f"population={size}, init_std={std}": (size, std) for size in (4, 6) for std in (0.1, 2)}

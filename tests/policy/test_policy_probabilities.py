@@ -40,6 +40,7 @@ HEADS = {
 
 
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.slow
 def test_they_are_the_workers_frequencies_and_log_probs(name):
     head = HEADS[name]()
     with nbr.RolloutPool(Rooms, head, seed=0, backend="inline") as pool:

@@ -25,6 +25,7 @@ class Telling(Counter):
     st.lists(st.integers(1, 6), min_size=1, max_size=3),
     st.lists(st.integers(1, 12), min_size=1, max_size=4),
 )
+@pytest.mark.slow
 def test_every_row_is_a_real_transition_and_every_gap_is_marked(mode, lasts, cuts):
     env = nbr.Batched(lambda n: SyncVectorEnv([lambda k=k: Telling(k) for k in lasts], autoreset_mode=mode))
     critic = nbr.NumpyMLP([1, 1], seed=0)

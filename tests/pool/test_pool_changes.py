@@ -91,6 +91,7 @@ def assert_everywhere(pool, levels):
 
 @pytest.mark.parametrize("backend", ["spawn", "thread", "inline"])
 @pytest.mark.parametrize("env", [lambda: gym.wrappers.TimeLimit(Levels(), 9), batched()], ids=["wrapped", "batched"])
+@pytest.mark.slow
 def test_the_latest_call_holds_everywhere(env, backend):
     with pool_of(env, backend) as pool:
         pool.episodes(4)
@@ -178,6 +179,7 @@ def test_a_plain_call_whose_effect_cannot_be_seen_gets_one_warning():
 
 @pytest.mark.parametrize("earlier", [None, 3])
 @pytest.mark.parametrize("env", [Levels, batched()], ids=["plain", "batched"])
+@pytest.mark.slow
 def test_a_refused_value_leaves_the_old_one_everywhere_and_the_episodes_running(env, earlier):
     with pool_of(env) as pool, pool_of(env, "inline") as twin:
         for each in (pool, twin):
@@ -241,6 +243,7 @@ def test_a_worker_that_starts_during_a_refused_value_gets_the_earlier_one():
 
 
 @pytest.mark.parametrize("env", [Levels, batched(mode="NextStep")], ids=["plain", "batched"])
+@pytest.mark.slow
 def test_no_env_keeps_a_call_that_failed_in_one(env):
     with pool_of(env) as pool:
         pool.set_attr("highest", [100, 100, 100, 10])

@@ -91,6 +91,7 @@ def test_infos_stay_with_their_step_and_keep_their_types():
 
 @seeded
 @given(any_space, any_space)
+@pytest.mark.slow
 def test_every_space_keeps_its_structure_for_any_worker_count(observations, actions):
     one, two = (inline(sampler(observations, actions), num_workers=count).collect(6) for count in (1, 2))
     assert same(contents(one), contents(two))
@@ -101,6 +102,7 @@ def test_every_space_keeps_its_structure_for_any_worker_count(observations, acti
 
 @seeded
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=3), st.integers(1, 3))
+@pytest.mark.slow
 def test_data_does_not_depend_on_how_it_is_cut_into_calls(cuts, workers):
     policy = nbr.Categorical(nbr.NumpyMLP([4, 8, 2], seed=0), critic=nbr.NumpyMLP([4, 8, 1], seed=1))
     whole, pool = inline("CartPole-v1", policy).collect(sum(cuts)), inline("CartPole-v1", policy, num_workers=workers)

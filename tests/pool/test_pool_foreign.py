@@ -49,6 +49,7 @@ def use(front):
 
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("place", ["copy", "reset", "step"])
+@pytest.mark.slow
 def test_an_error_from_a_copied_instance_suggests_a_factory(front, place):
     with pytest.raises(nbr.WorkerError) as caught:
         use(FRONTS[front](Connected(place)))
@@ -97,6 +98,7 @@ def games():
 
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("kind", ["AEC", "parallel"])
+@pytest.mark.slow
 def test_a_pettingzoo_env_is_named(games, kind, front):
     make = games[kind].env if kind == "AEC" else games[kind].parallel_env
     wrapper = "nbr.TurnBased" if kind == "AEC" else "nbr.MultiAgent"

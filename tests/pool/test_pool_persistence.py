@@ -57,6 +57,7 @@ def collected(pool, calls):
     calls=st.lists(st.integers(1, 20) | st.just("reset"), max_size=6),
     seed=st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_the_noise_follows_its_rule_however_the_steps_are_cut(persistence, calls, seed):
     with inline(noise_head(0), seed=seed) as plain, inline(noise_head(persistence), seed=seed) as pool:
         fresh, first = collected(plain, [1, *calls])

@@ -158,6 +158,7 @@ REMEMBERING = {
 
 
 @pytest.mark.parametrize("way", [*REMEMBERING, pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_each_seeded_episode_is_that_of_a_new_env(way):
     make = REMEMBERING.get(way, CompiledCount)
     pool = inline(make, coin(), num_workers=2)

@@ -33,6 +33,7 @@ def batched(make, mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv):
     st.sampled_from([None, *AutoresetMode]),
     st.lists(st.integers(1, 12), min_size=1, max_size=4),
 )
+@pytest.mark.slow
 def test_batches_list_each_game_that_was_recorded_once(spans, steps_in_reset, mode, cuts):
     def make():
         return arcade(spans, steps_in_reset)

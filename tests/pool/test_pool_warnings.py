@@ -51,6 +51,7 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+@pytest.mark.slow
 def test_a_bad_reward_and_a_bad_observation_get_one_warning_each(call, mode):
     def make():
         return Faulty(spaces.MultiBinary(1), np.int8([1]), np.int8([7]), np.nan)

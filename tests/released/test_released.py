@@ -34,6 +34,7 @@ def test_every_released_call_is_still_accepted(release, with_sb3):
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("name", [pytest.param(e, marks=pytest.mark.slow) if e == "keras" else e for e in POOLS])
+@pytest.mark.slow
 def test_a_seed_gives_the_released_data(release, name):
     with np.load(release.with_suffix(".npz")) as stored:
         expected = {key.partition("/")[2]: stored[key] for key in stored if key.startswith(f"{name}/")}

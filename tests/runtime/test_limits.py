@@ -131,6 +131,7 @@ def hub(machine, monkeypatch):
         monkeypatch.setattr(children, name, empty)
 
 
+@pytest.mark.slow
 def test_any_process_that_the_kernel_started_counts_against_the_hubs_memory_limit(hub):
     assert resources.memory(0).free == 64 * GB
     with subprocess.Popen([sys.executable, "-c", f"kept = b'x' * {300 * MB}; input()"], stdin=subprocess.PIPE) as child:

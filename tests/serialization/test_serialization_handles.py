@@ -72,6 +72,7 @@ def has_a_world_for_each_env(source, backend="spawn"):
 
 @pytest.mark.parametrize("backend", ["spawn", "inline"])
 @pytest.mark.parametrize("kind", ["WithClient", "NeverClosed", "ClosedByHelper", "ClosedById", "Reconnected"])
+@pytest.mark.slow
 def test_an_env_with_a_pybullet_client_asks_for_a_factory_and_stays_connected(bullet, kind, backend):
     env = bullet[kind]()
     with pytest.raises(nbr.TransferError, match="handle to something in this process.*pybullet.*factory"):

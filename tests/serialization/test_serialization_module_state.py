@@ -72,6 +72,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("case", CHANGES)
+@pytest.mark.slow
 def test_a_change_before_or_after_the_pool_is_made_travels(module, case):
     source, change = CHANGES[case]
     own = module(f"import numpy as np\n{source}")

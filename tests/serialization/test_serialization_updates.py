@@ -143,6 +143,7 @@ GENERATORS = [
 
 
 @pytest.mark.parametrize("cell", GENERATORS)
+@pytest.mark.slow
 def test_carried_generators_differ_by_seed_repeat_and_are_never_rewound(nb, cell):
     nb.cell(f"{cell}\ngain = 1\ndef policy(): return gain and draw()")
     runs = []

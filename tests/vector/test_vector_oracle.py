@@ -102,6 +102,7 @@ def compare(observation_space, action_space, infos, mode, count, copies, calls, 
 
 @settings(max_examples=25, **SETTINGS)
 @given(**CASES, backend=st.sampled_from(["inline", "thread"]), num_workers=st.integers(1, 3))
+@pytest.mark.slow
 def test_in_process_workers_give_syncs_values(**case):
     compare(**case)
 
