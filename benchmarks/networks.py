@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import signal
 import statistics
 import threading
 import time
@@ -76,6 +77,7 @@ def train(case: str, updates: int, **options: Any) -> Any:
 
 def seconds_to_stop(case: str, after: float) -> float:
     """From an interrupt that comes `after` seconds into a run, to the run's end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     env, net = CASES[case]()
     with nbr.RolloutPool(env, nbr.Categorical(net), seed=0) as pool:
         pool.policy.critic = nbr.learn.make_critic(pool)
