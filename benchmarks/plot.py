@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Row
 
-_OWN = ("`jit_compile=False`",)
-"""Rows that compare two of our own settings are left out."""
+_OWN = ("`jit_compile=False`", "the first release", "the target")
+"""Rows that have no peer are left out."""
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
