@@ -118,7 +118,7 @@ def main() -> int:
             command = [str(ROOT / "binder" / "start"), "sh", "-c", _BESIDE_JUPYTERLAB, name]
             usage = measure(command, cwd=home / "course", env=env)
             results.append(verdict(name, usage))
-            figures = f"{usage.seconds:.0f} | {usage.cpu_seconds:.0f} | {usage.peak_bytes / 2**20:,.0f} MB"
+            figures = f"{usage.seconds:.0f} | {usage.cpu_seconds:.0f} | {usage.peak_bytes / 2**20:,.0f} MiB"
             print(f"| {name} | {figures} | {results[-1]} |", flush=True)
             if not usage.succeeded:
                 print(usage.output[-4000:], file=sys.stderr)
