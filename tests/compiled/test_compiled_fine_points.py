@@ -45,6 +45,23 @@ def test_zeros_have_numpys_sign():
         assert ours.compiled
 
 
+def test_a_square_has_the_bits_of_pythons_power_and_not_those_of_a_product():
+    class Squares(Walk):
+        x: float = 0.0
+
+        def advance(self, action, rng):
+            self.x = rng.normal() * 2.0 ** int(rng.integers(-560, 500))
+            return 0.0, False
+
+        def observe(self, out):
+            out[:2] = self.x, self.x**2
+
+    with inline(Squares) as pool:
+        bases, squares = pool.collect(30_000).observations.reshape(-1, 6).T[:2].tolist()
+        assert pool.compiled
+    assert squares == [each**2 for each in bases]
+
+
 def test_an_error_in_a_later_start_is_said_to_be_in_reset():
     class Unlucky(Walk):
         starts: int = 0

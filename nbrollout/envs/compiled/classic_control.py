@@ -111,8 +111,9 @@ class CompiledPendulum(GymnasiumTwin):
         return -cost, False
 
     def observe(self, out: np.ndarray) -> None:
-        out[0] = cos(self.state[0])
-        out[1] = sin(self.state[0])
+        angle = self.state[0]
+        out[0] = cos(angle)
+        out[1] = sin(angle)
         out[2] = self.state[1]
 
     def show_on(self, original: Any) -> None:

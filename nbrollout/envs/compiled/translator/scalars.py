@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import platform
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from nbrollout.envs.compiled.translator.values import (
     scalar_type,
     tag_of,
 )
+
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 Operation = Any
 """One of Python's operators, which are the keys of `UFUNCS`, or one of NumPy's ufuncs."""
@@ -325,12 +328,31 @@ def _computed(code: Builder, function: Operation, working: ScalarType, operands:
     if function is np.power or ufunc in _NUMPYS_OWN:
         return finite(code, ufunc_loops.call(code, ufunc, np.dtype(working), words))
     if ufunc is np.power:
-        return finite(code, code.single_power(*words) if working is np.float32 else code.math("pow", *words))
+        return finite(code, code.single_power(*words) if working is np.float32 else _power(code, *words))
     if working is np.float32 and ufunc is np.floor_divide:
         raise Refusal("// doesn't compile for float32. Use float64.")
     # A double has over twice the digits of a float32, so that rounding twice gives the same as rounding once.
     word = _of_reals(code, ufunc, *words)
     return code.to_single(word) if working is np.float32 else word
+
+
+def _power(code: Builder, base: Word, exponent: Word) -> Word:
+    """The C library's `pow`. For a square, that is called only where it might round otherwise than a product does.
+
+    glibc's result is within 0.54 units in the last place of the true one. So if the product is within 0.45, as it is
+    nine times in ten, the two are the same number. This makes compiled Pendulum about 1.15 times as fast.
+    """
+    if exponent != 2 or not _HAS_GLIBC:
+        return code.math("pow", base, exponent)
+    product = code.real("fmul", base, base)
+    rounded_off = code.intrinsic("fma", base, base, code.real("fneg", product))
+    nudged = code.real("fadd", product, code.real("fmul", rounded_off, 1.125))
+    # Near the smallest doubles, what was rounded off is itself lost.
+    is_sure = code.both(code.compare("==", nudged, product), code.compare(">", product, 1e-280))
+    result = code.variable(product)
+    with code.when(code.negate(is_sure)):
+        code.write(result, code.math("pow", base, exponent))
+    return code.read(result)
 
 
 def _of_bools(code: Builder, ufunc: Operation, a: Word, b: Word = None) -> Word:
