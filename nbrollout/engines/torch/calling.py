@@ -61,7 +61,8 @@ class ModuleCall:
             output = output.float() if output.is_floating_point() else output
             if is_shared:
                 output = output.reshape(1, -1).expand(rows, math.prod(shape))
-            found.append(output.reshape(rows, *shape))
+            # Even a reshape that changes nothing would stay in an export, and take a small network's time.
+            found.append(output if output.shape == (rows, *shape) else output.reshape(rows, *shape))
         return found
 
     def load(self, net: Any) -> Network:
