@@ -14,8 +14,8 @@ _USUAL_EXTRAS = frozenset({"log_probs", "values", "next_values", "state", "mask"
 _DTYPES = {name: np.dtype(name) for name in ("?", "i1", "u1", "i2", "i4", "i8", "f4", "f8")}
 _CODES = {dtype: name for name, dtype in _DTYPES.items()}
 """The dtypes that can be sent as plain data, each with the short name that is sent in its place."""
-_MAX_COMPACT_BYTES = 1 << 15
-"""A fragment with a larger array is pickled. That is then quicker, because pickle doesn't copy the array."""
+_MAX_COPIED_BYTES = 1 << 14
+"""A larger array is sent from its own memory."""
 
 
 class FinalObservations(NamedTuple):
@@ -134,10 +134,10 @@ class Fragment(NamedTuple):
 class Fragments(list[Fragment], Compact):
     """A worker's reply to a `collect`.
 
-    A small, ordinary reply is sent as plain bytes, which is quicker than pickle. Its arrays then arrive read-only.
+    An ordinary reply is sent as plain bytes, which is quicker than pickle. Its arrays may then arrive read-only.
     """
 
-    def to_plain(self) -> Any:
+    def to_plain(self, frames: list[Any]) -> Any:
         if len(self) != 1:
             return None
         observations, finals, actions, rewards, flags, extras, infos, ended, alive, games, *others = self[0]
@@ -148,18 +148,23 @@ class Fragments(list[Fragment], Compact):
         ends = [*ended, *finals.observations] if len(ended.steps) else []
         plain = []
         for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
-            if type(each) is not np.ndarray or each.nbytes > _MAX_COMPACT_BYTES:
-                return None
-            code = _CODES.get(each.dtype)
+            code = _CODES.get(each.dtype) if type(each) is np.ndarray else None
             if code is None:
                 return None
-            plain.append((each.shape, code, each.tobytes()))
+            if each.nbytes <= _MAX_COPIED_BYTES:
+                plain.append((each.shape, code, each.tobytes()))
+            else:
+                plain.append((each.shape, code, None))
+                frames.append(np.ascontiguousarray(each).data.cast("B"))
         return plain, len(observations), len(actions), list(map(str, extras))
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "Fragments":
         parts, observation_leaves, action_leaves, names = plain
-        rewards, flags, *arrays = [np.ndarray(shape, _DTYPES[code], data) for shape, code, data in parts]
+        large = iter(frames)
+        rewards, flags, *arrays = [
+            np.ndarray(shape, _DTYPES[code], next(large) if data is None else data) for shape, code, data in parts
+        ]
         leaves = observation_leaves + action_leaves
         observations = arrays[:observation_leaves]
         actions = arrays[observation_leaves:leaves]

@@ -119,11 +119,11 @@ class DenseLayer(NamedTuple):
 
 
 class InPlaceCall(NamedTuple):
-    """Runs a network on its runtime's own float32 memory. It holds until the number of rows or the weights change."""
+    """Runs a network on its runtime's own float32 memory. It holds until the network is used in another way."""
 
     invoke: Callable[[], None]
     inputs: np.ndarray
-    """Write the observations here, as `[rows, entries]`."""
+    """Write the observations here, with a row for each."""
     outputs: np.ndarray
     """Each `invoke` overwrites these `[rows, width]`."""
 
@@ -199,7 +199,7 @@ class CompiledGraph(ABC):
         return bool(self.as_dense())
 
     def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
-        """For a network that was loaded from this graph, and has just been run on so many rows."""
+        """Readies a network from this graph for so many rows. The result is the same object for as long as it holds."""
         return None
 
 
@@ -237,8 +237,8 @@ class LoadedNetwork(Protocol):
     def network(self, calls: int, rows: int) -> Network:
         """The network with the latest weights, for about so many calls on so many rows each."""
 
-    def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
-        """For a result of `network` that has just been run on so many rows. If this is None, go on calling that."""
+    def in_place(self, network: Network, shape: tuple[int, ...]) -> InPlaceCall | None:
+        """For a result of `network`, and observations of this shape. If this is None, call that."""
 
     def candidates(self, rows: np.ndarray) -> AbstractContextManager[NetworkChooser]:
         """Tries other weights for the length of a block. Each row is a flat vector of the trainable ones."""

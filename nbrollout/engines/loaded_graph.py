@@ -62,6 +62,9 @@ class LoadedGraph:
         self._network: Network | None = None
         self._passed_bytes = math.inf
         """What the reusable network has cost since the last update."""
+        self._offered: InPlaceCall | None = None
+        self._in_place: InPlaceCall | None = None
+        """The call that the graph has offered last, if it has passed its check."""
 
     def apply(self, update: WeightsUpdate) -> None:
         if isinstance(update.changed, bytes):
@@ -84,11 +87,20 @@ class LoadedGraph:
             self._passed_bytes += calls * self._flat.nbytes * (1 + rows / _ROWS_PER_PASS)
             if self._passed_bytes < _LOAD_BYTES and self._reusable:
                 return self._reusable.load(self._flat)
+        self._offered = self._in_place = None  # These would keep the last network in memory.
         self._network = self._graph.load(self._weights)
         return self._network
 
-    def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
-        return self._graph.in_place(network, rows)
+    def in_place(self, network: Network, shape: tuple[int, ...]) -> InPlaceCall | None:
+        try:
+            call = self._graph.in_place(network, shape[0])
+            if call is not self._offered:
+                self._in_place = call and _checked(call, network, shape)
+                self._offered = call
+        except Exception:  # The usual way gives the same data, whatever has gone wrong here.
+            return None
+        shortcuts.IN_PLACE.uses += self._in_place is not None
+        return self._in_place
 
     @cached_property
     def max_candidates(self) -> int:
@@ -106,7 +118,7 @@ class LoadedGraph:
             return self._reusable.load(self._flat_with(row[None])[0])
         return self._graph.load(self._weights_with(row))
 
-    @property
+    @cached_property
     def runs_in_place(self) -> bool:
         return self._graph.runs_in_place
 
@@ -158,6 +170,17 @@ class LoadedGraph:
                 weights[index] = np.asarray(row[start : start + size], own.dtype).reshape(own.shape)
             start += size
         return weights
+
+
+def _checked(call: InPlaceCall, network: Network, shape: tuple[int, ...]) -> InPlaceCall | None:
+    """The call with inputs of this shape, if it gives what the network gives in the usual way."""
+    inputs = call.inputs.reshape(shape)
+    # This comes first, or the call could pass by repeating the network's latest result.
+    inputs[...] = 1
+    call.invoke()
+    found = call.outputs.tobytes()
+    (usual,) = network([np.ones(shape, np.float32)])
+    return InPlaceCall(call.invoke, inputs, call.outputs) if found == usual.tobytes() else None
 
 
 def refuse_nan(weights: Iterable[np.ndarray]) -> None:

@@ -47,7 +47,7 @@ class LoadedModel:
         self._put_own_weights_back()
         return self._network
 
-    def in_place(self, network: Network, rows: int) -> None:
+    def in_place(self, network: Network, shape: tuple[int, ...]) -> None:
         return None
 
     @contextlib.contextmanager

@@ -138,7 +138,8 @@ class Collector:
             latest[...] = part[-1]
         write_leaves(self._state, columns, actor.state)
         is_long = taken * buffer.envs > _MANY_ROWS or buffer.observations[0].nbytes > _MANY_BYTES
-        with worker.slow_section_if(is_long), user_code("the policy", "after the last step"):
+        is_slow = is_long and worker.policy.has_critic
+        with worker.slow_section_if(is_slow), user_code("the policy", "after the last step"):
             extras = actor.extras(taken) | actor.values(observations, finals, taken)
         if stepper.mask_reader:
             extras |= stepper.mask_reader.extras(taken)

@@ -6,7 +6,6 @@ in place, so that no Python runs between steps. Any other is called through the 
 
 import math
 import struct
-from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -25,48 +24,55 @@ _STRETCH_SECONDS = 0.01
 """Between two stretches of steps, the worker shows that it is alive and looks whether it should stop."""
 _LONGEST_STRETCH = 512
 """A later call may have slower envs or a larger network than the one that the stretch was timed on."""
-_WORDS = struct.Struct(f"={len(ActingArguments._fields)}q")
+_PER_RUN = struct.Struct(f"={len(ActingArguments._field_defaults)}q")
 _UNUSED = np.zeros(1)
 
 
 def run(envs: CompiledEnvStepper, actor: HeadActor, stats: WorkerStats, pace: Pace, *, counts_progress: bool) -> int:
     """Takes the place of `loop.run`."""
-    # The first step is an ordinary one, which shows the actor where the network's output is, and what it is like.
-    t = loop.run(envs, actor, 1, stats, counts_progress=counts_progress)
+    # Unless the network is called in place, only an ordinary step shows what its output is like.
+    t = 0 if actor.in_place else loop.run(envs, actor, 1, stats, counts_progress=counts_progress)
     if not envs.is_finished:
+        network = _NetworkRunner(envs, actor, t)
         try:
-            action = _CompiledActing(envs, actor)
+            if pace.head is None or not pace.head.fits(actor, network.outputs):
+                pace.head = CompiledHead(envs, actor, network.outputs, pace.head)
         except Exception as error:  # The translator and LLVM lean on much that any release may change.
             pace.fault = f"compiling the head failed with {error!r:.200}"
         else:
             shortcuts.COMPILED_LOOP.uses += 1
-            t = _run_stretches(envs, action, stats, pace, counts_progress=counts_progress)
-    if envs.is_finished:
+            t = _run_stretches(envs, actor, pace.head, network, stats, counts_progress=counts_progress)
+    steps = envs.buffer.max_steps
+    if envs.is_finished or t == steps:
         return t
     # Steps are left if the network gave NaN or the like, which this then reports.
-    return loop.run(envs, actor, envs.buffer.max_steps, stats, counts_progress=counts_progress, start=t)
+    return loop.run(envs, actor, steps, stats, counts_progress=counts_progress, start=t)
 
 
 def _run_stretches(
-    envs: CompiledEnvStepper, action: "_CompiledActing", stats: WorkerStats, pace: Pace, *, counts_progress: bool
+    envs: CompiledEnvStepper,
+    actor: HeadActor,
+    head: "CompiledHead",
+    network: "_NetworkRunner",
+    stats: WorkerStats,
+    *,
+    counts_progress: bool,
 ) -> int:
-    """Goes on from step 1 for as long as the network's output is usual, and returns the step that it reached."""
+    """Goes on for as long as the network's output is usual, and returns the step that it reached."""
     steps = envs.buffer.max_steps
-    actor = action.actor
-    work = action.address, envs.buffer.envs
-    if pace.work != work:
-        pace.work = work
-        pace.stretch = FIRST_STRETCH
-    t = 1
+    t = network.first_step
+    if actor.is_noisy:
+        actor.noise_until(t)
+    for_envs = head.begin(envs, actor, network)
     while t < steps and not envs.is_finished:
         began = perf_counter()
-        wanted = min(pace.stretch, (actor.noise_until(t) if actor.is_noisy else steps) - t)
-        action.network.first_step = t
-        taken, env_steps = envs.act_and_step(action.for_envs[t : t + wanted], t, action.call)
+        wanted = min(head.stretch, (actor.noise_until(t) if actor.is_noisy else steps) - t)
+        network.first_step = t
+        taken, env_steps = envs.act_and_step(for_envs[t : t + wanted], t, head.call)
         t += taken
-        action.network.tell_of_new_episodes(t)
+        network.tell_of_new_episodes(t)
         seconds = perf_counter() - began
-        in_model = min(seconds, action.network.seconds_for(taken))
+        in_model = min(seconds, network.seconds_for(taken))
         stats.model_seconds += in_model
         stats.work_seconds += seconds - in_model
         stats.heartbeat += 1
@@ -75,19 +81,19 @@ def _run_stretches(
             stats.done += env_steps
         if taken < wanted:
             break
-        pace.stretch = min(next_stretch(pace.stretch, taken, seconds), _LONGEST_STRETCH)
+        head.stretch = min(next_stretch(head.stretch, taken, seconds), _LONGEST_STRETCH)
     return t
 
 
 class _NetworkRunner:
-    """How machine code runs an actor's network: `function` fills `outputs`, for the step that the envs have reached."""
+    """How machine code runs an actor's network: a call fills `outputs`, for the step that the envs have reached."""
 
-    def __init__(self, envs: CompiledEnvStepper, actor: HeadActor) -> None:
-        self.first_step = 0
+    def __init__(self, envs: CompiledEnvStepper, actor: HeadActor, first_step: int) -> None:
+        self.first_step = first_step
         """The step at which the present stretch began."""
         self._envs = envs
         self._actor = actor
-        self._told = 1
+        self._told = first_step
         """The actor knows of the episodes that ended before this step."""
         self._seconds = 0.0
         if actor.in_place is not None:
@@ -95,10 +101,6 @@ class _NetworkRunner:
         else:
             latest = actor.latest_output
             self.outputs = np.empty(latest.shape, np.float32 if latest.dtype == np.float32 else np.float64)
-
-    @property
-    def function(self) -> Callable[[], None]:
-        return self if self._actor.in_place is None else self._actor.in_place.invoke
 
     def __call__(self) -> None:
         began = perf_counter()
@@ -130,69 +132,86 @@ class _NetworkRunner:
         return steps * (perf_counter() - began)
 
 
-class _CompiledActing:
-    """The machine code for an actor that has taken its first step, and the memory on which it works."""
+class CompiledHead:
+    """The machine code for one head and so many envs, with the arguments that every run of theirs shares."""
 
-    def __init__(self, envs: CompiledEnvStepper, actor: HeadActor) -> None:
-        self.actor = actor
-        self.network = _NetworkRunner(envs, actor)
-        config = actor.config
+    def __init__(
+        self, envs: CompiledEnvStepper, actor: HeadActor, outputs: np.ndarray, earlier: "CompiledHead | None"
+    ) -> None:
+        self._config = config = actor.config
+        self._kind = _kind_of(actor, outputs)
         sampler = config.sampler
         rule = sampler.entry_rule(is_noisy=actor.is_noisy)
         assert rule is not None
-        arrays = envs.arrays
-        (actions,) = actor.actions
-        in_place = actor.in_place
-        outputs = self.network.outputs
-        scores = actor.outputs if actor.is_noisy else np.empty_like(outputs)
-        self.for_envs = np.empty(actions.shape, envs.action_dtype)
-        scaling = config.scalings[0].as_table(arrays.rows.shape[2]) if config.scalings and in_place else None
+        rows = envs.arrays.rows
+        self._scores = np.empty(outputs.shape, np.float64 if actor.is_noisy else outputs.dtype)
+        scaling = config.scalings[0].as_table(rows.shape[2]) if config.scalings and actor.in_place else None
         floor = -math.inf if sampler.ruled_out is None else sampler.ruled_out
         numbers = np.array([floor, sampler.persistence, math.sqrt(1 - sampler.persistence**2)])
         bounds = envs.action_bounds
-        function = self.network.function
-        self._kept = function, scores, scaling, numbers, bounds, rule.settings
-        self.address, _ = acting.compiled(
+        self._kept = scaling, numbers, bounds, rule.settings
+        address, _ = acting.compiled(
             acting.ActingForm(
                 choose_entry=rule.function,
-                observations=arrays.rows.dtype,
-                entries=arrays.rows.shape[2],
+                observations=rows.dtype,
+                entries=rows.shape[2],
                 outputs=outputs.dtype,
-                scores=scores.dtype,
+                scores=self._scores.dtype,
                 width=outputs.shape[1],
                 noise_width=sampler.noise_width,
-                actions=actions.dtype,
+                actions=actor.actions[0].dtype,
                 action_entries=len(rule.settings),
                 settings=rule.settings.shape[1],
             )
         )
         arguments = ActingArguments(
-            envs=envs.buffer.envs,
-            network=id(function),
-            is_in_place=in_place is not None,
+            envs=len(outputs),
+            is_in_place=actor.in_place is not None,
             is_scaled=scaling is not None,
             is_noisy=actor.is_noisy,
             has_mask=actor.masks is not None,
             takes_masks=sampler.ruled_out is not None,
             persists=actor.latest_noise is not None,
-            rows=id(arrays.rows),
-            terminated=id(arrays.terminated),
-            truncated=id(arrays.truncated),
-            masks=id(arrays.masks),
-            inputs=id(in_place.inputs if in_place else _UNUSED),
-            outputs=id(outputs),
             scaling=id(_UNUSED if scaling is None else scaling),
-            scores=id(scores),
-            noise=id(actor.noise),
-            latest_noise=id(_UNUSED if actor.latest_noise is None else actor.latest_noise),
             numbers=id(numbers),
             settings=id(rule.settings),
             bounds=id(bounds),
-            actions=id(actions),
-            for_envs=id(self.for_envs),
         )
-        self._words = np.frombuffer(_WORDS.pack(*arguments), np.int64)
-        self.call = self.address, id(self._words)
+        self._words = np.array(arguments, np.int64)
+        self.call = address, id(self._words)
+        is_same_work = earlier is not None and earlier.call[0] == address and earlier._kind == self._kind
+        self.stretch: int = earlier.stretch if earlier and is_same_work else FIRST_STRETCH
+        """How many steps it takes without returning to Python."""
+
+    def fits(self, actor: HeadActor, outputs: np.ndarray) -> bool:
+        return actor.config is self._config and _kind_of(actor, outputs) == self._kind
+
+    def begin(self, envs: CompiledEnvStepper, actor: HeadActor, network: _NetworkRunner) -> np.ndarray:
+        """Points the machine code at one run's memory, and returns the array for the actions as the envs get them."""
+        arrays = envs.arrays
+        in_place = actor.in_place
+        for_envs = np.empty(actor.actions[0].shape, envs.action_dtype)
+        in_order = (
+            in_place.invoke if in_place else network,
+            in_place.inputs if in_place else _UNUSED,
+            network.outputs,
+            arrays.rows,
+            arrays.terminated,
+            arrays.truncated,
+            arrays.masks,
+            actor.outputs if actor.is_noisy else self._scores,
+            actor.noise,
+            _UNUSED if actor.latest_noise is None else actor.latest_noise,
+            actor.actions[0],
+            for_envs,
+        )
+        _PER_RUN.pack_into(self._words, -_PER_RUN.size, *map(id, in_order))
+        return for_envs
+
+
+def _kind_of(actor: HeadActor, outputs: np.ndarray) -> tuple[object, ...]:
+    """All that a `CompiledHead` depends on, besides the head's config and the worker's spaces."""
+    return actor.is_noisy, actor.in_place is None, outputs.shape, outputs.dtype
 
 
 def next_stretch(size: int, taken: int, seconds: float) -> int:

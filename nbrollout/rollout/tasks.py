@@ -255,13 +255,13 @@ class Collected(serialization.Compact):
     plan: tuple[Any, ...]
     """The fields of the `Plan` that was carried out. As a plain tuple, they are quicker to send."""
 
-    def to_plain(self) -> Any:
-        plain = self.fragments.to_plain()
+    def to_plain(self, frames: list[Any]) -> Any:
+        plain = self.fragments.to_plain(frames)
         return None if plain is None else (plain, self.plan)
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "Collected":
-        return cls(Fragments.from_plain(plain[0]), plain[1])
+        return cls(Fragments.from_plain(plain[0], *frames), plain[1])
 
 
 @dataclass
@@ -272,7 +272,7 @@ class Collect(EnvTask, serialization.Compact):
     steps: int
     options: serialization.Payload | None = None
 
-    def to_plain(self) -> Any:
+    def to_plain(self, frames: list[Any]) -> Any:
         return None if self.options else (tuple(self.reset_state), self.steps)
 
     @classmethod
@@ -299,8 +299,8 @@ class JobResults(serialization.Compact):
     fallback: str
     """Why the worker runs its compiled envs in Python, if it does."""
 
-    def to_plain(self) -> Any:
-        return super().to_plain() if type(self.found[0]) in (float, tuple) else None
+    def to_plain(self, frames: list[Any]) -> Any:
+        return super().to_plain(frames) if type(self.found[0]) in (float, tuple) else None
 
 
 @dataclass(frozen=True)
@@ -313,15 +313,14 @@ class RunEpisodes(EnvTask, serialization.Compact):
     place: tuple[Address, int] | None = None
     """Where the candidates are in `SharedCandidates`, if they need not be sent."""
 
-    def to_plain(self) -> Any:
+    def to_plain(self, frames: list[Any]) -> Any:
         rows = self.candidates
         if rows is None or not rows.size or self.options.reset_options is not None:
             return None
+        if not self.place:
+            frames.append(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         jobs = self.jobs.start, self.jobs.stop
         return tuple(vars(self.options).values()), jobs, rows.shape, rows.dtype.str, self.place
-
-    def large_frames(self) -> list[memoryview]:
-        return [] if self.place else [np.ascontiguousarray(self.candidates).reshape(-1).view(np.uint8).data]
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "RunEpisodes":

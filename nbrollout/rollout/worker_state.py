@@ -52,10 +52,8 @@ class EnvRecipe(NamedTuple):
 class Pace:
     """What the compiled loop has learnt in this worker."""
 
-    work: object = None
-    """The machine code and the number of envs that `stretch` suits."""
-    stretch: int = 0
-    """How many steps it takes without returning to Python."""
+    head: Any = None
+    """The `CompiledHead` of its latest run, which the next one uses too if nothing but weights has changed."""
     fault: str = ""
     """Why a head's machine code couldn't be made, if that has happened."""
 

@@ -45,16 +45,13 @@ class Compact:
     def __init_subclass__(cls) -> None:
         _compact_types[cls.__name__] = cls
 
-    def to_plain(self) -> Any:
+    def to_plain(self, frames: list[Any]) -> Any:
         """The message as Python's own numbers, bytes, strings and containers, or None if it must be pickled.
 
-        A NumPy array in the result would arrive as bytes, without its shape and dtype.
+        A NumPy array in the result would arrive as bytes, without its shape and dtype. Large buffers may be appended to
+        `frames`, so that they aren't copied. `from_plain` gets those after the plain data.
         """
         return tuple(vars(self).values())
-
-    def large_frames(self) -> list[memoryview]:
-        """Large buffers to send without copying them. `from_plain` gets them after the plain data."""
-        return []
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> Self:
@@ -144,12 +141,13 @@ def encode(obj: Any, name: str) -> list[bytes | memoryview]:
 
 def _compact_frames(message: Compact) -> list[bytes | memoryview] | None:
     """The frames of a compact message, or None if this one must be pickled after all."""
+    frames: list[bytes | memoryview] = []
     try:
-        plain = message.to_plain()
+        plain = message.to_plain(frames)
         if plain is None:
             return None
         # Version 2 of marshal's format is used because later versions take time to look for shared objects.
-        frames: list[bytes | memoryview] = [marshal.dumps((type(message).__name__, plain), 2), *message.large_frames()]
+        frames.insert(0, marshal.dumps((type(message).__name__, plain), 2))
     except Exception:  # It holds something that isn't plain. Pickle either sends that, or says what it is.
         return None
     shortcuts.COMPACT_MESSAGES.uses += 1

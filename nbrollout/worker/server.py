@@ -12,6 +12,8 @@ from nbrollout.worker.protocol import Counters, Packet, PacketKind
 
 _read_counters = attrgetter(*Counters._fields)
 """Copies a `WorkerStats` into a plain tuple, since `marshal` can't write a named one."""
+_SLOW_REPLY_BYTES = 8 << 20
+"""To send this much may take longer than a short `timeout` allows."""
 
 
 class WorkerServer:
@@ -77,7 +79,7 @@ class WorkerServer:
             parts = [serialization.encode(failure.describe(error), "the error")]
         self._thread = None
         reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished)
-        if reply.is_small:
+        if not parts or sum(map(len, parts[0])) < _SLOW_REPLY_BYTES:
             self._send(reply)
         else:
             with stats.slow_section():

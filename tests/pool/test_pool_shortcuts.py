@@ -228,7 +228,7 @@ def test_the_workers_report_their_plan_and_a_shortcut_that_fails_costs_only_spee
             assert plan[:3] == ("compiled", "head", "compiled")
             assert same(found, expected)
 
-        for fault in (broken, lambda self: object()):
+        for fault in (broken, lambda self, frames: object()):
             with monkeypatch.context() as patch:
                 patch.setattr(Fragments, "to_plain", fault)
                 assert same(plan_for(30)[1], expected)
@@ -238,7 +238,8 @@ def test_the_workers_report_their_plan_and_a_shortcut_that_fails_costs_only_spee
         SwitchOff().run()
         assert plan_for(30)[0].stepper == "compiled"
 
-        monkeypatch.setattr("nbrollout.envs.compiled.translator.acting.compiled", broken)
+    monkeypatch.setattr("nbrollout.envs.compiled.translator.acting.compiled", broken)
+    with inline(case.factory(), policy) as pool:
         plan, found = plan_for(30)
         assert plan[:3] == ("compiled", "in-place head", "Python") and "A new release" in str(plan)
         assert same(found, expected)

@@ -76,19 +76,24 @@ class DenseRunner:
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         rows = np.asarray(leaves[self._source], np.float32).reshape(len(self._weights), -1, self._width)
-        if rows.shape != self._shape:
-            self._resize(rows.shape)
+        self.prepare(rows.shape[1])
         interpreter = self.interpreter
-        if self._has_new_weights:
-            for part, where in self._parts:
-                part[...] = self._weights[where]
-            for index, matrices in self._matrices.items():
-                interpreter.set_tensor(index, matrices)
-            self._has_new_weights = False
         interpreter.set_tensor(self._input, rows)
         interpreter.invoke()
         output = interpreter.get_tensor(self._output)
         return [output.reshape(-1, output.shape[2])]
+
+    def prepare(self, count: int) -> None:
+        """Readies the interpreter for so many rows with each set of weights, and gives it those."""
+        shape = len(self._weights), count, self._width
+        if shape != self._shape:
+            self._resize(shape)
+        if self._has_new_weights:
+            for part, where in self._parts:
+                part[...] = self._weights[where]
+            for index, matrices in self._matrices.items():
+                self.interpreter.set_tensor(index, matrices)
+            self._has_new_weights = False
 
     def _resize(self, shape: tuple[int, int, int]) -> None:
         self._shape = (0, 0, 0)

@@ -72,7 +72,8 @@ class LiteGraph(CompiledGraph):
     def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
         # Other graphs may size their tensors as they run, which can move them in memory.
         if self.dense_layers and isinstance(network, Runner | DenseRunner):
-            return network.interpreter.in_place(rows)
+            network.prepare(rows)
+            return network.interpreter.in_place()
         return None
 
     def reusable(self, shapes: Sequence[tuple[int, ...]]) -> DenseRunner | None:

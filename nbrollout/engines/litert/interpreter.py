@@ -52,15 +52,15 @@ class LiteInterpreter:
                 self._public.allocate_tensors()
         _has_announced = True
 
-    def in_place(self, rows: int) -> InPlaceCall | None:
-        """For a model that has just run from its first input to its one output, neither of which moves in memory."""
+    def in_place(self) -> InPlaceCall | None:
+        """For a model from its first input to its one output, neither of which moves in memory once it has run."""
         if self._in_place is None and self._native is not None:
+            self.invoke()
             inputs = self._public.tensor(self.inputs[0])()
             outputs = self._public.tensor(self.outputs[0])()
             if inputs.dtype == outputs.dtype == np.float32:
                 self._in_place = InPlaceCall(self.invoke, self._rows_at(inputs), self._rows_at(outputs))
-        call = self._in_place
-        return call if call is not None and len(call.inputs) == len(call.outputs) == rows else None
+        return self._in_place
 
     def _rows_at(self, tensor: np.ndarray) -> np.ndarray:
         """The same memory as a matrix. LiteRT's own view would make its public methods refuse to run."""

@@ -19,7 +19,7 @@ class Runner:
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         if len(leaves[0]) != self._count:
-            self.resize(len(leaves[0]))
+            self.prepare(len(leaves[0]))
         interpreter = self.interpreter
         for index, source, shape, dtype in self._sized_inputs:
             leaf = np.asarray(leaves[source], dtype)
@@ -27,7 +27,8 @@ class Runner:
         interpreter.invoke()
         return list(map(interpreter.get_tensor, interpreter.outputs))
 
-    def resize(self, count: int) -> None:
+    def prepare(self, count: int) -> None:
+        """Readies the interpreter for so many rows."""
         if count != self._count:
             self.interpreter.resize({index: (count, *feed.shape) for index, feed in self.inputs})
             self._sized_inputs = [
@@ -39,7 +40,7 @@ class Runner:
 def side_by_side(runners: list[Runner], spans: list[slice]) -> Network:
     """Runs each set of weights on its own span of rows."""
     for runner, span in zip(runners, spans):
-        runner.resize(span.stop - span.start)
+        runner.prepare(span.stop - span.start)
     inputs = runners[0].inputs
     outputs = runners[0].interpreter.outputs
     pairs = [(runner.interpreter, span) for runner, span in zip(runners, spans)]

@@ -1,6 +1,7 @@
 """Runs an ONNX model: with its weights inside it, or with them as further inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,22 +33,26 @@ class SessionNetwork:
         self._inputs = list(zip(names[: len(feeds)], feeds, strict=True))
         self._weights = dict(zip(names[len(feeds) :], weights, strict=True))
         self._outputs = [each.name for each in self._session.get_outputs()]
-        self._latest: Mapping[str, np.ndarray] = {}
+        self._in_place: InPlaceCall | None = None
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._weights and len(leaves[0]) == 1:
             # With weights as inputs, one row would take another kernel, which rounds differently.
             return [each[:1] for each in self([np.repeat(leaf, 2, 0) for leaf in leaves])]
         given = {name: feed.take(leaves) for name, feed in self._inputs}
-        self._latest = given
         return self._session.run(self._outputs, given | self._weights)
 
     def in_place(self, rows: int) -> InPlaceCall | None:
-        """Binds the session to two arrays, which start as the input and the output of its latest run."""
-        ((name, latest),) = self._latest.items()
-        if len(self._outputs) > 1 or len(latest) != rows:
+        if self._in_place is None or len(self._in_place.inputs) != rows:
+            self._in_place = self._bound(rows)
+        return self._in_place
+
+    def _bound(self, rows: int) -> InPlaceCall | None:
+        """Binds the session to two new arrays, for its input and its output."""
+        ((name, feed),) = self._inputs
+        if len(self._outputs) > 1 or (self._weights and rows == 1):
             return None
-        inputs = {name: latest.copy(), **self._weights}
+        inputs = {name: np.zeros((rows, *feed.shape), np.float32), **self._weights}
         (output,) = self._session.run(self._outputs, inputs)
         if output.dtype != np.float32:
             return None
@@ -55,10 +60,8 @@ class SessionNetwork:
         for each, array in inputs.items():
             binding.bind_input(each, "cpu", 0, np.float32, array.shape, array.ctypes.data)
         binding.bind_output(self._outputs[0], "cpu", 0, np.float32, output.shape, output.ctypes.data)
-
-        def invoke(_kept_alive: object = (inputs, output)) -> None:
-            self._session.run_with_iobinding(binding)
-
+        # The public method takes a quarter of a small network's time. If these names go away, nothing runs in place.
+        invoke = partial(self._session._sess.run_with_iobinding, binding._iobinding, None)
         return InPlaceCall(invoke, inputs[name].reshape(rows, -1), output.reshape(rows, -1))
 
 

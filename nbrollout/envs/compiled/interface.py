@@ -76,34 +76,37 @@ class KernelArguments(NamedTuple):
 
 
 class ActingArguments(NamedTuple):
-    """The arguments of the machine code in `translator/acting.py`, which gets them as `KernelArguments` are given."""
+    """The arguments of the machine code in `translator/acting.py`, which gets them as `KernelArguments` are given.
+
+    Those before `network` stay the same from one run of steps to the next.
+    """
 
     envs: _Argument
-    network: _Argument
-    """The `id` of a function that runs the network and fills `outputs`."""
     is_in_place: _Argument
-    """Whether that function reads `inputs`. Otherwise it fetches and scales the observations itself."""
+    """Whether `network` reads `inputs`. Otherwise it fetches and scales the observations itself."""
     is_scaled: _Argument
     is_noisy: _Argument
     has_mask: _Argument
     takes_masks: _Argument
     """Whether an output may rule an action out."""
     persists: _Argument
-    rows: _Argument
-    terminated: _Argument
-    truncated: _Argument
-    masks: _Argument
-    inputs: _Argument
-    outputs: _Argument
     scaling: _Argument
-    scores: _Argument
-    """The masked outputs: for each step if the actions are sampled, and otherwise for the latest."""
-    noise: _Argument
-    latest_noise: _Argument
     numbers: _Argument
     """The output that rules an action out; and the shares of the latest and of the new noise, if that persists."""
     settings: _Argument
     bounds: _Argument
-    actions: _Argument
-    for_envs: _Argument
+    network: _Argument = 0
+    """The `id` of a function that runs the network and fills `outputs`."""
+    inputs: _Argument = 0
+    outputs: _Argument = 0
+    rows: _Argument = 0
+    terminated: _Argument = 0
+    truncated: _Argument = 0
+    masks: _Argument = 0
+    scores: _Argument = 0
+    """The masked outputs: for each step if the actions are sampled, and otherwise for the latest."""
+    noise: _Argument = 0
+    latest_noise: _Argument = 0
+    actions: _Argument = 0
+    for_envs: _Argument = 0
     """The actions as the envs get them: clipped to `bounds`, and in 64 bits."""

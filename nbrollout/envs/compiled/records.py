@@ -62,7 +62,7 @@ class StepArrays(NamedTuple):
     finals: np.ndarray
     """The last observation of each episode that was followed by a reset, flattened."""
     ends: np.ndarray
-    """The step, env, return and length of each episode that ended."""
+    """The step, env and length of each episode that ended, and the bits of its return."""
     progress: np.ndarray
     """How many episodes have ended, the env that is being stepped, and how many steps the latest call has finished."""
 
@@ -131,7 +131,7 @@ class EnvRecords:
             next_masks=np.zeros((steps, count, self.layout.mask_width), np.int8),
             numbers=np.empty((steps, count)),
             finals=np.empty((most_ends if autoreset else 0, rows.shape[2]), rows.dtype),
-            ends=np.empty((most_ends, 4)),
+            ends=np.empty((most_ends, 4), np.int64),
             progress=np.zeros(3, np.int64),
         )
         self._autoreset = autoreset
@@ -236,7 +236,7 @@ class EnvRecords:
         arrays.terminated[t, at] = step.terminated
         arrays.truncated[t, at] = step.truncated
         end = arrays.progress[ENDS]
-        arrays.ends[end] = t, at, self.returns[at], step.length
+        arrays.ends[end] = t, at, step.length, self.records[at, RETURN]
         arrays.progress[ENDS] += 1
         if step.after_reset:
             arrays.finals[end] = np.ravel(step.observation)

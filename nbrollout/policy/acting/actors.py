@@ -50,7 +50,7 @@ class Actor:
         self.masks: np.ndarray | None = None
         """If the policy has a mask, `masks[t]` holds the legal actions of each env by the time of step `t`."""
         self.in_place: InPlaceCall | None = None
-        """How a head's network is run without copies, from the step after the one that found this out."""
+        """How a head's network is run without copies, if it can be."""
         self._flat_space = flat_space
         self._noises = noises
         self._capacity = capacity

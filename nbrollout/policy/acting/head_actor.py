@@ -1,12 +1,11 @@
 """`HeadActor`, which runs a head: for the step loop in a worker, and for `policy(observation)`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nbrollout.core import shortcuts
 from nbrollout.core.spaces import FlatSpace, all_finite, leaves_of, map_nested
 from nbrollout.engines.base import InPlaceCall, Network
 from nbrollout.policy.acting.actors import Actor, EnvPositions, Finals
@@ -24,8 +23,7 @@ _NAN_VALUE = "The critic gave NaN. Look for NaN in its weights, or in the observ
 class HeadActor(Actor):
     """Runs a head: it scales the observations, calls the network, and lets the `Sampler` choose.
 
-    With `find_in_place`, it asks after its first step for the network's own input and output, and from then on writes
-    and reads those. That makes a `collect` of 8 CartPoles about 1.1 times as fast (`python -m benchmarks shortcuts`).
+    With `in_place`, it writes the network's own input and reads its own output.
     """
 
     def __init__(
@@ -39,7 +37,7 @@ class HeadActor(Actor):
         state: list[np.ndarray],
         deterministic: bool,
         critic: Network | None = None,
-        find_in_place: Callable[[], InPlaceCall | None] | None = None,
+        in_place: InPlaceCall | None = None,
     ) -> None:
         super().__init__(flat_space, noises, capacity)
         self.state = state
@@ -50,7 +48,7 @@ class HeadActor(Actor):
         self._sampler = config.sampler
         self._network = network
         self._critic = critic
-        self._find_in_place = find_in_place
+        self.in_place = in_place
         self.is_noisy = not deterministic and config.sampler.noise_width > 0
         self.latest_noise: np.ndarray | None = None
         """If the noise persists from step to step, that of each env's latest step."""
@@ -65,6 +63,10 @@ class HeadActor(Actor):
         self.latest_output = _NOTHING
         self._wide = self._flat = _NOTHING
         """A float64 copy of the output in place, and the same memory as a vector."""
+        if in_place is not None:
+            self._wide = np.empty(in_place.outputs.shape)
+            self._flat = self._wide.ravel()
+            self.outputs = np.empty((capacity, *self._wide.shape)) if self.is_noisy else _NOTHING
         self._restarted = np.zeros((capacity, len(noises)), bool) if state and config.value_at is not None else _NOTHING
         self._states_before: list[list[np.ndarray]] = []
         self._states_after: list[list[np.ndarray]] = []
@@ -74,7 +76,7 @@ class HeadActor(Actor):
         if self.is_noisy:
             if t == self._drawn:
                 self._draw_noise()
-                if t == 0:
+                if self.outputs is _NOTHING:
                     self.outputs = np.empty((self._capacity, *output.shape))
             self.outputs[t] = output
             if self.latest_noise is not None:
@@ -134,11 +136,6 @@ class HeadActor(Actor):
             self._states_after.append(self.state)
         elif output.ndim != 2 or len(outputs) > 1:
             output, _ = _split_outputs(outputs, [])
-        if self._find_in_place is not None:
-            self.in_place = _checked_in_place(self._find_in_place, observations[0], output)
-            self._find_in_place = None
-            self._wide = np.empty(output.shape)
-            self._flat = self._wide.reshape(-1)
         self._latest_step = t
         self.latest_output = output
         return output
@@ -256,21 +253,6 @@ class HeadActor(Actor):
     def _scaled(self, observations: list[np.ndarray]) -> list[np.ndarray]:
         scalings = self.config.scalings
         return [scaling(part) for scaling, part in zip(scalings, observations)] if scalings else observations
-
-
-def _checked_in_place(
-    find: Callable[[], InPlaceCall | None], observations: np.ndarray, output: np.ndarray
-) -> InPlaceCall | None:
-    """The call in place, if there is one and it shows the `output` that the network has just given in the usual way."""
-    try:
-        call = find()
-        if call is None or call.outputs.shape != output.shape or call.outputs.tobytes() != output.tobytes():
-            return None
-        call = InPlaceCall(call.invoke, call.inputs.reshape(observations.shape), call.outputs)
-    except Exception:  # The usual way gives the same data, whatever has gone wrong here.
-        return None
-    shortcuts.IN_PLACE.uses += 1
-    return call
 
 
 def _split_outputs(outputs: list[np.ndarray], state: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -1,7 +1,6 @@
 """A worker's copy of the policy, and the messages that update it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,6 +94,10 @@ class WorkerPolicy:
         return self._function is not None
 
     @property
+    def has_critic(self) -> bool:
+        return self._critic_network is not None or (self.config is not None and self.config.value_at is not None)
+
+    @property
     def is_batch_invariant(self) -> bool:
         """Whether an env's action is the same in a batch of any size, so that the envs may be stepped in groups."""
         networks = [loaded for loaded in (self.actor_network, self._critic_network) if loaded is not None]
@@ -130,6 +133,7 @@ class WorkerPolicy:
             return RandomActor(self._actions, noises, capacity)
         critic = self._critic_network if with_critic else None
         network = network or self.actor_network.network(capacity, len(noises))
+        shape = (len(noises), *self._observations.leaves[0].shape)
         return HeadActor(
             self._actions,
             noises,
@@ -139,7 +143,7 @@ class WorkerPolicy:
             critic=critic.network(capacity * len(noises) // CRITIC_ROWS + 2, CRITIC_ROWS) if critic else None,
             state=state,
             deterministic=deterministic,
-            find_in_place=partial(self.actor_network.in_place, network, len(noises)) if in_place else None,
+            in_place=self.actor_network.in_place(network, shape) if in_place else None,
         )
 
     def _wrapped(self, policy: Any) -> functions.FunctionPolicy:

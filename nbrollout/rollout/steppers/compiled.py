@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from nbrollout.core import shortcuts
 from nbrollout.core.task import UserCodeError
-from nbrollout.data.fragment import NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations
+from nbrollout.data.fragment import NO_EPISODES, NO_FINALS, NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.compiled.interface import COLUMN, ENDS, ROW
 from nbrollout.envs.compiled.records import EnvRecords
@@ -103,7 +103,7 @@ class CompiledEnvStepper(EpisodeStepper):
         """Follows the steps that led to this row of the buffer, and returns the envs that were reset, if it matters."""
         restarted = None
         if ends > self._ends and self._reports_ends:
-            steps, restarted = self.arrays.ends[self._ends : ends, :2].T.astype(np.intp)
+            steps, restarted = self.arrays.ends[self._ends : ends, :2].T
             if not self._autoreset:
                 self._finish(dict(zip(restarted.tolist(), (steps + 1).tolist())))
         self._ends = ends
@@ -154,12 +154,14 @@ class CompiledEnvStepper(EpisodeStepper):
         return ArrayInfos(found) if found else NO_INFOS
 
     def ended_episodes(self) -> EndedEpisodes:
-        steps, envs, returns, lengths = self.arrays.ends[: self._ends].T
-        return EndedEpisodes(steps.astype(np.intp), envs.astype(np.intp), returns.copy(), lengths.astype(np.int64))
+        if not self._ends:
+            return NO_EPISODES
+        ends = self.arrays.ends[: self._ends]
+        return EndedEpisodes(ends[:, 0], ends[:, 1], ends[:, 3].view(float), ends[:, 2])
 
     def finals(self) -> FinalObservations:
-        count = self._ends if self._autoreset else 0
-        steps, envs = self.arrays.ends[:count, :2].T.astype(np.intp)
-        return FinalObservations(
-            steps, envs, [self.arrays.finals[:count].reshape(-1, *self._flat_space.leaves[0].shape)]
-        )
+        if not (self._ends and self._autoreset):
+            return NO_FINALS
+        ends = self.arrays.ends[: self._ends]
+        observations = self.arrays.finals[: self._ends].reshape(-1, *self._flat_space.leaves[0].shape)
+        return FinalObservations(ends[:, 0], ends[:, 1], [observations])

@@ -78,7 +78,7 @@ def _read_scores(run: ActingArguments, t: int, at: int) -> bool:
 
 
 def _persist(run: ActingArguments, t: int, at: int) -> None:
-    is_new_episode = run.terminated[t - 1, at] or run.truncated[t - 1, at]
+    is_new_episode = t > 0 and (run.terminated[t - 1, at] or run.truncated[t - 1, at])
     for column in range(run.noise.shape[2]):
         latest = run.latest_noise[at, column]
         if not (is_new_episode or math.isnan(latest)):

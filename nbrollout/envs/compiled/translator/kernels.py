@@ -93,8 +93,8 @@ def _step_one(run: KernelArguments, row: int, t: int, at: int) -> int:
     run.truncated[t, at] = truncated
     run.ends[end, 0] = t
     run.ends[end, 1] = at
-    run.ends[end, 2] = total
-    run.ends[end, 3] = length
+    run.ends[end, 2] = length
+    _as_floats(run.ends[end])[3] = total
     run.progress[ENDS] = end + 1
     return 0
 
@@ -147,7 +147,7 @@ def _arguments(code: EnvTranslator, address: Word) -> Composite:
         "next_masks": ("i1", 0, words.envs, layout.mask_width),
         "numbers": ("f8", 0, words.envs) if layout.cls._number_in_info else None,
         "finals": (observed, 0, entries),
-        "ends": ("f8", 0, 4),
+        "ends": ("i8", 0, 4),
         "progress": ("i8", 0),
         "context": ("i8", 0),
         "records": ("i8", 0, words.record_words),
