@@ -2,11 +2,10 @@
 
 import argparse
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 from unittest import mock
 
@@ -95,7 +94,7 @@ class Call:
     """Both for each worker."""
 
 
-def measure(env: Any, net: Any, workers: int, envs_each: int, steps: int, repeats: int) -> Call:
+def measure(pool: nbr.RolloutPool, steps: int) -> Call:
     from nbrollout.runtime.backends.ray.link import RayLink
 
     moved = {"send": 0, "received": 0}
@@ -109,18 +108,14 @@ def measure(env: Any, net: Any, workers: int, envs_each: int, steps: int, repeat
 
         return mock.patch.object(owner, name, count)
 
-    policy = nbr.Categorical(net)
-    with nbr.RolloutPool(env, policy, num_envs=workers * envs_each, num_workers=workers, backend="ray") as pool:
+    setups.nudge(pool.policy.net)
+    with counting(RayLink, "send"), counting(WorkerHandle, "received"):
+        began = time.perf_counter()
+        cpu_before = time.process_time()
         pool.collect(steps)
-        times = []
-        with counting(RayLink, "send"), counting(WorkerHandle, "received"):
-            for _ in range(repeats):
-                setups.nudge(net)
-                wall, cpu = time.perf_counter(), time.process_time()
-                pool.collect(steps)
-                times.append((time.perf_counter() - wall, time.process_time() - cpu))
-    wall, cpu = map(statistics.median, zip(*times))
-    return Call(wall, cpu, moved["send"] / repeats / workers, moved["received"] / repeats / workers)
+        cpu = time.process_time() - cpu_before
+        wall = time.perf_counter() - began
+    return Call(wall, cpu, moved["send"] / pool.num_workers, moved["received"] / pool.num_workers)
 
 
 @dataclass(frozen=True)
@@ -150,7 +145,17 @@ class Model:
 
 
 def fit(env: Any, net: Any, envs_each: int, steps: int, repeats: int) -> Model:
-    alone, many = (measure(env, net, workers, envs_each, steps, repeats) for workers in (1, MOST_MEASURED))
+    """The two pools take turns, since the slope is a small difference, and the host's speed drifts."""
+    with ExitStack() as held:
+        pools = [
+            held.enter_context(
+                nbr.RolloutPool(env, nbr.Categorical(net), num_envs=count * envs_each, num_workers=count, backend="ray")
+            )
+            for count in (1, MOST_MEASURED)
+        ]
+        # The first turn loads the policy, and is left out.
+        turns = [[astuple(measure(pool, steps)) for pool in pools] for _ in range(1 + repeats)][1:]
+    alone, many = (Call(*each) for each in np.median(turns, 0).tolist())
     slope = (many.driver_seconds - alone.driver_seconds) / (MOST_MEASURED - 1)
     if slope <= 0:
         raise SystemExit("The driver's time did not grow with its workers. Run this again on a quiet machine.")
@@ -195,7 +200,7 @@ def main() -> None:
     os.environ.setdefault("NBROLLOUT_PROGRESS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     repeats, steps = (3, 64) if quick else (25, STEPS)
-    with two_nodes(-(-MOST_MEASURED // 2)):
+    with two_nodes(MOST_MEASURED):
         cartpole = fit("CartPole-v1", setups.mlp(4, 64, 2), 32, steps, repeats)
         seaquest = fit(setups.seaquest, setups.atari_cnn(18), 2, steps // 8, repeats)
     models = {

@@ -77,7 +77,11 @@ def collecting(repeats: int) -> Iterator[Row]:
         loops["a pool of compiled envs"] = lambda: compiled.collect(STEPS)
         rates = race({name: with_new_weights(loop) for name, loop in loops.items()}, repeats)
         memory = max(psutil.Process(worker.pid).memory_full_info().pss for worker in pool.workers) / 1e6
-    yield against_fastest("`collect`, CartPole-v1, 8 envs, PyTorch, new weights each call", rates, ["Sync"], 4, 8)
+    work = "`collect`, CartPole-v1, 8 envs, PyTorch, new weights each call"
+    usual = rates.pop("Sync with `torch.distributions`")
+    ours = rates["nbrollout"]
+    yield Row(work, "steps/s", ours, "Sync with `torch.distributions`", usual, ours / usual, 4, 8)
+    yield against_fastest(work, rates, ["Sync"], 4, 8)
     yield Row("an ONNX worker's memory (PSS)", "MB", memory, "the limit", 90, memory / 90, 1, 60 / 90, True)
 
 
