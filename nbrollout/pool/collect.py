@@ -7,7 +7,6 @@ from nbrollout.core import validation
 from nbrollout.data.batch import Batch
 from nbrollout.data.fragment import Fragment
 from nbrollout.envs.tasks import EnvTask
-from nbrollout.platform import interrupts
 from nbrollout.policy.transfer.sender import PolicyVersion
 from nbrollout.pool.core import PoolCore
 from nbrollout.pool.sync import run_on_all
@@ -93,10 +92,7 @@ class CollectScheduler:
             if core.open_stream is token:
                 core.open_stream = None
                 self.has_lost_batch = True
-                try:
-                    self._supervisor.cancel()
-                except KeyboardInterrupt:  # Leaving a `for` loop runs this as a finaliser, whose errors are ignored.
-                    interrupts.repeat_soon()
+                self._supervisor.cancel()
 
     def _request(self, steps: int) -> tuple[PolicyVersion, list[PendingRequest]]:
         return self._core.snapshot_policy(), self._submit(steps)
