@@ -205,7 +205,7 @@ class CompiledHead:
             actor.actions[0],
             for_envs,
         )
-        _PER_RUN.pack_into(self._words, -_PER_RUN.size, *map(id, in_order))
+        _PER_RUN.pack_into(self._words.data, -_PER_RUN.size, *map(id, in_order))
         return for_envs
 
 

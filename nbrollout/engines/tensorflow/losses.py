@@ -14,7 +14,7 @@ from nbrollout.core.spaces import FlatSpace
 from nbrollout.engines import scaling
 from nbrollout.engines.base import Architecture, Differentiator, NetworkCall, NetworkInput, NetworkRun
 from nbrollout.engines.scaling import Scaling, ScalingSource
-from nbrollout.engines.tensorflow.ops import TensorFlowOps, check_same_rows, rows_of
+from nbrollout.engines.tensorflow.ops import TensorFlowOps, check_same_rows, reshape, rows_of
 from nbrollout.engines.tensorflow.tracing import traced_of
 
 _Result = TypeVar("_Result")
@@ -56,7 +56,7 @@ def run_as(function: Callable[..., list[Any]], architecture: Architecture, call:
 
     def forward(rows: dict[int, Any], memory: list[Any]) -> list[Any]:
         sources = rows | dict(enumerate(memory, len(call.space.leaves)))
-        tensors = [tf.reshape(tf.cast(sources[feed.source], feed.dtype), [-1, *feed.shape]) for feed in feeds]
+        tensors = [reshape(tf.cast(sources[feed.source], feed.dtype), [-1, *feed.shape]) for feed in feeds]
         return [tf.cast(output, tf.float32) for output in function(*tensors)]
 
     action_at, state_at = call.positions(len(architecture.outputs))

@@ -15,7 +15,16 @@ def rows_of(value: Any, shape: Sequence[int], name: str, dtype: Any) -> tuple[An
     if lead < 0 or not tensor.shape[lead:].is_compatible_with(shape):
         raise ValueError(f"{name} has shape {tensor.shape}, but must end in {tuple(shape)}, as one from the pool does.")
     sizes = [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape[:lead])]
-    return tf.reshape(tf.cast(tensor, dtype), [-1, *shape]), sizes
+    return reshape(tf.cast(tensor, dtype), [-1, *shape]), sizes
+
+
+def reshape(x: Any, shape: Sequence[Any]) -> Any:
+    """Adds no operation where the shape is known to stay as it is. Each takes time to trace."""
+    own = x.shape.as_list() if tf.is_tensor(x) and x.shape.is_fully_defined() else None
+    wanted = list(_known(shape))
+    if own and wanted in (own, [-1, *own[1:]]):
+        return tf.convert_to_tensor(x)
+    return tf.reshape(x, shape)
 
 
 def check_same_rows(name: str, sizes: Sequence[Any], expected: Sequence[Any]) -> None:
@@ -43,7 +52,7 @@ class TensorFlowOps:
 
     rows_of = staticmethod(rows_of)
     check_same_rows = staticmethod(check_same_rows)
-    reshape = staticmethod(tf.reshape)
+    reshape = staticmethod(reshape)
     concat = staticmethod(tf.concat)
     where = staticmethod(tf.where)
     equal = staticmethod(tf.equal)

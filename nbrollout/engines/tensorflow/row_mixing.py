@@ -15,6 +15,7 @@ from nbrollout.core.spaces import leaves_of, map_nested
 from nbrollout.engines.base import NetworkInput
 from nbrollout.engines.signatures import Signature
 from nbrollout.engines.tensorflow import outputs, tracing
+from nbrollout.engines.tensorflow.call_options import unoptimized
 
 _TOLERANCE = 1e-4
 _TOLERANCE_OF_16_BITS = 5e-2
@@ -85,7 +86,8 @@ def _on_stand_ins(function: Any) -> Callable[[list[np.ndarray]], list[np.ndarray
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         copies = {key: tf.Variable(value) for key, value in values.items()}
         captured = [copies[id(each)].handle if id(each) in copies else each for each in function.captured_inputs]
-        return [each.numpy() for each in _call_with(function, list(map(tf.constant, inputs)), captured)]
+        with unoptimized():
+            return [each.numpy() for each in _call_with(function, list(map(tf.constant, inputs)), captured)]
 
     return run
 

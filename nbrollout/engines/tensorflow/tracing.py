@@ -16,6 +16,7 @@ from nbrollout.core.spaces import leaves_of, map_nested
 from nbrollout.engines.base import Architecture, by_rows
 from nbrollout.engines.matching import Path, paths_of
 from nbrollout.engines.signatures import Signature, retyped_inputs
+from nbrollout.engines.tensorflow.call_options import unoptimized
 from nbrollout.engines.tensorflow.networks import keras_layers
 
 _TF_FUNCTION: Any = type(tf.function(lambda: None))
@@ -42,7 +43,7 @@ class Traced:
 
     def run_on_cpu(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs it for a comparison with LiteRT. A recent GPU would multiply with only ten bits of precision."""
-        with tf.device("/CPU:0"):
+        with tf.device("/CPU:0"), unoptimized():
             return self.run(leaves) if self.function.inputs[0].shape[0] is None else by_rows(self.run, leaves)
 
     def weights(self) -> list[np.ndarray]:

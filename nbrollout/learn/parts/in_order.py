@@ -4,12 +4,12 @@ Otherwise, the order in which a sum adds its terms depends on which other operat
 uses all cores. The options for calling a plain graph are here too.
 """
 
-import contextlib
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+from nbrollout.engines.tensorflow.call_options import called_with, options_for
 
 _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 
@@ -54,34 +54,13 @@ def _keeps_a_call(step: Any) -> bool:
 
 
 def call_options(executor: str = "") -> Any:
-    """How to call a plain graph. It is set through a private interface of TensorFlow's, without which this is None."""
-    try:
-        from tensorflow.python.eager.context import FunctionCallOptions, context
+    """How to call a plain graph, or None if that can't be set."""
 
-        config = copy.deepcopy(context().config)
-        config.allow_soft_placement = True  # As for any tf.function, a device that isn't there is then no error.
+    def edit(config: Any) -> None:
         config.experimental.executor_type = executor  # Otherwise, loops are rewritten in a form that it can't run.
         # With these two rewrites, about one build in twelve of sac's step computed another loss than XLA's.
         rewrites = config.graph_options.rewrite_options
         rewrites.arithmetic_optimization = rewrites.OFF
         rewrites.dependency_optimization = rewrites.OFF
-        options = FunctionCallOptions(executor, config)
-        with called_with(options):
-            return options
-    except (ImportError, AttributeError, TypeError):
-        return None
 
-
-@contextlib.contextmanager
-def called_with(options: Any) -> Iterator[None]:
-    if options is None:
-        yield
-        return
-    from tensorflow.python.eager.context import context
-
-    usual = context().function_call_options
-    try:
-        context().function_call_options = options
-        yield
-    finally:
-        context().function_call_options = usual
+    return options_for(edit, executor)

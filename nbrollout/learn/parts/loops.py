@@ -17,10 +17,11 @@ import numpy as np
 import tensorflow as tf
 
 from nbrollout.engines.litert.convert import quietly
+from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
 from nbrollout.learn.parts.captured import CapturedValues
-from nbrollout.learn.parts.in_order import call_options, called_with, in_order
+from nbrollout.learn.parts.in_order import call_options, in_order
 from nbrollout.platform import interrupts, threads
 from nbrollout.policy.heads import losses
 

@@ -180,7 +180,7 @@ class ReplayBuffer:
         found = {}
         for name, value in self._fields.items():
             at = last if name in ("terminated", "truncated") or name.startswith("next_") else first
-            found[name] = map_nested(lambda stored, at=at: stored[at], value)
+            found[name] = map_nested(lambda stored, at=at: stored.take(at, 0), value)
         return found | {"next_observations": self._successors(last, self._fields["observations"], self._spare)}
 
     def _successors(self, rows: np.ndarray, observations: Any, spares: Any) -> Any:
@@ -188,7 +188,7 @@ class ReplayBuffer:
         links = self._links[rows]
 
         def successor(stored: np.ndarray, spare: np.ndarray) -> np.ndarray:
-            found = stored[np.maximum(links, self._oldest) % self.capacity]
+            found = stored.take(np.maximum(links, self._oldest) % self.capacity, 0)
             found[links < 0] = spare[~links[links < 0]]
             return found
 
