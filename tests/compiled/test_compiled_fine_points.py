@@ -62,6 +62,36 @@ def test_a_square_has_the_bits_of_pythons_power_and_not_those_of_a_product():
     assert squares == [each**2 for each in bases]
 
 
+def as_each_type(real, whole):
+    return real, np.float64(real), np.float32(real), whole, np.int64(whole), np.int32(whole), np.uint8(whole)
+
+
+def test_a_power_has_pythons_last_digit_whatever_the_types_of_its_operands():
+    class Powers(Walk):
+        observation_space = spaces.Box(-np.inf, np.inf, (7, 6), np.float64)
+        real: float = 1.0
+        exponent: float = 1.0
+        whole: int = 1
+
+        def advance(self, action, rng):
+            self.real = rng.uniform(0.1, 3)
+            self.exponent = rng.uniform(-3, 3) if action else 0.5 * int(rng.integers(-2, 5))
+            self.whole = int(rng.integers(1, 9))
+            return 0.0, False
+
+        def observe(self, out):
+            real = self.real
+            for row, each in enumerate(as_each_type(self.exponent, self.whole)):
+                out[row, :3] = real**each, np.float64(real) ** each, np.float32(real) ** each
+            for row, each in enumerate(as_each_type(real, 29 * self.whole)):
+                exponent = self.exponent
+                out[row, 3:] = each**exponent, each ** np.float64(exponent), each ** np.float32(exponent)
+
+    with inline(Powers) as ours, inline(in_python(Powers)) as theirs:
+        np.testing.assert_array_equal(ours.collect(2500).observations, theirs.collect(2500).observations)
+        assert ours.compiled
+
+
 def test_an_error_in_a_later_start_is_said_to_be_in_reset():
     class Unlucky(Walk):
         starts: int = 0

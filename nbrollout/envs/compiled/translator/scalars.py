@@ -245,24 +245,41 @@ def apply(code: Builder, function: Operation, *operands: Any) -> Scalar:
         result = _folded(function, numbers)
         if result is not None:
             return result
-    groups: dict[ScalarType, list[tuple[ScalarType, ...]]] = {}
+    groups: dict[tuple[ScalarType, bool], list[tuple[ScalarType, ...]]] = {}
 
     def group_of(*types: ScalarType) -> int:
         working = _working_type(function, types)
-        groups.setdefault(working, []).append(types)
-        return list(groups).index(working)
+        way = working, working is not None and _is_promoted_power(function, types)
+        groups.setdefault(way, []).append(types)
+        return list(groups).index(way)
 
-    def compute(working: ScalarType) -> Scalar:
+    def compute(working: ScalarType, is_promoted_power: bool) -> Scalar:
         if working is None:
             code.doubt("the operation doesn't suit these types")
-        members = groups[working]
+        members = groups[working, is_promoted_power]
         own = [narrowed(code, each, types) for each, types in zip(numbers, zip(*members))]
         results = {types: result_type(function, *types) for types in members}
         tag = by_type(code, own, lambda *types: tag_of(results.get(types, results[members[0]])))
-        return Scalar(frozenset(results.values()), _computed(code, function, working, own), tag)
+        if is_promoted_power:
+            words = [converted(code, each, working).value for each in own]
+            word = finite(code, ufunc_loops.call(code, np.power, np.dtype(working), words, are_scalars=True))
+        else:
+            word = _computed(code, function, working, own)
+        return Scalar(frozenset(results.values()), word, tag)
 
     which = by_type(code, numbers, group_of)
-    return code.switch(which, [functools.partial(compute, working) for working in groups])
+    return code.switch(which, [functools.partial(compute, *way) for way in groups])
+
+
+def _is_promoted_power(function: Operation, types: tuple[ScalarType, ...]) -> bool:
+    """Whether NumPy hands this `**` to its ufunc, whose last digit can differ from the C library's.
+
+    It does so if the result is a float of a type that neither operand has, as in `0.99 ** np.int64(3)`.
+    """
+    if function is not operator.pow:
+        return False
+    result = result_type(function, *types)
+    return result in (np.float32, np.float64) and result not in types
 
 
 def _folded(function: Operation, numbers: list[Scalar]) -> Scalar | None:

@@ -31,9 +31,9 @@ def run(
     code.call_c(layout.functions[position], *pointers, layout.data[position] if layout.data else 0)
 
 
-def call(code: Builder, ufunc: np.ufunc, dtype: np.dtype, words: list[Word]) -> Word:
-    """Applies the ufunc to single numbers."""
-    if ufunc is np.power and not (is_known(words[1]) and words[1] not in (-1, 0.5, 2)):
+def call(code: Builder, ufunc: np.ufunc, dtype: np.dtype, words: list[Word], *, are_scalars: bool = False) -> Word:
+    """Applies the ufunc to single numbers. Unless they `are_scalars`, they may be entries of arrays."""
+    if ufunc is np.power and not are_scalars and not (is_known(words[1]) and words[1] not in (-1, 0.5, 2)):
         # NumPy has short cuts for these exponents, and whether it takes them depends on the operands' shapes.
         is_usual = code.both(*[code.compare("!=", words[1], each) for each in (-1.0, 0.5, 2.0)])
         code.guard(is_usual, "np.power has an exponent of -1, 0.5 or 2")
@@ -42,5 +42,6 @@ def call(code: Builder, ufunc: np.ufunc, dtype: np.dtype, words: list[Word]) -> 
     addresses = [code.on_stack(0, 0, 0) for _ in range(len(words) + 1)]
     for address, word in zip(addresses, words):
         code.store(address, word, dtype)
-    run(code, ufunc, dtype, addresses=addresses, sizes=[1], strides=[dtype.itemsize] * len(addresses))
+    strides: list[Word] = [0 if are_scalars else dtype.itemsize] * len(addresses)
+    run(code, ufunc, dtype, addresses=addresses, sizes=[1], strides=strides)
     return code.load(addresses[-1], dtype)
