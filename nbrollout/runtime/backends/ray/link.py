@@ -37,8 +37,11 @@ _FINAL_OUTPUT_SECONDS = 60.0
 """This is long enough for Ray to declare a node dead, which ends the wait if the worker's node has gone too."""
 # As `kills_allowed`, this lets the calls that end an actor go ahead however often `kill` was called.
 _IGNORE_KILLS = 1 << 30
-_HEARTBEATS_PER_SECOND = 200
-"""The most heartbeats that all workers together should send, since each costs a call to Ray."""
+_HEARTBEATS_PER_SECOND = 50
+"""The most heartbeats that all workers together should send. Each is a call to Ray, and costs as much as a reply."""
+_FIRST_HEARTBEAT_SECONDS = 1.0
+"""A request that is answered within this time needs no heartbeat."""
+_NEXT_HEARTBEAT_SECONDS = 0.3
 
 
 class _StoredObject:
@@ -106,6 +109,7 @@ class RayLink:
         self._read_to = 0
         self._updated_at = monotonic()
         self._is_ready = False
+        self._is_in_long_request = False
         self._is_stopping = False
         self._is_dead = False
         self._kills = 0
@@ -245,7 +249,8 @@ class RayLink:
 
     def _heartbeat_seconds(self) -> float:
         """Returns the time between heartbeats. It is longer than for local workers, but well inside `timeout`."""
-        affordable = min(max(0.3, self._factory.size / _HEARTBEATS_PER_SECOND), 2.0)
+        wanted = _NEXT_HEARTBEAT_SECONDS if self._is_in_long_request else _FIRST_HEARTBEAT_SECONDS
+        affordable = min(max(wanted, self._factory.size / _HEARTBEATS_PER_SECOND), 2.0)
         return max(HEARTBEAT_SECONDS, min(affordable, (self._config.timeout or math.inf) / 4))
 
     def _when_done(self, ref: Any, action: Callable[[Future[Any]], object]) -> None:
@@ -275,6 +280,7 @@ class RayLink:
         self._pass_on_output(update.printed)
         for packet in update.packets:
             self._is_ready = True
+            self._is_in_long_request = packet.kind == PacketKind.HEARTBEAT
             self._counters = Counters(*packet.counters) if packet.counters else self._counters
             if packet.kind != PacketKind.HEARTBEAT and packet.kind != PacketKind.READY:
                 self._parts_in_flight = []
