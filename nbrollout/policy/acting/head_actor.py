@@ -23,7 +23,8 @@ _NAN_VALUE = "The critic gave NaN. Look for NaN in its weights, or in the observ
 class HeadActor(Actor):
     """Runs a head: it scales the observations, calls the network, and lets the `Sampler` choose.
 
-    With `in_place`, it writes the network's own input and reads its own output.
+    With `in_place`, it writes the network's own input and reads its own output. That makes a `collect` of 8 compiled
+    CartPoles about 1.4 times as fast (`python -m benchmarks shortcuts`).
     """
 
     def __init__(
