@@ -1,5 +1,7 @@
 """The reused session and the call in place, held to the general way."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -40,3 +42,23 @@ def test_the_quick_ways_give_the_same_bits(width):
     finally:
         shortcuts.SwitchOff().run()
     assert taken >= set(QUICK_WAYS if width == 64 else QUICK_WAYS[:1])
+
+
+def test_without_onnx_runtime_s_private_names_the_data_is_the_same(monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    shortcuts.SwitchOff().run()
+    expected = rollouts(net, "CartPole-v1", 3)
+    assert shortcuts.IN_PLACE.name in shortcuts.SwitchOff().run()
+
+    usual = onnxruntime.InferenceSession.io_binding
+
+    def public_part(session):
+        binding = usual(session)
+        return SimpleNamespace(bind_input=binding.bind_input, bind_output=binding.bind_output)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "io_binding", public_part)
+    found = rollouts(net, "CartPole-v1", 3)
+    assert shortcuts.IN_PLACE.name not in shortcuts.SwitchOff().run()
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
