@@ -62,7 +62,7 @@ def _run_stretches(
     steps = envs.buffer.max_steps
     t = network.first_step
     if actor.is_noisy:
-        actor.noise_until(t)
+        actor.noise_until(t)  # This makes the array of noise, at which `begin` points the machine code.
     for_envs = head.begin(envs, actor, network)
     while t < steps and not envs.is_finished:
         began = perf_counter()

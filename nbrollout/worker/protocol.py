@@ -71,8 +71,12 @@ class Packet(NamedTuple):
     text: str = ""
 
     @property
+    def nbytes(self) -> int:
+        return sum([len(frame) for part in self.parts for frame in part])
+
+    @property
     def is_small(self) -> bool:
-        return sum([len(frame) for part in self.parts for frame in part]) < _SMALL_BYTES
+        return self.nbytes < _SMALL_BYTES
 
     def fits(self, size: int) -> bool:
         """Whether `write` sends it with one system call of fewer than `size` bytes."""

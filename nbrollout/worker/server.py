@@ -79,7 +79,7 @@ class WorkerServer:
             parts = [serialization.encode(failure.describe(error), "the error")]
         self._thread = None
         reply = Packet(kind, request.number, parts, _read_counters(self.stats), finished)
-        if not parts or sum(map(len, parts[0])) < _SLOW_REPLY_BYTES:
+        if reply.nbytes < _SLOW_REPLY_BYTES:
             self._send(reply)
         else:
             with stats.slow_section():

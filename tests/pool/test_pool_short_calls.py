@@ -72,12 +72,12 @@ def test_evaluate_follows_a_frozen_layer_and_collect_the_weights_that_evaluate_d
 def test_a_reply_of_plain_data_gives_the_batch_of_a_pickled_one(env, monkeypatch):
     def batches():
         with inline(lambda: gym.make(env, max_episode_steps=6), num_envs=4, num_workers=2) as pool:
-            return [pool.collect(steps) for steps in (1, 1, 9, 1100)]
+            return [pool.collect(steps) for steps in (1, 1, 9, 2, 1100)]
 
     decoded, from_plain = [], Fragments.from_plain
     monkeypatch.setattr(Fragments, "from_plain", lambda *parts: decoded.append(1) or from_plain(*parts))
     plain = batches()
-    assert len(decoded) == 8
+    assert len(decoded) == 10
     monkeypatch.setattr(Fragments, "to_plain", lambda self, frames: None)
     for ours, theirs in zip(plain, batches()):
         assert same(contents(ours), contents(theirs)) and ours.infos == theirs.infos

@@ -23,7 +23,7 @@ def in_order(step: Any) -> Callable[[Any], Any]:
     # It can't run a graph that spans devices.
     if len(tf.config.list_logical_devices()) > 1 or _keeps_a_call(step):
         return step
-    options = call_options(_EXECUTOR)
+    options = plain_graph_options(_EXECUTOR)
     if options is None:
         return step
     apart = tf.function(lambda rows: step(rows), autograph=False, experimental_attributes={"_noinline": True})
@@ -53,7 +53,7 @@ def _keeps_a_call(step: Any) -> bool:
     return has_mark or any(kind.endswith("PartitionedCall") or kind in functions for kind in inside)
 
 
-def call_options(executor: str = "") -> Any:
+def plain_graph_options(executor: str = "") -> Any:
     """How to call a plain graph, or None if that can't be set."""
 
     def edit(config: Any) -> None:

@@ -21,7 +21,7 @@ from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
 from nbrollout.learn.parts.captured import CapturedValues
-from nbrollout.learn.parts.in_order import call_options, in_order
+from nbrollout.learn.parts.in_order import in_order, plain_graph_options
 from nbrollout.platform import interrupts, threads
 from nbrollout.policy.heads import losses
 
@@ -74,7 +74,7 @@ class StepLoop:
 
     def _build(self, *, uses_xla: bool) -> None:
         self.uses_xla = uses_xla
-        self._options = None if uses_xla else call_options()
+        self._options = None if uses_xla else plain_graph_options()
         self._lengths = 0, 0
         """XLA compiles for each shape, so the data and the rows are padded to these lengths."""
         self._compiled_for: set[tuple[int, int]] = set()
