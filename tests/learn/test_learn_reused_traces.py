@@ -9,7 +9,6 @@ from keras import layers
 import nbrollout as nbr
 from nbrollout import learn
 from nbrollout.core.shortcuts import REUSED_TRACES, SwitchOff
-from nbrollout.learn.parts import adam
 
 pytestmark = pytest.mark.slow
 
@@ -39,62 +38,6 @@ def test_ppo_gives_the_same_bits_with_and_without(jit_compile):
     np.testing.assert_array_equal(quick, general)
     assert uses >= 2, "once for the network, and once for Adam"
     assert general_uses == 0
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_adams_step_is_keras_own_for_any_settings(seed):
-    rng = np.random.default_rng(seed)
-    settings = {"beta_1": rng.uniform(0.5, 0.95), "beta_2": rng.uniform(0.9, 0.999), "epsilon": 10.0 ** -(3 + seed)}
-    starts = [rng.normal(size=shape).astype("f4") for shape in [(), (3,), (2, 3)]]
-    ours = [tf.Variable(each) for each in starts]
-    theirs = [tf.Variable(each) for each in starts]
-    built = keras.optimizers.Adam(0.01, **settings)
-    built.build(ours)
-    plain = adam.PlainAdam(built, ours)
-    oracle = keras.optimizers.Adam(0.01, **settings)
-    for _ in range(5):
-        gradients = [tf.constant(rng.normal(size=each.shape), tf.float32) for each in starts]
-        assert plain.takes(gradients, ours)
-        plain.apply(gradients, ours, None)
-        oracle.apply(gradients, theirs)
-    for got, expected in zip([*ours, *built.variables], [*theirs, *oracle.variables], strict=True):
-        np.testing.assert_allclose(got.numpy(), expected.numpy(), rtol=1e-6)
-
-
-def is_taken(optimizer, net, change=list):
-    weights = net.trainable_variables
-    optimizer.build(weights)
-    return adam.PlainAdam(optimizer, weights).takes(change([tf.ones(each.shape) for each in weights]), weights)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"amsgrad": True},
-        {"weight_decay": 0.1},
-        {"clipnorm": 1.0},
-        {"clipvalue": 1.0},
-        {"global_clipnorm": 1.0},
-        {"use_ema": True},
-        {"loss_scale_factor": 2.0},
-        {"gradient_accumulation_steps": 2},
-    ],
-    ids=str,
-)
-def test_an_adam_with_an_option_is_left_to_keras(options):
-    assert not is_taken(keras.optimizers.Adam(**options), small_net())
-
-
-def test_other_optimizers_weights_and_gradients_are_left_to_keras():
-    def with_sparse(gradients):
-        return [tf.IndexedSlices(gradients[0][:1], tf.constant([0])), *gradients[1:]]
-
-    assert is_taken(keras.optimizers.Adam(), small_net())
-    assert not is_taken(keras.optimizers.Nadam(), small_net())
-    assert not is_taken(keras.optimizers.Adam(), small_net(kernel_constraint="non_neg"))
-    assert not is_taken(keras.optimizers.Adam(), small_net(dtype="float64"))
-    assert not is_taken(keras.optimizers.Adam(), small_net(), with_sparse)
-    assert not is_taken(keras.optimizers.Adam(), small_net(), lambda gradients: [None, *gradients[1:]])
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

@@ -1,13 +1,17 @@
-"""Takes a plain Keras Adam's step in a function that is traced once for all networks of one shape.
+"""Adam for small networks, with the moments of all weights in two vectors.
 
-This is a shortcut. Keras traces its step anew for every optimizer, which takes as long as tracing the loss and its
-gradient. `python -m benchmarks shortcuts` measures what it gains.
+Keras has two variables for each weight, and XLA then compiles and runs a few kernels for each of those. Keras also
+traces its step anew for every optimizer, whereas this one is traced once for all networks of one shape.
 """
 
+import itertools
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from nbrollout.core import shortcuts
@@ -15,46 +19,82 @@ from nbrollout.learn.parts.gradients import clipped
 
 _NUMBERS = ("beta_1", "beta_2", "epsilon")
 _WITHOUT_EFFECT = ("name", "learning_rate", "ema_momentum")
+_MAX_SIZE = 1 << 16
+"""With more numbers, joining the gradients costs a step more than it saves."""
 
 
-class PlainAdam:
-    """Works on the variables of a built Keras optimizer, and gives the same bits as its `apply`."""
+def fits(optimizer: Any, weights: Sequence[Any]) -> bool:
+    """Whether a `FlatAdam` can take the place of this Keras optimizer."""
+    config = optimizer.get_config()
+    has_options = any(value for name, value in config.items() if name not in (*_NUMBERS, *_WITHOUT_EFFECT))
+    if type(optimizer) is not keras.optimizers.Adam or has_options or tf.distribute.has_strategy():
+        return False
+    return all(map(_is_plain, weights)) and 0 < sum(math.prod(each.shape) for each in weights) <= _MAX_SIZE
 
-    def __init__(self, optimizer: Any, weights: Sequence[Any]) -> None:
-        """`weights` are those that the optimizer was built for."""
-        self._optimizer = optimizer
-        self._slots: dict[int, tuple[Any, Any]] = {}
-        """Each weight's momentum and velocity. It is empty if the optimizer does more than Adam's own step."""
-        config = optimizer.get_config()
-        has_options = any(value for name, value in config.items() if name not in (*_NUMBERS, *_WITHOUT_EFFECT))
-        if type(optimizer) is not keras.optimizers.Adam or has_options:
-            return
-        momentums = [each.value for each in optimizer.variables if each.name.endswith("_momentum")]
-        velocities = [each.value for each in optimizer.variables if each.name.endswith("_velocity")]
-        if len(momentums) == len(velocities) == len(weights):
-            self._slots = dict(zip(map(id, weights), zip(momentums, velocities)))
 
-    def takes(self, gradients: Sequence[Any], weights: Sequence[Any]) -> bool:
-        """Whether `apply` can do what Keras would. An embedding's gradient is sparse, and so is left to Keras."""
-        if not (shortcuts.REUSED_TRACES.is_on and self._slots) or tf.distribute.has_strategy():
-            return False
-        are_dense = all(isinstance(each, tf.Tensor) for each in gradients)
-        return are_dense and len(gradients) == len(weights) > 0 and all(map(_is_plain, weights))
+class FlatAdam:
+    """Takes the place of a Keras Adam that was built for these weights, also in a checkpoint."""
 
-    def apply(self, gradients: Sequence[Any], weights: Sequence[Any], max_norm: Any) -> None:
-        """`max_norm` is a variable with the limit of the gradients' global norm, or None."""
-        shortcuts.REUSED_TRACES.uses += 1
-        optimizer = self._optimizer
+    built = True
+    stands_for = keras.optimizers.Adam
+
+    def __init__(self, unbuilt: Any, weights: Sequence[Any]) -> None:
+        self.iterations = unbuilt.iterations
+        self.learning_rate = unbuilt.learning_rate
+        self.get_config = unbuilt.get_config
+        self._numbers = {name: float(getattr(unbuilt, name)) for name in _NUMBERS}
+        self._weights = list(weights)
+        ends = list(itertools.accumulate((math.prod(each.shape) for each in weights), initial=0))
+        self._moments = [tf.Variable(np.zeros(ends[-1], np.float32), trainable=False) for _ in range(2)]
+        self.variables = list(unbuilt.variables)
+        for weight, span in zip(weights, itertools.starmap(slice, itertools.pairwise(ends))):
+            for name, moment in zip(("momentum", "velocity"), self._moments):
+                self.variables.append(_Share(f"adam/{weight.name}_{name}", moment, span, tuple(weight.shape)))
+
+    def apply_gradients(self, pairs: Sequence[tuple[Any, Any]], max_norm: Any = None) -> None:
+        """Takes pairs of a gradient and its weight. `max_norm` is a variable that limits the gradients' global norm."""
+        given = {id(weight): tf.convert_to_tensor(gradient) for gradient, weight in pairs if gradient is not None}
+        if not given:
+            raise ValueError("No weight has a gradient. The loss must be computed from them, inside the tape.")
+        if missing := [weight.name for gradient, weight in pairs if gradient is None]:
+            warnings.warn(f"The loss doesn't depend on the weights {missing}, so they stay as they are.", stacklevel=3)
         arguments = {
-            "gradients": list(gradients),
-            "variables": [(_variable(each), *self._slots[id(each)]) for each in weights],
-            "steps": optimizer.iterations.value,
-            "rate": optimizer.learning_rate.value,
+            "gradients": [given.pop(id(each), None) for each in self._weights],
+            "weights": list(map(_variable, self._weights)),
+            "moments": self._moments,
+            "steps": self.iterations.value,
+            "rate": self.learning_rate.value,
             "max_norm": max_norm,
-            **{name: float(getattr(optimizer, name)) for name in _NUMBERS},
+            **self._numbers,
         }
-        # Calling `_step` itself would log a warning after a few networks of different shapes.
-        _step.get_concrete_function(**arguments)(**arguments)
+        if shortcuts.REUSED_TRACES.is_on:
+            shortcuts.REUSED_TRACES.uses += 1
+            # Calling `_traced_step` itself would log a warning after a few networks of different shapes.
+            _traced_step.get_concrete_function(**arguments)(**arguments)
+        else:
+            _step(**arguments)
+        for gradient, weight in pairs:
+            if gradient is not None and weight.constraint is not None:
+                weight.assign(weight.constraint(weight))
+
+
+class _Share:
+    """One weight's part of a vector of moments. It is read and assigned like an array."""
+
+    def __init__(self, path: str, moment: Any, span: slice, shape: tuple[int, ...]) -> None:
+        self.name = path
+        self.path = path
+        self.shape = shape
+        self._moment = moment
+        self._span = span
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self._moment.numpy()[self._span].reshape(self.shape), dtype)
+
+    def __setitem__(self, where: Any, value: np.ndarray) -> None:
+        whole = self._moment.numpy()
+        whole[self._span].reshape(self.shape)[where] = value
+        self._moment.assign(whole)
 
 
 def _variable(weight: Any) -> Any:
@@ -65,16 +105,14 @@ def _is_plain(weight: Any) -> bool:
     variable = _variable(weight)
     if not isinstance(variable, tf.Variable) or isinstance(variable, tf.distribute.DistributedValues):
         return False
-    has_rule = weight.constraint is not None or getattr(weight, "overwrite_with_gradient", False)
-    return variable.dtype == tf.float32 and not has_rule
+    return variable.dtype == tf.float32 and not getattr(weight, "overwrite_with_gradient", False)
 
 
-# Variables that are arguments count only by their shapes and types, so a new network's need no new trace.
-@tf.function(autograph=False)
 def _step(
     *,
     gradients: list[Any],
-    variables: list[tuple[Any, Any, Any]],
+    weights: list[Any],
+    moments: list[Any],
     steps: Any,
     rate: Any,
     max_norm: Any,
@@ -82,14 +120,27 @@ def _step(
     beta_2: float,
     epsilon: float,
 ) -> None:
-    """Section 2 of Kingma and Ba (2015), in the form that corrects the rate for the moments' bias."""
+    """Section 2 of Kingma and Ba (2015), in the form that corrects the rate for the moments' bias.
+
+    A weight whose gradient is None stays as it is, and so do its moments.
+    """
+    sizes = [math.prod(weight.shape) for weight in weights]
+    parts = [tf.zeros(size) if each is None else tf.reshape(each, [size]) for each, size in zip(gradients, sizes)]
+    gradient = tf.concat([tf.cast(each, tf.float32) for each in parts], 0)
     if max_norm is not None:
-        gradients = clipped(gradients, max_norm)
+        (gradient,) = clipped([gradient], max_norm)
+    moves = [each is not None for each in gradients]
+    shares: Any = 1.0 if all(moves) else np.repeat(moves, sizes).astype(np.float32)
+    momentum, velocity = moments
+    momentum.assign_add((gradient - momentum) * (shares * (1 - beta_1)), read_value=False)
+    velocity.assign_add((tf.square(gradient) - velocity) * (shares * (1 - beta_2)), read_value=False)
     count = tf.cast(steps + 1, tf.float32)
     corrected = rate * tf.sqrt(1 - tf.pow(beta_2, count)) / (1 - tf.pow(beta_1, count))
-    for given, (weight, momentum, velocity) in zip(gradients, variables):
-        gradient = tf.cast(given, tf.float32)
-        momentum.assign_add((gradient - momentum) * (1 - beta_1), read_value=False)
-        velocity.assign_add((tf.square(gradient) - velocity) * (1 - beta_2), read_value=False)
-        weight.assign_sub(momentum * corrected / (tf.sqrt(velocity) + epsilon), read_value=False)
+    changes = tf.split(momentum * corrected / (tf.sqrt(velocity) + epsilon), sizes)
+    for weight, change in itertools.compress(zip(weights, changes), moves):
+        weight.assign_sub(tf.reshape(change, weight.shape), read_value=False)
     steps.assign_add(1, read_value=False)
+
+
+# Variables that are arguments count only by their shapes and types, so a new network's need no new trace.
+_traced_step = tf.function(_step, autograph=False)

@@ -135,8 +135,8 @@ class Optimizer:
 
     def apply(self, gradients: Sequence[Any]) -> None:
         """Takes one step, and applies the weights' constraints. A weight whose gradient is None stays as it is."""
-        if self._plain.takes(gradients, self.variables):
-            self._plain.apply(gradients, self.variables, self._max_norm)
+        if self._is_flat:
+            self._keras.apply_gradients(list(zip(gradients, self.variables, strict=True)), self._max_norm)
             return
         if self._max_norm is not None:
             gradients = clipped(gradients, self._max_norm)
@@ -162,15 +162,18 @@ class Optimizer:
     def _start(self, variables: Sequence[Any]) -> None:
         import tensorflow as tf
 
-        from nbrollout.learn.parts.adam import PlainAdam
+        from nbrollout.learn.parts import adam
 
         self._known = list(variables)
         self._keras = _copy_of(self._like, 0.0 if callable(self._rate) else float(self._rate))
-        self._keras.build(self._known)
-        self._plain = PlainAdam(self._keras, self._known)
+        self._is_flat = adam.fits(self._keras, self._known)
+        if self._is_flat:
+            self._keras = adam.FlatAdam(self._keras, self._known)
+        else:
+            self._keras.build(self._known)
         self._latest_rate = None
         # One kind's state means nothing to another, even where the shapes fit: a momentum is no variance.
-        kind = _kind_of(self._keras)
+        kind = _kind_of(self._like, len(self._keras.variables))
         earlier_kind = self._run.state.get(f"{self._name}_kind", ["Adam", 2 + 2 * len(self._known)])
         self._run._keep({self._name: self._keras}, restores=kind == earlier_kind)
         self._run.state[f"{self._name}_kind"] = kind
@@ -202,10 +205,10 @@ def _copy_of(optimizer: Any, rate: float) -> Any:
     return new
 
 
-def _kind_of(optimizer: Any) -> list[Any]:
-    """Plain data that is equal for two built optimizers whose variables mean the same."""
+def _kind_of(optimizer: Any, variables: int) -> list[Any]:
+    """Plain data that is equal for two optimizers whose variables, of which there are so many, mean the same."""
     switches = sorted(name for name, value in optimizer.get_config().items() if value is True)
-    return [type(optimizer).__name__, len(optimizer.variables), *switches]
+    return [type(optimizer).__name__, variables, *switches]
 
 
 def _weights_of(owners: Sequence[Any]) -> list[Any]:

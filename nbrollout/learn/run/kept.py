@@ -62,7 +62,7 @@ def settings_in(things: Mapping[str, Any]) -> dict[str, Any]:
         if is_network(part):
             settings[f"the kept {path}"] = part
         elif (options := _options_of_optimizer(part)) is not None:
-            settings[f"the kept {path}"] = type(part)
+            settings[f"the kept {path}"] = getattr(part, "stands_for", type(part))
             for name, value in options.items():
                 settings[f"the kept {path}.{name}"] = np.float32(value) if isinstance(value, float) else value
     return settings
