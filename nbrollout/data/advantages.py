@@ -65,6 +65,11 @@ def gae(
     advantages = rewards + gamma * np.where(terminated, 0.0, next_values.astype(np.float64)) - values
     has_ended = terminated.astype(bool) | truncated.astype(bool)
     goes_on = ~has_ended[:-1] & ~first.astype(bool)[1:]
-    for t in reversed(range(len(goes_on))):
-        advantages[t] += gamma * lam * np.where(goes_on[t], advantages[t + 1], 0.0)
+    if np.isfinite(advantages).all():
+        rows = list(advantages[..., None])  # With this axis, a row is a view even if there is only one env.
+        for row, following, factor in zip(rows[-2::-1], rows[::-1], gamma * lam * goes_on[::-1, ..., None]):
+            row += factor * following
+    else:  # This is slower, but a factor of zero would not keep NaN out of the episode before.
+        for t in reversed(range(len(goes_on))):
+            advantages[t] += gamma * lam * np.where(goes_on[t], advantages[t + 1], 0.0)
     return advantages.astype(np.result_type(values.dtype, np.float32))

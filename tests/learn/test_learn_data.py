@@ -98,6 +98,12 @@ def test_gae_cuts_at_a_gap_and_ignores_the_value_after_a_termination():
     assert found.tolist() == [6, 1.5, 1]
 
 
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_gae_keeps_a_reward_that_is_not_finite_out_of_the_episode_before(odd):
+    found = nbr.gae([1, 1, 1, odd], [0] * 4, [0] * 4, [0, 1, 0, 0], [0] * 4, 0.5, 1)
+    np.testing.assert_array_equal(found, [1.5, 1, odd, odd])
+
+
 def test_gae_refuses_unequal_shapes_and_a_bad_gamma():
     right = np.zeros((3, 2))
     with pytest.raises(ValueError, match=r"values has shape \(3, 2, 1\), but rewards has shape \(3, 2\)"):

@@ -26,11 +26,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::nbrollout.Wor
 SAMPLES = Path(__file__).parents[1] / "keep" / "samples"
 
 
-def is_called_by_an_engine():
+def is_called_by_the_package():
     frame = sys._getframe(2)
     if frame.f_code.co_name == "__getattr__":  # A tensor asks itself again when it finds no such attribute.
         frame = frame.f_back
-    return frame.f_globals["__name__"].startswith("nbrollout.engines.")
+    return frame.f_globals["__name__"].startswith(("nbrollout.engines.", "nbrollout.learn.parts."))
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def hide(monkeypatch):
             if of_class is None and name not in vars(self):
                 raise AttributeError(name)
             value = vars(self)[name] if of_class is None else of_class.__get__(self)
-            if not is_called_by_an_engine():
+            if not is_called_by_the_package():
                 return value
             asked[name] += 1
             if changed is None:
@@ -111,7 +111,7 @@ def test_without_any_of_them(expected, hide, monkeypatch):
     real_import = builtins.__import__
 
     def import_(name, *args, **kwargs):
-        if name.startswith("tensorflow.python.eager") and is_called_by_an_engine():
+        if name.startswith("tensorflow.python.eager") and is_called_by_the_package():
             raise ImportError(name)
         return real_import(name, *args, **kwargs)
 
@@ -201,6 +201,15 @@ def test_the_penalty_is_the_same(hide):
     hide(keras.Layer, "_losses")
     hide(keras.Layer, "_clear_losses")
     assert float(nbr.learn.penalty(head, [head.net], observations)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_compiled_steps_still_run(hide, jit_compile):
+    hide(ConcreteFunction, "_call_flat")
+    total = tf.Variable(0.0)
+    update = nbr.learn.compile_steps(lambda rows: {"sum": total.assign_add(rows[0])}, jit_compile=jit_compile)
+    assert update(np.float32([1, 2]), [[0], [1]]) == {"sum": 2}
+    assert total.numpy() == 3
 
 
 def test_a_network_that_mixes_rows_is_still_refused(hide):

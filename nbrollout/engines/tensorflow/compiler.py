@@ -119,7 +119,8 @@ def _first_that_runs(
                 traced = dataclasses.replace(early.traced, signature=option)
             else:
                 traced = tracing.trace(net, option, use.name, for_cpu=use.wants_graph)
-            return traced, traced.run_on_cpu(samples) if use.wants_graph else traced.run(samples)
+            is_on_cpu = use.wants_graph or not tf.config.get_visible_devices("GPU")
+            return traced, traced.run_on_cpu(samples) if is_on_cpu else traced.run(samples)
         except Exception as error:
             errors.append(error)
     shapes = ", ".join(str((None, *feed.shape)) for feed in options[0].feeds)

@@ -72,19 +72,23 @@ def _first_mixing_operation(traced: tracing.Traced, inputs: list[np.ndarray]) ->
 
 
 def _on_stand_ins(function: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-    """Runs a concrete function on copies of its variables, which are the same at the start of every run.
+    """Runs a concrete function on copies of its variables. Those that hold its state start each run afresh.
 
     Weights that start as zeros would hide the mixing until training has moved them, so their copies are random.
     """
-    values = {}
+    trained = {}
+    states = {}
     for variable in function.variables:
         value = variable.numpy()
-        if variable.trainable and variable.dtype.is_floating and value.ndim > 1 and not value.any():
+        if not variable.trainable:
+            states[id(variable.handle)] = value
+            continue
+        if variable.dtype.is_floating and value.ndim > 1 and not value.any():
             value = np.random.default_rng(0).normal(0, value.size**-0.5, value.shape).astype(value.dtype)
-        values[id(variable.handle)] = value
+        trained[id(variable.handle)] = tf.Variable(value)
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        copies = {key: tf.Variable(value) for key, value in values.items()}
+        copies = trained | {key: tf.Variable(value) for key, value in states.items()}
         captured = [copies[id(each)].handle if id(each) in copies else each for each in function.captured_inputs]
         with unoptimized():
             return [each.numpy() for each in _call_with(function, list(map(tf.constant, inputs)), captured)]

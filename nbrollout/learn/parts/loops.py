@@ -202,7 +202,7 @@ class StepLoop:
 
     def _call(self, graph: Any, tensors: tuple[Any, Any], start: int, stop: int, sums: Any) -> Any:
         with tf.device(self._device) if self._device else contextlib.nullcontext(), called_with(self._options):
-            return graph(*tf.nest.flatten((*tensors, tf.constant(start), tf.constant(stop), sums)))
+            return _called(graph, tf.nest.flatten((*tensors, tf.constant(start), tf.constant(stop), sums)))
 
     def _tensors(self, data: Any, rows: np.ndarray) -> tuple[Any, Any]:
         if self.uses_xla:
@@ -243,6 +243,14 @@ def _over(graph: Any, replacements: dict[int, Any]) -> Any:
     other = copy.copy(graph)
     other.set_external_captures([replacements.get(id(each), each) for each in graph.captured_inputs])
     return other
+
+
+def _called(graph: Any, inputs: list[Any]) -> Any:
+    """The public call first checks the type of each input, which takes as long as several steps of a small network."""
+    try:
+        return graph._call_flat(inputs, graph.captured_inputs)
+    except (AttributeError, TypeError):
+        return graph(*inputs)
 
 
 def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:
