@@ -105,7 +105,8 @@ def rows(quick: bool) -> Iterator[Row]:
     per_call = shortcuts.COMPACT_MESSAGES, shortcuts.REUSED_INTERPRETER, shortcuts.WATCHED_MODEL
     yield from collecting(*per_call, envs=8, steps=1, is_compiled=False, quick=quick)
     yield from collecting(shortcuts.ENV_GROUPS, envs=640, steps=16 if quick else 128, is_compiled=False, quick=quick)
-    compiled = shortcuts.COMPILED_STEPPER, shortcuts.COMPILED_LOOP, shortcuts.IN_PLACE
+    compiled = shortcuts.COMPILED_STEPPER, shortcuts.COMPILED_LOOP, shortcuts.IN_PLACE, shortcuts.COMPILED_NETWORK
     yield from collecting(*compiled, envs=8, steps=128, is_compiled=True, quick=quick)
+    yield from collecting(shortcuts.NOISE_AHEAD, envs=1024, steps=8, is_compiled=True, quick=quick)
     yield from evaluating(quick)
     yield from training(quick)

@@ -22,8 +22,10 @@ class Shortcut:
 IN_PLACE = Shortcut("in-place network")
 COMPILED_STEPPER = Shortcut("compiled stepper")
 COMPILED_LOOP = Shortcut("compiled loop")
+COMPILED_NETWORK = Shortcut("compiled network")
 COMPILED_EVALUATE = Shortcut("compiled evaluate")
 ENV_GROUPS = Shortcut("env groups")
+NOISE_AHEAD = Shortcut("noise ahead")
 SHARED_CANDIDATES = Shortcut("shared candidates")
 REUSED_INTERPRETER = Shortcut("reused interpreter")
 COMPACT_MESSAGES = Shortcut("compact messages")
@@ -34,8 +36,10 @@ ALL = (
     IN_PLACE,
     COMPILED_STEPPER,
     COMPILED_LOOP,
+    COMPILED_NETWORK,
     COMPILED_EVALUATE,
     ENV_GROUPS,
+    NOISE_AHEAD,
     SHARED_CANDIDATES,
     REUSED_INTERPRETER,
     COMPACT_MESSAGES,

@@ -68,7 +68,7 @@ class Batch:
         self.truncated = stack[1]
         self.first = stack[2]
         self.extras: dict[str, Any] = stacked(extras, partial(np.concatenate, axis=1))
-        self.episode_returns, self.episode_lengths = _by_step([each for each in ended if len(each.steps)])
+        self.episode_returns, self.episode_lengths = _by_step([each.table for each in ended if len(each.table)])
         self._games = list(zip(games, ended)) if any(games) else None
         """Each fragment's games and episodes. It is None if the games are just the episodes."""
         self.policy_version = policy_version
@@ -222,13 +222,13 @@ class Batch:
         return summaries.table(f"Batch of {self.steps:,} steps × {self.num_envs:,} envs", rows)
 
 
-def _by_step(ended: list[EndedEpisodes]) -> tuple[np.ndarray, np.ndarray]:
-    """The returns and the lengths of several fragments' episodes, in the order in which they ended."""
-    if not ended:
+def _by_step(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The returns and the lengths in several fragments' `EndedEpisodes`, in the order in which they ended."""
+    if not tables:
         return np.empty(0), np.empty(0, np.int64)
-    steps, _, returns, lengths = map(np.concatenate, zip(*ended))
-    order = steps.argsort(kind="stable")
-    return returns[order], lengths[order]
+    ended = EndedEpisodes(np.concatenate(tables))
+    order = ended.steps.argsort(kind="stable")
+    return ended.returns[order], ended.lengths[order]
 
 
 def _is_ragged(array: np.ndarray) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nbrollout.envs.infos import tabulate, unpack
 from nbrollout.envs.vector_infos import unbatch
@@ -34,12 +35,31 @@ class FinalObservations(NamedTuple):
 
 
 class EndedEpisodes(NamedTuple):
-    """The step, env, return and length of each episode that ended in a fragment."""
+    """The episodes that ended in a fragment. They are one array, since each array adds to the time of a short call."""
 
-    steps: np.ndarray
-    envs: np.ndarray
-    returns: np.ndarray
-    lengths: np.ndarray
+    table: np.ndarray
+    """A row of int64 for each, with its step, its env, its length and the bits of its return."""
+
+    @classmethod
+    def of(cls, *, steps: ArrayLike, envs: ArrayLike, returns: ArrayLike, lengths: ArrayLike) -> "EndedEpisodes":
+        bits = np.array(returns, float).view(np.int64)
+        return cls(np.stack([steps, envs, np.asarray(lengths, np.int64), bits], 1))
+
+    @property
+    def steps(self) -> np.ndarray:
+        return self.table[:, 0]
+
+    @property
+    def envs(self) -> np.ndarray:
+        return self.table[:, 1]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.table[:, 2]
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.table[:, 3].view(float)
 
     def as_games(self) -> "EndedGames":
         """The episodes as games, for envs in which a game is one episode and no info has `is_success`."""
@@ -56,7 +76,7 @@ class EndedGames(NamedTuple):
 _NONE = np.empty(0, np.intp)
 # A fragment in which no episode ended, as in most short ones, uses these two and so makes no arrays for them.
 NO_FINALS = FinalObservations(_NONE, _NONE, [])
-NO_EPISODES = EndedEpisodes(_NONE, _NONE, np.empty(0), _NONE)
+NO_EPISODES = EndedEpisodes(np.empty((0, 4), np.int64))
 
 
 class SerialInfos:
@@ -145,7 +165,7 @@ class Fragments(list[Fragment], Compact):
             return None
         if games is not None or any(others):
             return None
-        ends = [*ended, *finals.observations] if len(ended.steps) else []
+        ends = [ended.table, *finals.observations] if len(ended.table) else []
         plain = []
         for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
             code = _CODES.get(each.dtype) if type(each) is np.ndarray else None
@@ -173,9 +193,8 @@ class Fragments(list[Fragment], Compact):
         ended = NO_EPISODES
         ends = arrays[leaves + len(names) :]
         if ends:
-            steps, envs, returns, lengths, *final_observations = ends
-            finals = FinalObservations(steps, envs, final_observations)
-            ended = EndedEpisodes(steps, envs, returns, lengths)
+            ended = EndedEpisodes(ends[0])
+            finals = FinalObservations(ended.steps, ended.envs, ends[1:])
         fragment = Fragment(
             observations=observations,
             finals=finals,

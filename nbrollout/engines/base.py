@@ -118,6 +118,15 @@ class DenseLayer(NamedTuple):
     """Whether the engine adds the bias after the products and not before them, which rounds differently."""
 
 
+class MachineCall(NamedTuple):
+    """The address of a C function, and the one argument to call it with."""
+
+    address: int
+    argument: int
+    seconds: float
+    """About how long that takes. Timing it from Python would mostly measure the way there."""
+
+
 class InPlaceCall(NamedTuple):
     """Runs a network on its runtime's own float32 memory. It holds until the network is used in another way."""
 
@@ -126,6 +135,8 @@ class InPlaceCall(NamedTuple):
     """Write the observations here, with a row for each."""
     outputs: np.ndarray
     """Each `invoke` overwrites these `[rows, width]`."""
+    in_machine_code: MachineCall | None = None
+    """How machine code can do `invoke` without Python, if it can."""
 
 
 class ReusableNetwork(Protocol):
@@ -193,6 +204,10 @@ class CompiledGraph(ABC):
         """For weights of these shapes. None if the graph has no such form, or none that gives the very same bits."""
         return None
 
+    def as_machine_code(self, shapes: Sequence[tuple[int, ...]]) -> Callable[[np.ndarray], Network] | None:
+        """Like `reusable(shapes).load`, for networks whose `in_place` has a function for the compiled loop to call."""
+        return None
+
     @property
     def runs_in_place(self) -> bool:
         """Whether `in_place` is worth asking."""
@@ -234,8 +249,11 @@ class LoadedNetwork(Protocol):
         activation, tanh or ReLU.
         """
 
-    def network(self, calls: int, rows: int) -> Network:
-        """The network with the latest weights, for about so many calls on so many rows each."""
+    def network(self, calls: int, rows: int, *, for_machine_code: bool = False) -> Network:
+        """The network with the latest weights, for about so many calls on so many rows each.
+
+        `for_machine_code` says that the compiled loop will make those calls, in place.
+        """
 
     def in_place(self, network: Network, shape: tuple[int, ...]) -> InPlaceCall | None:
         """For a result of `network`, and observations of this shape. If this is None, call that."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,7 +79,11 @@ class LoadedGraph:
         self._flat = np.frombuffer(weights, np.float32)
         self._network = None
 
-    def network(self, calls: int, rows: int) -> Network:
+    def network(self, calls: int, rows: int, *, for_machine_code: bool = False) -> Network:
+        if for_machine_code and self._flat is not None and shortcuts.COMPILED_NETWORK.is_on and self._machine_code:
+            shortcuts.COMPILED_NETWORK.uses += 1
+            refuse_nan((self._flat,))
+            return self._machine_code(self._flat)
         if self._network is not None:
             return self._network
         refuse_nan(self._separate.values() if self._flat is None else (self._flat,))
@@ -154,6 +158,13 @@ class LoadedGraph:
     def _checked_reusable(self) -> ReusableNetwork | None:
         return self._graph.reusable(self._shapes)
 
+    @cached_property
+    def _machine_code(self) -> Callable[[np.ndarray], Network] | None:
+        try:
+            return self._graph.as_machine_code(self._shapes)
+        except Exception:  # It leans on LLVM, which any release may change.
+            return None
+
     def _flat_with(self, rows: np.ndarray) -> np.ndarray:
         """For each flat vector of the trainable weights, one of all of the graph's."""
         if is_whole(self._trainable, self._shapes):
@@ -180,7 +191,7 @@ def _checked(call: InPlaceCall, network: Network, shape: tuple[int, ...]) -> InP
     call.invoke()
     found = call.outputs.tobytes()
     (usual,) = network([np.ones(shape, np.float32)])
-    return InPlaceCall(call.invoke, inputs, call.outputs) if found == usual.tobytes() else None
+    return call._replace(inputs=inputs) if found == usual.tobytes() else None
 
 
 def refuse_nan(weights: Iterable[np.ndarray]) -> None:

@@ -43,7 +43,7 @@ class LoadedModel:
             self._loader = update.loader
             self._network = update.loader.load(self._receiver.value)
 
-    def network(self, calls: int, rows: int) -> Network:
+    def network(self, calls: int, rows: int, *, for_machine_code: bool = False) -> Network:
         self._put_own_weights_back()
         return self._network
 

@@ -26,6 +26,8 @@ class Compilation:
         """None until the workers have first replied."""
         self._results: list[CompileResult] = []
         self._plans: list[tuple[Any, ...]] = []
+        self._follows_plans = False
+        """Whether nothing has changed since the plans came."""
         self._mask: MaskSpec | None = None
 
     @property
@@ -59,9 +61,11 @@ class Compilation:
 
     def note_plans(self, plans: list[tuple[Any, ...]], mask: MaskSpec | None) -> None:
         """Takes the fields of each worker's `Plan`, from a `collect` whose policy had this mask."""
+        is_old = self._follows_plans and plans == self._plans
         self._plans = plans
-        if not self._is_wanted:
+        if is_old or not self._is_wanted:
             return
+        self._follows_plans = True
         self._mask = mask
         is_compiled = True
         for worker, plan in enumerate(self.plans):
@@ -72,6 +76,7 @@ class Compilation:
             self._set(is_compiled)
 
     def _follow_results(self) -> None:
+        self._follows_plans = False
         if self._results:
             self._set(not self._why_in_python())
 

@@ -11,12 +11,12 @@ from nbrollout.envs import seeding
 from nbrollout.envs.factories import split_evenly
 from nbrollout.envs.group import user_code
 from nbrollout.envs.seeding import SeedUse
-from nbrollout.policy.acting.noise import Noise
+from nbrollout.policy.acting.noise import EnvNoises, Noise, NoiseAhead
 from nbrollout.policy.heads.config import HeadConfig
 from nbrollout.rollout import wiring
 from nbrollout.rollout.buffer import PlayedRun, write_leaves
 from nbrollout.rollout.episodes import reuse
-from nbrollout.rollout.plan import CompileResult, Plan, for_collect
+from nbrollout.rollout.plan import CompileResult, Plan, draws_noise_ahead, for_collect
 from nbrollout.rollout.separate_envs import SeparateEnvs
 from nbrollout.rollout.simulator_envs import SimulatorEnvs
 from nbrollout.rollout.worker_state import PoolWorkerState
@@ -54,7 +54,7 @@ class Collector:
         self._reset_state: ResetState | None = None
         self._observations: list[np.ndarray] = []
         self._first = np.ones(self._columns, bool)
-        self._noises: list[Noise] = []
+        self._noises = NoiseAhead([])
         self._noise_kind: Hashable = None
         self._state: list[np.ndarray] = []
         self._state_kind: Hashable = None
@@ -123,8 +123,12 @@ class Collector:
         current = self._observations if plan.groups == 1 else [part[columns] for part in self._observations]
         stepper, finish = self._envs.begin(plan, steps, group, current)
         state = [part[columns].copy() for part in self._state]
+        noises: EnvNoises = self._noises
+        if not draws_noise_ahead(plan):
+            self._noises.rewind()
+            noises = EnvNoises(self._noises[columns])
         with user_code("the policy", "as it was loaded"):
-            actor = wiring.new_actor(worker, plan, stepper, self._noises[columns], state)
+            actor = wiring.new_actor(worker, plan, stepper, noises, state)
         taken = wiring.run_loop(worker, plan, stepper, actor, counts_progress=True)
         if plan.actor == "in-place head" and actor.in_place is None:
             plan = plan.without_in_place()
@@ -152,7 +156,7 @@ class Collector:
         seeds = [seeding.env_seed(seed, index, salt) for index in indices]
         self._envs.prepare_for(seeds)
         columns = range(indices.start * worker.columns_per_env, indices.stop * worker.columns_per_env)
-        self._noises = [Noise(seeding.sequence(seed, SeedUse.NOISE, column, salt)) for column in columns]
+        self._noises = NoiseAhead([Noise(seeding.sequence(seed, SeedUse.NOISE, column, salt)) for column in columns])
         worker.global_rngs.seed(seeding.sequence(seed, SeedUse.GLOBALS, worker.context.index, salt))
         worker.policy_rngs.reseed(seeding.sequence(seed, SeedUse.POLICY_GENERATORS, worker.context.index, salt))
         for index, entry in worker.entries.items():
@@ -165,6 +169,7 @@ class Collector:
         noise_kind = config.sampler.noise_kind if config else None
         if noise_kind != self._noise_kind:
             self._noise_kind = noise_kind
+            self._noises.rewind()
             for noise in self._noises:
                 noise.forget()
         # A new network, or a state of another shape, starts from the initial state.

@@ -122,11 +122,13 @@ class _NetworkRunner:
                 self._actor.restart(ended)
 
     def seconds_for(self, steps: int) -> float:
-        """The network's share of the latest stretch. One that runs in place is timed by running it once more."""
+        """The network's share of the latest stretch. An engine that runs in place is timed by one more call."""
         if self._actor.in_place is None:
             seconds = self._seconds
             self._seconds = 0.0
             return seconds
+        if code := self._actor.in_place.in_machine_code:
+            return steps * code.seconds
         began = perf_counter()
         self._actor.in_place.invoke()
         return steps * (perf_counter() - began)
@@ -205,7 +207,8 @@ class CompiledHead:
             actor.actions[0],
             for_envs,
         )
-        _PER_RUN.pack_into(self._words.data, -_PER_RUN.size, *map(id, in_order))
+        code = in_place.in_machine_code[:2] if in_place and in_place.in_machine_code else (0, 0)
+        _PER_RUN.pack_into(self._words.data, -_PER_RUN.size, *code, *map(id, in_order))
         return for_envs
 
 

@@ -24,6 +24,8 @@ class HeldRecords:
         self._records: EnvRecords | None = None
         self._masks: np.ndarray | None = None
         """Each env's latest legal actions. It is None until `collect` has stepped the records."""
+        self._finished: CompiledEnvStepper | None = None
+        """The stepper of the latest run, unless that was cut short."""
         self._has_seeds = True
         """Whether some env may still be in the episode that was seeded, which an error would name."""
         programs = worker.programs
@@ -58,23 +60,33 @@ class HeldRecords:
         assert self._records is not None
         return CompiledEnvStepper(parts, self._episodes, buffer, copy_info, autoreset=False, records=self._records)
 
-    def begin(self, parts: StepperParts, buffer: RolloutBuffer) -> tuple[CompiledEnvStepper, FinishRun]:
-        """Begins a run of `collect`, which leaves the state in the records for the next one."""
+    def begin(self, parts: StepperParts, steps: int, current: list[np.ndarray]) -> tuple[CompiledEnvStepper, FinishRun]:
+        """Begins a run of `collect`, which leaves the state in the records for the next one.
+
+        The last run's data has been sent by now, so a run of the same kind writes over it.
+        """
         assert self._records is not None
-        stepper = CompiledEnvStepper(
-            parts, self._episodes, buffer, None, autoreset=True, records=self._records, masks=self._masks
-        )
+        stepper = self._finished
+        self._finished = None
+        if stepper is not None and stepper.fits(parts, steps):
+            stepper.begin_again()
+        else:
+            buffer = RolloutBuffer(parts.observations, steps, current)
+            stepper = CompiledEnvStepper(
+                parts, self._episodes, buffer, None, autoreset=True, records=self._records, masks=self._masks
+            )
         self._masks = stepper.arrays.masks[0]
         return stepper, partial(self._fragment, stepper)
 
     def _fragment(self, stepper: CompiledEnvStepper, run: PlayedRun) -> Fragment:
         run.mark_first(stepper.buffer.flags)
         ended = stepper.ended_episodes()
-        if self._has_seeds and len(ended.envs):
+        if self._has_seeds:
             for column in set(ended.envs.tolist()):
                 self._episodes[column].seed = None
             self._has_seeds = any(episode.seed is not None for episode in self._episodes)
-        self._masks = stepper.arrays.masks[run.steps].copy()
+        self._masks = stepper.arrays.masks[run.steps]
+        self._finished = stepper
         return Fragment(
             observations=stepper.buffer.observations,
             finals=run.finals,

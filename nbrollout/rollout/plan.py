@@ -137,6 +137,12 @@ def why_not_compiled_evaluate(worker: PoolWorkerState, *, deterministic: bool) -
     return ""
 
 
+def draws_noise_ahead(plan: Plan) -> bool:
+    """Whether a `collect` may use a `NoiseAhead`. With the other steppers, a run may not take all of its steps."""
+    is_head = plan.actor in ("head", "in-place head")
+    return is_head and plan.stepper in ("serial", "compiled") and plan.groups == 1 and shortcuts.NOISE_AHEAD.is_on
+
+
 def shares_candidates(size: int) -> bool:
     """Whether the notebook should try to pass so many bytes of `evaluate`'s candidates in shared memory."""
     return shortcuts.SHARED_CANDIDATES.is_on and shared_candidates.MIN_BYTES <= size <= shared_candidates.MAX_BYTES

@@ -41,7 +41,7 @@ class Scorekeeper:
             if recorder := self.by_column.get(column):
                 found += [(step, env, result) for step, result in recorder.take()]
                 is_news = True
-        for step, env, total, length in zip(*[array.tolist() for array in ended]):
+        for (step, env, length, _), total in zip(ended.table.tolist(), ended.returns.tolist()):
             if columns[env] in self.by_column:
                 continue
             info, truncated = last_step(step, env)

@@ -72,10 +72,10 @@ class SeparateEnvs:
         """Begins a run of the envs at these positions, whose `current` observations are given."""
         worker = self._worker
         parts = wiring.stepper_parts(worker)
-        buffer = RolloutBuffer(parts.observations, steps, current)
         if plan.stepper == "compiled" and self._records is not None:
-            return self._records.begin(parts, buffer)
+            return self._records.begin(parts, steps, current)
         self.update()
+        buffer = RolloutBuffer(parts.observations, steps, current)
         episodes = self._episodes[group.start : group.stop]
         stepper = wiring.PYTHON_STEPPERS[plan.stepper](parts, episodes, buffer, infos.copied, autoreset=True)
         columns = range(group.start * worker.columns_per_env, group.stop * worker.columns_per_env)
@@ -87,8 +87,7 @@ class SeparateEnvs:
         ended = NO_EPISODES
         if stepper.ended:
             _, _, returns, lengths = zip(*stepper.ended)
-            finals = run.finals
-            ended = EndedEpisodes(finals.steps, finals.envs, np.array(returns, float), np.array(lengths, np.int64))
+            ended = EndedEpisodes.of(steps=run.finals.steps, envs=run.finals.envs, returns=returns, lengths=lengths)
         rewards = stepper.finish(run.steps)
         packed = SerialInfos(stepper.infos) if stepper.infos else None
         games = None

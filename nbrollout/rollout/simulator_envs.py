@@ -125,18 +125,18 @@ class SimulatorEnvs:
         # In the batch, they are ordered by their env's own count of real steps.
         real_steps = (is_real.cumsum(0) - 1)[ended]
         order = np.lexsort((envs, real_steps))
-        episodes = EndedEpisodes(
-            real_steps[order], envs[order], returns[ended][order], lengths[ended][order].astype(np.int64)
+        episodes = EndedEpisodes.of(
+            steps=real_steps[order], envs=envs[order], returns=returns[ended][order], lengths=lengths[ended][order]
         )
         if stepper.points is None:
-            return episodes, EndedEpisodes(steps, envs, returns[ended], lengths[ended])
+            return episodes, EndedEpisodes.of(steps=steps, envs=envs, returns=returns[ended], lengths=lengths[ended])
         return episodes, self._tapped_games(stepper.points[:taken], ended & ~stepper.lost_lives[:taken], is_real)
 
     def _tapped_games(self, points: np.ndarray, ended: np.ndarray, is_real: np.ndarray) -> EndedEpisodes:
         scores, self._points = _sums_at_ends(np.where(is_real, points, 0), ended, self._points)
         lengths, self._game_lengths = _sums_at_ends(is_real, ended, self._game_lengths)
         steps, envs = np.nonzero(ended)
-        return EndedEpisodes(steps, envs, scores[ended], lengths[ended])
+        return EndedEpisodes.of(steps=steps, envs=envs, returns=scores[ended], lengths=lengths[ended])
 
     def _games(self, envs: BatchedEnvStepper, ended: EndedEpisodes) -> EndedGames | None:
         """`ended` counts the simulator's own steps, and has the scores as its returns."""

@@ -17,7 +17,7 @@ from nbrollout.envs.monitor_files import LogUse
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.envs.tasks import EnvTask
 from nbrollout.platform import system
-from nbrollout.policy.acting.noise import Noise
+from nbrollout.policy.acting.noise import EnvNoises, Noise
 from nbrollout.rollout import loop, plan, wiring
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.episodes.scene import Camera, Scene, build_to_render, set_render_mode
@@ -147,7 +147,8 @@ class LiveEpisode:
         buffer = RolloutBuffer(worker.flat_spaces[0], 1, self._current)
         make_stepper = wiring.PYTHON_STEPPERS[chosen.stepper]
         stepper = make_stepper(wiring.stepper_parts(worker), [self._episode], buffer, None, autoreset=False)
-        actor = wiring.new_actor(worker, chosen, stepper, self._noises, self._state, deterministic=deterministic)
+        noises = EnvNoises(self._noises)
+        actor = wiring.new_actor(worker, chosen, stepper, noises, self._state, deterministic=deterministic)
         loop.run(stepper, actor, 1, worker.stats, counts_progress=False)
         with user_code("the policy", "during an episode"):
             actor.extras(1)  # Computing them checks the sampled actions.

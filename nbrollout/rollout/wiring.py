@@ -1,8 +1,8 @@
 """Makes a run's steppers and actor from the parts of a worker, for `collect` and whole episodes alike."""
 
 import contextlib
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from nbrollout.engines.base import Network
 from nbrollout.envs.group import close_quietly
 from nbrollout.policy.acting.actors import Actor
-from nbrollout.policy.acting.noise import EnvNoises, Noise
+from nbrollout.policy.acting.noise import EnvNoises
 from nbrollout.rollout import loop
 from nbrollout.rollout.plan import Plan
 from nbrollout.rollout.steppers.base import EnvEpisode, EpisodeStepper, Stepper, StepperParts
@@ -46,7 +46,7 @@ def new_actor(
     worker: PoolWorkerState,
     plan: Plan,
     stepper: Stepper,
-    noises: Sequence[Noise],
+    noises: EnvNoises,
     state: list[np.ndarray],
     *,
     deterministic: bool = False,
@@ -54,13 +54,14 @@ def new_actor(
 ) -> Actor:
     """The actor for a stepper's envs, which sees its masks. `candidates` takes the place of the policy's network."""
     actor = worker.policy.actor(
-        EnvNoises(noises),
+        noises,
         stepper.buffer.max_steps,
         state,
         deterministic=deterministic,
         network=candidates,
         with_critic=candidates is None,
         in_place=plan.actor == "in-place head",
+        in_compiled_loop=plan.loop == "compiled",
     )
     actor.idle_envs = stepper.idle
     actor.masks = stepper.mask_reader.masks if stepper.mask_reader else None
@@ -72,12 +73,15 @@ def run_loop(worker: PoolWorkerState, plan: Plan, stepper: Stepper, actor: Actor
     steps = stepper.buffer.max_steps
     if plan.loop == "Python":
         return loop.run(stepper, actor, steps, worker.stats, counts_progress=counts_progress)
-    # Only workers that have compiled envs import the code for those.
+    return _compiled_loop()(stepper, actor, worker.stats, worker.pace, counts_progress=counts_progress)
+
+
+@cache
+def _compiled_loop() -> Callable[..., int]:
+    """Only workers that have compiled envs import the code for those."""
     from nbrollout.rollout import compiled_loop
 
-    envs: Any = stepper
-    head: Any = actor
-    return compiled_loop.run(envs, head, worker.stats, worker.pace, counts_progress=counts_progress)
+    return compiled_loop.run
 
 
 def _copy_pays_late(worker: PoolWorkerState, index: int) -> bool:

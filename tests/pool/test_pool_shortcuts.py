@@ -4,6 +4,7 @@ import _thread
 import platform
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -24,6 +25,8 @@ SHORT_NAMES = {
     "place": shortcuts.IN_PLACE.name,
     "stepper": shortcuts.COMPILED_STEPPER.name,
     "loop": shortcuts.COMPILED_LOOP.name,
+    "network": shortcuts.COMPILED_NETWORK.name,
+    "ahead": shortcuts.NOISE_AHEAD.name,
     "evaluate": shortcuts.COMPILED_EVALUATE.name,
     "groups": shortcuts.ENV_GROUPS.name,
     "reused": shortcuts.REUSED_INTERPRETER.name,
@@ -90,7 +93,8 @@ def everything_from(pool, seed, is_long):
     longest = 530 if is_long else 20
     results = []
     pool.reset(seed=seed)
-    for steps in (1, 1, *rng.integers(2, 18, 2), longest, 3):
+    # A call of the same length as the last one writes over that one's arrays.
+    for steps in (1, 1, *[rng.integers(4, 18)] * 2, longest, 3):
         policy.set_flat(rng.normal(0, 0.2, size))
         batch = pool.collect(steps)
         assert all(part.flags.writeable for part in leaves_of(contents(batch)))
@@ -126,8 +130,12 @@ def test_no_shortcut_changes_the_data(name):
         expected = {SHORT_NAMES[word] for word in case.takes.split()} | {shortcuts.COMPACT_MESSAGES.name}
         if case.is_keras:
             expected.add(shortcuts.WATCHED_MODEL.name)
-        if platform.machine() not in ("x86_64", "AMD64"):  # LiteRT may round otherwise when the weights are inputs.
-            expected -= {shortcuts.REUSED_INTERPRETER.name} - taken
+        if case.is_compiled and shortcuts.IN_PLACE.name in expected:
+            expected.add(shortcuts.COMPILED_NETWORK.name)
+        if case.head != "Deterministic" and case.stepper is None:
+            expected.add(shortcuts.NOISE_AHEAD.name)
+        if platform.machine() not in ("x86_64", "AMD64"):  # LiteRT may round otherwise than these two.
+            expected -= {shortcuts.REUSED_INTERPRETER.name, shortcuts.COMPILED_NETWORK.name} - taken
         assert taken == expected
 
         # Each shortcut falls back on the next, so those must be right by themselves too.
@@ -139,6 +147,50 @@ def test_no_shortcut_changes_the_data(name):
         if case.stepper is None and not case.persistence:  # test_pool_persistence.py has a plain loop for that.
             pool.reset(seed=seed)
             check_against_a_plain_loop(case, policy, pool.collect(20), seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_that_was_drawn_ahead_is_not_missed_after_another_policy_or_another_way_of_stepping(seed):
+    net = nbr.NumpyMLP([4, 2], seed=0)
+    policies = [nbr.Categorical(net), nbr.Categorical(net), nbr.EpsilonGreedy(net, 0.5), None, nbr.Deterministic(net)]
+
+    def batches(*off):
+        SwitchOff(off).run()
+        rng = np.random.default_rng(seed)
+        found = []
+        # From 16 steps on, so many envs go in groups, which draw no noise ahead.
+        with inline("CartPole-v1", policies[0], num_envs=3 if seed else 42) as pool:
+            for _ in range(16):
+                if rng.random() < 0.5:
+                    pool.policy = policies[rng.integers(len(policies))]
+                found.append(contents(pool.collect(rng.choice([1, 1, 5, 17, 340 if seed else 2]))))
+        return found, shortcuts.NOISE_AHEAD.uses
+
+    quick, uses = batches()
+    general, general_uses = batches(shortcuts.NOISE_AHEAD.name)
+    assert uses > 0 and general_uses == 0
+    assert same(quick, general)
+
+
+@pytest.mark.slow
+def test_calls_of_one_length_on_compiled_envs_give_the_data_of_one_long_call_on_any_thread():
+    case = CASES["compiled mask"]
+    policy = case.policy()
+    with inline(case.factory(), policy) as pool:
+        pool.reset(seed=0)
+        whole = pool.collect(60)
+        pool.reset(seed=0)
+        parts = []
+        for _ in range(4):
+            with ThreadPoolExecutor(1) as thread:
+                parts.append(thread.submit(pool.collect, 15).result())
+        assert pool.compiled
+    for name in ("observations", "next_observations", "actions", "rewards", "terminated", "truncated", "first"):
+        assert same(np.concatenate([getattr(each, name) for each in parts]), getattr(whole, name)), name
+    for name, expected in whole.extras.items():
+        assert same(np.concatenate([each.extras[name] for each in parts]), expected), name
+    assert len(whole.episode_returns) > 0
+    assert same(np.concatenate([each.episode_returns for each in parts]), whole.episode_returns)
 
 
 class Spoilt(Walk):

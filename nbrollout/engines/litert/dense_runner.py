@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbrollout.engines.base import DenseLayer, Network, NetworkChooser, NetworkInput, split_flat
+from nbrollout.engines.base import DenseLayer, InPlaceCall, Network, NetworkChooser, NetworkInput, split_flat
 from nbrollout.engines.litert.interpreter import LiteInterpreter
 
 
@@ -82,6 +82,10 @@ class DenseRunner:
         interpreter.invoke()
         output = interpreter.get_tensor(self._output)
         return [output.reshape(-1, output.shape[2])]
+
+    def in_place(self, rows: int) -> InPlaceCall | None:
+        self.prepare(rows)
+        return self.interpreter.in_place()
 
     def prepare(self, count: int) -> None:
         """Readies the interpreter for so many rows with each set of weights, and gives it those."""

@@ -1,10 +1,10 @@
 """`LiteGraph`: a converted network as it travels to workers and into files, and what loads it with its weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Constant(NamedTuple):
     source: int
     """An index into the weights; or, past their end, into the outputs of the graph that prepares constants."""
     is_transposed: bool
+
+
+class _RunsInPlace(Protocol):
+    """Each kind of network that a dense graph gives."""
+
+    def in_place(self, rows: int) -> InPlaceCall | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +77,20 @@ class LiteGraph(CompiledGraph):
 
     def in_place(self, network: Network, rows: int) -> InPlaceCall | None:
         # Other graphs may size their tensors as they run, which can move them in memory.
-        if self.dense_layers and isinstance(network, Runner | DenseRunner):
-            network.prepare(rows)
-            return network.interpreter.in_place()
-        return None
+        return cast(_RunsInPlace, network).in_place(rows) if self.dense_layers and not self.by_rows else None
 
     def reusable(self, shapes: Sequence[tuple[int, ...]]) -> DenseRunner | None:
         if self.dense_model is None or self.by_rows:
             return None
         return checked_runner(self.dense_model, self.feeds[0], self.dense_layers, shapes, self.load)
+
+    def as_machine_code(self, shapes: Sequence[tuple[int, ...]]) -> Callable[[np.ndarray], Network] | None:
+        if not self.dense_layers or self.by_rows:
+            return None
+        from nbrollout.engines.litert.dense_code import checked_code  # Only workers with compiled envs import LLVM.
+
+        code = checked_code(self.feeds[0], self.dense_layers, shapes, self.load)
+        return code.load if code else None
 
     def frozen(self, weights: Sequence[np.ndarray]) -> "LiteGraph":
         """A graph whose `header` is a whole `.tflite` file, with the weights in it."""

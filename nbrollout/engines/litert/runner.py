@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbrollout.engines.base import Network, NetworkInput
+from nbrollout.engines.base import InPlaceCall, Network, NetworkInput
 from nbrollout.engines.litert.interpreter import LiteInterpreter
 
 
@@ -26,6 +26,10 @@ class Runner:
             interpreter.set_tensor(index, leaf if leaf.shape == shape else leaf.reshape(shape))
         interpreter.invoke()
         return list(map(interpreter.get_tensor, interpreter.outputs))
+
+    def in_place(self, rows: int) -> InPlaceCall | None:
+        self.prepare(rows)
+        return self.interpreter.in_place()
 
     def prepare(self, count: int) -> None:
         """Readies the interpreter for so many rows."""

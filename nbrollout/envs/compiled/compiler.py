@@ -16,8 +16,8 @@ from nbrollout.envs.compiled.layout import ClassCode, FixedValue, Layout, NotCom
 from nbrollout.envs.compiled.translator import kernels
 from nbrollout.envs.compiled.translator.emitter import Place
 from nbrollout.envs.compiled.translator.fields import EnvFindings, EnvTranslator
-from nbrollout.envs.compiled.translator.machine_code import compile_source
 from nbrollout.envs.compiled.translator.values import CONTAINERS, MISSING, UNKNOWN, Scalar, Value
+from nbrollout.platform.machine_code import compile_source
 
 _MAX_PASSES = 60
 """Ordinary envs need a few passes. If a field's kind is still growing after this many, it would grow for ever."""

@@ -60,13 +60,13 @@ class KernelArguments(NamedTuple):
     progress: _Argument = 0
     autoreset: _Argument = 0
     envs: _Argument = 0
-    context: _Argument = 0
     records: _Argument = 0
     record_words: _Argument = 0
     actions: _Argument = 0
     steps: _Argument = 0
     first_step: _Argument = 0
     """The step of the arrays to which the first row of `actions` belongs."""
+    context: _Argument = 0
     act: _Argument = 0
     """The address of a function that fills in each row of `actions` when it is due, or 0 if they are given."""
     acting: _Argument = 0
@@ -78,7 +78,7 @@ class KernelArguments(NamedTuple):
 class ActingArguments(NamedTuple):
     """The arguments of the machine code in `translator/acting.py`, which gets them as `KernelArguments` are given.
 
-    Those before `network` stay the same from one run of steps to the next.
+    Those before `code` stay the same from one run of steps to the next.
     """
 
     envs: _Argument
@@ -95,8 +95,11 @@ class ActingArguments(NamedTuple):
     """The output that rules an action out; and the shares of the latest and of the new noise, if that persists."""
     settings: _Argument
     bounds: _Argument
+    code: _Argument = 0
+    code_argument: _Argument = 0
+    """The address of a C function that runs the network and fills `outputs`, and what to call it with."""
     network: _Argument = 0
-    """The `id` of a function that runs the network and fills `outputs`."""
+    """If `code` is 0, the `id` of a Python function that does so."""
     inputs: _Argument = 0
     outputs: _Argument = 0
     rows: _Argument = 0

@@ -138,16 +138,19 @@ class EnvRecords:
         self._point_at_arrays()
         return self.arrays
 
+    def begin_again(self) -> None:
+        """Sets up another run into the same arrays, whose last row becomes their first."""
+        arrays = self.arrays
+        arrays.rows[0] = arrays.rows[-1]
+        arrays.progress.fill(0)
+        if self.layout.mask_width:
+            arrays.masks[0] = arrays.masks[-1]
+            arrays.masks[1:] = 0
+            arrays.next_masks.fill(0)
+
     def _point_at_arrays(self) -> None:
         """Writes the `KernelArguments` from `rows` to `record_words`, in their order."""
-        arguments = (
-            *map(id, self.arrays),
-            self._autoreset,
-            len(self.envs),
-            id(context()),
-            id(self.records),
-            self.records.shape[1],
-        )
+        arguments = *map(id, self.arrays), self._autoreset, len(self.envs), id(self.records), self.records.shape[1]
         _PER_RUN.pack_into(self._words.data, 0, *arguments)
 
     def step(self, actions: np.ndarray, t: int, acting: Sequence[int] | None = None) -> int:
@@ -163,7 +166,7 @@ class EnvRecords:
         progress = self.arrays.progress
         progress[ROW] = 0
         acting = acting or (0, id(self._words), 0)  # The kernel looks into every array, so it needs some array here.
-        _PER_CALL.pack_into(self._words.data, _PER_RUN.size, id(actions), len(actions), t, *acting)
+        _PER_CALL.pack_into(self._words.data, _PER_RUN.size, id(actions), len(actions), t, id(context()), *acting)
         while status := self.program.step_all(self._words_address):
             self._redo(status, actions, t)
         ends, _, taken = progress.tolist()

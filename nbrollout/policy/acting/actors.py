@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from nbrollout.core.spaces import FlatSpace
 from nbrollout.engines.base import InPlaceCall
-from nbrollout.policy.acting.noise import Draw, EnvNoises, NoiseSource
+from nbrollout.policy.acting.noise import Draw, EnvNoises, NoiseSource, Shape
 from nbrollout.policy.heads.samplers import Choices, pick_allowed
 
 _NOISE_BLOCK = 512
@@ -54,7 +54,7 @@ class Actor:
         self._flat_space = flat_space
         self._noises = noises
         self._capacity = capacity
-        self.noise = self._last_drawn = _NOTHING
+        self.noise = _NOTHING
         self._drawn = 0
 
     def act(self, observations: list[np.ndarray], t: int) -> list[np.ndarray]:
@@ -67,7 +67,7 @@ class Actor:
     def extras(self, steps: int) -> dict[str, Any]:
         """Ends the record after `steps` steps, gives back the unused noise, and returns the batch's `extras`."""
         if self._drawn > steps:
-            self._noises.give_back(self._last_drawn[steps - self._drawn :])
+            self._noises.give_back(self._drawn - steps)
         return {}
 
     def values(self, observations: list[np.ndarray], finals: Finals, steps: int) -> dict[str, np.ndarray]:
@@ -78,17 +78,17 @@ class Actor:
         """
         return {}
 
-    def _draw(self, draw: Draw, width: int, shaped: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
+    def _draw(self, draw: Draw, width: int, shaped: Shape = np.asarray) -> None:
         start = self._drawn
         stop = min(self._drawn + _NOISE_BLOCK, self._capacity)
-        self._last_drawn = self._noises.block(draw, stop - start, width)
+        block = self._noises.block(draw, stop - start, width, shaped)
         self._drawn = stop
         if stop - start == self._capacity:
-            self.noise = shaped(self._last_drawn)
+            self.noise = block
             return
         if not start:
             self.noise = np.empty((self._capacity, len(self._noises), width))
-        self.noise[start:stop] = shaped(self._last_drawn)
+        self.noise[start:stop] = block
 
 
 class RandomActor(Actor):

@@ -24,7 +24,7 @@ class HeadActor(Actor):
     """Runs a head: it scales the observations, calls the network, and lets the `Sampler` choose.
 
     With `in_place`, it writes the network's own input and reads its own output. That makes a `collect` of 8 compiled
-    CartPoles about 1.4 times as fast (`python -m benchmarks shortcuts`).
+    CartPoles about 2 times as fast (`python -m benchmarks shortcuts`).
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class HeadActor(Actor):
             # `argmax` finds the first NaN, several times faster than `isnan` would.
             is_usual = output.item(output.argmax()) < math.inf and output.item(output.argmin()) > self._floor
         else:
-            invoke, inputs, output = self.in_place
+            invoke, inputs, output, _ = self.in_place
             inputs[...] = self._scalings[0](observations[0]) if self._scalings else observations[0]
             invoke()
             self._wide[...] = output

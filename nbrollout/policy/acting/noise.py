@@ -1,14 +1,22 @@
 """The random numbers with which actions are chosen."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
+from nbrollout.core import shortcuts
+
 Draw = Callable[..., np.ndarray]
 """A method of `np.random.Generator` that takes `out=`. Two short draws must give the same numbers as one long one."""
+Shape = Callable[[np.ndarray], np.ndarray]
+"""Turns drawn numbers into noise, each row by itself, as `Sampler.shaped` does."""
+
+_STEPS_AHEAD = 1024
+_NUMBERS_AHEAD = 1 << 19
+"""`NoiseAhead` draws for up to so many steps, if that takes no more numbers than these."""
 
 
 class Noise:
@@ -33,6 +41,15 @@ class Noise:
             self._rng = np.random.default_rng(self._seed)
         return self._rng
 
+    @property
+    def place(self) -> tuple[Any, np.ndarray | None]:
+        """How far the stream has come. Setting it goes back there."""
+        return self.rng.bit_generator.state, self._unused
+
+    @place.setter
+    def place(self, place: tuple[Any, np.ndarray | None]) -> None:
+        self.rng.bit_generator.state, self._unused = place
+
     def fill(self, draw: Draw, rows: np.ndarray) -> None:
         unused = self._unused
         if unused is not None:
@@ -56,11 +73,11 @@ class NoiseSource(Protocol):
 
     def __len__(self) -> int: ...
 
-    def block(self, draw: Draw, steps: int, width: int) -> np.ndarray:
-        """The next numbers, as an array of shape `[steps, envs, width]`."""
+    def block(self, draw: Draw, steps: int, width: int, shaped: Shape) -> np.ndarray:
+        """The next noise, as an array of shape `[steps, envs, width]`."""
 
-    def give_back(self, block: np.ndarray) -> None:
-        """Takes back the last steps of the latest block, which weren't used."""
+    def give_back(self, steps: int) -> None:
+        """Takes back so many steps from the end of the latest block, which weren't used."""
 
     def latest(self, width: int) -> np.ndarray:
         """A new array with the noise of each env's latest step, and NaN for an episode that has had none."""
@@ -72,16 +89,17 @@ class NoiseSource(Protocol):
 class EnvNoises(list[Noise]):
     """A worker's `NoiseSource`. Each env has a stream of its own, so the data doesn't depend on who steps it."""
 
-    def block(self, draw: Draw, steps: int, width: int) -> np.ndarray:
+    def block(self, draw: Draw, steps: int, width: int, shaped: Shape) -> np.ndarray:
         by_env = np.empty((len(self), steps, width))
         for noise, rows in zip(self, by_env):
             noise.fill(draw, rows)
+        self._by_env = by_env
         # With each row as one item, the transposition is several times as fast.
-        return by_env.view(f"V{8 * width}").transpose(1, 0, 2).copy().view(np.float64)
+        return shaped(by_env.view(f"V{8 * width}").transpose(1, 0, 2).copy().view(np.float64))
 
-    def give_back(self, block: np.ndarray) -> None:
-        for env, noise in enumerate(self):
-            noise.give_back(block[:, env])
+    def give_back(self, steps: int) -> None:
+        for noise, rows in zip(self, self._by_env):
+            noise.give_back(rows[-steps:])
 
     def latest(self, width: int) -> np.ndarray:
         return np.array([np.full(width, np.nan) if noise.latest is None else noise.latest for noise in self])
@@ -89,6 +107,46 @@ class EnvNoises(list[Noise]):
     def keep_latest(self, rows: np.ndarray) -> None:
         for noise, row in zip(self, rows):
             noise.latest = row
+
+
+class NoiseAhead(EnvNoises):
+    """Draws for many runs of one kind of sampler at once. Call `rewind` before any other use of the envs' noises.
+
+    This is a shortcut, since a draw costs some microseconds for each env however few numbers it gives. It makes
+    `collect(8)` on 1,024 compiled CartPoles 1.6 times as fast (`python -m benchmarks shortcuts`).
+    """
+
+    def __init__(self, noises: Sequence[Noise]) -> None:
+        super().__init__(noises)
+        self._ahead = np.empty((0, 0, 0))
+        self._used = 0
+        self._places: list[Any] = []
+        """Where each env's stream was before `_ahead` was drawn."""
+
+    def block(self, draw: Draw, steps: int, width: int, shaped: Shape) -> np.ndarray:
+        if self._used + steps > len(self._ahead):
+            self.rewind()
+            runs = min(_STEPS_AHEAD, _NUMBERS_AHEAD // (len(self) * width)) // steps
+            if runs < 2:
+                return super().block(draw, steps, width, shaped)
+            self._draw = draw
+            self._places = [noise.place for noise in self]
+            self._ahead = super().block(draw, runs * steps, width, shaped)
+        shortcuts.NOISE_AHEAD.uses += 1
+        self._used += steps
+        return self._ahead[self._used - steps : self._used]
+
+    def give_back(self, steps: int) -> None:
+        raise NotImplementedError("Noise is drawn ahead only for runs that take all of their steps.")
+
+    def rewind(self) -> None:
+        """Leaves each env's stream as if only the noise that was used had been drawn."""
+        if self._used < len(self._ahead):
+            for noise, place in zip(self, self._places):
+                noise.place = place
+                noise.fill(self._draw, np.empty((self._used, self._ahead.shape[2])))
+        self._ahead = np.empty((0, 0, 0))
+        self._used = 0
 
 
 class SharedNoise:
@@ -101,11 +159,11 @@ class SharedNoise:
     def __len__(self) -> int:
         return self._rows
 
-    def block(self, draw: Draw, steps: int, width: int) -> np.ndarray:
+    def block(self, draw: Draw, steps: int, width: int, shaped: Shape) -> np.ndarray:
         # It is looked up by name, because a `Generator`'s method crashes Python if `rng` is no `Generator`.
-        return getattr(self._rng, draw.__name__)((steps, self._rows, width))
+        return shaped(getattr(self._rng, draw.__name__)((steps, self._rows, width)))
 
-    def give_back(self, block: np.ndarray) -> None:
+    def give_back(self, steps: int) -> None:
         """A call takes one step, so it never has any left."""
 
     def latest(self, width: int) -> np.ndarray:

@@ -186,7 +186,10 @@ class CategoricalSampler(Sampler):
         scores = output.astype(np.float64, "F" if output.shape[1] < 8 else "C")
         if self.from_logits:
             scores -= np.maximum.reduce(scores, 1, keepdims=True)
-            return scores[rows, taken] - np.log(np.add.reduce(np.exp(scores), 1))
+            chosen = scores[rows, taken]
+            totals = np.add.reduce(np.exp(scores, out=scores), 1)
+            chosen -= np.log(totals, out=totals)
+            return chosen
         _refuse_negative(scores)
         return np.log(scores[rows, taken] / scores.sum(1))
 

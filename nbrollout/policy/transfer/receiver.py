@@ -126,13 +126,15 @@ class WorkerPolicy:
         network: Network | None = None,
         with_critic: bool = False,
         in_place: bool = False,
+        in_compiled_loop: bool = False,
     ) -> Actor:
         if self._function is not None:
             return functions.FunctionActor(self._actions, noises, capacity, function=self._function)
         if self.config is None or self.actor_network is None:
             return RandomActor(self._actions, noises, capacity)
         critic = self._critic_network if with_critic else None
-        network = network or self.actor_network.network(capacity, len(noises))
+        if network is None:
+            network = self.actor_network.network(capacity, len(noises), for_machine_code=in_place and in_compiled_loop)
         shape = (len(noises), *self._observations.leaves[0].shape)
         return HeadActor(
             self._actions,

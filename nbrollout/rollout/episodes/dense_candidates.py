@@ -46,7 +46,7 @@ class DenseCandidates:
             zeros = np.zeros((steps, len(noises), self._space.n))
             return zeros, zeros
         sampler = self._sampler
-        noise = sampler.shaped(noises.block(sampler.draw, steps, sampler.noise_width))
+        noise = noises.block(sampler.draw, steps, sampler.noise_width, sampler.shaped)
         # The kernel leaves a last softmax out, so it adds the logarithm of what the sampler multiplies by.
         return noise, np.log(noise) if self._ends_in_softmax else noise
 

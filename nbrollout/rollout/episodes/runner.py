@@ -20,7 +20,7 @@ from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.group import EnvDescription, EnvEntry, user_code
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.policy.acting.actors import Actor
-from nbrollout.policy.acting.noise import Noise
+from nbrollout.policy.acting.noise import EnvNoises, Noise
 from nbrollout.rollout import anomalies, plan, wiring
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
 from nbrollout.rollout.episodes.eval_envs import EvalEnvCache, FrozenStatistics
@@ -237,7 +237,7 @@ class EpisodeRunner:
             worker,
             block_plan,
             stepper,
-            [noise for each in running for noise in each.noises],
+            EnvNoises(noise for each in running for noise in each.noises),
             concatenate_leaves([each.state for each in running]),
             deterministic=options.deterministic,
             candidates=networks([each.job for each in running for _ in range(width)]) if networks else None,

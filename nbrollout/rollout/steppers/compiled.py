@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from nbrollout.core import shortcuts
 from nbrollout.core.task import UserCodeError
-from nbrollout.data.fragment import NO_EPISODES, NO_FINALS, NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations
+from nbrollout.data.fragment import NO_FINALS, NO_INFOS, ArrayInfos, EndedEpisodes, FinalObservations
 from nbrollout.envs.compiled.base import CompiledEnv
 from nbrollout.envs.compiled.interface import COLUMN, ENDS, ROW
 from nbrollout.envs.compiled.records import EnvRecords
@@ -61,6 +61,19 @@ class CompiledEnvStepper(EpisodeStepper):
         if records.layout.mask_width:
             self.arrays.masks[0] = [each.infos[0]["action_mask"] for each in episodes] if masks is None else masks
         super().__init__(parts, episodes, buffer, copy_info, autoreset=autoreset)
+
+    def fits(self, parts: StepperParts, steps: int) -> bool:
+        """Whether a run with these arguments would get a stepper like this one."""
+        own_mask = self.mask_reader and self.mask_reader.spec.name
+        has_same_mask = own_mask == (parts.mask and parts.mask.name)
+        return has_same_mask and steps == self.buffer.max_steps and parts.has_memory == self.has_memory
+
+    def begin_again(self) -> None:
+        """With `autoreset`, and after a run of all steps: goes on from the last row of the arrays, into their first."""
+        shortcuts.COMPILED_STEPPER.uses += 1
+        self._ends = 0
+        self.buffer.flags.fill(False)
+        self._records.begin_again()
 
     def _read_first_masks(self) -> None:
         """Machine code writes all masks itself, so the reader is given its arrays."""
@@ -154,10 +167,7 @@ class CompiledEnvStepper(EpisodeStepper):
         return ArrayInfos(found) if found else NO_INFOS
 
     def ended_episodes(self) -> EndedEpisodes:
-        if not self._ends:
-            return NO_EPISODES
-        ends = self.arrays.ends[: self._ends]
-        return EndedEpisodes(ends[:, 0], ends[:, 1], ends[:, 3].view(float), ends[:, 2])
+        return EndedEpisodes(self.arrays.ends[: self._ends])
 
     def finals(self) -> FinalObservations:
         if not (self._ends and self._autoreset):

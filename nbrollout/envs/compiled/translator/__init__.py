@@ -1,6 +1,6 @@
 """Translates an env's methods to machine code, if they use only what is known to agree with Python.
 
-    bytecode ──▶ interpreter, calls ──▶ scalars, arrays, lists ──▶ emitter ──▶ machine_code (LLVM)
+    bytecode ──▶ interpreter, calls ──▶ scalars, arrays, lists ──▶ emitter ──▶ LLVM
                     ▲   │
                     │   └─ allowed: the functions and methods that may be called
                     └───── the libraries: most of those, written in Python with a few primitives

@@ -16,9 +16,9 @@ from nbrollout.envs.compiled.translator import kernels
 from nbrollout.envs.compiled.translator.builder import Builder, Findings
 from nbrollout.envs.compiled.translator.emitter import Refusal
 from nbrollout.envs.compiled.translator.interpreter import Interpreter
-from nbrollout.envs.compiled.translator.machine_code import compile_source
 from nbrollout.envs.compiled.translator.primitives import primitive
 from nbrollout.envs.compiled.translator.values import KnownObject, Scalar, scalar
+from nbrollout.platform.machine_code import compile_source
 
 
 class ActingForm(NamedTuple):
@@ -45,6 +45,11 @@ def _call_network(code: Builder, address: Scalar) -> Scalar:
         result = code.call_python_api("PyObject_CallObject", address.value, 0)
         code.call_python_api("Py_DecRef", result)
     return scalar(bool, code.compare("!=", result, 0))
+
+
+@primitive
+def _call_code(code: Builder, address: Scalar, argument: Scalar) -> Scalar:
+    return scalar(int, code.call_c(address.value, argument.value))
 
 
 def _write_inputs(run: ActingArguments, t: int) -> None:
@@ -89,7 +94,9 @@ def _persist(run: ActingArguments, t: int, at: int) -> None:
 def act(run: ActingArguments, choose_entry: Callable[..., float], t: int) -> int:
     if run.is_in_place:
         _write_inputs(run, t)
-    if not _call_network(run.network):
+    if run.code:
+        _call_code(run.code, run.code_argument)
+    elif not _call_network(run.network):
         return PYTHON_ERROR
     # Every env is checked before any noise changes, so that Python can take the step from its start.
     for at in range(run.envs):

@@ -1,4 +1,4 @@
-"""Has LLVM compile what the emitter wrote, for the CPU of this machine."""
+"""Has LLVM compile its own kind of source, for the CPU of this machine."""
 
 from collections.abc import Callable
 
