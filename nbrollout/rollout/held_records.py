@@ -81,7 +81,7 @@ class HeldRecords:
     def _fragment(self, stepper: CompiledEnvStepper, run: PlayedRun) -> Fragment:
         run.mark_first(stepper.buffer.flags)
         ended = stepper.ended_episodes()
-        if self._has_seeds:
+        if self._has_seeds and len(ended.table):
             for column in set(ended.envs.tolist()):
                 self._episodes[column].seed = None
             self._has_seeds = any(episode.seed is not None for episode in self._episodes)

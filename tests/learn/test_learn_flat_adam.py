@@ -34,9 +34,9 @@ def test_its_steps_and_moments_are_keras_own_whichever_weights_have_gradients(se
     ours = weights()
     theirs = weights()
     max_norm = 1.5 if seed % 2 else None
-    flat = adam.FlatAdam(keras.optimizers.Adam(0.01, **settings), ours)
+    flat = adam.FlatAdam(keras.optimizers.Adam(0.01, **settings), [*ours, ours[1]])  # Two critics may share one.
     oracle = keras.optimizers.Adam(0.01, global_clipnorm=max_norm, **settings)
-    oracle.build(theirs)
+    oracle.build([*theirs, theirs[1]])
     for _ in range(6):
         gradients = [tf.constant(rng.normal(size=each.shape), tf.float32) for each in starts]
         gradients[rng.integers(4)] = None

@@ -44,6 +44,8 @@ class FlatAdam:
         self.get_config = unbuilt.get_config
         self._numbers = {name: float(getattr(unbuilt, name)) for name in _NUMBERS}
         self._weights = list(weights)
+        # As in Keras, a weight that is listed twice uses the last of its places.
+        self._places = {id(weight): place for place, weight in enumerate(weights)}
         ends = list(itertools.accumulate((math.prod(each.shape) for each in weights), initial=0))
         self._moments = [tf.Variable(np.zeros(ends[-1], np.float32), trainable=False) for _ in range(2)]
         self.variables = list(unbuilt.variables)
@@ -53,13 +55,13 @@ class FlatAdam:
 
     def apply_gradients(self, pairs: Sequence[tuple[Any, Any]], max_norm: Any = None) -> None:
         """Takes pairs of a gradient and its weight. `max_norm` is a variable that limits the gradients' global norm."""
-        given = {id(weight): tf.convert_to_tensor(gradient) for gradient, weight in pairs if gradient is not None}
+        given = {self._places[id(weight)]: tf.convert_to_tensor(each) for each, weight in pairs if each is not None}
         if not given:
             raise ValueError("No weight has a gradient. The loss must be computed from them, inside the tape.")
         if missing := [weight.name for gradient, weight in pairs if gradient is None]:
             warnings.warn(f"The loss doesn't depend on the weights {missing}, so they stay as they are.", stacklevel=3)
         arguments = {
-            "gradients": [given.pop(id(each), None) for each in self._weights],
+            "gradients": list(map(given.get, range(len(self._weights)))),
             "weights": list(map(_variable, self._weights)),
             "moments": self._moments,
             "steps": self.iterations.value,
