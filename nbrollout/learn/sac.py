@@ -216,8 +216,7 @@ def sac(
         while run.going:
             # A callback may have frozen or edited a layer, or replaced the network.
             pi_optimizer.follow(pi_variables())
-            if q_optimizer.follow(q_variables()):  # `compile_steps` would only notice a change in the head.
-                update = compile_steps(step, jit_compile=False)
+            q_optimizer.follow(q_variables())
             batch = run.collect(batch_size)
             buffer.add(batch)
             steps = batch.alive.sum()

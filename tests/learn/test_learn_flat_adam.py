@@ -48,17 +48,15 @@ def test_its_steps_and_moments_are_keras_own_whichever_weights_have_gradients(se
         np.testing.assert_allclose(np.array(got), expected.numpy(), rtol=1e-5, atol=1e-7)
 
 
-def test_an_embeddings_repeated_rows_add_up_and_a_missing_gradient_is_reported():
-    table = tf.Variable(np.zeros((3, 1), "f4"))
+def test_a_missing_gradient_is_reported():
+    used = tf.Variable(0.0)
     unused = tf.Variable(1.0, name="unused")
-    flat = adam.FlatAdam(keras.optimizers.Adam(0.1), [table, unused])
-    sparse = tf.IndexedSlices(tf.constant([[3.0], [-3.0], [2.0]]), tf.constant([0, 0, 2]), tf.constant([3, 1]))
+    flat = adam.FlatAdam(keras.optimizers.Adam(0.1), [used, unused])
     with pytest.warns(UserWarning, match="unused"):
-        flat.apply_gradients([(sparse, table), (None, unused)])
-    np.testing.assert_allclose(table.numpy().ravel(), [0, 0, -0.1], rtol=1e-4)
-    assert unused.numpy() == 1
+        flat.apply_gradients([(tf.constant(2.0), used), (None, unused)])
+    np.testing.assert_allclose([used.numpy(), unused.numpy()], [-0.1, 1], rtol=1e-4)
     with pytest.raises(ValueError, match="No weight has a gradient"):
-        flat.apply_gradients([(None, table)])
+        flat.apply_gradients([(None, used)])
 
 
 @pytest.mark.parametrize(

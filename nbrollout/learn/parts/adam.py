@@ -54,8 +54,8 @@ class FlatAdam:
                 self.variables.append(_Share(f"adam/{weight.name}_{name}", moment, span, tuple(weight.shape)))
 
     def apply_gradients(self, pairs: Sequence[tuple[Any, Any]], max_norm: Any = None) -> None:
-        """Takes pairs of a gradient and its weight. `max_norm` is a variable that limits the gradients' global norm."""
-        given = {self._places[id(weight)]: tf.convert_to_tensor(each) for each, weight in pairs if each is not None}
+        """Takes pairs of a dense gradient and its weight. `max_norm` is a variable that limits their global norm."""
+        given = {self._places[id(weight)]: gradient for gradient, weight in pairs if gradient is not None}
         if not given:
             raise ValueError("No weight has a gradient. The loss must be computed from them, inside the tape.")
         if missing := [weight.name for gradient, weight in pairs if gradient is None]:

@@ -1,8 +1,9 @@
-"""Notices that a global or enclosing variable which a traced step has read now holds another value."""
+"""Notices that something which a traced step has read, such as a global variable, now holds another value."""
 
 import contextlib
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -11,15 +12,36 @@ import numpy as np
 
 _PLAIN = (int, float, str, np.generic, type(None))
 _UNSET = object()
+_Reading = tuple[Callable[[], Any], Any]
+"""A function that reads a value, and what it gave during the trace."""
+_declared: ContextVar[list[_Reading] | None] = ContextVar("declared", default=None)
+
+
+def depends_on(read: Callable[[], Any]) -> None:
+    """Has the step that is being traced, if there is one, traced again once `read` gives another number."""
+    if (readings := _declared.get()) is not None:
+        readings.append((read, read()))
+
+
+@contextlib.contextmanager
+def declarations() -> Iterator[list[_Reading]]:
+    """Yields a list, which gets what is passed to `depends_on` in this block."""
+    readings: list[_Reading] = []
+    previous = _declared.set(readings)
+    try:
+        yield readings
+    finally:
+        _declared.reset(previous)
 
 
 class CapturedValues:
     """The numbers, strings and functions that a step and its helpers read by name, as they are now.
 
-    Helpers are the functions that it names, if they are from its own module or notebook.
+    Helpers are the functions that it names, if they are from its own module or notebook. `declared` are further
+    values to follow, from `declarations`.
     """
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Callable[..., Any], declared: Sequence[_Reading] = ()) -> None:
         readers: dict[str | int, Callable[[], Any]] = {}
         assigned = set()
         functions = list(_functions_in(step))
@@ -32,7 +54,7 @@ class CapturedValues:
                     if helper.__globals__ is function.__globals__ and helper not in functions:
                         functions.append(helper)
         # What the step assigns, such as a count of its traces, changes with every trace and is no setting.
-        values = [(read, read()) for key, read in readers.items() if key not in assigned]
+        values = [(read, read()) for key, read in readers.items() if key not in assigned] + list(declared)
         self._values = [(read, value) for read, value in values if isinstance(value, (*_PLAIN, FunctionType))]
 
     def have_changed(self) -> bool:

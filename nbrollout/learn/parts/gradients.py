@@ -41,10 +41,9 @@ def trainable_variables(policy: Head, *networks: Any) -> list[Any]:
 
 
 def clipped(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
-    """Unlike `tf.clip_by_global_norm`, this takes gradients of mixed dtypes, and no gradient at all."""
+    """Unlike `tf.clip_by_global_norm`, this takes dense gradients of mixed dtypes, and no gradient at all."""
     import tensorflow as tf
 
-    dense = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-    squares = [tf.reduce_sum(tf.square(tf.cast(each, tf.float32))) for each in dense if each is not None]
+    squares = [tf.reduce_sum(tf.square(tf.cast(each, tf.float32))) for each in gradients if each is not None]
     scale = tf.minimum(1.0, max_norm / tf.sqrt(sum(squares, 0.0)))
-    return [None if each is None else each * tf.cast(scale, each.dtype) for each in dense]
+    return [None if each is None else each * tf.cast(scale, each.dtype) for each in gradients]

@@ -20,7 +20,7 @@ from nbrollout.engines.litert.convert import quietly
 from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
-from nbrollout.learn.parts.captured import CapturedValues
+from nbrollout.learn.parts.captured import CapturedValues, declarations
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
 from nbrollout.platform import interrupts, threads
 from nbrollout.policy.heads import losses
@@ -80,9 +80,9 @@ class StepLoop:
         self._compiled_for: set[tuple[int, int]] = set()
         minibatch = _each(lambda spec: tf.TensorSpec((self._size, *spec.shape[1:]), spec.dtype), self._data_specs)
         with interrupts.never_lost():
-            with losses.watching() as self._has_head_changed:
+            with losses.watching() as self._has_head_changed, declarations() as declared:
                 self._step = _traced(self._python_step, minibatch, for_xla=uses_xla)
-            self._captured = CapturedValues(self._python_step)
+            self._captured = CapturedValues(self._python_step, declared)
             self._variables = variables_of(self._step)
             self._read_variables = reader_of(self._variables)
             self._zeros = dict.fromkeys(self._step.structured_outputs, tf.zeros(()))

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.engines.registry import engine_for
 from nbrollout.engines.tensorflow.networks import is_model
+from nbrollout.learn.parts.captured import depends_on
 from nbrollout.learn.parts.gradients import clipped
 from nbrollout.learn.run.run import Run
 from nbrollout.learn.run.settings import Default, is_keras_schedule, keras_optimizer
@@ -100,6 +101,8 @@ class Optimizer:
         self._anneal = anneal
         self._owners = owners
         self._target = target
+        self._changes = 0
+        """How often `follow` has found a change. A compiled step that uses this optimizer is then traced again."""
         # Keras's own clipping would make the limit a constant of the graph, which is then compiled for each value.
         self._max_norm = None if max_grad_norm is None else tf.Variable(float(max_grad_norm), trainable=False)
 
@@ -131,10 +134,17 @@ class Optimizer:
             self._start(variables)
         has_changed = list(distinct) != list(map(id, self.variables))
         self.variables = list(distinct.values())
-        return self._notice_edits() or has_changed
+        has_changed = self._notice_edits() or has_changed
+        self._changes += has_changed
+        return has_changed
 
     def apply(self, gradients: Sequence[Any]) -> None:
         """Takes one step, and applies the weights' constraints. A weight whose gradient is None stays as it is."""
+        import tensorflow as tf
+
+        depends_on(lambda: self._changes)
+        # Keras's optimizers would square each of an embedding's repeated rows by itself, and not their sum.
+        gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
         if self._is_flat:
             self._keras.apply_gradients(list(zip(gradients, self.variables, strict=True)), self._max_norm)
             return
@@ -146,6 +156,7 @@ class Optimizer:
         """In a step, moves each slow copy by this share of the way toward its weight."""
         import tensorflow as tf
 
+        depends_on(lambda: self._changes)
         for variable, slow in self.targets:
             slow.assign_add(tf.cast(share, slow.dtype) * (variable - slow))
 

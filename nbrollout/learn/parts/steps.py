@@ -14,8 +14,9 @@ def compile_steps(
     """Compiles a gradient step into a loop over minibatches, which is many times faster than a loop in Python.
 
     The step is traced again for a new minibatch size. It is also traced again when a head that it uses has changed in
-    more than its variables' values, as when a layer's attribute was set; and when a number or a string that it reads
-    from a global or an enclosing variable has changed. One inside an object or a dict isn't followed.
+    more than its variables' values, as when a layer's attribute was set; when `follow` has found a change for an
+    optimizer that it uses; and when a number or a string that it reads from a global or an enclosing variable has
+    changed. One inside an object or a dict isn't followed.
 
     Args:
         step: Takes a minibatch, changes variables, and returns a dict of scalars, such as losses. It is written as
