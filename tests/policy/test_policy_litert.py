@@ -87,6 +87,32 @@ def test_each_layer_agrees_with_keras_from_tiny_inputs_to_huge(name):
     assert (np.abs(found - expected) <= slack).all()
 
 
+@pytest.mark.parametrize("shape", [(WIDTH,), (3, WIDTH)])
+@pytest.mark.parametrize("activation", ["relu", "relu6", "hard_tanh"])
+def test_an_activation_after_a_layer_with_no_bias_is_not_dropped(activation, shape):
+    hidden = layers.Dense(8, activation, use_bias=False)
+    net = keras.Sequential([keras.Input(shape), hidden, layers.Flatten(), layers.Dense(2, use_bias=False)])
+    rows = np.random.default_rng(0).normal(0, 10, (12, *shape)).astype("f4")
+    np.testing.assert_allclose(workers_outputs(net, rows), net(rows), atol=1e-4)
+
+
+def test_an_activation_with_no_bias_is_not_dropped_inside_a_loop():
+    net = keras.Sequential([keras.Input((3, WIDTH)), layers.RNN(RectifiedCell(), unroll=False), layers.Dense(2)])
+    rows = np.random.default_rng(0).normal(size=(12, 3, WIDTH)).astype("f4")
+    np.testing.assert_allclose(workers_outputs(net, rows), net(rows), atol=1e-4)
+
+
+class RectifiedCell(layers.Layer):
+    state_size = WIDTH
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(WIDTH, WIDTH))
+
+    def call(self, inputs, states):
+        state = ops.relu((inputs + states[0]) @ self.kernel)
+        return state, [state]
+
+
 def random_network(seed):
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)

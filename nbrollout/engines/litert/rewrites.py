@@ -1,4 +1,4 @@
-"""Replaces the operations that LiteRT computes badly for very large or very small inputs.
+"""Replaces the operations that LiteRT computes badly for very large or very small inputs, or that it drops.
 
 Each replacement leaves ordinary inputs to LiteRT's own operation, so that their results don't change at all.
 """
@@ -36,8 +36,16 @@ def _rsqrt(x: Any) -> Any:
     return tf.where(tf.equal(x, 0.0), np.inf, tf.math.rsqrt(x))
 
 
+def _barrier(x: Any) -> Any:
+    """Gives `x`, by an operation that the converter merges with no other."""
+    return tf.where(tf.equal(x, 0.0), 0.0, x)
+
+
+_CLAMPS = ("Relu", "Relu6", "Minimum", "Maximum", "ClipByValue")
+_MOVES = ("Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose")
 _REPLACEMENTS: dict[str, tuple[Callable[[Any], Any], str]] = {
     # With each, the name of the operation's output, by which the nodes of a function refer to it.
+    "Barrier": (_barrier, "y"),
     "Softplus": (_softplus, "activations"),
     "Log1p": (_log1p, "y"),
     "Expm1": (_expm1, "y"),
@@ -51,6 +59,7 @@ def stabilize(graph: Any) -> None:
     used = set()
     bodies = [graph.node, *[function.node_def for function in graph.library.function]]
     for nodes in bodies:
+        _bar_clamps_from_products(nodes, output="" if nodes is bodies[0] else ":y:0")
         sums = {node.name for node in nodes if node.op in ("Add", "AddV2")}
         for node in nodes:
             if node.op not in _REPLACEMENTS or node.attr["T"].type != tf.float32.as_datatype_enum:
@@ -64,6 +73,26 @@ def stabilize(graph: Any) -> None:
     if used:
         _rename_functions(graph.library.function, [node for nodes in bodies for node in nodes])
         graph.library.function.extend(map(_definition, sorted(used)))
+
+
+def _bar_clamps_from_products(nodes: Any, output: str) -> None:
+    """The converter merges a clamp, such as a ReLU, into a product with no bias before it, and so drops the clamp.
+
+    `output` is what follows a barrier's name where it is an input.
+    """
+    by_name = {node.name: node for node in nodes}
+
+    def is_product(tensor: str) -> bool:
+        node = by_name.get(tensor.partition(":")[0])
+        if node is not None and node.op in _MOVES:
+            return is_product(node.input[0])
+        return node is not None and ("MatMul" in node.op or node.op == "Einsum")
+
+    for node in by_name.values():
+        if node.op in _CLAMPS and node.attr["T"].type == tf.float32.as_datatype_enum and is_product(node.input[0]):
+            barrier = nodes.add(name=f"{node.name}_barrier", op="Barrier", input=node.input[:1])
+            barrier.attr["T"].type = node.attr["T"].type
+            node.input[0] = barrier.name + output
 
 
 def _rename_functions(functions: Any, nodes: list[Any]) -> None:
