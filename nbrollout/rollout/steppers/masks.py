@@ -102,7 +102,7 @@ class MaskReader:
             else "must hold 1 for each legal action and 0 for the others"
         )
         raise UserCodeError(*locate(column)) from ValueError(
-            f"The mask {self._name!r} is {rows[column]}, and {problem}."
+            f"The mask {self._name!r} is {rows[column].astype(np.float32)}, and {problem}."
         )
 
     def extras(self, steps: int) -> dict[str, np.ndarray]:
