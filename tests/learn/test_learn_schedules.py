@@ -9,7 +9,7 @@ from learn_envs import Sampled
 
 import nbrollout as nbr
 from nbrollout import learn
-from nbrollout.learn.parts import loops
+from nbrollout.learn.parts import adam, loops
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +45,8 @@ def test_a_keras_schedule_gets_the_count_of_gradient_steps(name, column, monkeyp
     rates = []
     apply = loops.StepLoop.run
     optimizers = []
-    build = keras.optimizers.Adam.build
-    monkeypatch.setattr(keras.optimizers.Adam, "build", lambda own, known: optimizers.append(own) or build(own, known))
+    make = adam.FlatAdam.__init__
+    monkeypatch.setattr(adam.FlatAdam, "__init__", lambda own, *rest: optimizers.append(own) or make(own, *rest))
 
     def run(loop, data, rows):
         figures = apply(loop, data, rows)
