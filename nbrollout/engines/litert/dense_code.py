@@ -1,8 +1,8 @@
 """Runs a small dense network as machine code, which the compiled loop calls with neither Python nor LiteRT between.
 
 This is a shortcut, and `LoadedGraph` does without it unless it has given LiteRT's very bits on this CPU. New weights
-cost it one copy. On two cores it makes `collect(128)` on 8 compiled CartPoles with new weights 1.35 times as fast
-(1.07 ms against 1.45). `python -m benchmarks shortcuts` measures it.
+cost it one copy. On two cores it makes `collect(128)` on 8 compiled CartPoles with new weights 1.27 times as fast
+(0.91 ms against 1.16). `python -m benchmarks shortcuts` measures it.
 """
 
 import ctypes

@@ -113,7 +113,7 @@ class NoiseAhead(EnvNoises):
     """Draws for many runs of one kind of sampler at once. Call `rewind` before any other use of the envs' noises.
 
     This is a shortcut, since a draw costs some microseconds for each env however few numbers it gives. It makes
-    `collect(8)` on 1,024 compiled CartPoles 1.6 times as fast (`python -m benchmarks shortcuts`).
+    `collect(8)` on 1,024 compiled CartPoles 1.4 times as fast (`python -m benchmarks shortcuts`).
     """
 
     def __init__(self, noises: Sequence[Noise]) -> None:
