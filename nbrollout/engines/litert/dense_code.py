@@ -18,12 +18,12 @@ from llvmlite import binding
 from nbrollout.engines.base import DenseLayer, InPlaceCall, MachineCall, Network, NetworkInput, split_flat
 from nbrollout.engines.litert import dense_source
 from nbrollout.engines.litert.dense_source import ROWS, PlacedLayer
+from nbrollout.platform.aligned import aligned_zeros
 from nbrollout.platform.machine_code import compile_source
 
 _MAX_LAYERS = 8
 _MAX_UNITS = 1024
 """With more layers, or more units in all, compiling takes long, and LiteRT's own cost for a call hardly counts."""
-_CACHE_LINE = 64
 _CHECKED_ROWS = 62
 _TIMED_BLOCKS = 32
 
@@ -35,7 +35,7 @@ class DenseCode:
         self._layers = layers
         self._source = source
         self._address, self._kept = _compiled(layers)
-        self._weights = _aligned_zeros(size)
+        self._weights = aligned_zeros(size)
         self._call: InPlaceCall | None = None
         self._seconds_per_block = 0.0
         invoke = self.in_place(_TIMED_BLOCKS * ROWS).invoke
@@ -117,9 +117,3 @@ def _compiled(layers: tuple[PlacedLayer, ...]) -> tuple[int, object]:
     lanes = 64 if _has_feature("avx512f") else 16  # The sums of so many outputs fill half of the CPU's registers.
     address_of = compile_source(dense_source.source(layers, lanes))
     return address_of("forward"), address_of
-
-
-def _aligned_zeros(count: int) -> np.ndarray:
-    """Floats that begin at a cache line. A vector that lies across two lines takes twice as long to load."""
-    memory = np.zeros(count + _CACHE_LINE // 4, np.float32)
-    return memory[-memory.ctypes.data % _CACHE_LINE // 4 :][:count]

@@ -15,7 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from nbrollout.core import shortcuts
+from nbrollout.engines.weights import flat_size
 from nbrollout.learn.parts.gradients import clipped
+from nbrollout.policy.heads.samplers import spans_of
 
 _NUMBERS = ("beta_1", "beta_2", "epsilon")
 _WITHOUT_EFFECT = ("name", "learning_rate", "ema_momentum")
@@ -29,7 +31,7 @@ def fits(optimizer: Any, weights: Sequence[Any]) -> bool:
     has_options = any(value for name, value in config.items() if name not in (*_NUMBERS, *_WITHOUT_EFFECT))
     if type(optimizer) is not keras.optimizers.Adam or has_options or tf.distribute.has_strategy():
         return False
-    return all(map(_is_plain, weights)) and 0 < sum(math.prod(each.shape) for each in weights) <= _MAX_SIZE
+    return all(map(_is_plain, weights)) and 0 < flat_size(weights) <= _MAX_SIZE
 
 
 class FlatAdam:
@@ -46,10 +48,10 @@ class FlatAdam:
         self._weights = list(weights)
         # As in Keras, a weight that is listed twice uses the last of its places.
         self._places = {id(weight): place for place, weight in enumerate(weights)}
-        ends = list(itertools.accumulate((math.prod(each.shape) for each in weights), initial=0))
-        self._moments = [tf.Variable(np.zeros(ends[-1], np.float32), trainable=False) for _ in range(2)]
+        sizes = [math.prod(each.shape) for each in weights]
+        self._moments = [tf.Variable(np.zeros(sum(sizes), np.float32), trainable=False) for _ in range(2)]
         self.variables = list(unbuilt.variables)
-        for weight, span in zip(weights, itertools.starmap(slice, itertools.pairwise(ends))):
+        for weight, span in zip(weights, spans_of(sizes)):
             for name, moment in zip(("momentum", "velocity"), self._moments):
                 self.variables.append(_Share(f"adam/{weight.name}_{name}", moment, span, tuple(weight.shape)))
 

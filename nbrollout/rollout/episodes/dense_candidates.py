@@ -3,12 +3,11 @@
 import numpy as np
 
 from nbrollout.envs.compiled.episode_arrays import KernelNetwork, KernelPolicy
+from nbrollout.platform.aligned import aligned_zeros
 from nbrollout.policy.acting.head_actor import check_output
 from nbrollout.policy.acting.noise import EnvNoises
 from nbrollout.policy.normalization import Scaling
 from nbrollout.rollout.worker_state import PoolWorkerState
-
-_CACHE_LINE = 64
 
 
 class DenseCandidates:
@@ -26,7 +25,7 @@ class DenseCandidates:
         self._is_sampled = config.sampler.noise_width > 0 and not deterministic
         kernel_shapes = layers[:, 2:4].tolist()
         width = (max(map(max, kernel_shapes)) // 16 + 2) * 16
-        memory = _aligned_zeros(2 * width + rows.shape[1])
+        memory = aligned_zeros(2 * width + rows.shape[1])
         self.network = KernelNetwork(
             weights=memory[2 * width :],
             layers=layers,
@@ -60,10 +59,3 @@ class DenseCandidates:
             output = np.where(mask, output, -np.inf)
         check_output(self._sampler, output, rows)
         return int(self._sampler.choose(output, noise[None] if self._is_sampled else None)[0][0] - self._space.start)
-
-
-def _aligned_zeros(count: int) -> np.ndarray:
-    """Floats that begin at a cache line. A vector that lies across two lines takes twice as long to load."""
-    memory = np.zeros(count + _CACHE_LINE // 4, np.float32)
-    bytes_to_next_line = -memory.__array_interface__["data"][0] % _CACHE_LINE
-    return memory[bytes_to_next_line // 4 :][:count]
