@@ -119,7 +119,8 @@ class ArrayInfos(NamedTuple):
     arrays: Mapping[str, np.ndarray]
 
     def rows(self, steps: int, envs: int) -> list[list[dict[str, Any]]]:
-        values = {key: array.tolist() if array.ndim == 2 else array for key, array in self.arrays.items()}
+        # An array may have arrived read-only, and the user may change an info.
+        values = {key: array.tolist() if array.ndim == 2 else array.copy() for key, array in self.arrays.items()}
         return [
             [{key: each[step][env] for key, each in values.items()} for env in range(envs)] for step in range(steps)
         ]
@@ -161,13 +162,13 @@ class Fragments(list[Fragment], Compact):
         if len(self) != 1:
             return None
         observations, finals, actions, rewards, flags, extras, infos, ended, alive, games, *others = self[0]
-        if infos is not NO_INFOS or alive is not None or not _USUAL_EXTRAS.issuperset(extras):
+        if type(infos) is not ArrayInfos or alive is not None or not _USUAL_EXTRAS.issuperset(extras):
             return None
         if games is not None or any(others):
             return None
         ends = [ended.table, *finals.observations] if len(ended.table) else []
         plain = []
-        for each in (rewards, flags, *observations, *actions, *extras.values(), *ends):
+        for each in (rewards, flags, *observations, *actions, *extras.values(), *infos.arrays.values(), *ends):
             code = _CODES.get(each.dtype) if type(each) is np.ndarray else None
             if code is None:
                 return None
@@ -176,11 +177,11 @@ class Fragments(list[Fragment], Compact):
             else:
                 plain.append((each.shape, code, None))
                 frames.append(np.ascontiguousarray(each).data.cast("B"))
-        return plain, len(observations), len(actions), list(map(str, extras))
+        return plain, len(observations), len(actions), list(map(str, extras)), list(infos.arrays)
 
     @classmethod
     def from_plain(cls, plain: Any, *frames: Any) -> "Fragments":
-        parts, observation_leaves, action_leaves, names = plain
+        parts, observation_leaves, action_leaves, names, info_keys = plain
         large = iter(frames)
         rewards, flags, *arrays = [
             np.ndarray(shape, _DTYPES[code], next(large) if data is None else data) for shape, code, data in parts
@@ -188,10 +189,12 @@ class Fragments(list[Fragment], Compact):
         leaves = observation_leaves + action_leaves
         observations = arrays[:observation_leaves]
         actions = arrays[observation_leaves:leaves]
-        extras = dict(zip(names, arrays[leaves:]))
+        rest = iter(arrays[leaves:])
+        extras = dict(zip(names, rest))
+        infos = ArrayInfos(dict(zip(info_keys, rest))) if info_keys else NO_INFOS
         finals = NO_FINALS
         ended = NO_EPISODES
-        ends = arrays[leaves + len(names) :]
+        ends = list(rest)
         if ends:
             ended = EndedEpisodes(ends[0])
             finals = FinalObservations(ended.steps, ended.envs, ends[1:])
@@ -202,7 +205,7 @@ class Fragments(list[Fragment], Compact):
             rewards=rewards,
             flags=flags,
             extras=extras,
-            infos=NO_INFOS,
+            infos=infos,
             ended_episodes=ended,
         )
         return cls([fragment])

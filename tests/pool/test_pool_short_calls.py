@@ -82,3 +82,19 @@ def test_a_reply_of_plain_data_gives_the_batch_of_a_pickled_one(env, monkeypatch
     for ours, theirs in zip(plain, batches()):
         assert same(contents(ours), contents(theirs)) and ours.infos == theirs.infos
         assert all(part.flags.writeable for part in leaves_of(contents(ours)))
+
+
+@pytest.mark.slow
+def test_compiled_envs_send_their_infos_as_plain_data_too(monkeypatch):
+    head = nbr.Categorical(nbr.NumpyMLP([500, 6], seed=0), mask="action_mask")
+    decoded, from_plain = [], Fragments.from_plain
+    monkeypatch.setattr(Fragments, "from_plain", lambda *parts: decoded.append(1) or from_plain(*parts))
+    with inline(nbr.compiled("Taxi-v4"), head, num_envs=4, num_workers=2) as pool:
+        batches = [pool.collect(steps) for steps in (3, 3, 1500)]
+    assert len(decoded) == 6
+    with inline("Taxi-v4", head, num_envs=4, num_workers=2) as by_id:
+        for ours in batches:
+            theirs = by_id.collect(ours.steps)
+            assert same(contents(ours), contents(theirs))
+            assert same(ours.infos, theirs.infos)
+            assert ours.infos[-1][-1]["action_mask"].flags.writeable
