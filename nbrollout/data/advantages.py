@@ -65,11 +65,10 @@ def gae(
     advantages = rewards + gamma * np.where(terminated, 0.0, next_values.astype(np.float64)) - values
     has_ended = terminated.astype(bool) | truncated.astype(bool)
     goes_on = ~has_ended[:-1] & ~first.astype(bool)[1:]
-    if np.isfinite(advantages).all():
-        rows = list(advantages[..., None])  # With this axis, a row is a view even if there is only one env.
-        for row, following, factor in zip(rows[-2::-1], rows[::-1], gamma * lam * goes_on[::-1, ..., None]):
-            row += factor * following
-    else:  # This is slower, but a factor of zero would not keep NaN out of the episode before.
-        for t in reversed(range(len(goes_on))):
-            advantages[t] += gamma * lam * np.where(goes_on[t], advantages[t + 1], 0.0)
+    # Each row holds the sum over `span` steps, and `goes_on` says whether its episode is longer. A pass doubles that.
+    span = 1
+    while span < len(advantages):
+        advantages[:-span] += (gamma * lam) ** span * np.where(goes_on, advantages[span:], 0.0)
+        goes_on = goes_on[:-span] & goes_on[span:]
+        span *= 2
     return advantages.astype(np.result_type(values.dtype, np.float32))
