@@ -39,8 +39,10 @@ class _GraphLibrary:
 
 
 def _without_names(node: Any, numbers: Mapping[str, int], library: _GraphLibrary) -> bytes:
-    """A `NodeDef` with numbers for its inputs, and digests for the functions that it calls, such as a loop's body."""
-    node = copy.deepcopy(node)
+    """A `NodeDef` with numbers for its inputs, and digests for the functions that it calls, such as a loop's body.
+
+    It edits `node`. An operation gives a new one each time.
+    """
     node.name = ""
     inputs = [_numbered(each, numbers) for each in node.input if not each.startswith("^")]
     after = sorted(f"^{numbers[each[1:]]}" for each in node.input if each.startswith("^"))
@@ -60,7 +62,7 @@ def _function_digest(definition: Any, library: _GraphLibrary) -> str:
     numbers = {each.name: number for number, each in enumerate([*signature.input_arg, *definition.node_def])}
     found = hashlib.sha256(repr([each.type for each in signature.input_arg]).encode())
     for node in definition.node_def:
-        found.update(_without_names(node, numbers, library))
+        found.update(_without_names(copy.deepcopy(node), numbers, library))
     results = [_numbered(definition.ret[each.name], numbers) for each in signature.output_arg]
     effects = sorted(numbers[name] for name in definition.control_ret.values())
     found.update(repr((results, effects)).encode())

@@ -11,7 +11,7 @@ from nbrollout.engines.base import ExportOps, NetworkOutput, Tensor, sums_to_one
 from nbrollout.policy.heads.base import StochasticHead
 from nbrollout.policy.heads.distributions import Distribution, LossContext
 from nbrollout.policy.heads.readings import ActionOutputs
-from nbrollout.policy.heads.samplers import Choices, EntryRule, PartChoice, Sampler, highest_entry
+from nbrollout.policy.heads.samplers import Choices, EntryRule, PartChoice, Sampler, highest_entry, spans_of
 from nbrollout.policy.heads.settings import MASK, Setting
 from nbrollout.policy.normalization import RunningNorm
 
@@ -264,7 +264,7 @@ class ChoiceDistribution(Distribution):
             is_zero = ops.abs(scores) < 1e-37
             scores = ops.where(is_zero, -np.inf, ops.log(ops.where(is_zero, 1.0, scores)))
         self._choices = choices
-        self._parts = [ops.log_softmax(scores[:, span]) for span in choices.spans]
+        self._parts = [ops.log_softmax(part) for part in _columns(scores, choices.spans)]
 
     def _log_prob(self, actions: Any, name: str) -> Tensor:
         ops = self._ops
@@ -272,8 +272,9 @@ class ChoiceDistribution(Distribution):
         if self._choices.start is not None:
             indices = indices - ops.tensor(np.ravel(self._choices.start), "float64")
         total = 0.0
-        for number, (part, size) in enumerate(zip(self._parts, self._choices.sizes)):
-            is_taken = ops.equal(indices[:, number, None], ops.tensor(np.arange(size), "float64"))
+        taken = _columns(indices, spans_of([1] * len(self._parts)))
+        for part, index, size in zip(self._parts, taken, self._choices.sizes):
+            is_taken = ops.equal(index, ops.tensor(np.arange(size), "float64"))
             log_prob = ops.sum(ops.where(is_taken, part, 0.0), 1)
             total += ops.where(ops.any(is_taken, 1), log_prob, -np.inf)
         return total
@@ -289,3 +290,8 @@ class ChoiceDistribution(Distribution):
             log_ratio = ops.maximum(own, LOWEST_LOG_PROB) - ops.maximum(others, LOWEST_LOG_PROB)
             total += ops.sum(ops.exp(own) * log_ratio, 1)
         return total
+
+
+def _columns(rows: Tensor, spans: Sequence[slice]) -> list[Tensor]:
+    """Cuts rows into parts. A single one is left whole, since a slice and its gradient take a while to trace."""
+    return [rows] if len(spans) == 1 else [rows[:, span] for span in spans]
