@@ -18,19 +18,17 @@ TAU = 0.01
 def nbrollout(env: str, width: int, minibatch: int, steps: int) -> float:
     import keras
 
-    import nbrollout as nbr
+    from nbrollout import RolloutPool, SquashedGaussian, learn
 
     began = time.perf_counter()
     with gym.make(env) as sample:
         shapes = sample.observation_space.shape, sample.action_space.shape
     hidden = [keras.layers.Dense(width, "relu") for _ in range(2)]
     actor = keras.Sequential([keras.Input(shapes[0]), *hidden, keras.layers.Dense(2 * shapes[1][0])])
-    with nbr.RolloutPool(env, nbr.SquashedGaussian(actor), num_envs=ENVS) as pool:
-        critics = [
-            nbr.learn.make_critic(pool, with_actions=True, hidden=(width, width), activation="relu") for _ in range(2)
-        ]
+    with RolloutPool(env, SquashedGaussian(actor), num_envs=ENVS) as pool:
+        critics = [learn.make_critic(pool, with_actions=True, hidden=(width,) * 2, activation="relu") for _ in range(2)]
         settings = {"minibatch_size": minibatch, "learning_starts": WARM_UP, "gamma": GAMMA, "tau": TAU}
-        nbr.learn.sac(pool, total_steps=steps, critics=critics, progress=False, **settings)
+        learn.sac(pool, total_steps=steps, critics=critics, progress=False, **settings)
         return time.perf_counter() - began
 
 
