@@ -100,6 +100,13 @@ def training(quick: bool) -> Iterator[Row]:
         work = "`ppo` for 40,960 steps of compiled CartPole, on a second network"
         yield from compare(pool, work, call, [shortcuts.REUSED_TRACES], quick=quick, before=renew)
 
+    with nbr.RolloutPool(nbr.compiled("Pendulum-v1"), nbr.SquashedGaussian(setups.mlp(3, 64, 2)), seed=0) as pool:
+        critics = [nbr.learn.make_critic(pool, with_actions=True, hidden=(64, 64), activation="relu") for _ in range(2)]
+        steps = 512 if quick else 8192
+        call = partial(nbr.learn.sac, pool, total_steps=steps, critics=critics, learning_starts=128, progress=False)
+        work = f"`sac` for {steps:,} steps of compiled Pendulum, once compiled"
+        yield from compare(pool, work, call, [shortcuts.REWRITTEN_STEP], quick=quick)
+
 
 def rows(quick: bool) -> Iterator[Row]:
     per_call = shortcuts.COMPACT_MESSAGES, shortcuts.REUSED_INTERPRETER, shortcuts.WATCHED_MODEL

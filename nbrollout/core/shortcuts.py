@@ -31,6 +31,7 @@ REUSED_INTERPRETER = Shortcut("reused interpreter")
 COMPACT_MESSAGES = Shortcut("compact messages")
 WATCHED_MODEL = Shortcut("watched model")
 REUSED_TRACES = Shortcut("reused traces")
+REWRITTEN_STEP = Shortcut("rewritten step")
 
 ALL = (
     IN_PLACE,
@@ -45,6 +46,7 @@ ALL = (
     COMPACT_MESSAGES,
     WATCHED_MODEL,
     REUSED_TRACES,
+    REWRITTEN_STEP,
 )
 
 

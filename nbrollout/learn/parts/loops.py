@@ -16,12 +16,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from nbrollout.core import shortcuts
 from nbrollout.engines.litert.convert import quietly
 from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
 from nbrollout.learn.parts.captured import CapturedValues, declarations
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
+from nbrollout.learn.parts.rewrites import for_xla_on_cpu
 from nbrollout.platform import interrupts, threads
 from nbrollout.policy.heads import losses
 
@@ -108,6 +110,8 @@ class StepLoop:
         step = self._step  # The graph may be kept, and mustn't keep this loop alive.
         if not self.uses_xla:
             step = in_order(step)
+        elif self._device and "CPU" in self._device:
+            step = for_xla_on_cpu(step)
         index = tf.TensorSpec((), tf.int32)
         indices = tf.TensorSpec((None, self._size), tf.int32)
         signature = self._data_specs, indices, index, index, dict.fromkeys(self._zeros, tf.TensorSpec(()))
@@ -125,7 +129,7 @@ class StepLoop:
         return function.get_concrete_function(*tf.nest.flatten(signature))
 
     def _shared_graph(self) -> Any:
-        key = digest(self._step), repr(self._form), self._device, *self._zeros
+        key = digest(self._step), repr(self._form), self._device, *self._zeros, shortcuts.REWRITTEN_STEP.is_on
         with _kept_lock:
             entry = _kept.pop(key, None) or _KeptLoop(self._new_graph(), self._step, self._variables, set())
             _kept[key] = entry  # The one that was used longest ago comes first.
