@@ -21,7 +21,7 @@ def run(library: str, *arguments: object) -> float:
 def rows(quick: bool) -> Iterator[Row]:
     steps = 2000 if quick else 20_000
     libraries = ("nbrollout", "sbx", "rltools")
-    times = race({name: partial(run, name, "Pendulum-v1", 64, 128, steps) for name in libraries}, 1 if quick else 3)
+    times = race({name: partial(run, name, "Pendulum-v1", 64, 128, steps) for name in libraries}, 1 if quick else 5)
     ours = times["nbrollout"]
     work = f"`sac`, Pendulum-v1, {steps:,} steps, 64×64"
     yield Row(work, "s", ours, "SBX", times["sbx"], times["sbx"] / ours, 1.3, 2)

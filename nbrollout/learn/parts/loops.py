@@ -120,7 +120,8 @@ class StepLoop:
             data, rows, start, stop, sums = tf.nest.pack_sequence_as(signature, arguments)
 
             def body(at: Any, sums: Any) -> Any:
-                figures = step(_each(lambda part: tf.gather(part, rows[at]), data))
+                chosen = tf.gather(rows, at)
+                figures = step(_each(lambda part: tf.gather(part, chosen), data))
                 return at + 1, {name: sums[name] + tf.cast(figures[name], tf.float32) for name in sums}
 
             return tf.while_loop(lambda at, _: at < stop, body, (start, sums), parallel_iterations=1)[1]
