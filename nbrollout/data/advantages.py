@@ -1,5 +1,7 @@
 """Generalised advantage estimation (GAE)."""
 
+import sys
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -67,8 +69,9 @@ def gae(
     goes_on = ~has_ended[:-1] & ~first.astype(bool)[1:]
     # Each row holds the sum over `span` steps, and `goes_on` says whether its episode is longer. A pass doubles that.
     span = 1
-    while span < len(advantages):
-        advantages[:-span] += (gamma * lam) ** span * np.where(goes_on, advantages[span:], 0.0)
+    while span < len(advantages) and gamma * lam:
+        factor = max((gamma * lam) ** span, sys.float_info.min)  # Zero would turn an infinite reward into NaN.
+        advantages[:-span] += factor * np.where(goes_on, advantages[span:], 0.0)
         goes_on = goes_on[:-span] & goes_on[span:]
         span *= 2
     return advantages.astype(np.result_type(values.dtype, np.float32))

@@ -104,6 +104,14 @@ def test_gae_keeps_a_reward_that_is_not_finite_out_of_the_episode_before(odd):
     np.testing.assert_array_equal(found, [1.5, 1, odd, odd])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("lam", "before"), [(0.5, np.inf), (0, 0)])
+def test_gae_carries_an_infinite_reward_back_through_a_long_episode(lam, before):
+    zeros = np.zeros(2500)
+    found = nbr.gae([*zeros[1:], np.inf], zeros, zeros, zeros, zeros, 0.9, lam)
+    assert found.tolist() == [before] * 2499 + [np.inf]
+
+
 def test_gae_refuses_unequal_shapes_and_a_bad_gamma():
     right = np.zeros((3, 2))
     with pytest.raises(ValueError, match=r"values has shape \(3, 2, 1\), but rewards has shape \(3, 2\)"):
