@@ -56,8 +56,8 @@ def first_batch(repeats: int) -> Iterator[Row]:
     work, others = "new pool to first batch, 2 workers", {"with the graph already converted": times["again"]}
     yield Row(work, "s", times["ours"], "loky", times["loky"], times["loky"] / times["ours"], 6, 25, others=others)
     own, peer = memory["ours"], memory["loky"]
-    must, goal = round(60 / peer, 3), round(30 / peer, 3)
-    work = "memory of a LiteRT worker (must: 60 MB, goal: 30 MB)"
+    must, goal = round(34.5 / peer, 4), round(30 / peer, 4)
+    work = "memory of a LiteRT worker (must: 34 MB to the nearest, goal: 30 MB)"
     yield Row(work, "MB", own, "loky", peer, own / peer, must, goal, lower_is_better=True)
 
 

@@ -1,6 +1,6 @@
 """The quick ways that nbrollout takes where it can, each with a switch for tests and benchmarks.
 
-Every shortcut gives the very same data as the general way. tests/pool/test_pool_shortcuts.py holds it to that, and
+A pool's shortcut gives the very same data as the general way. tests/pool/test_pool_shortcuts.py holds it to that, and
 `python -m benchmarks shortcuts` measures what it gains. Users have no reason to turn one off, so there is no option.
 """
 

@@ -1,6 +1,7 @@
 """The list of engines, and the look-ups in it."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,21 @@ import numpy as np
 from nbrollout.core.spaces import FlatSpace
 from nbrollout.core.task import WorkerStats
 from nbrollout.engines.base import PYTHON, CompiledGraph, Engine, Runtime
-from nbrollout.engines.numpy_mlp import NumpyEngine
-from nbrollout.engines.table import TableEngine
-from nbrollout.engines.tensorflow.engine import TensorFlowEngine
 from nbrollout.engines.tensorflow.runtime import TENSORFLOW
-from nbrollout.engines.torch.engine import TorchEngine
 from nbrollout.engines.torch.modules import is_module
 from nbrollout.serialization import Snapshot
 
-ENGINES: tuple[Engine, ...] = (NumpyEngine(), TableEngine(), TorchEngine(), TensorFlowEngine())
-"""A network belongs to the first that accepts it. A Keras model on the torch backend would suit the last two."""
+
+@cache
+def engines() -> tuple[Engine, ...]:
+    """A network belongs to the first that accepts it. A Keras model on the torch backend would suit the last two."""
+    # A worker that only runs graphs never asks, and so saves the memory of these modules.
+    from nbrollout.engines.numpy_mlp import NumpyEngine
+    from nbrollout.engines.table import TableEngine
+    from nbrollout.engines.tensorflow.engine import TensorFlowEngine
+    from nbrollout.engines.torch.engine import TorchEngine
+
+    return NumpyEngine(), TableEngine(), TorchEngine(), TensorFlowEngine()
 
 
 def engine_for(net: Any, argument: str = "net") -> Engine:
@@ -34,14 +40,14 @@ def engine_for(net: Any, argument: str = "net") -> Engine:
 
 
 def _find(net: Any) -> Engine | None:
-    for engine in ENGINES:
+    for engine in engines():
         if engine.accepts(net):
             return engine
     return None
 
 
 def engine_of_variable(candidate: Any) -> Engine | None:
-    for engine in ENGINES:
+    for engine in engines():
         if engine.is_variable(candidate):
             return engine
     return None
@@ -60,7 +66,7 @@ def is_network(candidate: Any) -> bool:
 
 def choosable_runtimes() -> dict[str, Runtime]:
     """What a pool's `engine=` may name, besides "auto"."""
-    return {each.name: each for engine in ENGINES for each in engine.runtimes if each != PYTHON}
+    return {each.name: each for engine in engines() for each in engine.runtimes if each != PYTHON}
 
 
 def runtime_of_function(function: Snapshot) -> Runtime:
@@ -76,14 +82,14 @@ def as_array_function(function: Any, space: FlatSpace, stats: WorkerStats, *, ba
 
 
 def graph_from_record(record: dict[str, Any]) -> CompiledGraph:
-    types = {name: kind for engine in ENGINES for name, kind in engine.graph_types.items()}
+    types = {name: kind for engine in engines() for name, kind in engine.graph_types.items()}
     return types[record["engine"]].from_record(record)
 
 
 def rebuild_default_critic(
     arguments: dict[str, Any], weights: Sequence[np.ndarray], space: FlatSpace, state: Any
 ) -> Any:
-    for engine in ENGINES:
+    for engine in engines():
         if (critic := engine.rebuild_default_critic(arguments, weights, space, state)) is not None:
             return critic
     raise ValueError("The saved critic can't be built again. Give the head one of the same shape: critic=.")

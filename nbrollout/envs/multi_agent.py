@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from nbrollout.envs import foreign
-from nbrollout.envs.teams import Team, check_others
 
 NO_TURN = "no_turn"
 """The key in the infos of a `TurnBased` game that was over before the learner's first turn."""
@@ -38,6 +37,8 @@ class MultiAgent:
     """
 
     def __init__(self, make: str | Callable[..., Any], agents: Iterable[Any] | None = None, others: Any = None) -> None:
+        from nbrollout.envs.teams import check_others  # Only workers with games need opponents and saved policies.
+
         self.make = foreign.game_factory(make, "MultiAgent")
         self.agents = None if agents is None else _names(agents)
         check_others(others)
@@ -76,6 +77,8 @@ class ParallelGame:
         self.observation_space, self.action_space = foreign.common_spaces(env, self.agents, "share the policy")
         self.metadata = getattr(env, "metadata", {})
         self.render_mode = getattr(env, "render_mode", None)
+        from nbrollout.envs.teams import Team
+
         has_others = len(self.agents) < len(env.possible_agents)
         if not has_others and source.others:
             raise ValueError("others= has nobody to play, since agents= names every agent of the game.")

@@ -18,7 +18,6 @@ from nbrollout.rollout.buffer import PlayedRun, write_leaves
 from nbrollout.rollout.episodes import reuse
 from nbrollout.rollout.plan import CompileResult, Plan, draws_noise_ahead, for_collect
 from nbrollout.rollout.separate_envs import SeparateEnvs
-from nbrollout.rollout.simulator_envs import SimulatorEnvs
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.serialization import Payload
 
@@ -49,7 +48,12 @@ class Collector:
 
     def __init__(self, worker: PoolWorkerState) -> None:
         self._worker = worker
-        self._envs = SimulatorEnvs(worker) if worker.setup.is_batched else SeparateEnvs(worker)
+        if worker.setup.is_batched:
+            from nbrollout.rollout.simulator_envs import SimulatorEnvs
+
+            self._envs: SimulatorEnvs | SeparateEnvs = SimulatorEnvs(worker)
+        else:
+            self._envs = SeparateEnvs(worker)
         self._columns = len(worker.setup.indices) * worker.columns_per_env
         self._reset_state: ResetState | None = None
         self._observations: list[np.ndarray] = []

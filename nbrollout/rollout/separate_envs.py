@@ -77,7 +77,7 @@ class SeparateEnvs:
         self.update()
         buffer = RolloutBuffer(parts.observations, steps, current)
         episodes = self._episodes[group.start : group.stop]
-        stepper = wiring.PYTHON_STEPPERS[plan.stepper](parts, episodes, buffer, infos.copied, autoreset=True)
+        stepper = wiring.python_stepper(plan)(parts, episodes, buffer, infos.copied, autoreset=True)
         columns = range(group.start * worker.columns_per_env, group.stop * worker.columns_per_env)
         return stepper, partial(self._fragment, stepper, columns)
 

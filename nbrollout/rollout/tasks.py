@@ -6,7 +6,7 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,10 +24,12 @@ from nbrollout.rollout.change_applier import ChangeApplier, Comparison
 from nbrollout.rollout.collector import Collector, ResetState
 from nbrollout.rollout.episodes.eval_envs import EvalEnvCache, FrozenStatistics
 from nbrollout.rollout.episodes.options import EpisodeOptions
-from nbrollout.rollout.episodes.runner import EpisodeRunner
 from nbrollout.rollout.plan import CompileResult
 from nbrollout.rollout.shared_candidates import Address, memory_at
 from nbrollout.rollout.worker_state import EnvRecipe, PoolWorkerState
+
+if TYPE_CHECKING:
+    from nbrollout.rollout.episodes.runner import EpisodeRunner
 
 _MAX_SETTING_BYTES = 32 << 20
 
@@ -46,11 +48,19 @@ class PoolWorker(PoolWorkerState):
             with contextlib.suppress(ImportError):  # The notebook gets the same error, and picks another engine.
                 importlib.import_module(module)
         self.collector = Collector(self)
-        self.episode_runner = EpisodeRunner(self, self._eval_envs)
-        self.evaluation_runner = EpisodeRunner(self, self.evaluation_envs)
+        self.runners: dict[bool, EpisodeRunner] = {}
         self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
         if self.context.isolation is Isolation.OWN_PROCESS:
             system.release_free_memory()
+
+    def runner(self, *, on_evaluation_envs: bool) -> "EpisodeRunner":
+        """What plays whole episodes. A worker that only collects doesn't import it."""
+        if on_evaluation_envs not in self.runners:
+            from nbrollout.rollout.episodes.runner import EpisodeRunner
+
+            envs = self.evaluation_envs if on_evaluation_envs else self._eval_envs
+            self.runners[on_evaluation_envs] = EpisodeRunner(self, envs)
+        return self.runners[on_evaluation_envs]
 
     def live_envs(self) -> Mapping[int, Any]:
         self.hand_envs_to_user()
@@ -93,14 +103,14 @@ class SetEvaluationEnvs(EnvTask):
     def run_on(self, worker: PoolWorker) -> None:
         worker.evaluation_envs.clear()
         worker.evaluation_envs = EvalEnvCache(worker, self.recipe, are_the_pools=self.are_the_pools)
-        worker.evaluation_runner = EpisodeRunner(worker, worker.evaluation_envs)
+        worker.runners.pop(True, None)
 
 
 class DescribeEvaluationEnvs(EnvTask):
     """Returns a description of an env from each factory of the evaluation."""
 
     def run_on(self, worker: PoolWorker) -> list[EnvDescription]:
-        return worker.evaluation_runner.describe_envs()
+        return worker.runner(on_evaluation_envs=True).describe_envs()
 
 
 class ReadStatistics(EnvTask):
@@ -149,6 +159,8 @@ class LoadPolicy(EnvTask):
             worker.policy.apply(self.update)
             if self.is_new:
                 worker.policy.load()
+                if worker.context.isolation is Isolation.OWN_PROCESS:
+                    system.release_free_memory()
         if not self.is_new:  # A new policy's imports and trial are set-up, and would swamp the time of a short run.
             worker.stats.transfer_seconds += perf_counter() - began
 
@@ -331,7 +343,7 @@ class RunEpisodes(EnvTask, serialization.Compact):
 
     def run_on(self, worker: PoolWorker) -> JobResults:
         began = perf_counter()
-        runner = worker.evaluation_runner if self.options.uses_evaluation_envs else worker.episode_runner
+        runner = worker.runner(on_evaluation_envs=self.options.uses_evaluation_envs)
         runner.frozen_statistics = worker.frozen_statistics
         results = runner.run(self.options, self.jobs, self.candidates)
         fallback = worker.programs.redos.fallback if worker.programs else ""

@@ -145,7 +145,7 @@ class LiveEpisode:
         worker = self._worker
         chosen = plan.for_episodes(worker, 1, None, has_candidates=False)
         buffer = RolloutBuffer(worker.flat_spaces[0], 1, self._current)
-        make_stepper = wiring.PYTHON_STEPPERS[chosen.stepper]
+        make_stepper = wiring.python_stepper(chosen)
         stepper = make_stepper(wiring.stepper_parts(worker), [self._episode], buffer, None, autoreset=False)
         noises = EnvNoises(self._noises)
         actor = wiring.new_actor(worker, chosen, stepper, noises, self._state, deterministic=deterministic)

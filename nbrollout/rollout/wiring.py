@@ -14,13 +14,18 @@ from nbrollout.policy.acting.noise import EnvNoises
 from nbrollout.rollout import loop
 from nbrollout.rollout.plan import Plan
 from nbrollout.rollout.steppers.base import EnvEpisode, EpisodeStepper, Stepper, StepperParts
-from nbrollout.rollout.steppers.game import GameEpisode, GameStepper
 from nbrollout.rollout.steppers.late_rewards import seems_to_pay_late
 from nbrollout.rollout.steppers.serial import SerialEnvStepper
 from nbrollout.rollout.worker_state import PoolWorkerState
 
-PYTHON_STEPPERS: dict[str, type[EpisodeStepper]] = {"serial": SerialEnvStepper, "game": GameStepper}
-"""By `Plan.stepper`. The other two need more than `EnvEpisode`s: a simulator, or compiled envs' records."""
+
+def python_stepper(plan: Plan) -> type[EpisodeStepper]:
+    """For the plans "serial" and "game". The other two need more than `EnvEpisode`s: a simulator, or records."""
+    if plan.stepper == "serial":
+        return SerialEnvStepper
+    from nbrollout.rollout.steppers.game import GameStepper
+
+    return GameStepper
 
 
 def stepper_parts(worker: PoolWorkerState) -> StepperParts:
@@ -38,6 +43,8 @@ def stepper_parts(worker: PoolWorkerState) -> StepperParts:
 
 def new_episode(worker: PoolWorkerState, env: Any, index: int) -> EnvEpisode:
     if worker.agents:
+        from nbrollout.rollout.steppers.game import GameEpisode
+
         return GameEpisode(env, index, try_late_pay=partial(_copy_pays_late, worker, index))
     return EnvEpisode(env, index)
 

@@ -7,7 +7,6 @@ from nbrollout.serialization import modules
 from nbrollout.serialization.hasher import Hasher
 from nbrollout.serialization.recursion import retry_on_large_stack
 from nbrollout.serialization.reducers.gymnasium_objects import registration_steps
-from nbrollout.serialization.user_modules import variables
 
 
 def fingerprint(obj: object, *, stand_ins: Mapping[int, int] | None = None) -> bytes:
@@ -30,6 +29,7 @@ def reusable_fingerprint(obj: object) -> bytes | None:
 
 def _hash(obj: object, stand_ins: Mapping[int, int] | None = None) -> tuple[bytes, bool]:
     """The fingerprint, and `DumpContext.has_mutable_state`."""
+    from nbrollout.serialization.user_modules import variables  # Most workers never take one.
 
     def attempt() -> tuple[bytes, bool]:
         hasher = Hasher(stand_ins=stand_ins)

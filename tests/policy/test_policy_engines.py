@@ -14,7 +14,7 @@ from nbrollout.engines import registry
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setattr(registry, "ENGINES", registry.ENGINES)
+    monkeypatch.setattr(registry, "engines", registry.engines)
     toy_engine.register()
 
 

@@ -150,6 +150,7 @@ class ToyEngine(Engine):
 
 
 def register():
-    """Does for this process what a line in `registry.ENGINES` does for all."""
-    if not any(isinstance(engine, ToyEngine) for engine in registry.ENGINES):
-        registry.ENGINES = (*registry.ENGINES, ToyEngine())
+    """Does for this process what a line in `registry.engines` does for all."""
+    if not any(isinstance(engine, ToyEngine) for engine in registry.engines()):
+        engines = (*registry.engines(), ToyEngine())
+        registry.engines = lambda: engines

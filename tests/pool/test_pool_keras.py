@@ -1,3 +1,5 @@
+import importlib.util
+
 import gymnasium as gym
 import keras
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from keras import layers
+from list_modules import ListModules
 from pool_envs import Counter, contents, inline, same, sampler, stories
 
 import nbrollout as nbr
@@ -386,3 +389,18 @@ def test_masked_actions_and_a_bare_log_std_stay_on_litert():
     net.mean.weights[0].assign(np.full((4, 2), np.nan))
     with pytest.raises(nbr.WorkerError, match="NaN"):
         pool.collect(1)
+
+
+def test_a_worker_that_only_collects_imports_no_more_than_that_takes():
+    """Each module costs every worker some memory, and some time to start."""
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    unneeded = ("files", "data.episode", "policy.keeping", "envs.teams", "engines.tensorflow.engine")
+    unneeded += ("engines.torch.engine", "rollout.episodes.runner", "rollout.simulator_envs", "rollout.steppers.game")
+    assert all(importlib.util.find_spec(f"nbrollout.{name}") for name in unneeded)
+    with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_workers=1) as pool:
+        pool.collect(8)
+        (after_collect,) = pool._core.supervisor.run({0: ListModules()})
+        pool.episodes(1)
+        (after_episodes,) = pool._core.supervisor.run({0: ListModules()})
+    assert [name for name in unneeded if f"nbrollout.{name}" in after_collect] == []
+    assert "nbrollout.rollout.episodes.runner" in after_episodes

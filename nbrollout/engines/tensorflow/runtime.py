@@ -1,10 +1,12 @@
 """TensorFlow as the runtime of a network that LiteRT can't run, or isn't asked to."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbrollout.engines.base import Network, Runtime
-from nbrollout.engines.signatures import Signature
+
+if TYPE_CHECKING:
+    from nbrollout.engines.signatures import Signature
 
 TENSORFLOW = Runtime("tensorflow", "TensorFlow", runs_graphs=False, needs_tensorflow=True)
 
@@ -14,7 +16,7 @@ class TracingLoader:
     """The `ModelLoader` that traces a network once, with the signature that the notebook found for it."""
 
     runtime: ClassVar[Runtime] = TENSORFLOW
-    signature: Signature
+    signature: "Signature"
 
     def load(self, net: Any) -> Network:
         from nbrollout.engines.tensorflow import tracing

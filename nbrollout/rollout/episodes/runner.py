@@ -283,7 +283,7 @@ class EpisodeRunner:
             return chosen, records.episode_stepper(parts, buffer, copy_info)
         if options.gives_details and chosen.stepper == "serial":
             copy_info = _only_success  # An episode that `max_steps` cuts has a last info too.
-        return chosen, wiring.PYTHON_STEPPERS[chosen.stepper](parts, episodes, buffer, copy_info, autoreset=False)
+        return chosen, wiring.python_stepper(chosen)(parts, episodes, buffer, copy_info, autoreset=False)
 
     def _more_extras(self, stepper: EpisodeStepper, actor: Actor, seen: list[np.ndarray]) -> dict[str, Any]:
         steps = len(seen[0]) - 1
