@@ -158,7 +158,7 @@ def training(repeats: int) -> Iterator[Row]:
         train(pool, 40_960)
         rejax()
         runs = {"ours": partial(seconds, again), "rejax": rejax, "other": partial(seconds, with_other_numbers)}
-        own, peer, other = race(runs, 2 * repeats - 1).values()
+        own, peer, other = race(runs, 7 * repeats - 6).values()
     yield Row(
         "`ppo` again, with other numbers for its settings", "s", other, "the same", own, other / own, 1.15, 1, True
     )
