@@ -55,6 +55,10 @@ class FlatAdam:
             for name, moment in zip(("momentum", "velocity"), self._moments):
                 self.variables.append(_Share(f"adam/{weight.name}_{name}", moment, span, tuple(weight.shape)))
 
+    def form(self) -> tuple[tuple[float, ...], list[Any]]:
+        """The numbers that are constants in a step's graph, and its own variables there."""
+        return tuple(self._numbers.values()), [*self._moments, self.iterations, self.learning_rate]
+
     def apply_gradients(self, pairs: Sequence[tuple[Any, Any]], max_norm: Any = None) -> None:
         """Takes pairs of a dense gradient and its weight. `max_norm` is a variable that limits their global norm."""
         given = {self._places[id(weight)]: gradient for gradient, weight in pairs if gradient is not None}

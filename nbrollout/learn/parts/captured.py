@@ -37,28 +37,35 @@ def declarations() -> Iterator[list[_Reading]]:
 class CapturedValues:
     """The numbers, strings and functions that a step and its helpers read by name, as they are now.
 
-    Helpers are the functions that it names, if they are from its own module or notebook. `declared` are further
-    values to follow, from `declarations`.
+    `declared` are further values to follow, from `declarations`.
     """
 
     def __init__(self, step: Callable[..., Any], declared: Sequence[_Reading] = ()) -> None:
-        readers: dict[str | int, Callable[[], Any]] = {}
-        assigned = set()
-        functions = list(_functions_in(step))
-        for function in functions:  # The list grows as helpers are found.
-            for key, read, is_assigned in _variables_of(function):
-                readers[key] = read
-                if is_assigned:
-                    assigned.add(key)
-                for helper in _functions_in(read()):
-                    if helper.__globals__ is function.__globals__ and helper not in functions:
-                        functions.append(helper)
-        # What the step assigns, such as a count of its traces, changes with every trace and is no setting.
-        values = [(read, read()) for key, read in readers.items() if key not in assigned] + list(declared)
+        values = [(read, read()) for read in readers_of(step)] + list(declared)
         self._values = [(read, value) for read, value in values if isinstance(value, (*_PLAIN, FunctionType))]
 
     def have_changed(self) -> bool:
         return not all(_is_same(read(), then) for read, then in self._values)
+
+
+def readers_of(step: Callable[..., Any]) -> list[Callable[[], Any]]:
+    """A function for each outer variable that a step or its helpers read, which gives its value.
+
+    Helpers are the functions that it names, if they are from its own module or notebook.
+    """
+    readers: dict[str | int, Callable[[], Any]] = {}
+    assigned = set()
+    functions = list(_functions_in(step))
+    for function in functions:  # The list grows as helpers are found.
+        for key, read, is_assigned in _variables_of(function):
+            readers[key] = read
+            if is_assigned:
+                assigned.add(key)
+            for helper in _functions_in(read()):
+                if helper.__globals__ is function.__globals__ and helper not in functions:
+                    functions.append(helper)
+    # What the step assigns, such as a count of its traces, changes with every trace and is no setting.
+    return [read for key, read in readers.items() if key not in assigned]
 
 
 def _is_same(now: Any, then: Any) -> bool:

@@ -8,7 +8,7 @@ import copy
 import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +24,7 @@ from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, var
 from nbrollout.learn.parts.captured import CapturedValues, declarations
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
 from nbrollout.learn.parts.rewrites import for_xla_on_cpu
+from nbrollout.learn.parts.step_forms import StepForm, form_of
 from nbrollout.platform import interrupts, threads
 from nbrollout.policy.heads import losses
 
@@ -53,6 +54,8 @@ class _KeptLoop(NamedTuple):
     step: Any
     variables: list[Any]
     compiled_for: set[tuple[int, int]]
+    places: dict[Any, list[int]]
+    """For each form of step that is known to give this graph, where the `variables` are among that form's."""
 
 
 _kept: dict[Any, _KeptLoop] = {}
@@ -68,7 +71,7 @@ class StepLoop:
     def __init__(self, step: GradientStep, data: Any, size: int, *, allows_xla: bool) -> None:
         self._python_step = step
         self._size = size
-        self._form = _form_of(data)
+        self._layout = _layout_of(data)
         self._data_specs = _each(lambda part: tf.TensorSpec((None, *part.shape[1:]), part.dtype), data)
         self._seconds_per_step = math.inf
         self._device: str | None = None
@@ -82,9 +85,11 @@ class StepLoop:
         self._compiled_for: set[tuple[int, int]] = set()
         minibatch = _each(lambda spec: tf.TensorSpec((self._size, *spec.shape[1:]), spec.dtype), self._data_specs)
         with interrupts.never_lost():
-            with losses.watching() as self._has_head_changed, declarations() as declared:
+            form = form_of(self._python_step) if uses_xla else None
+            if form and self._reuse(form):
+                return
+            with self._watching():
                 self._step = _traced(self._python_step, minibatch, for_xla=uses_xla)
-            self._captured = CapturedValues(self._python_step, declared)
             self._variables = variables_of(self._step)
             self._read_variables = reader_of(self._variables)
             self._zeros = dict.fromkeys(self._step.structured_outputs, tf.zeros(()))
@@ -104,7 +109,36 @@ class StepLoop:
             # TensorFlow's older random functions keep their state in the compiled code, which mustn't be shared.
             has_state = any("Random" in kind and "Stateless" not in kind for kind in kinds)
             may_share = numbers < _MAX_KEPT_NUMBERS and not has_state and _can_swap_captures(self._step)
-            self._graph = self._shared_graph() if may_share else self._new_graph()
+            self._graph = self._shared_graph(form) if may_share else self._new_graph()
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Notes what the step fixes as it is traced in this block, for `is_outdated`."""
+        with losses.watching() as self._has_head_changed, declarations() as declared:
+            yield
+        self._captured = CapturedValues(self._python_step, declared)
+
+    def _reuse(self, form: StepForm) -> bool:
+        """Takes a kept loop without tracing the step, if one is known for its form."""
+        name = self._name_of(form)
+        with _kept_lock:
+            key = next((key for key, entry in _kept.items() if name in entry.places), None)
+            if key is None:
+                return False
+            entry = _kept[key] = _kept.pop(key)
+        shortcuts.REUSED_TRACES.uses += 1
+        with self._watching():
+            form.watch()
+        self._variables = [form.variables[place] for place in entry.places[name]]
+        self._read_variables = reader_of(self._variables)
+        self._zeros = dict.fromkeys(entry.step.structured_outputs, tf.zeros(()))
+        self._device = self._variables[0].handle.device
+        self._compiled_for = entry.compiled_for
+        self._graph = _over(entry.graph, {id(e.handle): own.handle for e, own in zip(entry.variables, self._variables)})
+        return True
+
+    def _name_of(self, form: StepForm) -> Any:
+        return form.key, self._size, repr(self._layout), shortcuts.REWRITTEN_STEP.is_on
 
     def _new_graph(self) -> Any:
         step = self._step  # The graph may be kept, and mustn't keep this loop alive.
@@ -129,14 +163,17 @@ class StepLoop:
         function = tf.function(loop, jit_compile=self.uses_xla, autograph=False)
         return function.get_concrete_function(*tf.nest.flatten(signature))
 
-    def _shared_graph(self) -> Any:
-        key = digest(self._step), repr(self._form), self._device, *self._zeros, shortcuts.REWRITTEN_STEP.is_on
+    def _shared_graph(self, form: StepForm | None) -> Any:
+        key = digest(self._step), repr(self._layout), self._device, *self._zeros, shortcuts.REWRITTEN_STEP.is_on
         with _kept_lock:
-            entry = _kept.pop(key, None) or _KeptLoop(self._new_graph(), self._step, self._variables, set())
+            entry = _kept.pop(key, None) or _KeptLoop(self._new_graph(), self._step, self._variables, set(), {})
             _kept[key] = entry  # The one that was used longest ago comes first.
             if len(_kept) > _MAX_KEPT:
                 del _kept[next(iter(_kept))]
         self._compiled_for = entry.compiled_for
+        place_of = {id(each): place for place, each in enumerate(form.variables if form else ())}
+        if form and all(id(each) in place_of for each in self._variables):
+            entry.places[self._name_of(form)] = [place_of[id(each)] for each in self._variables]
         return _over(entry.graph, dict(zip(map(id, entry.step.captured_inputs), self._step.captured_inputs)))
 
     def is_outdated(self) -> bool:
@@ -145,7 +182,7 @@ class StepLoop:
 
     def takes(self, data: Any) -> bool:
         """Whether the data has the entries that the step was traced for. A callback may have turned a mask on."""
-        return bool(_form_of(data) == self._form)
+        return bool(_layout_of(data) == self._layout)
 
     def run(self, data: Any, rows: np.ndarray) -> dict[str, float]:
         """Runs every minibatch, or none if it is interrupted or fails, and gives the means of the step's figures."""
@@ -270,7 +307,7 @@ def _open_to_interrupts(function: Callable[..., T], *arguments: Any) -> T:
     return future.result()
 
 
-def _form_of(data: Any) -> Any:
+def _layout_of(data: Any) -> Any:
     return _each(lambda part: (part.shape[1:], part.dtype.name), data)
 
 

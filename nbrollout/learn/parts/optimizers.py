@@ -1,6 +1,6 @@
 """The gradient learners' optimizer. It follows what callbacks freeze, also across a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -142,7 +142,7 @@ class Optimizer:
         """Takes one step, and applies the weights' constraints. A weight whose gradient is None stays as it is."""
         import tensorflow as tf
 
-        depends_on(lambda: self._changes)
+        self.note_use()
         # Keras's optimizers would square each of an embedding's repeated rows by itself, and not their sum.
         gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
         if self._is_flat:
@@ -156,9 +156,21 @@ class Optimizer:
         """In a step, moves each slow copy by this share of the way toward its weight."""
         import tensorflow as tf
 
-        depends_on(lambda: self._changes)
+        self.note_use()
         for variable, slow in self.targets:
             slow.assign_add(tf.cast(share, slow.dtype) * (variable - slow))
+
+    def note_use(self) -> None:
+        """Has the step that is being traced traced again, once `follow` has found a change."""
+        depends_on(lambda: self._changes)
+
+    def form(self) -> tuple[Hashable, list[Any]] | None:
+        """If it is known without a trace: what the graph of `apply` depends on, and the variables in that graph."""
+        if not self._is_flat:
+            return None
+        numbers, state = self._keras.form()
+        limit = [] if self._max_norm is None else [self._max_norm]
+        return (numbers, len(self._known), len(self.variables)), [*self._known, *self.variables, *state, *limit]
 
     def _notice_edits(self) -> bool:
         """Whether more than the weights' values has changed in a network. Heads are watched by `compile_steps`."""

@@ -222,6 +222,14 @@ def watching() -> Iterator[Callable[[], bool]]:
         _in_use.reset(previous)
 
 
+def note_every_use(head: HeadDefinition) -> None:
+    """Tells `watching` of a loss that reads the head's distribution and its values."""
+    _note_use(head, "network")
+    _note_use(head, "settings")
+    if _has_separate_critic(head):
+        _note_use(head, "critic")
+
+
 def _note_use(head: HeadDefinition, part: Role | Literal["settings"]) -> None:
     if (uses := _in_use.get()) is not None:
         uses.add((head, part))
