@@ -91,6 +91,8 @@ def evaluating(quick: bool) -> Iterator[Row]:
 
 
 def training(quick: bool) -> Iterator[Row]:
+    from nbrollout.learn.parts import loops
+
     with nbr.RolloutPool(nbr.compiled("CartPole-v1"), num_envs=16, seed=0) as pool:
 
         def renew() -> None:
@@ -102,10 +104,10 @@ def training(quick: bool) -> Iterator[Row]:
 
     with nbr.RolloutPool(nbr.compiled("Pendulum-v1"), nbr.SquashedGaussian(setups.mlp(3, 64, 2)), seed=0) as pool:
         critics = [nbr.learn.make_critic(pool, with_actions=True, hidden=(64, 64), activation="relu") for _ in range(2)]
-        steps = 512 if quick else 8192
+        steps = 512 if quick else 4096
         call = partial(nbr.learn.sac, pool, total_steps=steps, critics=critics, learning_starts=128, progress=False)
-        work = f"`sac` for {steps:,} steps of compiled Pendulum, once compiled"
-        yield from compare(pool, work, call, [shortcuts.REWRITTEN_STEP], quick=quick)
+        work = f"`sac` for {steps:,} steps of compiled Pendulum, compiling included"
+        yield from compare(pool, work, call, [shortcuts.REWRITTEN_STEP], quick=quick, before=loops._kept.clear)
 
 
 def rows(quick: bool) -> Iterator[Row]:

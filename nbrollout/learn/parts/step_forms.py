@@ -87,7 +87,7 @@ def _described(value: Any, variables: list[Any]) -> Hashable:
     raise _NoForm
 
 
-def _head(head: Head, variables: list[Any]) -> Hashable:
+def _head(head: Any, variables: list[Any]) -> Any:
     if built_in_class(head) is not type(head) or head.critic is None:
         raise _NoForm
     spaces = config.spaces_of(head)
