@@ -36,11 +36,13 @@ def compare(
     *,
     quick: bool,
     before: Callable[[], Any] = lambda: None,
+    before_turn: Callable[[], Any] = lambda: None,
 ) -> Iterator[Row]:
     """A row for each of the `measured` shortcuts. `before` runs ahead of each call, and isn't timed."""
 
     def milliseconds(shortcut: Shortcut, *, is_on: bool) -> float:
         switch_off(pool, () if is_on else (shortcut.name,))
+        before_turn()
         times: list[float] = []
         end = time.perf_counter() + SECONDS_PER_TURN
         while time.perf_counter() < end or len(times) < 2:
@@ -106,8 +108,9 @@ def training(quick: bool) -> Iterator[Row]:
         critics = [nbr.learn.make_critic(pool, with_actions=True, hidden=(64, 64), activation="relu") for _ in range(2)]
         steps = 512 if quick else 4096
         call = partial(nbr.learn.sac, pool, total_steps=steps, critics=critics, learning_starts=128, progress=False)
-        work = f"`sac` for {steps:,} steps of compiled Pendulum, compiling included"
-        yield from compare(pool, work, call, [shortcuts.REWRITTEN_STEP], quick=quick, before=loops._kept.clear)
+        work = f"`sac` for {steps:,} steps of compiled Pendulum, once compiled"
+        # A step is rewritten only as it is compiled, which the first call of each turn then does.
+        yield from compare(pool, work, call, [shortcuts.REWRITTEN_STEP], quick=quick, before_turn=loops._kept.clear)
 
 
 def rows(quick: bool) -> Iterator[Row]:
