@@ -88,7 +88,8 @@ def _described(value: Any, variables: list[Any]) -> Hashable:
 
 
 def _head(head: Any, variables: list[Any]) -> Any:
-    if built_in_class(head) is not type(head) or head.critic is None:
+    kind = type(head)
+    if built_in_class(head) != kind or head.critic is None:
         raise _NoForm
     spaces = config.spaces_of(head)
     observations, actions = map(FlatSpace, spaces)
@@ -104,7 +105,7 @@ def _head(head: Any, variables: list[Any]) -> Any:
     state = config.initial_state(head.state)
     # The text of a space may shorten its bounds, but the sampler has those that matter.
     facts = repr(spaces), losses.sampler_of(head), fixed, value_at, state, head.mask, head.normalize is None, networks
-    return type(head), type(head).distribution, fingerprint(facts)
+    return kind, kind.distribution, fingerprint(facts)
 
 
 def _network(head: Head, role: losses.Role, variables: list[Any]) -> Any:
