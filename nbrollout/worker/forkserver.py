@@ -24,9 +24,11 @@ def run(handle: int, idle_seconds: float, modules: Sequence[str]) -> NoReturn:
     worker's pid to that pipe, or 0 if it can't fork safely, and later the worker's exit code.
     """
     requests = socket.socket(fileno=handle)
+    gc.disable()  # It would take a fifth of the time of these imports.
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # Otherwise each worker's garbage collector would write to every page, and so copy it.
+    gc.enable()
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake)
