@@ -8,6 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ import tensorflow as tf
 from nbrollout.core import shortcuts
 from nbrollout.engines.weights import flat_size
 from nbrollout.learn.parts.gradients import clipped
+from nbrollout.learn.parts.kernels import joined
 from nbrollout.policy.heads.samplers import spans_of
 
 _NUMBERS = ("beta_1", "beta_2", "epsilon")
@@ -66,21 +68,24 @@ class FlatAdam:
             raise ValueError("No weight has a gradient. The loss must be computed from them, inside the tape.")
         if missing := [weight.name for gradient, weight in pairs if gradient is None]:
             warnings.warn(f"The loss doesn't depend on the weights {missing}, so they stay as they are.", stacklevel=3)
+        gradient = _flat([given.get(place) for place in range(len(self._weights))], self._weights)
+        if max_norm is not None:
+            (gradient,) = clipped([gradient], max_norm)
         arguments = {
-            "gradients": list(map(given.get, range(len(self._weights)))),
+            "gradient": gradient,
+            "moves": [place in given for place in range(len(self._weights))],
             "weights": list(map(_variable, self._weights)),
             "moments": self._moments,
             "steps": self.iterations.value,
             "rate": self.learning_rate.value,
-            "max_norm": max_norm,
             **self._numbers,
         }
+        step = _step
         if shortcuts.REUSED_TRACES.is_on:
             shortcuts.REUSED_TRACES.uses += 1
             # Calling `_traced_step` itself would log a warning after a few networks of different shapes.
-            _traced_step.get_concrete_function(**arguments)(**arguments)
-        else:
-            _step(**arguments)
+            step = _traced_step.get_concrete_function(**arguments)
+        joined(partial(step, **arguments), gradient.shape[0])
         for gradient, weight in pairs:
             if gradient is not None and weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
@@ -116,28 +121,30 @@ def _is_plain(weight: Any) -> bool:
     return variable.dtype == tf.float32 and not getattr(weight, "overwrite_with_gradient", False)
 
 
+def _flat(gradients: Sequence[Any], weights: Sequence[Any]) -> Any:
+    """All gradients in one vector, with zeros for any that is None."""
+    sizes = [math.prod(weight.shape) for weight in weights]
+    parts = [tf.zeros(size) if each is None else tf.reshape(each, [size]) for each, size in zip(gradients, sizes)]
+    return tf.concat([tf.cast(each, tf.float32) for each in parts], 0)
+
+
 def _step(
     *,
-    gradients: list[Any],
+    gradient: Any,
+    moves: list[bool],
     weights: list[Any],
     moments: list[Any],
     steps: Any,
     rate: Any,
-    max_norm: Any,
     beta_1: float,
     beta_2: float,
     epsilon: float,
 ) -> None:
     """Section 2 of Kingma and Ba (2015), in the form that corrects the rate for the moments' bias.
 
-    A weight whose gradient is None stays as it is, and so do its moments.
+    A weight for which `moves` is False stays as it is, and so do its moments.
     """
     sizes = [math.prod(weight.shape) for weight in weights]
-    parts = [tf.zeros(size) if each is None else tf.reshape(each, [size]) for each, size in zip(gradients, sizes)]
-    gradient = tf.concat([tf.cast(each, tf.float32) for each in parts], 0)
-    if max_norm is not None:
-        (gradient,) = clipped([gradient], max_norm)
-    moves = [each is not None for each in gradients]
     shares: Any = 1.0 if all(moves) else np.repeat(moves, sizes).astype(np.float32)
     momentum, velocity = moments
     momentum.assign_add((gradient - momentum) * (shares * (1 - beta_1)), read_value=False)

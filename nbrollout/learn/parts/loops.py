@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ from nbrollout.engines.litert.convert import quietly
 from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
+from nbrollout.learn.parts import kernels
 from nbrollout.learn.parts.captured import CapturedValues, declarations
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
 from nbrollout.learn.parts.rewrites import for_xla_on_cpu
@@ -77,14 +79,15 @@ class StepLoop:
         self._device: str | None = None
         self._build(uses_xla=allows_xla)
 
-    def _build(self, *, uses_xla: bool) -> None:
+    def _build(self, *, uses_xla: bool, may_rewrite: bool = True) -> None:
         self.uses_xla = uses_xla
+        self._rewrites = uses_xla and may_rewrite and shortcuts.REWRITTEN_STEP.is_on
         self._options = None if uses_xla else plain_graph_options()
         self._lengths = 0, 0
         """XLA compiles for each shape, so the data and the rows are padded to these lengths."""
         self._compiled_for: set[tuple[int, int]] = set()
         minibatch = _each(lambda spec: tf.TensorSpec((self._size, *spec.shape[1:]), spec.dtype), self._data_specs)
-        with interrupts.never_lost():
+        with interrupts.never_lost(), kernels.joining(self._rewrites):
             form = form_of(self._python_step) if uses_xla else None
             if form and self._reuse(form):
                 return
@@ -138,14 +141,15 @@ class StepLoop:
         return True
 
     def _name_of(self, form: StepForm) -> Any:
-        return form.key, self._size, repr(self._layout), shortcuts.REWRITTEN_STEP.is_on
+        return form.key, self._size, repr(self._layout), self._rewrites
 
     def _new_graph(self) -> Any:
         step = self._step  # The graph may be kept, and mustn't keep this loop alive.
         if not self.uses_xla:
             step = in_order(step)
-        elif self._device and "CPU" in self._device:
+        elif self._rewrites and self._device and "CPU" in self._device:
             step = for_xla_on_cpu(step)
+        numbers = self._size * sum(math.prod(spec.shape[1:]) for spec in tf.nest.flatten(self._data_specs))
         index = tf.TensorSpec((), tf.int32)
         indices = tf.TensorSpec((None, self._size), tf.int32)
         signature = self._data_specs, indices, index, index, dict.fromkeys(self._zeros, tf.TensorSpec(()))
@@ -154,8 +158,7 @@ class StepLoop:
             data, rows, start, stop, sums = tf.nest.pack_sequence_as(signature, arguments)
 
             def body(at: Any, sums: Any) -> Any:
-                chosen = tf.gather(rows, at)
-                figures = step(_each(lambda part: tf.gather(part, chosen), data))
+                figures = step(kernels.joined(partial(_minibatch, data, rows, at), numbers))
                 return at + 1, {name: sums[name] + tf.cast(figures[name], tf.float32) for name in sums}
 
             return tf.while_loop(lambda at, _: at < stop, body, (start, sums), parallel_iterations=1)[1]
@@ -164,7 +167,7 @@ class StepLoop:
         return function.get_concrete_function(*tf.nest.flatten(signature))
 
     def _shared_graph(self, form: StepForm | None) -> Any:
-        key = digest(self._step), repr(self._layout), self._device, *self._zeros, shortcuts.REWRITTEN_STEP.is_on
+        key = digest(self._step), repr(self._layout), self._device, *self._zeros, self._rewrites
         with _kept_lock:
             entry = _kept.pop(key, None) or _KeptLoop(self._new_graph(), self._step, self._variables, set(), {})
             _kept[key] = entry  # The one that was used longest ago comes first.
@@ -189,7 +192,9 @@ class StepLoop:
         try:
             return self._run(data, rows)
         except tf.errors.OpError as error:
-            if self.uses_xla:  # If the fault is the step's own, the plain graph raises it again.
+            if self._rewrites:
+                warning = ""
+            elif self.uses_xla:  # If the fault is the step's own, the plain graph raises it again.
                 self._device = None
                 warning = "XLA can't compile this training step, so it runs as a plain graph."
             elif self._device is None and any(words in error.message for words in _NO_COMPILER):
@@ -197,9 +202,10 @@ class StepLoop:
                 warning = "CUDA's libdevice is missing, so this training step runs on the CPU."
             else:
                 raise
-        self._build(uses_xla=False)
+        self._build(uses_xla=self._rewrites, may_rewrite=False)
         means = self.run(data, rows)
-        warnings.warn(warning, RuntimeWarning, 3)
+        if warning:
+            warnings.warn(warning, RuntimeWarning, 3)
         return means
 
     def _run(self, data: Any, rows: np.ndarray) -> dict[str, float]:
@@ -264,6 +270,11 @@ def _traced(step: GradientStep, specs: Any, *, for_xla: bool) -> Any:
     except TypeError:  # Python's `if`, `while` or `for` on a tensor needs AutoGraph, which is slow and so comes second.
         pass
     return tf.function(on_rows, jit_compile=for_xla).get_concrete_function(specs)
+
+
+def _minibatch(data: Any, rows: Any, at: Any) -> Any:
+    chosen = tf.gather(rows, at)
+    return _each(lambda part: tf.gather(part, chosen), data)
 
 
 def _has_open_call(step: Any) -> bool:

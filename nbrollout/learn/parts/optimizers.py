@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.engines.registry import engine_for
 from nbrollout.engines.tensorflow.networks import is_model
+from nbrollout.engines.weights import flat_size
 from nbrollout.learn.parts.captured import depends_on
 from nbrollout.learn.parts.gradients import clipped
 from nbrollout.learn.run.run import Run
@@ -156,9 +157,14 @@ class Optimizer:
         """In a step, moves each slow copy by this share of the way toward its weight."""
         import tensorflow as tf
 
+        from nbrollout.learn.parts.kernels import joined
+
+        def move() -> None:
+            for variable, slow in self.targets:
+                slow.assign_add(tf.cast(share, slow.dtype) * (variable - slow))
+
         self.note_use()
-        for variable, slow in self.targets:
-            slow.assign_add(tf.cast(share, slow.dtype) * (variable - slow))
+        joined(move, flat_size([slow for _, slow in self.targets]))
 
     def note_use(self) -> None:
         """Has the step that is being traced traced again, once `follow` has found a change."""

@@ -27,7 +27,7 @@ def for_xla_on_cpu(step: Any) -> Any:
     """Takes a concrete function, and gives one that only XLA can run. It uses up the function's `graph` for that."""
     operations = list(filter(_takes_matrices, step.graph.get_operations()))
     products = list(filter(_is_kernel_gradient, operations))
-    if not (shortcuts.REWRITTEN_STEP.is_on and 0 < len(products) <= _MAX_LAYERS):
+    if not 0 < len(products) <= _MAX_LAYERS:
         return step
     try:  # TensorFlow's way to edit a graph is private.
         with step.graph.as_default():
