@@ -1,6 +1,7 @@
 """A pool's worker, and the tasks that only a pool sends to it. They are made in the notebook and run in the worker."""
 
 import contextlib
+import gc
 import importlib
 import io
 from collections.abc import Mapping, Sequence
@@ -51,7 +52,7 @@ class PoolWorker(PoolWorkerState):
         self.runners: dict[bool, EpisodeRunner] = {}
         self.change_applier = ChangeApplier(self, self.collector, self._eval_envs)
         if self.context.isolation is Isolation.OWN_PROCESS:
-            system.release_free_memory()
+            gc.collect()  # Imports leave garbage, and the objects of a first collect can take its place.
 
     def runner(self, *, on_evaluation_envs: bool) -> "EpisodeRunner":
         """What plays whole episodes. A worker that only collects doesn't import it."""
