@@ -110,7 +110,11 @@ def test_a_widget_ages_when_its_kernel_dies_and_a_saved_notebook_keeps_its_pictu
     notebook.start("time.sleep(6); os._exit(0)")
     notebook.page.wait_for_timeout(5500)
     assert corner(notebook) == "thinking"
+    body = notebook.page.locator(".nbr-widget > .nbr-fades")
+    look = "body => [getComputedStyle(body).filter, body.parentNode.getAnimations({subtree: true}).length]"
+    assert body.evaluate(look) == ["none", 0]  # A waiting animation would make every frame slow to draw.
     notebook.until(lambda: corner(notebook).startswith("Not live since"), "the widget to age")
+    assert body.evaluate(look) == ["grayscale(1)", 0]
 
     exported = open_file(chromium, notebook.export())
     assert "counted to 7." in exported.inner_text("body") and "Not live since" in exported.inner_text("body")

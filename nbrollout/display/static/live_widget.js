@@ -1,7 +1,6 @@
 // The browser's half of LiveWidget: see live_widget.py. It is joined to a widget's own script, so it has one name.
 
 export function liveWidget(mount) {
-  const FOREVER = "99999999s";
   const NUDGE_MS = 22;
 
   function element(parent, className) {
@@ -18,7 +17,7 @@ export function liveWidget(mount) {
     // Notebook 7 honours that attribute only on the focused element itself. Otherwise "x" would cut the cell.
     el.addEventListener("focusin", (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true"));
     el.appendChild(document.createElement("style")).textContent = `.nbr-still-${name} {display: none}`;
-    const root = element(el, "nbr nbr-widget nbr-live");
+    const root = element(el, "nbr nbr-widget");
     const head = element(root, "nbr-head");
     const title = element(head, "nbr-title");
     const corner = element(head, "nbr-status");
@@ -42,7 +41,7 @@ export function liveWidget(mount) {
     let ageTimer;
 
     function setAged(isAged) {
-      root.style.setProperty("--nbr-life", isAged ? "0s" : FOREVER);
+      root.classList.toggle("nbr-unheard", isAged);
     }
 
     function ageUnlessHeard() {
