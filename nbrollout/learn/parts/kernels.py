@@ -1,8 +1,8 @@
 """Has XLA compile a part of a gradient step into one kernel, on a CPU.
 
-Left alone, XLA makes a kernel for each array that an optimizer writes, and each takes some 20 ms to compile. And whenever
-more than eight kernels are ready to run, it hands half of them to another thread, which takes longer than they do. One
-kernel avoids both, so a small network's step stays on one thread whatever TensorFlow's thread count is.
+Left alone, XLA makes a kernel for each array that an optimizer writes, and each takes some 20 ms to compile. And
+whenever more than eight kernels are ready to run, it hands half of them to another thread, which takes longer than they
+do. One kernel avoids both, so a small network's step stays on one thread whatever TensorFlow's thread count is.
 
 This is a part of the shortcut in rewrites.py.
 """
@@ -14,10 +14,10 @@ from typing import Any
 
 import tensorflow as tf
 
-MAX_NUMBERS = 1 << 16
+_MAX_NUMBERS = 1 << 16
 """A part that writes more numbers than this is better left to XLA's own kernels, which may use several threads."""
 
-_ATTRIBUTES = {"inlineable": "false", "xla_cpu_small_call": "true"}
+_MARKS = {"inlineable": "false", "xla_cpu_small_call": "true"}
 """XLA marks its own small loops in this way. One that doesn't know the marks runs the part as if it had none."""
 _is_joining = ContextVar("is_joining", default=False)
 
@@ -34,13 +34,14 @@ def joining(is_on: bool) -> Iterator[None]:
 
 def joined(part: Callable[[], Any], numbers: int) -> Any:
     """Gives `part()`, which writes so many numbers. It must have no sums or matrix products, and needs no gradient."""
-    if not _is_joining.get() or numbers > MAX_NUMBERS or tf.executing_eagerly():
+    if not _is_joining.get() or numbers > _MAX_NUMBERS or tf.executing_eagerly():
         return part()
-    from tensorflow.compiler.xla.xla_data_pb2 import FrontendAttributes
-
     # TensorFlow inlines calls before XLA sees them, but XLA makes a call out of a choice with one branch.
     done, result = tf.switch_case(tf.constant(0), [lambda: (tf.constant(True), part())])
-    choice = done.op.inputs[0].op
-    marks = FrontendAttributes(map=_ATTRIBUTES).SerializeToString(deterministic=True)
-    choice._set_attr("_XlaFrontendAttributes", tf.compat.v1.AttrValue(s=marks))
+    with contextlib.suppress(ImportError, AttributeError):  # TensorFlow's way to mark an operation is private.
+        from tensorflow.compiler.xla.xla_data_pb2 import FrontendAttributes
+
+        marks = FrontendAttributes(map=_MARKS).SerializeToString(deterministic=True)
+        choice = done.op.inputs[0].op
+        choice._set_attr("_XlaFrontendAttributes", tf.compat.v1.AttrValue(s=marks))
     return result

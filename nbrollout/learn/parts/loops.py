@@ -93,9 +93,7 @@ class StepLoop:
                 return
             with self._watching():
                 self._step = _traced(self._python_step, minibatch, for_xla=uses_xla)
-            self._variables = variables_of(self._step)
-            self._read_variables = reader_of(self._variables)
-            self._zeros = dict.fromkeys(self._step.structured_outputs, tf.zeros(()))
+            self._note_parts(self._step, variables_of(self._step))
             if not uses_xla:
                 self._graph = self._new_graph()
                 return
@@ -113,6 +111,11 @@ class StepLoop:
             has_state = any("Random" in kind and "Stateless" not in kind for kind in kinds)
             may_share = numbers < _MAX_KEPT_NUMBERS and not has_state and _can_swap_captures(self._step)
             self._graph = self._shared_graph(form) if may_share else self._new_graph()
+
+    def _note_parts(self, step: Any, variables: list[Any]) -> None:
+        self._variables = variables
+        self._read_variables = reader_of(variables)
+        self._zeros = dict.fromkeys(step.structured_outputs, tf.zeros(()))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -132,9 +135,7 @@ class StepLoop:
         shortcuts.REUSED_TRACES.uses += 1
         with self._watching():
             form.watch()
-        self._variables = [form.variables[place] for place in entry.places[name]]
-        self._read_variables = reader_of(self._variables)
-        self._zeros = dict.fromkeys(entry.step.structured_outputs, tf.zeros(()))
+        self._note_parts(entry.step, [form.variables[place] for place in entry.places[name]])
         self._device = self._variables[0].handle.device
         self._compiled_for = entry.compiled_for
         self._graph = _over(entry.graph, {id(e.handle): own.handle for e, own in zip(entry.variables, self._variables)})
@@ -192,7 +193,7 @@ class StepLoop:
         try:
             return self._run(data, rows)
         except tf.errors.OpError as error:
-            if self._rewrites:
+            if self._rewrites:  # XLA may still compile the step as it is written.
                 warning = ""
             elif self.uses_xla:  # If the fault is the step's own, the plain graph raises it again.
                 self._device = None

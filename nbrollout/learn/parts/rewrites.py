@@ -1,7 +1,7 @@
 """Rewrites the dense layers in a gradient step, into the form that XLA compiles and runs fastest on a CPU.
 
-This is a shortcut. The step computes the same sums, though perhaps in another order. On two cores, the steps of 64×64
-networks run about 1.1 times as fast. `python -m benchmarks shortcuts` measures it.
+This and kernels.py are one shortcut, which `python -m benchmarks shortcuts` measures. The step computes the same sums,
+though perhaps in another order.
 """
 
 from collections.abc import Callable, Sequence
