@@ -14,6 +14,9 @@ from nbrollout.engines.tensorflow.tracing import nodes_of
 from nbrollout.learn.parts import adam, kernels, loops
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:XLA can't compile")]
+needs_the_marks = pytest.mark.skipif(
+    tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22), reason="An older XLA ignores the marks."
+)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +30,7 @@ def marked_parts(graph):
     return sum("_XlaFrontendAttributes" in node.attr for node in nodes_of(graph))
 
 
+@needs_the_marks
 def test_xla_takes_a_joined_part_as_one_small_call():
     def calls(is_on, numbers):
         def twice(x):
@@ -104,6 +108,7 @@ def test_sac_learns_the_same_with_and_without():
     assert [marked_parts(each.graph) for each in loops._kept.values()] == [4, 0]
 
 
+@needs_the_marks
 def test_a_part_that_xla_refuses_to_join_still_runs_under_xla():
     values = tf.Variable(tf.ones(10_000))
 

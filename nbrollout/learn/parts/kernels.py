@@ -18,7 +18,7 @@ _MAX_NUMBERS = 1 << 16
 """A part that writes more numbers than this is better left to XLA's own kernels, which may use several threads."""
 
 _MARKS = {"inlineable": "false", "xla_cpu_small_call": "true"}
-"""XLA marks its own small loops in this way. One that doesn't know the marks runs the part as if it had none."""
+"""XLA marks its own small loops in this way. Before TensorFlow 2.22, it runs the part as if it had no marks."""
 _is_joining = ContextVar("is_joining", default=False)
 
 
