@@ -98,6 +98,41 @@ def test_a_step_follows_the_numbers_that_it_and_its_helpers_read(monkeypatch):
     assert results() == [15, 15] and traces == 6
 
 
+def test_a_step_follows_what_a_tf_function_of_its_own_reads(monkeypatch):
+    scaled = tf.function(lambda x: coefficient * x)
+    update = compile_steps(lambda rows: {"y": scaled(tf.reduce_mean(rows["x"]))})
+    assert update(ONES, [[0, 1]]) == {"y": 1}
+    monkeypatch.setitem(globals(), "coefficient", 10.0)
+    assert update(ONES, [[0, 1]]) == {"y": 10}
+
+
+def test_a_step_follows_a_new_array_and_a_network_that_is_no_head():
+    net = keras.Sequential([keras.Input(()), layers.Rescaling(2.0)])
+    offsets = np.float32([0, 0])
+
+    def step(rows):
+        return {"y": tf.reduce_mean(net(rows["x"]) + offsets)}
+
+    update = compile_steps(step, jit_compile=False)
+    assert update(ONES, [[0, 1]]) == {"y": 2}
+    net.layers[0].scale = 3.0
+    assert update(ONES, [[0, 1]]) == {"y": 3}
+    offsets = np.float32([1, 3])
+    assert update(ONES, [[0, 1]]) == {"y": 5}
+    net = keras.Sequential([keras.Input(()), layers.Rescaling(7.0)])
+    assert update(ONES, [[0, 1]]) == {"y": 9}
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([[True, False, True, True]], "np.flatnonzero"), ([[0.5, 1.5]], "whole indices"), ([[0, 2**32]], "4294967296")],
+)
+def test_rows_that_are_no_indices_are_refused(rows, message):
+    update = compile_steps(lambda rows: {"y": tf.reduce_mean(rows["x"])})
+    with pytest.raises(ValueError, match=message):
+        update(ONES, rows)
+
+
 def test_minibatches_of_unequal_sizes_are_named_as_the_cause():
     update = compile_steps(lambda rows: {"y": tf.reduce_mean(rows["x"])})
     with pytest.raises(ValueError, match=r"must be of one size, but have \[1, 2\] indices"):

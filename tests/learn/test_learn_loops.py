@@ -103,6 +103,38 @@ def test_a_call_that_was_traced_for_any_batch_size_is_kept_from_xla():
     assert not loops.StepLoop(step, np.zeros((4, 3), "f4"), 4, allows_xla=True).uses_xla
 
 
+@pytest.mark.parametrize("draw", [tf.random.normal, tf.random.truncated_normal])
+def test_a_seed_decides_what_a_step_draws(draw):
+    def drawn(seed):
+        keras.utils.set_random_seed(seed)
+        return learn.compile_steps(lambda rows: {"noise": draw(())})(np.zeros(1), [[0]])["noise"]
+
+    assert drawn(0) == drawn(0) != drawn(1)
+
+
+def test_a_step_that_draws_from_a_generator_keeps_xla_and_its_seed():
+    def drawn(seed):
+        generator = tf.random.Generator.from_seed(seed)
+        loop = loops.StepLoop(lambda rows: {"noise": generator.normal(())}, np.zeros(1), 1, allows_xla=True)
+        noise = loop.run(np.zeros(1), np.int32([[0]]))["noise"]
+        assert loop.uses_xla
+        return noise
+
+    assert drawn(0) == drawn(0) != drawn(1)
+
+
+@pytest.mark.parametrize("check", [tf.debugging.assert_positive, tf.debugging.check_numerics])
+def test_a_check_in_a_step_still_raises(check):
+    def step(rows):
+        check(tf.math.log(rows), message="the log is off")
+        return {"total": tf.reduce_sum(rows)}
+
+    update = learn.compile_steps(step)
+    assert update(np.float32([2, 0]), [[0]]) == {"total": 2}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the log is off"):
+        update(np.float32([2, 0]), [[1]])
+
+
 def test_a_plain_graph_gives_the_same_bits_every_time():
     """`add_n` starts from the first term that no other operation still needs, which is a race if they run at once."""
     total = tf.Variable(tf.zeros((100, 100)))

@@ -4,9 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 
 import nbrollout as nbr
-from nbrollout.learn import Run, compile_steps, make_optimizer
+from nbrollout.learn import Run, compile_steps, make_optimizer, penalty
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("like", [None, "rmsprop"])]
 
@@ -18,12 +19,14 @@ def run():
 
 
 @pytest.mark.parametrize("starts_frozen", [False, True])
-def test_only_the_layers_that_it_follows_move(run, like, starts_frozen):
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["plain", "tf.function"])
+def test_only_the_layers_that_it_follows_move(run, like, starts_frozen, wrap):
     net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(2)])
     first = net.layers[0]
     first.trainable = not starts_frozen
     optimizer = make_optimizer(run, net.trainable_variables, owners=[net], like=like)
 
+    @wrap
     def step(rows):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((net(rows) - 1) ** 2)
@@ -38,6 +41,28 @@ def test_only_the_layers_that_it_follows_move(run, like, starts_frozen):
         has_moved = [(layer.kernel.numpy() != old).any() for layer, old in zip(net.layers, before)]
         assert has_moved == [first.trainable, True]
         first.trainable = not first.trainable
+
+
+def test_autograph_has_nothing_to_warn_of_in_a_step(run, like, caplog):
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, activity_regularizer="l2")])
+    policy = nbr.Categorical(net)
+    policy.observation_space = spaces.Box(-1, 1, (4,))
+    policy.action_space = spaces.Discrete(2)
+    optimizer = make_optimizer(run, net.trainable_variables, owners=[policy], like=like, target="slow")
+
+    @tf.function
+    def step(rows):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(policy.entropy(rows)) + penalty(policy, [net], rows)
+        optimizer.apply(tape.gradient(loss, optimizer.variables))
+        optimizer.move_targets(1.0)
+        return {"loss": loss}
+
+    before = net.get_weights()[0]
+    compile_steps(step)(np.ones((2, 4), "f4"), [[0, 1]])
+    assert "AutoGraph" not in caplog.text
+    assert (net.get_weights()[0] != before).all()
+    np.testing.assert_allclose(optimizer.targets[0][1], net.get_weights()[0], atol=1e-6)
 
 
 def test_an_embeddings_repeated_rows_count_as_their_sum(run, like):

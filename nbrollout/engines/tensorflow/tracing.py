@@ -146,7 +146,7 @@ def _trace(net: Any, signature: Signature, batch: int | None) -> Traced:
         return net(map_nested(lambda at: None if at is None else tensors[at], signature.argument), **options)
 
     def forward(*tensors: Any) -> list[Any]:
-        with _fresh_functions(), _declared_as(net, signature):
+        with fresh_functions(), _declared_as(net, signature):
             result = call(tensors)
         paths[:] = paths_of(result)
         main, *others = map(tf.convert_to_tensor, leaves_of(result))
@@ -168,7 +168,7 @@ def _trace(net: Any, signature: Signature, batch: int | None) -> Traced:
 
 
 @contextlib.contextmanager
-def _fresh_functions() -> Iterator[None]:
+def fresh_functions() -> Iterator[None]:
     """Makes this thread call new copies of `tf.function`s, whose old traces may hold outdated attributes."""
     thread = threading.get_ident()
     copies = dict[Any, Any]()

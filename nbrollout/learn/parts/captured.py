@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-_PLAIN = (int, float, str, np.generic, type(None))
+from nbrollout.engines.registry import engine_for
+from nbrollout.engines.tensorflow.networks import is_model, is_tf_function
+
+_PLAIN = (int, float, str, np.generic)
 _UNSET = object()
 _Reading = tuple[Callable[[], Any], Any]
 """A function that reads a value, and what it gave during the trace."""
@@ -19,7 +22,8 @@ _declared: ContextVar[list[_Reading] | None] = ContextVar("declared", default=No
 
 def depends_on(read: Callable[[], Any]) -> None:
     """Has the step that is being traced, if there is one, traced again once `read` gives another number."""
-    if (readings := _declared.get()) is not None:
+    readings = _declared.get()  # A user's `tf.function` puts this through AutoGraph, which can't read `:=`.
+    if readings is not None:
         readings.append((read, read()))
 
 
@@ -35,17 +39,19 @@ def declarations() -> Iterator[list[_Reading]]:
 
 
 class CapturedValues:
-    """The numbers, strings and functions that a step and its helpers read by name, as they are now.
+    """What a step and its helpers read by name, as it is now, with the layers and attributes of any network in that.
 
     `declared` are further values to follow, from `declarations`.
     """
 
     def __init__(self, step: Callable[..., Any], declared: Sequence[_Reading] = ()) -> None:
-        values = [(read, read()) for read in readers_of(step)] + list(declared)
-        self._values = [(read, value) for read, value in values if isinstance(value, (*_PLAIN, FunctionType))]
+        self._values = [(read, read()) for read in readers_of(step)] + list(declared)
+        self._networks = [(net, engine_for(net).structure(net, None)) for _, net in self._values if is_model(net)]
 
     def have_changed(self) -> bool:
-        return not all(_is_same(read(), then) for read, then in self._values)
+        if not all(_is_same(read(), then) for read, then in self._values):
+            return True
+        return any(engine_for(net).structure(net, then) != then for net, then in self._networks)
 
 
 def readers_of(step: Callable[..., Any]) -> list[Callable[[], Any]]:
@@ -71,7 +77,7 @@ def readers_of(step: Callable[..., Any]) -> list[Callable[[], Any]]:
 def _is_same(now: Any, then: Any) -> bool:
     if now is then or now is _UNSET:  # A variable that was deleted leaves nothing to trace with.
         return True
-    return type(now) is type(then) and bool(now == then)
+    return isinstance(now, _PLAIN) and type(now) is type(then) and bool(now == then)
 
 
 def _functions_in(value: Any) -> Iterator[FunctionType]:
@@ -81,6 +87,8 @@ def _functions_in(value: Any) -> Iterator[FunctionType]:
         yield from _functions_in(value.__func__)
     elif isinstance(value, partial):
         yield from _functions_in(value.func)
+    elif is_tf_function(value):
+        yield from _functions_in(value.python_function)
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str | int, Callable[[], Any], bool]]:

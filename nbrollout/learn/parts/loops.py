@@ -21,7 +21,7 @@ from nbrollout.core import shortcuts
 from nbrollout.engines.litert.convert import quietly
 from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
-from nbrollout.engines.tensorflow.tracing import operation_kinds, reader_of, variables_of
+from nbrollout.engines.tensorflow.tracing import fresh_functions, nodes_of, reader_of, variables_of
 from nbrollout.learn.parts import kernels
 from nbrollout.learn.parts.captured import CapturedValues, declarations
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
@@ -98,18 +98,15 @@ class StepLoop:
                 self._graph = self._new_graph()
                 return
 
-            kinds = operation_kinds(self._step)
             numbers = sum(math.prod(variable.shape) for variable in self._variables)
             devices = {variable.handle.device for variable in self._variables}
-            is_slow = any(word in kind for kind in kinds for word in _SLOW_UNDER_XLA) or _has_open_call(self._step)
+            is_unfit = any(map(_is_unfit_for_xla, nodes_of(self._step))) or _has_open_call(self._step)
             # XLA's code runs on one device, and can't reach variables on another.
-            if is_slow or self._size * numbers > _MAX_XLA_WORK or len(devices) > 1:
+            if is_unfit or self._size * numbers > _MAX_XLA_WORK or len(devices) > 1:
                 self._build(uses_xla=False)
                 return
             self._device = next(iter(devices), None)
-            # TensorFlow's older random functions keep their state in the compiled code, which mustn't be shared.
-            has_state = any("Random" in kind and "Stateless" not in kind for kind in kinds)
-            may_share = numbers < _MAX_KEPT_NUMBERS and not has_state and _can_swap_captures(self._step)
+            may_share = numbers < _MAX_KEPT_NUMBERS and _can_swap_captures(self._step)
             self._graph = self._shared_graph(form) if may_share else self._new_graph()
 
     def _note_parts(self, step: Any, variables: list[Any]) -> None:
@@ -264,7 +261,8 @@ def _traced(step: GradientStep, specs: Any, *, for_xla: bool) -> Any:
     """The gradient of a branch or a loop is traced in another form for XLA."""
 
     def on_rows(rows: Any) -> dict[str, Any]:  # Any other arguments of the step keep their defaults.
-        return step(rows)
+        with fresh_functions():
+            return step(rows)
 
     try:
         return tf.function(on_rows, jit_compile=for_xla, autograph=False).get_concrete_function(specs)
@@ -276,6 +274,12 @@ def _traced(step: GradientStep, specs: Any, *, for_xla: bool) -> Any:
 def _minibatch(data: Any, rows: Any, at: Any) -> Any:
     chosen = tf.gather(rows, at)
     return _each(lambda part: tf.gather(part, chosen), data)
+
+
+def _is_unfit_for_xla(node: Any) -> bool:
+    """XLA drops the checks of `tf.debugging`, and ignores the seeds of the `tf.random` functions that keep a state."""
+    is_ignored = node.op in ("Assert", "CheckNumerics") or "seed2" in node.attr
+    return is_ignored or any(word in node.op for word in _SLOW_UNDER_XLA)
 
 
 def _has_open_call(step: Any) -> bool:

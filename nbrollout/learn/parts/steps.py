@@ -13,16 +13,16 @@ def compile_steps(
 ) -> Callable[..., dict[str, float]]:
     """Compiles a gradient step into a loop over minibatches, which is many times faster than a loop in Python.
 
-    The step is traced again for a new minibatch size. It is also traced again when a head that it uses has changed in
-    more than its variables' values, as when a layer's attribute was set; when `follow` has found a change for an
-    optimizer that it uses; and when a number or a string that it reads from a global or an enclosing variable has
-    changed. One inside an object or a dict isn't followed.
+    The step is traced again for a new minibatch size, and so is any `tf.function` that it calls. It is also traced
+    again when a global or an enclosing variable that it reads holds another value; when a head that it uses, or a
+    network in such a variable, has changed in more than its variables' values, as when a layer's attribute was set; and
+    when `follow` has found a change for an optimizer that it uses. What changes inside another object isn't followed.
 
     Args:
         step: Takes a minibatch, changes variables, and returns a dict of scalars, such as losses. It is written as
             for a `tf.function`.
-        jit_compile: Use XLA, unless it can't compile the step, or the step is very large or has convolutions, pooling
-            or attention.
+        jit_compile: Use XLA, unless it can't compile the step, or the step is very large or has convolutions, pooling,
+            attention, a check from `tf.debugging` or a draw such as `tf.random.normal`.
 
     Returns:
         A function `update(data, rows)`. `data` is a dict or another nest of arrays, and `rows[i]` lists the indices
@@ -55,7 +55,7 @@ def compile_steps(
             loops.clear()
         if size not in loops:
             loops[size] = StepLoop(step, data, size, allows_xla=jit_compile)
-        return loops[size].run(data, rows)
+        return loops[size].run(data, rows.astype(np.int32, copy=False))
 
     return update
 
@@ -72,7 +72,10 @@ def _indices(rows: Any) -> np.ndarray:
             f"The minibatches in rows must be of one size, but have {sizes} indices. Leave out the indices that are "
             "left over, or make another call for them."
         )
-    return np.asarray(rows, np.int32)
+    indices = np.asarray(rows)
+    if indices.size and indices.dtype.kind not in "iu":
+        raise ValueError(f"rows must hold whole indices, but holds {indices.dtype}. For a mask, use np.flatnonzero.")
+    return indices
 
 
 def _check(data: Any, rows: np.ndarray) -> None:
