@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, wait
 from functools import partial
 from typing import Any, cast
 
@@ -146,7 +146,8 @@ class _Sweeper:
                     trial = waiting.popleft()
                     future = executor.submit(run_trial, self._train, trial.seed, trial.settings, cpus)
                     self._running[trial] = cast(TaskFuture, future)
-                self._wait()
+                wait(self._running.values(), _SECONDS_PER_LOOK, FIRST_COMPLETED)
+                executor._observer.tick()  # Some front ends draw only what the cell's own thread sends.
                 self._take_ended()
                 self._draw()
         except KeyboardInterrupt:
@@ -164,15 +165,6 @@ class _Sweeper:
         # Each busy worker, and the one that would be next, may grow to the size of the largest.
         growing = sorted(sizes, reverse=True)[: len(self._running) + 1]
         return sum(self._largest_worker - size for size in growing) <= resources.memory().free
-
-    def _wait(self) -> None:
-        """Waiting on a future's own method keeps the dashboard moving."""
-        futures = list(self._running.values())
-        if not any(future.done() for future in futures):
-            try:
-                futures[0].exception(_SECONDS_PER_LOOK)
-            except TimeoutError:
-                return
 
     def _take_ended(self) -> None:
         for trial, future in list(self._running.items()):
