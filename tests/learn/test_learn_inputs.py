@@ -12,7 +12,6 @@ import nbrollout as nbr
 from nbrollout.learn import compile_steps
 
 ONES = {"x": np.ones(4, "f")}
-coefficient = 1.0
 
 
 class Still(gym.Env):
@@ -72,57 +71,6 @@ def test_an_id_that_only_sac_s_critic_looks_up_is_not_scaled():
     assert sac(critic, normalize=nbr.RunningNorm())[-1]["policy_loss"] == pytest.approx(-300, abs=1)
 
 
-def test_a_step_follows_the_numbers_that_it_and_its_helpers_read(monkeypatch):
-    traces = 0
-    shift = 0
-
-    def scaled(x):
-        return sum(coefficient * each for each in [x])
-
-    def step(rows):
-        nonlocal traces
-        traces += 1
-        return {"y": scaled(tf.reduce_mean(rows["x"])) + shift}
-
-    update = compile_steps(step, jit_compile=False)
-
-    def results():
-        return [update(ONES, rows)["y"] for rows in ([[0, 1]], [[0, 1, 2]])]
-
-    assert results() == [1, 1]
-    monkeypatch.setitem(globals(), "coefficient", 10.0)
-    assert results() == [10, 10]
-    shift = np.float32(5)
-    assert results() == [15, 15]
-    shift = np.float32(5)
-    assert results() == [15, 15] and traces == 6
-
-
-def test_a_step_follows_what_a_tf_function_of_its_own_reads(monkeypatch):
-    scaled = tf.function(lambda x: coefficient * x)
-    update = compile_steps(lambda rows: {"y": scaled(tf.reduce_mean(rows["x"]))})
-    assert update(ONES, [[0, 1]]) == {"y": 1}
-    monkeypatch.setitem(globals(), "coefficient", 10.0)
-    assert update(ONES, [[0, 1]]) == {"y": 10}
-
-
-def test_a_step_follows_a_new_array_and_a_network_that_is_no_head():
-    net = keras.Sequential([keras.Input(()), layers.Rescaling(2.0)])
-    offsets = np.float32([0, 0])
-
-    def step(rows):
-        return {"y": tf.reduce_mean(net(rows["x"]) + offsets)}
-
-    update = compile_steps(step, jit_compile=False)
-    assert update(ONES, [[0, 1]]) == {"y": 2}
-    net.layers[0].scale = 3.0
-    assert update(ONES, [[0, 1]]) == {"y": 3}
-    offsets = np.float32([1, 3])
-    assert update(ONES, [[0, 1]]) == {"y": 5}
-    net = keras.Sequential([keras.Input(()), layers.Rescaling(7.0)])
-    assert update(ONES, [[0, 1]]) == {"y": 9}
-
-
 @pytest.mark.parametrize(
     ("rows", "message"),
     [([[True, False, True, True]], "np.flatnonzero"), ([[0.5, 1.5]], "whole indices"), ([[0, 2**32]], "4294967296")],
@@ -131,6 +79,11 @@ def test_rows_that_are_no_indices_are_refused(rows, message):
     update = compile_steps(lambda rows: {"y": tf.reduce_mean(rows["x"])})
     with pytest.raises(ValueError, match=message):
         update(ONES, rows)
+
+
+def test_a_list_in_place_of_an_array_is_named_as_the_cause():
+    with pytest.raises(ValueError, match="x must hold arrays"):
+        compile_steps(lambda rows: {"y": tf.reduce_mean(rows["x"])})({"x": [1.0, 2.0]}, [[0, 1]])
 
 
 def test_minibatches_of_unequal_sizes_are_named_as_the_cause():

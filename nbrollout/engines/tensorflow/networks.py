@@ -21,6 +21,12 @@ def is_keras_layer(candidate: Any) -> bool:
     return _is_instance(candidate, "keras", "Layer")
 
 
+def is_generator(candidate: Any) -> bool:
+    """Whether it is a generator of random numbers that keeps its place in the variable `state`."""
+    kinds = ("keras.random", "SeedGenerator"), ("tensorflow.python.ops.stateful_random_ops", "Generator")
+    return any(_is_instance(candidate, *kind) for kind in kinds)
+
+
 def is_keras_variable(candidate: Any) -> bool:
     return _is_instance(candidate, "keras", "Variable")
 

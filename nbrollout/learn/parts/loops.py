@@ -22,8 +22,7 @@ from nbrollout.engines.litert.convert import quietly
 from nbrollout.engines.tensorflow.call_options import called_with
 from nbrollout.engines.tensorflow.digests import digest
 from nbrollout.engines.tensorflow.tracing import fresh_functions, nodes_of, reader_of, variables_of
-from nbrollout.learn.parts import kernels
-from nbrollout.learn.parts.captured import CapturedValues, declarations
+from nbrollout.learn.parts import captured, kernels
 from nbrollout.learn.parts.in_order import in_order, plain_graph_options
 from nbrollout.learn.parts.rewrites import for_xla_on_cpu
 from nbrollout.learn.parts.step_forms import StepForm, form_of
@@ -70,8 +69,10 @@ _kept_lock = threading.Lock()
 class StepLoop:
     """One graph that runs `step` for any span of minibatches of one size."""
 
-    def __init__(self, step: GradientStep, data: Any, size: int, *, allows_xla: bool) -> None:
+    def __init__(self, step: GradientStep, data: Any, size: int, *, allows_xla: bool, number: int = 0) -> None:
+        """`number` counts the loops that were made for this step before."""
         self._python_step = step
+        self._number = number
         self._size = size
         self._layout = _layout_of(data)
         self._data_specs = _each(lambda part: tf.TensorSpec((None, *part.shape[1:]), part.dtype), data)
@@ -92,7 +93,7 @@ class StepLoop:
             if form and self._reuse(form):
                 return
             with self._watching():
-                self._step = _traced(self._python_step, minibatch, for_xla=uses_xla)
+                self._step = _traced(self._python_step, minibatch, self._number, for_xla=uses_xla)
             self._note_parts(self._step, variables_of(self._step))
             if not uses_xla:
                 self._graph = self._new_graph()
@@ -117,9 +118,8 @@ class StepLoop:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         """Notes what the step fixes as it is traced in this block, for `is_outdated`."""
-        with losses.watching() as self._has_head_changed, declarations() as declared:
+        with losses.watching() as self._has_head_changed, captured.watching(self._python_step) as self._has_changed:
             yield
-        self._captured = CapturedValues(self._python_step, declared)
 
     def _reuse(self, form: StepForm) -> bool:
         """Takes a kept loop without tracing the step, if one is known for its form."""
@@ -179,7 +179,7 @@ class StepLoop:
 
     def is_outdated(self) -> bool:
         """Whether something that the trace has fixed has changed since."""
-        return self._captured.have_changed() or self._has_head_changed()
+        return self._has_changed() or self._has_head_changed()
 
     def takes(self, data: Any) -> bool:
         """Whether the data has the entries that the step was traced for. A callback may have turned a mask on."""
@@ -257,10 +257,13 @@ class StepLoop:
         return _each(lambda part: _padded(part, self._lengths[0]), data), _padded(rows, self._lengths[1])
 
 
-def _traced(step: GradientStep, specs: Any, *, for_xla: bool) -> Any:
+def _traced(step: GradientStep, specs: Any, number: int, *, for_xla: bool) -> Any:
     """The gradient of a branch or a loop is traced in another form for XLA."""
 
     def on_rows(rows: Any) -> dict[str, Any]:  # Any other arguments of the step keep their defaults.
+        graph = tf.compat.v1.get_default_graph()
+        if graph.seed is not None and number:  # Under one seed, every trace would draw the same noise as the first.
+            graph.seed = int(np.random.SeedSequence([abs(int(graph.seed)), number]).generate_state(1)[0])
         with fresh_functions():
             return step(rows)
 

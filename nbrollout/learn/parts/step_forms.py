@@ -19,8 +19,8 @@ from nbrollout.engines.tensorflow.losses import NormVariables
 from nbrollout.engines.tensorflow.networks import keras_layers
 from nbrollout.engines.tensorflow.tracing import operation_kinds, traced_of
 from nbrollout.engines.weights import is_trainable, is_variable
-from nbrollout.learn.parts.captured import readers_of
 from nbrollout.learn.parts.optimizers import Optimizer
+from nbrollout.learn.parts.reach import Reach
 from nbrollout.policy.heads import config, losses
 from nbrollout.policy.heads.base import Head
 from nbrollout.policy.heads.definition import built_in_class
@@ -54,7 +54,7 @@ class _NoForm(Exception):
 def form_of(step: Callable[..., Any]) -> StepForm | None:
     if not (shortcuts.REUSED_TRACES.is_on and isinstance(step, FunctionType) and step.__module__ == _MODULE):
         return None
-    values = [read() for read in readers_of(step)]
+    values = [read() for read in Reach(step).readers]
     found: list[Any] = []
     try:
         parts = tuple(_described(each, found) for each in values)

@@ -1,5 +1,6 @@
 """Turns one gradient step into an update over many minibatches."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ def compile_steps(
     """Compiles a gradient step into a loop over minibatches, which is many times faster than a loop in Python.
 
     The step is traced again for a new minibatch size, and so is any `tf.function` that it calls. It is also traced
-    again when a global or an enclosing variable that it reads holds another value; when a head that it uses, or a
-    network in such a variable, has changed in more than its variables' values, as when a layer's attribute was set; and
-    when `follow` has found a change for an optimizer that it uses. What changes inside another object isn't followed.
+    again when something that it or your helpers read has changed: a global or an enclosing variable; a list, a dict, an
+    array or an attribute of your own object; a head or a network, in more than its variables' values; or what an
+    optimizer is to `follow`. A change inside any other object of a library isn't followed.
 
     Args:
         step: Takes a minibatch, changes variables, and returns a dict of scalars, such as losses. It is written as
@@ -42,6 +43,7 @@ def compile_steps(
     from nbrollout.learn.parts.loops import StepLoop
 
     loops: dict[int, StepLoop] = {}
+    numbers = itertools.count()
 
     def update(data: Any, rows: Any) -> dict[str, float]:
         nonlocal jit_compile
@@ -54,7 +56,7 @@ def compile_steps(
             jit_compile = False
             loops.clear()
         if size not in loops:
-            loops[size] = StepLoop(step, data, size, allows_xla=jit_compile)
+            loops[size] = StepLoop(step, data, size, allows_xla=jit_compile, number=next(numbers))
         return loops[size].run(data, rows.astype(np.int32, copy=False))
 
     return update
@@ -74,7 +76,8 @@ def _indices(rows: Any) -> np.ndarray:
         )
     indices = np.asarray(rows)
     if indices.size and indices.dtype.kind not in "iu":
-        raise ValueError(f"rows must hold whole indices, but holds {indices.dtype}. For a mask, use np.flatnonzero.")
+        advice = "Turn a mask into indices with np.flatnonzero." if indices.dtype == bool else f"It is {rows!r:.60}."
+        raise ValueError(f"rows must be a list or an array with a row of whole indices for each minibatch. {advice}")
     return indices
 
 
@@ -86,7 +89,9 @@ def _check(data: Any, rows: np.ndarray) -> None:
     highest = rows.max()
     for name, value in data.items() if isinstance(data, dict) else [("data", data)]:
         for part in leaves_of(value):
-            if lowest < 0 or not part.ndim or highest >= len(part):
+            if not part.ndim:
+                raise ValueError(f"{name} must hold arrays, but has the single value {part}. Give a list to np.array.")
+            if lowest < 0 or highest >= len(part):
                 raise ValueError(f"rows holds indices from {lowest} to {highest}, but {name} has shape {part.shape}.")
             if part.dtype.kind in "fc" and not np.isfinite(part).all():
                 raise FloatingPointError(f"There is NaN or infinity in {name}, so nothing was trained on this batch.")

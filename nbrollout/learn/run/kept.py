@@ -7,6 +7,7 @@ import numpy as np
 
 from nbrollout.core.spaces import has_nan
 from nbrollout.engines.registry import engine_for, is_network
+from nbrollout.engines.tensorflow.networks import is_generator
 from nbrollout.engines.torch import optimizers as torch_optimizers
 from nbrollout.engines.weights import is_variable, value_of
 from nbrollout.learn.parts.replay_buffer import ReplayBuffer
@@ -103,4 +104,4 @@ def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
         for key, part in thing.items() if isinstance(thing, Mapping) else enumerate(thing):
             yield from _parts(f"{name}[{key!r}]", part)
     else:
-        yield name, thing
+        yield name, thing.state if is_generator(thing) else thing

@@ -1,4 +1,4 @@
-"""Reads and sets the attributes of layers that a callback may change, such as `trainable`."""
+"""Reads and sets the attributes of layers that a callback may change, such as `trainable`, and their seeds."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,10 +6,26 @@ from typing import Any
 import numpy as np
 
 from nbrollout.engines.registry import engine_for
+from nbrollout.engines.tensorflow.networks import is_generator
 from nbrollout.serialization.describing.layers import attributes_of, trainable_flag
 
 LayerSettings = dict[str, Any]
 """Numbers, flags, strings and arrays, by a key such as "net/2/trainable"."""
+
+
+class _Position:
+    """How far a layer's generator has come. Without it, a resumed run would repeat its first dropout masks."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    @property
+    def numbers(self) -> Any:
+        return self._state.numpy().tolist()
+
+    @numbers.setter
+    def numbers(self, numbers: Any) -> None:
+        self._state.assign(np.array(numbers, self._state.numpy().dtype))
 
 
 def read(networks: Mapping[str, Any]) -> LayerSettings:
@@ -39,6 +55,10 @@ def _all(networks: Mapping[str, Any]) -> Iterator[tuple[str, Any, str, Any]]:
             for name, value in attributes.items():
                 if _is_plain(value) and name != "dtype" and not name.startswith("_"):
                     yield f"{role}/{at}/{name}", layer, name, value
+            for name, value in vars(layer).items():
+                if is_generator(value):
+                    position = _Position(value.state)
+                    yield f"{role}/{at}/{name}/state", position, "numbers", position.numbers
             for number, weight in enumerate(attributes.get("own weights", ())):
                 flag = trainable_flag(weight)
                 yield f"{role}/{at}/weight {number}/trainable", weight, flag, getattr(weight, flag)

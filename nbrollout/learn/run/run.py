@@ -164,9 +164,10 @@ class Run:
         The policy is kept without being named. Naming a keyword again replaces what is kept, and restores nothing.
 
         Args:
-            **things: Networks, optimizers, PyTorch's schedulers, variables, tensors and NumPy arrays, or lists and
-                dicts of them, which must be changed in place; or a `ReplayBuffer`. A Keras optimizer must be built, and
-                keeps its present learning rate. A PyTorch one brings along all that it trains.
+            **things: Networks, optimizers, PyTorch's schedulers, TensorFlow's and Keras's generators, variables,
+                tensors and NumPy arrays, or lists and dicts of them, which must be changed in place; or a
+                `ReplayBuffer`. A Keras optimizer must be built, and keeps its present learning rate. A PyTorch one
+                brings along all that it trains.
 
         Raises:
             TypeError: One of them is something else.
