@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import monotonic
 from typing import Any
 
@@ -54,6 +54,14 @@ class TaskFuture(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         return super().exception(self._wait(timeout))
+
+    @staticmethod
+    def wait_for_any(futures: Collection["TaskFuture"], seconds: float) -> None:
+        """Waits until one of these futures of one executor is done, or `seconds` are over, and then calls `on_wait`."""
+        concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)
+        on_wait = next(filter(None, [future._on_wait for future in futures]), None)
+        if on_wait is not None:
+            on_wait()
 
     def _wait(self, timeout: float | None) -> float | None:
         """Calls `on_wait` until the future is done or `timeout` is nearly over, and returns the seconds left."""

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, wait
+from concurrent.futures import BrokenExecutor
 from functools import partial
 from typing import Any, cast
 
@@ -146,8 +146,7 @@ class _Sweeper:
                     trial = waiting.popleft()
                     future = executor.submit(run_trial, self._train, trial.seed, trial.settings, cpus)
                     self._running[trial] = cast(TaskFuture, future)
-                wait(self._running.values(), _SECONDS_PER_LOOK, FIRST_COMPLETED)
-                executor._observer.tick()  # Some front ends draw only what the cell's own thread sends.
+                TaskFuture.wait_for_any(self._running.values(), _SECONDS_PER_LOOK)
                 self._take_ended()
                 self._draw()
         except KeyboardInterrupt:
