@@ -76,29 +76,24 @@ def dense_model(layers: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]])
     The inputs are the observations, the ones, and each layer's bias and kernel as one matrix. All have a first axis for
     sets of weights, and the first two a second axis for the rows that each set gets.
     """
-    model = schema.ModelT()
-    graph = schema.SubGraphT()
-    model.version = 3
-    model.subgraphs = [graph]
-    model.buffers = [schema.BufferT()]
-    model.operatorCodes = []
-    graph.tensors = []
-    graph.operators = []
+    tensors = list[Any]()
+    operators = list[Any]()
+    codes = list[Any]()
 
     def tensor(*shape: int) -> int:
         made = schema.TensorT()
-        graph.tensors.append(made)
+        tensors.append(made)
         made.shape = list(map(abs, shape))
         made.shapeSignature = list(shape)
-        return len(graph.tensors) - 1
+        return len(tensors) - 1
 
     def operation(kind: str, inputs: list[int], width: int, options: Any = None) -> int:
         code = schema.OperatorCodeT()
-        model.operatorCodes.append(code)
+        codes.append(code)
         code.builtinCode = code.deprecatedBuiltinCode = getattr(_KINDS, kind)
         made = schema.OperatorT()
-        graph.operators.append(made)
-        made.opcodeIndex = len(model.operatorCodes) - 1
+        operators.append(made)
+        made.opcodeIndex = len(codes) - 1
         made.inputs = inputs
         made.outputs = [tensor(-1, -1, width)]
         if options is not None:
@@ -112,12 +107,22 @@ def dense_model(layers: Sequence[DenseLayer], shapes: Sequence[tuple[int, ...]])
     softmax.beta = 1.0
     rows = tensor(-1, -1, shapes[0][0])
     ones = tensor(-1, -1, 1)
-    graph.inputs = [rows, ones]
+    inputs = [rows, ones]
     for (_, _, activation, adds_bias_last), (height, width) in zip(layers, shapes, strict=True):
-        graph.inputs.append(tensor(-1, height + 1, width))
+        inputs.append(tensor(-1, height + 1, width))
         rows = operation("CONCATENATION", [rows, ones] if adds_bias_last else [ones, rows], height + 1, side_by_side)
-        rows = operation("BATCH_MATMUL", [rows, graph.inputs[-1]], width, schema.BatchMatMulOptionsT())
+        rows = operation("BATCH_MATMUL", [rows, inputs[-1]], width, schema.BatchMatMulOptionsT())
         if activation != "linear":
             rows = operation(activation.upper(), [rows], width, softmax if activation == "softmax" else None)
+
+    graph = schema.SubGraphT()
+    graph.tensors = tensors
+    graph.operators = operators
+    graph.inputs = inputs
     graph.outputs = [rows]
+    model = schema.ModelT()
+    model.version = 3
+    model.subgraphs = [graph]
+    model.buffers = [schema.BufferT()]
+    model.operatorCodes = codes
     return model
