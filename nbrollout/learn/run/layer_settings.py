@@ -13,7 +13,7 @@ LayerSettings = dict[str, Any]
 """Numbers, flags, strings and arrays, by a key such as "net/2/trainable"."""
 
 
-class _Position:
+class _GeneratorPosition:
     """How far a layer's generator has come. Without it, a resumed run would repeat its first dropout masks."""
 
     def __init__(self, state: Any) -> None:
@@ -57,7 +57,7 @@ def _all(networks: Mapping[str, Any]) -> Iterator[tuple[str, Any, str, Any]]:
                     yield f"{role}/{at}/{name}", layer, name, value
             for name, value in vars(layer).items():
                 if is_generator(value):
-                    position = _Position(value.state)
+                    position = _GeneratorPosition(value.state)
                     yield f"{role}/{at}/{name}/state", position, "numbers", position.numbers
             for number, weight in enumerate(attributes.get("own weights", ())):
                 flag = trainable_flag(weight)
