@@ -106,7 +106,7 @@ class Wrong(Late):
         return 1 / np.float64(0)
 
 
-@pytest.mark.parametrize("case, name", enumerate(["UnboundLocal", "Value", "Overflow", "Index", "Index"]))
+@pytest.mark.parametrize("case, name", list(enumerate(["UnboundLocal", "Value", "Overflow", "Index", "Index"])))
 def test_errors_are_python_s(case, name):
     policy = nbr.Categorical(nbr.NumpyMLP([2, 2], seed=0))
     with inline(Wrong(case=case), policy, num_envs=2) as pool:
