@@ -124,7 +124,12 @@ class Model:
 
     steps_each: int
     alone: Call
-    driver_seconds_each: float
+    slopes: tuple[float, ...]
+    """The driver's seconds for each further worker, as each pair of pools gave them."""
+
+    @property
+    def driver_seconds_each(self) -> float:
+        return float(np.median(self.slopes))
 
     @property
     def link_seconds_each(self) -> float:
@@ -144,8 +149,8 @@ class Model:
         return f"{rounded(speed)} ({speed / workers / self.steps_per_second(1):.0%})"
 
 
-def fit(env: Any, net: Any, envs_each: int, steps: int, repeats: int) -> Model:
-    """The two pools take turns, since the slope is a small difference, and the host's speed drifts."""
+def take_turns(env: Any, net: Any, envs_each: int, steps: int, repeats: int) -> tuple[Call, float]:
+    """A call with one worker, and the slope. Two pools take turns, since the host's speed drifts."""
     with ExitStack() as held:
         pools = [
             held.enter_context(
@@ -156,10 +161,17 @@ def fit(env: Any, net: Any, envs_each: int, steps: int, repeats: int) -> Model:
         # The first turn loads the policy, and is left out.
         turns = [[astuple(measure(pool, steps)) for pool in pools] for _ in range(1 + repeats)][1:]
     alone, many = (Call(*each) for each in np.median(turns, 0).tolist())
-    slope = (many.driver_seconds - alone.driver_seconds) / (MOST_MEASURED - 1)
-    if slope <= 0:
+    return alone, (many.driver_seconds - alone.driver_seconds) / (MOST_MEASURED - 1)
+
+
+def fit(env: Any, net: Any, envs_each: int, steps: int, repeats: int) -> Model:
+    """The slope is a small difference, which can be three times as large for one pair of pools as for the next."""
+    calls, slopes = zip(*(take_turns(env, net, envs_each, steps, repeats) for _ in range(repeats)))
+    alone = Call(*np.median([astuple(call) for call in calls], 0).tolist())
+    model = Model(envs_each * steps, alone, slopes)
+    if model.driver_seconds_each <= 0:
         raise SystemExit("The driver's time did not grow with its workers. Run this again on a quiet machine.")
-    return Model(envs_each * steps, alone, slope)
+    return model
 
 
 def rounded(value: float) -> str:
@@ -177,6 +189,7 @@ def tables(models: dict[str, Model]) -> Iterator[str]:
         {
             "time with one worker": lambda m: f"{m.alone.seconds * 1e3:,.0f} ms",
             "driver CPU time for each further worker": lambda m: f"{m.driver_seconds_each * 1e3:.1f} ms",
+            "its range over the pairs": lambda m: f"{min(m.slopes) * 1e3:.1f} to {max(m.slopes) * 1e3:.1f} ms",
             "bytes to each worker": lambda m: show_bytes(m.alone.bytes_out),
             "bytes from each worker": lambda m: show_bytes(m.alone.bytes_back),
         },
@@ -199,7 +212,7 @@ def main() -> None:
     quick = parser.parse_args().quick
     os.environ.setdefault("NBROLLOUT_PROGRESS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    repeats, steps = (3, 64) if quick else (25, STEPS)
+    repeats, steps = (3, 64) if quick else (11, STEPS)
     with two_nodes(MOST_MEASURED):
         cartpole = fit("CartPole-v1", setups.mlp(4, 64, 2), 32, steps, repeats)
         seaquest = fit(setups.seaquest, setups.atari_cnn(18), 2, steps // 8, repeats)
