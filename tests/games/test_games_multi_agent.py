@@ -172,7 +172,9 @@ def test_mistakes_in_games_are_named():
 def test_ppo_trains_on_the_rows_of_agents_that_are_in():
     from keras import Input, Sequential, layers
 
-    policy = nbr.Categorical(Sequential([Input((2,)), layers.Dense(3)]), normalize=nbr.RunningNorm())
+    # With weights of zero it starts by preferring action 0, and every run of the test is the same.
+    net = Sequential([Input((2,)), layers.Dense(3, kernel_initializer="zeros")])
+    policy = nbr.Categorical(net, normalize=nbr.RunningNorm())
     with inline(nbr.MultiAgent(Relay), policy) as pool:
         history = nbr.learn.ppo(pool, total_steps=6000, batch_size=1000, learning_rate=0.01, gamma=0.5, progress=False)
         assert 6000 <= history[-1]["steps"] == policy.normalize.count < 6012
