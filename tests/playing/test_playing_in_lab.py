@@ -32,6 +32,8 @@ class Slow(gym.Wrapper):
 
     def step(self, action):
         time.sleep(0.05)
+        while not os.path.exists(f"go-{os.getppid()}"):
+            time.sleep(0.05)
         observation, reward, _, _, info = self.env.step(action)
         return observation, reward, os.path.exists(f"end-{os.getppid()}"), False, info
 
@@ -184,12 +186,19 @@ def test_taps_count_nothing_piles_up_and_losing_the_focus_pauses(front_end, requ
     notebook = server.create(f"play-{front_end}.ipynb", app="lab" if front_end == "colab" else "notebook")
     if front_end == "colab":
         notebook.run(DROP_THREAD_PUSHES)
+    kernel_pid = value(notebook, "__import__('os').getpid()")
     game = Shown(notebook, IMPORTS + SLOW)
     game.part("stage").click()
     for key in ("a", "x", "ArrowDown"):  # Jupyter would add a cell, cut this one, and go to the next.
         notebook.page.keyboard.press(key)
+    # The first step has waited for this, so the last key was let go before its step, however slow the browser is.
+    (server.folder / f"go-{kernel_pid}").touch()
     notebook.until(lambda: game.steps > 10, "the clock to run")
-    game.button("A <b>left</b>").click(delay=600)
+    game.button("A <b>left</b>").hover()
+    notebook.page.mouse.down()
+    pressed_at = game.steps
+    notebook.until(lambda: game.steps > pressed_at + 2, "a held button to repeat")
+    notebook.page.mouse.up()
     notebook.cell(game.index).locator(".cm-content").click()
     game.shows("banner", "Paused")
     paused_at = game.steps
