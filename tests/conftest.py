@@ -1,6 +1,9 @@
 import os
+import random
 import signal
+import sys
 
+import numpy as np
 import pytest
 from support import browser
 
@@ -25,6 +28,15 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A test's networks start from the same weights in every run. Keras takes its seeds from Python's generator."""
+    random.seed(0)
+    np.random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
 
 
 def pytest_collection_modifyitems(items):
