@@ -5,7 +5,6 @@ A reducer takes a `DumpContext` and an object, and returns what `__reduce__` wou
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Callable
 from types import NotImplementedType
 from typing import Any, NamedTuple
@@ -52,6 +51,8 @@ def build_then(function: Callable[..., object], args: tuple[object, ...], *steps
 
 def call_by_name(name: str, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None) -> Any:
     """Import and call "module:function". This lets a reducer name a library that nbrollout must not import itself."""
+    import pkgutil  # Few workers need it.
+
     return pkgutil.resolve_name(name)(*args, **kwargs or {})
 
 

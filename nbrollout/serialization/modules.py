@@ -8,10 +8,8 @@ import importlib
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from nbrollout.platform.ipython import shell
@@ -32,7 +30,7 @@ def package_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _location(name: str) -> str | None:
+def location_of(name: str) -> str | None:
     namespace = namespace_of(sys.modules.get(name))
     location = namespace.get("__file__")
     spec = namespace.get("__spec__")
@@ -44,7 +42,7 @@ def _location(name: str) -> str | None:
 
 
 @functools.cache
-def _is_user_location(location: str) -> bool:
+def is_user_location(location: str) -> bool:
     parts = set(os.path.normcase(location).split(os.sep))
     standard = os.path.dirname(os.__file__) + os.sep
     return not (parts & {"site-packages", "dist-packages"} or location.startswith(standard))
@@ -55,65 +53,8 @@ def is_user_module(name: str) -> bool:
     package = package_of(name)
     if package in ("__main__", "__mp_main__", "nbrollout") or package in sys.stdlib_module_names:
         return False
-    location = _location(package)
-    return location is not None and _is_user_location(location)
-
-
-def unloaded_code(name: str) -> CodeType | None:
-    """The code of a user module, read from its file without importing it. None if the name is no such module's."""
-    package = package_of(name)
-    if package in sys.stdlib_module_names or (package in sys.modules and not is_user_module(package)):
-        return None
-    if (file := _source_file(name, tuple(sys.path))) is not None:
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
-            return _compiled(file, os.stat(file).st_mtime_ns)
-    return None
-
-
-@functools.lru_cache(4096)
-def _source_file(name: str, path: tuple[str, ...]) -> str | None:
-    """The file of a user module, found without importing its parent packages as `importlib.util.find_spec` would.
-
-    `path` only serves as a part of the cache's key.
-    """
-    package, *submodules = name.split(".")
-    spec = find_spec(list(sys.meta_path), package)[1]
-    if spec is None:
-        return None
-    files = [] if submodules else [Path(spec.origin or "")]
-    folders = spec.submodule_search_locations if submodules else None
-    for folder in folders or ():
-        files += [Path(folder, *submodules, "__init__.py"), Path(folder, *submodules[:-1], f"{submodules[-1]}.py")]
-    return next((str(each) for each in files if each.suffix == ".py" and _is_users_file(each)), None)
-
-
-def _is_users_file(file: Path) -> bool:
-    return _is_user_location(str(file)) and os.path.isfile(file)
-
-
-@functools.lru_cache(256)
-def _compiled(file: str, modified: int) -> CodeType:
-    """Compile the file. `modified` only serves as a part of the cache's key."""
-    with warnings.catch_warnings(action="ignore"):  # The real import will show these warnings.
-        return compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-
-
-def is_pip_installed(name: str) -> bool:
-    """Whether pip put this user module where it is, as `pip install --target` does."""
-    package = package_of(name)
-    return _is_in_pip_record(package, _location(package) or "")
-
-
-@functools.cache
-def _is_in_pip_record(package: str, location: str) -> bool:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        path = Path(location)
-        folder = path.parents[1] if path.stem == "__init__" else path.parents[0]
-        starts = f"{package}/", f"{package}."
-        for record in folder.glob("*.dist-info/RECORD"):
-            if any(line.startswith(starts) and ".pth," not in line for line in record.read_text("utf-8").splitlines()):
-                return True
-    return False
+    location = location_of(package)
+    return location is not None and is_user_location(location)
 
 
 def local_modules() -> dict[str, ModuleType]:
@@ -153,10 +94,10 @@ def is_importable(name: object) -> bool:
     package = package_of(name)
     if package == "nbrollout" or package in sys.stdlib_module_names:
         return True
-    location = _location(package)
+    location = location_of(package)
     if location is None:
         return attribute(sys.modules.get(package), "__spec__") is not None
-    return not _is_user_location(location) or _has_finder(package, location)
+    return not is_user_location(location) or _has_finder(package, location)
 
 
 @functools.cache

@@ -396,6 +396,7 @@ def test_a_worker_that_only_collects_imports_no_more_than_that_takes():
     net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
     unneeded = ("files", "data.episode", "policy.keeping", "envs.teams", "engines.tensorflow.engine")
     unneeded += ("engines.torch.engine", "rollout.episodes.runner", "rollout.simulator_envs", "rollout.steppers.game")
+    unneeded += ("serialization.module_files",)
     assert all(importlib.util.find_spec(f"nbrollout.{name}") for name in unneeded)
     with nbr.RolloutPool("CartPole-v1", nbr.Categorical(net), num_workers=1) as pool:
         pool.collect(8)

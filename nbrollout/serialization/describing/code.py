@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
-from nbrollout.serialization import modules
+from nbrollout.serialization import module_files, modules
 from nbrollout.serialization.bytecode import references
 from nbrollout.serialization.identity import IdentityMap
 from nbrollout.serialization.introspection import module_name
@@ -39,7 +39,7 @@ def is_users(module: str) -> bool:
     """Whether code of this module is the user's to edit: a cell's, a script's, or that of a file of their own."""
     if module in ("__main__", "__mp_main__") or module not in sys.modules:
         return True
-    return modules.is_user_module(module) and not modules.is_pip_installed(module)
+    return modules.is_user_module(module) and not module_files.is_pip_installed(module)
 
 
 def is_written_by_user(value: type | FunctionType) -> bool:
@@ -217,4 +217,4 @@ def _is_own_package(package: str) -> bool:
     if spec is None:
         return False
     location = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return modules._is_user_location(location) and not modules._is_in_pip_record(package, location)
+    return modules.is_user_location(location) and not module_files.is_in_pip_record(package, location)

@@ -9,7 +9,8 @@ from typing import Any
 from nbrollout.serialization.bytecode import references
 from nbrollout.serialization.context import DumpContext
 from nbrollout.serialization.introspection import class_variables, instance_variables, module_name, mro, namespace_of
-from nbrollout.serialization.modules import is_user_module, unloaded_code
+from nbrollout.serialization.module_files import unloaded_code
+from nbrollout.serialization.modules import is_user_module
 from nbrollout.serialization.reducers.classes import functions_of
 from nbrollout.serialization.reducers.functions import closure_of, record_code
 

@@ -28,10 +28,10 @@ from nbrollout.serialization.introspection import (
     namespace_of,
     qualified_name,
 )
+from nbrollout.serialization.module_files import is_pip_installed
 from nbrollout.serialization.modules import (
     is_disguised_patch,
     is_importable,
-    is_pip_installed,
     is_user_module,
     package_of,
     version_of,
