@@ -112,6 +112,29 @@ def test_mountain_car_is_driven_to_the_flag_by_keyboard(notebook):
     assert value(notebook, played) == f"[{steps}] True True"
 
 
+def test_moves_leave_the_tab_s_icon_still_and_a_cell_turns_it_busy(notebook, lab):
+    page = notebook.page
+    car = Shown(notebook, "still = nbr.play('MountainCar-v0', keys={'a': 0, 'd': 2})")
+    busy_icon = page.locator("link.busy.favicon")
+    busy_icon.evaluate("""icon => {
+        window.swaps = 0;
+        new MutationObserver(() => { window.swaps += icon.rel === "icon" }).observe(icon, {attributeFilter: ["rel"]});
+    }""")
+    car.part("stage").click()
+    page.keyboard.press("a")
+    notebook.until(lambda: car.steps >= 60, "the clock to run")
+    page.keyboard.press("Escape")
+    # Each step would make a swap or two. A stall of the machine, or the widget's coming to rest, may let one through.
+    assert page.evaluate("swaps") < 30
+    assert car.is_silent()
+    waiting = notebook.start("while not os.path.exists('icon-seen'): time.sleep(0.05)")
+    notebook.until(lambda: busy_icon.get_attribute("rel") == "icon", "the busy icon")
+    (lab.folder / "icon-seen").touch()
+    notebook.finish(waiting)
+    notebook.until(lambda: busy_icon.get_attribute("rel") == "", "the idle icon")
+    notebook.run("still.close()")
+
+
 def test_two_games_of_tic_tac_toe_by_mouse_and_by_keyboard(notebook):
     keyboard = notebook.page.keyboard
     game = Shown(

@@ -1,7 +1,21 @@
 // The browser's half of LiveWidget: see live_widget.py. It is joined to a widget's own script, so it has one name.
 
 export function liveWidget(mount) {
-  const NUDGE_MS = 22;
+  const ACK_DELAY_MS = 40;
+  const NUDGE_MS = 15;
+  const STILL_ICON_MS = 200;
+  let busyIcon;
+  let iconTimer;
+
+  // Each request makes the kernel busy for a moment, and JupyterLab then loads another icon for the browser's tab. In a
+  // game that flickers, and takes about a third of the time. So just after a request, it doesn't find its busy icon.
+  function keepTabIconStill() {
+    busyIcon ??= document.querySelector("link.busy.favicon");
+    if (!busyIcon || busyIcon.rel === "icon") return; // This isn't JupyterLab, or a cell is running.
+    busyIcon.classList.remove("busy");
+    clearTimeout(iconTimer);
+    iconTimer = setTimeout(() => busyIcon.classList.add("busy"), STILL_ICON_MS);
+  }
 
   function element(parent, className) {
     const made = parent.appendChild(document.createElement("div"));
@@ -37,6 +51,7 @@ export function liveWidget(mount) {
     let shownStatus = null;
     let isAsking = false;
     let askedAt = performance.now();
+    let answeredAt = 0;
     let askTimer;
     let ageTimer;
 
@@ -72,8 +87,12 @@ export function liveWidget(mount) {
       }, 1000 * patience);
       // Jupyter's server holds the answer back until TCP has acknowledged the "busy" before it, and the browser's system
       // puts that off for 40 ms unless it has something to send. So if the answer is late, an empty message follows.
-      const nudge = setTimeout(post, NUDGE_MS, {});
+      // That costs the kernel and the page some time, so it goes early only if requests come one upon another.
+      const isHurried = performance.now() - answeredAt < ACK_DELAY_MS;
+      const nudge = setTimeout(post, isHurried ? NUDGE_MS : ACK_DELAY_MS + 5, {});
+      keepTabIconStill();
       const result = await request(name, payload);
+      answeredAt = performance.now();
       clearTimeout(nudge);
       clearTimeout(timer);
       unanswered.hidden = true;
