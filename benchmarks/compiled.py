@@ -49,10 +49,16 @@ def collecting(repeats: int) -> Iterator[Row]:
     heads = {"CartPole-v1": nbr.Categorical(setups.mlp(4, 64, 2)), "Pendulum-v1": nbr.Gaussian(setups.mlp(3, 64, 1))}
     for env, head in heads.items():
         for envs, must, goal in zip((8, 64, 1024), TARGETS[env], (2, 3, 4)):
-            with nbr.RolloutPool(nbr.compiled(env), head, num_envs=envs) as pool, jax_peer("gymnax", envs, env) as peer:
-                ours, theirs = race({"ours": collecting_rate(pool), "gymnax": peer}, repeats).values()
+            with (
+                nbr.RolloutPool(nbr.compiled(env), head, num_envs=envs) as pool,
+                nbr.RolloutPool(nbr.compiled(env), head, num_envs=envs, num_workers=1) as single,
+                jax_peer("gymnax", envs, env) as peer,
+            ):
+                contenders = {"ours": collecting_rate(pool), "gymnax": peer, "single": collecting_rate(single)}
+                ours, theirs, with_one = race(contenders, repeats).values()
             work = f"`collect({STEPS})`, {envs:,} × compiled {env}"
-            yield Row(work, "steps/s", ours, "gymnax", theirs, ours / theirs, must, goal)
+            others = {"with `num_workers=1`": with_one}
+            yield Row(work, "steps/s", ours, "gymnax", theirs, ours / theirs, must, goal, others=others)
 
 
 def with_options(repeats: int) -> Iterator[Row]:
