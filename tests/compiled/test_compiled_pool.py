@@ -98,9 +98,8 @@ def test_other_action_spaces(space):
 
 
 def test_a_recurrent_policy_and_a_learner():
-    from keras import Input, Model, layers, utils
+    from keras import Input, Model, layers
 
-    utils.set_random_seed(0)
     seen, state = Input((1,)), Input((3,))
     output, (new_state,) = layers.GRUCell(3)(seen, [state])
     policy = nbr.Categorical(Model([seen, state], [layers.Dense(2)(output), new_state]), state=np.zeros(3))

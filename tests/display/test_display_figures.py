@@ -109,9 +109,8 @@ def test_pauses_and_rendering_leave_the_rate_alone(pool):
     pool.episodes(1, render=True)
     after = SampleSeries(report_of(pool))
     assert after.mean_rate == pytest.approx(before.mean_rate, rel=0.02)
-    # The latest rate is that of the last few calls. That is not the mean of all, if an early one stalled.
-    latest_rates = [2 * 40 / times[first:].mean() for first in range(len(times))]
-    assert after.rate[-1].sum() in [pytest.approx(each, rel=0.5) for each in latest_rates]
+    # The rate that is kept is that of the last sample with steps, which spans about two calls.
+    assert after.rate[-1].sum() == pytest.approx(2 * 40 / times[-2:].mean(), rel=0.5)
     assert split_time(report_of(pool))[:-1] == pytest.approx(split[:-1], abs=0.01)
     assert split_time(report_of(pool)).between_calls < split.between_calls + 0.8
     assert "steps in all, 20 rendered" in text_of(pool)
