@@ -1,6 +1,8 @@
 """What each shortcut gains: the same call on the same pool, with that shortcut and without. All others stay on."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,6 +15,7 @@ from benchmarks import setups
 from benchmarks.harness import Row, race, seconds
 from nbrollout.core import shortcuts
 from nbrollout.core.shortcuts import Shortcut, SwitchOff
+from nbrollout.runtime import resources
 
 WORTH_KEEPING = 1.1
 """A shortcut that gains less than this, on the work that suits it best, should be deleted."""
@@ -66,13 +69,19 @@ def compare(
         yield Row(f"{shortcut.name}: {work}", "ms", ours, "without it", theirs, theirs / ours, WORTH_KEEPING)
 
 
-def collecting(*measured: Shortcut, envs: int, steps: int, is_compiled: bool, quick: bool) -> Iterator[Row]:
+def collecting(
+    *measured: Shortcut, envs: int, steps: int, is_compiled: bool, quick: bool, pause: float = 0
+) -> Iterator[Row]:
+    """Each turn comes after a `pause`, in seconds."""
     net = setups.mlp(4, 64, 2)
     env = nbr.compiled("CartPole-v1") if is_compiled else "CartPole-v1"
     work = f"`collect({steps})` of {envs} {'compiled ' if is_compiled else ''}CartPoles, with new weights"
     with nbr.RolloutPool(env, nbr.Categorical(net), num_envs=envs, seed=0) as pool:
         call = partial(pool.collect, steps)
-        yield from compare(pool, work, call, measured, quick=quick, before=partial(setups.nudge, net))
+        nudge = partial(setups.nudge, net)
+        yield from compare(
+            pool, work, call, measured, quick=quick, before=nudge, before_turn=partial(time.sleep, pause)
+        )
 
 
 def evaluating(quick: bool) -> Iterator[Row]:
@@ -116,6 +125,9 @@ def training(quick: bool) -> Iterator[Row]:
 def rows(quick: bool) -> Iterator[Row]:
     per_call = shortcuts.COMPACT_MESSAGES, shortcuts.REUSED_INTERPRETER, shortcuts.WATCHED_MODEL
     yield from collecting(*per_call, envs=8, steps=1, is_compiled=False, quick=quick)
+    if sys.platform == "linux" and 1 < len(os.sched_getaffinity(0)) == min(resources.cpus(), 8):
+        # After calls that have long kept all CPUs busy, Linux spreads the workers by itself.
+        yield from collecting(shortcuts.OWN_CPU, envs=8, steps=1, is_compiled=False, quick=quick, pause=0.2)
     yield from collecting(shortcuts.ENV_GROUPS, envs=640, steps=16 if quick else 128, is_compiled=False, quick=quick)
     compiled = shortcuts.COMPILED_STEPPER, shortcuts.COMPILED_LOOP, shortcuts.IN_PLACE, shortcuts.COMPILED_NETWORK
     yield from collecting(*compiled, envs=8, steps=128, is_compiled=True, quick=quick)

@@ -29,6 +29,7 @@ NOISE_AHEAD = Shortcut("noise ahead")
 SHARED_CANDIDATES = Shortcut("shared candidates")
 REUSED_INTERPRETER = Shortcut("reused interpreter")
 COMPACT_MESSAGES = Shortcut("compact messages")
+OWN_CPU = Shortcut("own CPU")
 WATCHED_MODEL = Shortcut("watched model")
 REUSED_TRACES = Shortcut("reused traces")
 REWRITTEN_STEP = Shortcut("rewritten step")
@@ -44,6 +45,7 @@ ALL = (
     SHARED_CANDIDATES,
     REUSED_INTERPRETER,
     COMPACT_MESSAGES,
+    OWN_CPU,
     WATCHED_MODEL,
     REUSED_TRACES,
     REWRITTEN_STEP,

@@ -273,24 +273,6 @@ def release_free_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def yield_to_waker() -> None:
-    """Asks Linux not to give this process the CPU of one that wakes it, which may still have other workers to wake."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def lower_priority() -> None:
-    """Has this process give way to others when the CPUs are busy, without being starved by them."""
-    with contextlib.suppress(OSError):
-        if sys.platform == "win32":
-            import psutil
-
-            psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
-        else:
-            os.nice(5)
-
-
 def exit_with_children() -> NoReturn:
     if sys.platform != "win32" and os.getsid(0) == os.getpid():
         os.killpg(0, signal.SIGKILL)
@@ -358,12 +340,6 @@ def readiness(descriptor: int) -> Callable[[float], object]:
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
     return poller.poll
-
-
-def give_way() -> None:
-    """Lets whatever else is waiting for this CPU run."""
-    if sys.platform != "win32":
-        os.sched_yield()
 
 
 def describe_exit(code: int | None) -> str:

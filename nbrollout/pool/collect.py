@@ -105,7 +105,7 @@ class CollectScheduler:
         self._is_undelivered = True
         self.has_lost_batch = False
         task = Collect(reset_state, steps, options)
-        return [self._supervisor.submit(index, task) for index in range(self._supervisor.size)]
+        return self._supervisor.submit_to_all(task, is_awaited=self._core.open_stream is None)
 
     def _receive(self, version: PolicyVersion, requests: list[PendingRequest]) -> Batch:
         replies: list[Collected] = list(self._supervisor.gather(requests))

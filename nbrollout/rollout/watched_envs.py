@@ -16,7 +16,7 @@ from nbrollout.envs.group import EnvEntry, close_quietly, user_code, wrapper_cha
 from nbrollout.envs.monitor_files import LogUse
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.envs.tasks import EnvTask
-from nbrollout.platform import system
+from nbrollout.platform import scheduling
 from nbrollout.policy.acting.noise import EnvNoises, Noise
 from nbrollout.rollout import loop, plan, wiring
 from nbrollout.rollout.buffer import RolloutBuffer, write_leaves
@@ -211,7 +211,7 @@ class PlayOn(EnvTask):
         if is_first:
             # Until now there were imports to get through, which would take very long behind a learner on one CPU.
             worker.has_shown_a_frame = True
-            system.lower_priority()
+            scheduling.lower_priority()
         return Glimpses(glimpses, min(each.due_in for each in episodes), is_slow, is_first, process_time())
 
     def _is_over(self, worker: WatchWorker, place: int, episode: LiveEpisode) -> bool:

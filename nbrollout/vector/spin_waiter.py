@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from nbrollout.platform import system
+from nbrollout.platform import scheduling
 
 # The limits of one spin, in seconds. Without the upper one, a long wait would keep a CPU busy for nothing.
 _SHORTEST_SPIN = 200e-6
@@ -43,7 +43,7 @@ class SpinWaiter:
                 if self._penalty > 0:
                     self._penalty -= 1
                 return True
-            system.give_way()
+            scheduling.give_way()
         self._skips_left = self._penalty
         self._penalty = min(4 * self._penalty + 1, _MOST_SKIPS)
         return False

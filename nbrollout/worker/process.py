@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 from nbrollout.core.task import Isolation
-from nbrollout.platform import system
+from nbrollout.platform import scheduling, system
 from nbrollout.worker import environ, protocol
 from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
@@ -27,9 +27,9 @@ def run(requests: "Connection", replies: "Connection") -> NoReturn:
     for connection in (requests, replies):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
-    system.yield_to_waker()
+    scheduling.yield_to_waker()
     try:
-        receive = partial(protocol.read, system.MessageReader(requests))
+        receive = _Requests(requests).receive
         config = pickle.loads(receive().parts[0][0])
         _apply_config(config)
         serve(config, receive, partial(protocol.write, replies), partial(_next_cancel, replies))
@@ -56,6 +56,19 @@ def serve(
     sender.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
     sender.flush()
+
+
+class _Requests:
+    """Reads a local worker's requests. It waits for each on the CPU that the one before has named, if any."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self._read = partial(protocol.read, system.MessageReader(connection))
+        self._cpu: int | None = None
+
+    def receive(self) -> Packet:
+        packet = self._read() if self._cpu is None else scheduling.wait_on_cpu(self._cpu, self._read)
+        self._cpu = packet.cpu
+        return packet
 
 
 def _next_cancel(connection: "Connection", seconds: float) -> int | None:

@@ -69,6 +69,8 @@ class Packet(NamedTuple):
     finished: int = 0
     """How many of the request's tasks ran to their end."""
     text: str = ""
+    cpu: int | None = None
+    """In a request, the CPU on which a local worker should wait for the next one."""
 
     @property
     def nbytes(self) -> int:

@@ -1,0 +1,127 @@
+"""Between `collect`s, each worker may wait on a CPU of its own. That must never limit where the user's code runs."""
+
+import os
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import pytest
+from pool_envs import contents, same
+from support.marks import linux_only
+
+import nbrollout as nbr
+from nbrollout.core import shortcuts
+from nbrollout.platform import scheduling
+
+pytestmark = linux_only
+
+
+class TellsItsCpus(gym.Wrapper):
+    def __init__(self, only=None):
+        super().__init__(gym.make("CartPole-v1"))
+        if only is not None:
+            os.sched_setaffinity(0, {only})
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"cpus": sorted(os.sched_getaffinity(0))}
+
+
+@pytest.fixture
+def cpus():
+    """Two CPUs, to which this test and its workers keep."""
+    usual = os.sched_getaffinity(0)
+    if len(usual) < 2:
+        pytest.skip("needs two CPUs")
+    two = sorted(usual)[-2:]
+    os.sched_setaffinity(0, two)
+    yield two
+    os.sched_setaffinity(0, usual)
+
+
+@pytest.fixture
+def idle_machine(monkeypatch):
+    """Other tests run at the same time, so the real machine is seldom idle."""
+    monkeypatch.setattr(scheduling, "running_threads", lambda: 1)
+
+
+def cpus_of_steps(batch):
+    return {tuple(info["cpus"]) for row in batch.infos for info in row}
+
+
+def wait_until_held(pool, cpus):
+    """A worker goes to its CPU only after it has replied."""
+    deadline = time.monotonic() + 20
+    while [os.sched_getaffinity(worker.pid) for worker in pool.workers] != [{cpu} for cpu in cpus]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_each_worker_waits_on_its_own_cpu_steps_on_all_and_gives_the_same_data(cpus, idle_machine, monkeypatch):
+    with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2, seed=0) as pool:
+        held = []
+        for _ in range(3):
+            held.append(pool.collect(20))
+            wait_until_held(pool, cpus)
+            assert cpus_of_steps(held[-1]) == {tuple(cpus)}
+
+        monkeypatch.setattr(shortcuts.OWN_CPU, "is_on", False)
+        pool.reset(seed=0)
+        for batch in held:
+            assert same(contents(pool.collect(20)), contents(batch))
+            assert [os.sched_getaffinity(worker.pid) for worker in pool.workers] == [set(cpus)] * 2
+
+
+def test_cpus_that_the_user_has_chosen_for_a_worker_are_kept(cpus, idle_machine):
+    with nbr.RolloutPool(lambda: TellsItsCpus(only=cpus[1]), num_envs=2, num_workers=2) as pool:
+        for _ in range(3):
+            assert cpus_of_steps(pool.collect(2)) == {(cpus[1],)}
+
+    with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2) as pool:
+        pool.collect(2)
+        wait_until_held(pool, cpus)
+        for worker, cpu in zip(pool.workers, reversed(cpus)):
+            os.sched_setaffinity(worker.pid, {cpu})
+        for _ in range(3):
+            assert [info["cpus"] for info in pool.collect(1).infos[0]] == [[cpus[1]], [cpus[0]]]
+
+
+def test_a_stream_holds_no_worker_since_the_caller_needs_a_cpu_meanwhile(cpus, idle_machine):
+    with nbr.RolloutPool("CartPole-v1", num_envs=2, num_workers=2) as pool:
+        before = shortcuts.OWN_CPU.uses
+        for _ in zip(range(3), pool.stream(2)):
+            pass
+        assert shortcuts.OWN_CPU.uses == before
+        pool.collect(2)
+        assert shortcuts.OWN_CPU.uses == before + 1
+
+
+def test_cpus_are_handed_out_only_if_there_is_just_one_for_each_worker(cpus, idle_machine):
+    assert [scheduling.one_free_cpu_each(workers) for workers in (1, 2, 3)] == [None, cpus, None]
+
+
+def test_no_cpu_is_free_while_another_program_runs(cpus):
+    command = [sys.executable, "-uc", "print()\nwhile True: pass"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as busy:
+        try:
+            busy.stdout.readline()
+            assert not any(scheduling.one_free_cpu_each(2) for _ in range(100))
+        finally:
+            busy.kill()
+
+
+@pytest.mark.parametrize(
+    ("text", "is_free"),
+    [
+        ("3.61 2.52 9.40 1/203 4711\n", True),
+        ("1.00 1.00 1.00 11/203 1\n", False),
+        ("0.00 0.00 0.00 0/0 0\n", False),  # This is what gVisor's sandbox always says.
+        ("", False),  # Containers hide a file by putting /dev/null in its place.
+    ],
+)
+def test_the_machine_is_idle_only_if_linux_counts_one_running_thread(cpus, monkeypatch, tmp_path, text, is_free):
+    (tmp_path / "loadavg").write_text(text)
+    with open(tmp_path / "loadavg") as file:
+        monkeypatch.setattr(scheduling, "_load_file", file.fileno)
+        assert scheduling.one_free_cpu_each(2) == (cpus if is_free else None)
