@@ -4,10 +4,6 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def yield_to_waker() -> None:
@@ -63,18 +59,20 @@ def _load_file() -> int:
     return os.open("/proc/loadavg", os.O_RDONLY)
 
 
-def wait_on_cpu(cpu: int, wait: Callable[[], T]) -> T:
-    """Holds this thread to one CPU while it waits, so that it wakes there. It then has all of its CPUs again."""
-    if sys.platform != "linux":
-        return wait()
-    try:
-        usual = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, usual & {cpu})
-    except OSError:  # The thread may not use that CPU.
-        return wait()
-    try:
-        return wait()
-    finally:
+class CpuHold:
+    """Holds the thread that uses it to one of its CPUs, so that it wakes there. It does nothing except on Linux."""
+
+    def __init__(self) -> None:
+        self._cpu: int | None = None
+        self._usual: set[int] = set()
+
+    def move_to(self, cpu: int | None) -> None:
+        """With None, or with a CPU that the thread may not use, it has all of its usual ones."""
+        if cpu == self._cpu or sys.platform != "linux":
+            return
         with contextlib.suppress(OSError):
-            if os.sched_getaffinity(0) == {cpu}:  # Otherwise `taskset` or the like has chosen others meanwhile.
-                os.sched_setaffinity(0, usual)
+            present = os.sched_getaffinity(0)
+            if present != {self._cpu}:  # It isn't held, or `taskset` or the like has given it others meanwhile.
+                self._usual = present
+            os.sched_setaffinity(0, {cpu} if cpu in self._usual else self._usual)
+            self._cpu = cpu

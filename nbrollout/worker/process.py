@@ -62,11 +62,14 @@ class _Requests:
     """Reads a local worker's requests. It waits for each on the CPU that the one before has named, if any."""
 
     def __init__(self, connection: "Connection") -> None:
-        self._read = partial(protocol.read, system.MessageReader(connection))
+        self._reader = system.MessageReader(connection)
+        self._hold = scheduling.CpuHold()
         self._cpu: int | None = None
 
     def receive(self) -> Packet:
-        packet = self._read() if self._cpu is None else scheduling.wait_on_cpu(self._cpu, self._read)
+        self._hold.move_to(self._cpu)
+        packet = protocol.read(self._reader)
+        self._hold.move_to(None)  # The user's code gets every CPU, as do the threads and processes that it starts.
         self._cpu = packet.cpu
         return packet
 

@@ -50,10 +50,12 @@ def cpus_of_steps(batch):
     return {tuple(info["cpus"]) for row in batch.infos for info in row}
 
 
-def wait_until_held(pool, cpus):
-    """A worker goes to its CPU only after it has replied."""
+def wait_until_on(pool, *cpus):
+    """Waits until each worker, and the thread that reads its replies, has these CPUs. They move after a reply."""
+    threads = [worker.pid for worker in pool.workers]
+    threads += [slot.worker.link._reader.native_id for slot in pool._supervisor._slots]
     deadline = time.monotonic() + 20
-    while [os.sched_getaffinity(worker.pid) for worker in pool.workers] != [{cpu} for cpu in cpus]:
+    while [os.sched_getaffinity(thread) for thread in threads] != [*cpus, *cpus]:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -63,14 +65,15 @@ def test_each_worker_waits_on_its_own_cpu_steps_on_all_and_gives_the_same_data(c
         held = []
         for _ in range(3):
             held.append(pool.collect(20))
-            wait_until_held(pool, cpus)
+            wait_until_on(pool, {cpus[0]}, {cpus[1]})
             assert cpus_of_steps(held[-1]) == {tuple(cpus)}
+            assert os.sched_getaffinity(0) == set(cpus)
 
         monkeypatch.setattr(shortcuts.OWN_CPU, "is_on", False)
         pool.reset(seed=0)
         for batch in held:
             assert same(contents(pool.collect(20)), contents(batch))
-            assert [os.sched_getaffinity(worker.pid) for worker in pool.workers] == [set(cpus)] * 2
+            wait_until_on(pool, set(cpus), set(cpus))
 
 
 def test_cpus_that_the_user_has_chosen_for_a_worker_are_kept(cpus, idle_machine):
@@ -80,7 +83,7 @@ def test_cpus_that_the_user_has_chosen_for_a_worker_are_kept(cpus, idle_machine)
 
     with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2) as pool:
         pool.collect(2)
-        wait_until_held(pool, cpus)
+        wait_until_on(pool, {cpus[0]}, {cpus[1]})
         for worker, cpu in zip(pool.workers, reversed(cpus)):
             os.sched_setaffinity(worker.pid, {cpu})
         for _ in range(3):

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Protocol
 import multiprocess.connection
 import psutil
 
-from nbrollout.platform import system, threads
+from nbrollout.platform import scheduling, system, threads
 from nbrollout.runtime.backends.base import Listener
 from nbrollout.runtime.backends.orphans import OrphanTracker
 from nbrollout.runtime.process_usage import ProcessUsage, Usage
@@ -98,11 +98,14 @@ class ProcessLink:
         self._ready = False
         self._has_replied = False
         self._cancelled = 0
+        self._cpu: int | None = None
+        """Where the worker waits. The read thread waits there too, as that CPU is free once the worker has replied."""
         self._whole_bytes = 0
         """A smaller packet fits in the connection's buffer, so the caller can write it without blocking."""
         self._reader = threads.start_daemon("read", self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
+        self._cpu = packet.cpu
         if self._ready and packet.fits(self._whole_bytes):
             assert self._requests is not None
             # With `acquire` and `try`, an interrupt between the two would leave the lock held.
@@ -196,8 +199,10 @@ class ProcessLink:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
                 reader = system.MessageReader(replies)
+                hold = scheduling.CpuHold()
                 while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
                     self._receive(protocol.read(reader))
+                    hold.move_to(self._cpu)
         finally:
             self._ready = False
             self.kill()
