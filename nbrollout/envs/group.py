@@ -10,10 +10,11 @@ import gymnasium as gym
 
 from nbrollout.core.task import CallerError, Isolation, UserCodeError, WorkerContext
 from nbrollout.envs import api_checks, factories, foreign, seeding, tf_seeds
-from nbrollout.envs.env_state import OwnGenerator, PlainFields
+from nbrollout.envs.env_state import OwnGenerator
 from nbrollout.envs.multi_agent import ParallelGame
 from nbrollout.envs.recorders import ScoreSources
 from nbrollout.envs.running_statistics import RunningStatistic
+from nbrollout.envs.saved_fields import PlainFields
 from nbrollout.envs.seeding import GlobalRngs, SeedUse
 from nbrollout.errors import TransferError
 from nbrollout.serialization import Payload, RngRegistry

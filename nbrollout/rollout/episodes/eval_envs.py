@@ -7,10 +7,11 @@ from time import perf_counter
 from nbrollout.core.task import CallerError
 from nbrollout.envs import env_state, factories, seeding
 from nbrollout.envs.batched import BatchedSimulator, SingleEnvAdapter
-from nbrollout.envs.env_state import FieldSnapshot, PlainFields
 from nbrollout.envs.group import EnvEntry, close_quietly
+from nbrollout.envs.layers import resets_itself
 from nbrollout.envs.monitor_files import LogUse
 from nbrollout.envs.running_statistics import Record, Slot
+from nbrollout.envs.saved_fields import FieldSnapshot, PlainFields, data_held_by
 from nbrollout.rollout.episodes.reuse import ReuseCheck, seed_generators
 from nbrollout.rollout.worker_state import EnvRecipe, PoolWorkerState
 
@@ -114,7 +115,7 @@ class EvalEnvCache:
         )
         with worker.global_rngs.restoring():
             entry = worker.build_by(recipe, index, make, LogUse.DISCARD if self._are_the_pools else LogUse.CONTINUE)
-        if env_state.resets_itself(entry.env):
+        if resets_itself(entry.env):
             return entry
         entry.plain_fields = PlainFields(entry.env, self._shared_data())
         if generators := env_state.generators_in(entry.env):
@@ -125,7 +126,7 @@ class EvalEnvCache:
 
     def _shared_data(self) -> set[int]:
         entry = next(iter(self._worker.entries.values()), None)
-        return set() if entry is None else env_state.data_held_by(entry.env)
+        return set() if entry is None else data_held_by(entry.env)
 
     def _add(self, index: int, seed: int, render: bool) -> EnvEntry:
         began = perf_counter()
@@ -141,7 +142,7 @@ class EvalEnvCache:
                 )
             )
         self.entries[entry] = render
-        if env_state.resets_itself(entry.env):
+        if resets_itself(entry.env):
             return entry
         if FieldSnapshot.fits(entry.env) and not entry.generators:
             self._snapshots[entry] = FieldSnapshot(entry.env, self._shared_data())

@@ -15,9 +15,11 @@ import numpy as np
 
 from nbrollout.core.task import UserCodeError
 from nbrollout.envs import api_checks, env_state, seeding
-from nbrollout.envs.env_state import Field, OwnGenerator
+from nbrollout.envs.env_state import OwnGenerator
 from nbrollout.envs.group import EnvEntry, close_quietly
+from nbrollout.envs.layers import resets_itself
 from nbrollout.envs.monitor_files import LogUse
+from nbrollout.envs.saved_fields import Field
 from nbrollout.envs.seeding import SeedUse
 from nbrollout.rollout.worker_state import PoolWorkerState
 from nbrollout.serialization import RngRegistry
@@ -137,7 +139,7 @@ def seed_generators(generators: Sequence[OwnGenerator], seed: int) -> None:
 
 def renew_envs(worker: PoolWorkerState) -> None:
     """Makes those of `collect`'s envs again that remember earlier episodes. Their running statistics carry over."""
-    suspects = [entry for entry in worker.entries.values() if not env_state.resets_itself(entry.env)]
+    suspects = [entry for entry in worker.entries.values() if not resets_itself(entry.env)]
     if not suspects:
         return
     statistics = worker.read_statistics()
