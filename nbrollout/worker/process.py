@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 from nbrollout.core.task import Isolation
-from nbrollout.platform import scheduling, system
+from nbrollout.platform import system
 from nbrollout.worker import environ, protocol
 from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
@@ -27,9 +27,9 @@ def run(requests: "Connection", replies: "Connection") -> NoReturn:
     for connection in (requests, replies):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
-    scheduling.yield_to_waker()
+    system.yield_to_waker()
     try:
-        receive = _Requests(requests).receive
+        receive = partial(protocol.read, system.MessageReader(requests))
         config = pickle.loads(receive().parts[0][0])
         _apply_config(config)
         serve(config, receive, partial(protocol.write, replies), partial(_next_cancel, replies))
@@ -56,22 +56,6 @@ def serve(
     sender.send(Packet(PacketKind.READY, os.getpid()))
     server.serve(receive)
     sender.flush()
-
-
-class _Requests:
-    """Reads a local worker's requests. It waits for each on the CPU that the one before has named, if any."""
-
-    def __init__(self, connection: "Connection") -> None:
-        self._reader = system.MessageReader(connection)
-        self._hold = scheduling.CpuHold()
-        self._cpu: int | None = None
-
-    def receive(self) -> Packet:
-        self._hold.move_to(self._cpu)
-        packet = protocol.read(self._reader)
-        self._hold.move_to(None)  # The user's code gets every CPU, as do the threads and processes that it starts.
-        self._cpu = packet.cpu
-        return packet
 
 
 def _next_cancel(connection: "Connection", seconds: float) -> int | None:

@@ -68,6 +68,15 @@ class Agent:
         return acted(observations, Agent.step)
 policy = Agent()
 """
+THROUGH_ITS_DICT = """
+class Agent:
+    def __init__(self, **fields): self.__dict__.update(fields)
+    def __setstate__(self, fields): self.__dict__.update(fields)
+    def __call__(self, observations):
+        self.__dict__["step"] += 1
+        return np.tile([self.step, self.weights[0]], (len(observations), 1))
+policy = Agent(weights=weights, step=-1)
+"""
 IN_TENSORFLOW = """
 import tensorflow as tf
 step = tf.Variable(-1.0)
@@ -106,6 +115,7 @@ def played(pool):
     [
         *[pytest.param(source, "inline", id=name) for name, source in POLICIES.items()],
         pytest.param(OF_A_CLASS, "spawn", id="class attribute", marks=pytest.mark.slow),
+        pytest.param(THROUGH_ITS_DICT, "spawn", id="through __dict__", marks=pytest.mark.slow),
         pytest.param(IN_TENSORFLOW, "inline", id="variable", marks=pytest.mark.slow),
     ],
 )

@@ -107,7 +107,7 @@ def _shared_holders(obj: Any) -> Iterator[tuple[str, Holder]]:
     codes = [references(each.__code__) for each in functions if _is(each, FunctionType)]
     written = sorted({name for code in codes for name in code.rebinds | code.mutates})
     if _is(obj, type):
-        yield "attributes", _of_attributes(obj, lambda: [name for name in written if name in vars(obj)])
+        yield "attributes", _of_class(obj, written)
     elif _is(obj, FunctionType):
         yield "globals", _of_dict(obj.__globals__, written)
 
@@ -177,6 +177,12 @@ def _of_attributes(obj: Any, names: Callable[[], list[str]]) -> Holder:
             setattr(obj, name, value)
 
     return Holder(read, write)
+
+
+def _of_class(cls: type, names: list[str]) -> Holder:
+    """It reads the class's own dict, as `getattr` makes a new object each time for `__dict__` or a class method."""
+    attributes = _of_attributes(cls, lambda: names)
+    return attributes._replace(read=lambda: {name: vars(cls)[name] for name in names if name in vars(cls)})
 
 
 def _of_tuple(get: Callable[[], tuple[Any, ...]], put: Callable[[tuple[Any, ...]], None]) -> Holder:
