@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Collection
 
 
 def yield_to_waker() -> None:
@@ -59,20 +60,21 @@ def _load_file() -> int:
     return os.open("/proc/loadavg", os.O_RDONLY)
 
 
-class CpuHold:
-    """Holds the thread that uses it to one of its CPUs, so that it wakes there. It does nothing except on Linux."""
+def cpus_of(pid: int) -> tuple[int, ...]:
+    """The CPUs that the main thread of a process may use. There are none except on Linux, or if it has ended."""
+    if sys.platform != "linux":
+        return ()
+    try:
+        return tuple(os.sched_getaffinity(pid))
+    except OSError:
+        return ()
 
-    def __init__(self) -> None:
-        self._cpu: int | None = None
-        self._usual: set[int] = set()
 
-    def move_to(self, cpu: int | None) -> None:
-        """With None, or with a CPU that the thread may not use, it has all of its usual ones."""
-        if cpu == self._cpu or sys.platform != "linux":
-            return
-        with contextlib.suppress(OSError):
-            present = os.sched_getaffinity(0)
-            if present != {self._cpu}:  # It isn't held, or `taskset` or the like has given it others meanwhile.
-                self._usual = present
-            os.sched_setaffinity(0, {cpu} if cpu in self._usual else self._usual)
-            self._cpu = cpu
+def set_cpus(cpus: Collection[int], pid: int = 0) -> None:
+    """Sets the CPUs of this thread, or of the main thread of a process, if the system allows it."""
+    if sys.platform != "linux":
+        return
+    try:
+        os.sched_setaffinity(pid, cpus)
+    except OSError:
+        return

@@ -114,16 +114,16 @@ class Supervisor(worker_set.WorkerSet):
     def submit_to_all(self, task: Task, *, is_awaited: bool) -> list[PendingRequest]:
         """Sends one task to every worker. With `is_awaited`, the caller leaves its CPU to them until they reply.
 
-        If there is then a free CPU for each, each waits for its next request on its own. Linux in a virtual machine may
-        otherwise wake all of them on one CPU, where short tasks run one after another.
+        If there is then a free CPU for each, each is woken on its own. Linux in a virtual machine may otherwise wake
+        all of them on one CPU, where short tasks run one after another.
         """
         is_wanted = is_awaited and shortcuts.OWN_CPU.is_on and self.backend in ("spawn", "forkserver")
         cpus = scheduling.one_free_cpu_each(self.size) if is_wanted else None
         shortcuts.OWN_CPU.uses += cpus is not None
-        return [self.submit(index, task, cpu=cpus[index] if cpus else None) for index in range(self.size)]
+        return [self.submit(index, task, wake_on=cpus[index] if cpus else None) for index in range(self.size)]
 
     def submit(
-        self, index: int, task: Task, environ: SetEnviron | None = None, *, cpu: int | None = None
+        self, index: int, task: Task, environ: SetEnviron | None = None, *, wake_on: int | None = None
     ) -> PendingRequest:
         """Sends a task to one worker, after the tasks that bring that worker up to date, and doesn't await the reply.
 
@@ -137,7 +137,7 @@ class Supervisor(worker_set.WorkerSet):
             sync_tasks = [SyncTask("environ", environ, environ), *sync_tasks]
         parts = [*[self._encode(each.task) for each in sync_tasks], self._encode(task)]
         number = next(self._numbers)
-        packet = Packet(PacketKind.REQUEST, number, parts, cpu=cpu)
+        packet = Packet(PacketKind.REQUEST, number, parts, wake_on=wake_on)
         request = PendingRequest(worker, task, number, sync_tasks=sync_tasks, packet=packet, environ=environ)
         # The time before a worker's first work is spent setting up, and is not counted as waiting.
         if worker.replied_at is not None and slot.completed:

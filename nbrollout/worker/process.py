@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 from nbrollout.core.task import Isolation
-from nbrollout.platform import system
+from nbrollout.platform import scheduling, system
 from nbrollout.worker import environ, protocol
 from nbrollout.worker.output import PacketSender
 from nbrollout.worker.protocol import HEARTBEAT_SECONDS, Packet, PacketKind, WorkerConfig
@@ -27,7 +27,7 @@ def run(requests: "Connection", replies: "Connection") -> NoReturn:
     for connection in (requests, replies):
         system.closed_in_forks(connection)
     system.prefer_for_oom_kill()
-    system.yield_to_waker()
+    scheduling.yield_to_waker()
     try:
         receive = partial(protocol.read, system.MessageReader(requests))
         config = pickle.loads(receive().parts[0][0])

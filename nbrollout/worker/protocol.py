@@ -69,8 +69,10 @@ class Packet(NamedTuple):
     finished: int = 0
     """How many of the request's tasks ran to their end."""
     text: str = ""
-    cpu: int | None = None
-    """In a request, the CPU on which a local worker should wait for the next one."""
+    wake_on: int | None = None
+    """In a request, the CPU on which the link should wake a local worker."""
+    usual_cpus: tuple[int, ...] = ()
+    """If the link has held the worker to that CPU, those that the worker must give itself back."""
 
     @property
     def nbytes(self) -> int:

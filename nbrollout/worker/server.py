@@ -7,6 +7,7 @@ from time import perf_counter
 
 from nbrollout import serialization
 from nbrollout.core.task import Cancelled, Isolation, WorkerContext, WorkerStats
+from nbrollout.platform import scheduling
 from nbrollout.worker import failure
 from nbrollout.worker.protocol import Counters, Packet, PacketKind
 
@@ -48,6 +49,8 @@ class WorkerServer:
     def answer(self, request: Packet) -> None:
         if request.number <= self._number:
             return  # This is a repeat. After an interrupt, the notebook sends again a request that may not have left.
+        if request.usual_cpus:
+            scheduling.set_cpus(request.usual_cpus)
         stats = self.stats
         stats.done = 0
         finished = 0

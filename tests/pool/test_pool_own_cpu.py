@@ -1,4 +1,4 @@
-"""Between `collect`s, each worker may wait on a CPU of its own. That must never limit where the user's code runs."""
+"""`collect` may wake each worker on a CPU of its own. That must never limit where the user's code runs."""
 
 import os
 import subprocess
@@ -13,6 +13,7 @@ from support.marks import linux_only
 import nbrollout as nbr
 from nbrollout.core import shortcuts
 from nbrollout.platform import scheduling
+from nbrollout.worker import protocol
 
 pytestmark = linux_only
 
@@ -50,30 +51,62 @@ def cpus_of_steps(batch):
     return {tuple(info["cpus"]) for row in batch.infos for info in row}
 
 
-def wait_until_on(pool, *cpus):
-    """Waits until each worker, and the thread that reads its replies, has these CPUs. They move after a reply."""
-    threads = [worker.pid for worker in pool.workers]
-    threads += [slot.worker.link._reader.native_id for slot in pool._supervisor._slots]
+def cpus_of_workers(pool):
+    return [sorted(os.sched_getaffinity(worker.pid)) for worker in pool.workers]
+
+
+def wait_until_readers_are_on(pool, *cpus):
+    """The threads that read the workers' replies move only after they have passed one on."""
+    threads = [slot.worker.link._reader.native_id for slot in pool._supervisor._slots]
     deadline = time.monotonic() + 20
-    while [os.sched_getaffinity(thread) for thread in threads] != [*cpus, *cpus]:
+    while [sorted(os.sched_getaffinity(thread)) for thread in threads] != list(cpus):
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
-def test_each_worker_waits_on_its_own_cpu_steps_on_all_and_gives_the_same_data(cpus, idle_machine, monkeypatch):
+def test_a_worker_is_held_to_its_cpu_only_as_it_is_woken_and_gives_the_same_data(cpus, idle_machine, monkeypatch):
+    at_sending = []
+    write = protocol.write
+
+    def watched_write(connection, packet):
+        at_sending.append(cpus_of_workers(pool)[len(at_sending) % 2])
+        write(connection, packet)
+
     with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2, seed=0) as pool:
-        held = []
-        for _ in range(3):
-            held.append(pool.collect(20))
-            wait_until_on(pool, {cpus[0]}, {cpus[1]})
-            assert cpus_of_steps(held[-1]) == {tuple(cpus)}
-            assert os.sched_getaffinity(0) == set(cpus)
+        batches = []
+        with monkeypatch.context() as patch:
+            patch.setattr(protocol, "write", watched_write)
+            for _ in range(3):
+                batches.append(pool.collect(20))
+                assert cpus_of_steps(batches[-1]) == {tuple(cpus)}
+                assert cpus_of_workers(pool) == [cpus, cpus]
+                assert os.sched_getaffinity(0) == set(cpus)
+        assert at_sending == [cpus[:1], cpus[1:]] * 3
+        wait_until_readers_are_on(pool, cpus[:1], cpus[1:])
 
         monkeypatch.setattr(shortcuts.OWN_CPU, "is_on", False)
         pool.reset(seed=0)
-        for batch in held:
+        for batch in batches:
             assert same(contents(pool.collect(20)), contents(batch))
-            wait_until_on(pool, set(cpus), set(cpus))
+        wait_until_readers_are_on(pool, cpus, cpus)
+
+
+@pytest.mark.parametrize("was_sent", [False, True])
+def test_a_stop_while_a_worker_is_held_leaves_it_all_of_its_cpus(cpus, idle_machine, monkeypatch, was_sent):
+    write = protocol.write
+
+    def stopped_write(connection, packet):
+        monkeypatch.setattr(protocol, "write", write)
+        if was_sent:
+            write(connection, packet)
+        raise KeyboardInterrupt
+
+    with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2) as pool:
+        monkeypatch.setattr(protocol, "write", stopped_write)
+        with pytest.raises(KeyboardInterrupt):
+            pool.collect(2)
+        assert cpus_of_steps(pool.collect(2)) == {tuple(cpus)}
+        assert cpus_of_workers(pool) == [cpus, cpus]
 
 
 def test_cpus_that_the_user_has_chosen_for_a_worker_are_kept(cpus, idle_machine):
@@ -83,11 +116,11 @@ def test_cpus_that_the_user_has_chosen_for_a_worker_are_kept(cpus, idle_machine)
 
     with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2) as pool:
         pool.collect(2)
-        wait_until_on(pool, {cpus[0]}, {cpus[1]})
-        for worker, cpu in zip(pool.workers, reversed(cpus)):
-            os.sched_setaffinity(worker.pid, {cpu})
-        for _ in range(3):
-            assert [info["cpus"] for info in pool.collect(1).infos[0]] == [[cpus[1]], [cpus[0]]]
+        for cpu in cpus:
+            for worker in pool.workers:
+                os.sched_setaffinity(worker.pid, {cpu})
+            for _ in range(2):
+                assert cpus_of_steps(pool.collect(2)) == {(cpu,)}
 
 
 def test_a_stream_holds_no_worker_since_the_caller_needs_a_cpu_meanwhile(cpus, idle_machine):

@@ -25,9 +25,10 @@ from typing import TYPE_CHECKING, Protocol
 import multiprocess.connection
 import psutil
 
-from nbrollout.platform import scheduling, system, threads
+from nbrollout.platform import system, threads
 from nbrollout.runtime.backends.base import Listener
 from nbrollout.runtime.backends.orphans import OrphanTracker
+from nbrollout.runtime.backends.placement import Placement
 from nbrollout.runtime.process_usage import ProcessUsage, Usage
 from nbrollout.worker import protocol
 from nbrollout.worker.output import last_redraw
@@ -98,14 +99,13 @@ class ProcessLink:
         self._ready = False
         self._has_replied = False
         self._cancelled = 0
-        self._cpu: int | None = None
-        """Where the worker waits. The read thread waits there too, as that CPU is free once the worker has replied."""
+        self._placement = Placement()
         self._whole_bytes = 0
         """A smaller packet fits in the connection's buffer, so the caller can write it without blocking."""
         self._reader = threads.start_daemon("read", self._read, config, launcher)
 
     def send(self, packet: Packet) -> None:
-        self._cpu = packet.cpu
+        packet = self._placement.hold_for(packet)
         if self._ready and packet.fits(self._whole_bytes):
             assert self._requests is not None
             # With `acquire` and `try`, an interrupt between the two would leave the lock held.
@@ -199,12 +199,12 @@ class ProcessLink:
                 self.kill()
             with contextlib.suppress(EOFError, OSError):
                 reader = system.MessageReader(replies)
-                hold = scheduling.CpuHold()
                 while True:  # Reading goes on to the end of the stream, to get a dead worker's last lines.
                     self._receive(protocol.read(reader))
-                    hold.move_to(self._cpu)
+                    self._placement.follow_worker()
         finally:
             self._ready = False
+            self._placement.pid = None
             self.kill()
             if self._orphans is not None:
                 self._orphans.close()
@@ -217,6 +217,7 @@ class ProcessLink:
             self._usage = ProcessUsage(packet.number)
             # The id that the worker reports would name a stranger if a sandbox gave it a PID namespace of its own.
             self._orphans = OrphanTracker(self._child.pid)
+            self._placement.pid = packet.number if packet.number == self._child.pid else None
             self._ready = True
         elif packet.kind == PacketKind.RESULT and not self._has_replied and self._orphans is not None:
             self._has_replied = True
