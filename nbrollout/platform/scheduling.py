@@ -1,10 +1,13 @@
 """Tells the operating system when a worker should run, and on which CPU."""
 
 import contextlib
-import functools
+import io
 import os
 import sys
 from collections.abc import Collection
+
+_LOAD_PATH = "/proc/loadavg"
+"""It reads like "0.61 0.52 0.40 1/203 4711". The 1 counts the machine's running threads, the reader included."""
 
 
 def yield_to_waker() -> None:
@@ -31,37 +34,37 @@ def give_way() -> None:
         os.sched_yield()
 
 
-def one_free_cpu_each(workers: int) -> list[int] | None:
-    """On Linux, this thread's CPUs, if there are just as many as `workers` and nothing else on the machine is running.
+class FreeCpus:
+    """Finds out whether each of so many workers could have a CPU to itself right now."""
 
-    A worker that is held to a busy CPU would wait there for milliseconds. With CPUs to spare, the system knows better
-    which to leave out, since some share a core or are slower.
-    """
-    if sys.platform != "linux":
-        return None
-    try:
-        cpus = os.sched_getaffinity(0)
-        return sorted(cpus) if 1 < workers == len(cpus) and running_threads() == 1 else None
-    except (OSError, IndexError):  # A sandbox may refuse the count of threads, or leave it empty.
-        return None
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._load_file: io.FileIO | None = None
+        """It stays open, since opening it would take longer than reading it."""
 
+    def one_each(self) -> list[int] | None:
+        """On Linux, this thread's CPUs, if there are just as many as workers and nothing else is running.
 
-def running_threads() -> int:
-    """How many threads of a Linux machine have a CPU or are waiting for one, the caller included."""
-    if sys.platform != "linux":
-        raise OSError("This system doesn't count its running threads.")
-    # The file reads like "0.61 0.52 0.40 1/203 4711", in which the 1 is the count.
-    return int(os.pread(_load_file(), 128, 0).partition(b"/")[0].split()[-1])
+        A worker that is held to a busy CPU would wait there for milliseconds. With CPUs to spare, the system knows
+        better which to leave out, since some share a core or are slower.
+        """
+        cpus = cpus_of(0)
+        if sys.platform != "linux" or not 1 < self._workers == len(cpus):
+            return None
+        try:
+            self._load_file = self._load_file or io.FileIO(_LOAD_PATH)
+            load = os.pread(self._load_file.fileno(), 128, 0)
+        except (OSError, ValueError):  # A sandbox may refuse the file, and another thread may have closed it.
+            return None
+        return sorted(cpus) if b" 1/" in load else None
 
-
-@functools.cache
-def _load_file() -> int:
-    """It stays open, since opening it would take longer than reading it."""
-    return os.open("/proc/loadavg", os.O_RDONLY)
+    def close(self) -> None:
+        if self._load_file is not None:
+            self._load_file.close()
 
 
 def cpus_of(pid: int) -> tuple[int, ...]:
-    """The CPUs that the main thread of a process may use. There are none except on Linux, or if it has ended."""
+    """The CPUs of a process's main thread, or for 0 this thread's. There are none off Linux, or if it has ended."""
     if sys.platform != "linux":
         return ()
     try:

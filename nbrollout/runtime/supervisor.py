@@ -61,6 +61,7 @@ class Supervisor(worker_set.WorkerSet):
         self._sync = sync
         self._numbers = itertools.count(1)
         self._encoded: dict[int, tuple[Task, Frames]] = {}
+        self._free_cpus = scheduling.FreeCpus(len(items_per_worker))
         super().__init__(items_per_worker, **options)
 
     def call(self, name: str, body: Callable[[], T], *, total: int | None = None, unit: str | None = None) -> T:
@@ -118,7 +119,7 @@ class Supervisor(worker_set.WorkerSet):
         all of them on one CPU, where short tasks run one after another.
         """
         is_wanted = is_awaited and shortcuts.OWN_CPU.is_on and self.backend in ("spawn", "forkserver")
-        cpus = scheduling.one_free_cpu_each(self.size) if is_wanted else None
+        cpus = self._free_cpus.one_each() if is_wanted else None
         shortcuts.OWN_CPU.uses += cpus is not None
         return [self.submit(index, task, wake_on=cpus[index] if cpus else None) for index in range(self.size)]
 
@@ -195,6 +196,7 @@ class Supervisor(worker_set.WorkerSet):
                 slot.worker.cancel()
 
     def close(self, *, grace: float | None = None) -> None:
+        self._free_cpus.close()
         super().close(grace=grace)
         # The owner's function can hold large arrays, which a closed pool should not keep in memory.
         self._sync = lambda index, synced: ()

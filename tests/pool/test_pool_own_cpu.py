@@ -1,5 +1,6 @@
 """`collect` may wake each worker on a CPU of its own. That must never limit where the user's code runs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -42,9 +43,17 @@ def cpus():
 
 
 @pytest.fixture
-def idle_machine(monkeypatch):
-    """Other tests run at the same time, so the real machine is seldom idle."""
-    monkeypatch.setattr(scheduling, "running_threads", lambda: 1)
+def idle_machine(monkeypatch, tmp_path):
+    """Other tests run at the same time, so the real machine is seldom idle. It gives the file that says otherwise."""
+    path = tmp_path / "loadavg"
+    path.write_text("0.61 0.52 0.40 1/203 4711\n")
+    monkeypatch.setattr(scheduling, "_LOAD_PATH", path)
+    return path
+
+
+def one_free_cpu_each(workers):
+    with contextlib.closing(scheduling.FreeCpus(workers)) as free:
+        return free.one_each()
 
 
 def cpus_of_steps(batch):
@@ -134,7 +143,7 @@ def test_a_stream_holds_no_worker_since_the_caller_needs_a_cpu_meanwhile(cpus, i
 
 
 def test_cpus_are_handed_out_only_if_there_is_just_one_for_each_worker(cpus, idle_machine):
-    assert [scheduling.one_free_cpu_each(workers) for workers in (1, 2, 3)] == [None, cpus, None]
+    assert [one_free_cpu_each(workers) for workers in (1, 2, 3)] == [None, cpus, None]
 
 
 def test_no_cpu_is_free_while_another_program_runs(cpus):
@@ -142,7 +151,7 @@ def test_no_cpu_is_free_while_another_program_runs(cpus):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as busy:
         try:
             busy.stdout.readline()
-            assert not any(scheduling.one_free_cpu_each(2) for _ in range(100))
+            assert not any(one_free_cpu_each(2) for _ in range(100))
         finally:
             busy.kill()
 
@@ -156,8 +165,13 @@ def test_no_cpu_is_free_while_another_program_runs(cpus):
         ("", False),  # Containers hide a file by putting /dev/null in its place.
     ],
 )
-def test_the_machine_is_idle_only_if_linux_counts_one_running_thread(cpus, monkeypatch, tmp_path, text, is_free):
-    (tmp_path / "loadavg").write_text(text)
-    with open(tmp_path / "loadavg") as file:
-        monkeypatch.setattr(scheduling, "_load_file", file.fileno)
-        assert scheduling.one_free_cpu_each(2) == (cpus if is_free else None)
+def test_the_machine_is_idle_only_if_linux_counts_one_running_thread(cpus, idle_machine, text, is_free):
+    idle_machine.write_text(text)
+    assert one_free_cpu_each(2) == (cpus if is_free else None)
+
+
+def test_a_pool_works_where_the_load_can_not_be_read(cpus, idle_machine):
+    idle_machine.unlink()
+    assert one_free_cpu_each(2) is None
+    with nbr.RolloutPool(TellsItsCpus, num_envs=2, num_workers=2) as pool:
+        assert cpus_of_steps(pool.collect(2)) == {tuple(cpus)}
