@@ -2,6 +2,9 @@
 
 The worker is held to that CPU only from the sending until it has read the request. It is never held while it is idle or
 at work, since the threads and processes that the user's code starts would inherit that for good.
+
+This is a shortcut. In a virtual machine with two cores, after a pause, it makes `collect(1)` on 8 CartPoles 1.27 times
+as fast (`python -m benchmarks shortcuts`). After calls that have long kept both cores busy, it gains next to nothing.
 """
 
 import os
