@@ -59,7 +59,7 @@ class PoolCore:
 
     def open(self) -> None:
         """Has the workers build their envs, and checks those and the policy against each other."""
-        requests = [self.supervisor.submit(index, DescribeEnvs()) for index in range(self.supervisor.size)]
+        requests = self.supervisor.submit_to_all(DescribeEnvs(), is_awaited=False)
         # This overlaps with the start of the workers.
         turns.steady(self.policy, partial(self.sender.begin_converting, self.policy))
         with self.envs.advice.added_to_errors(is_sending_envs=True):

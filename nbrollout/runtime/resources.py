@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from nbrollout.core.validation import parse_bytes
-from nbrollout.platform import cgroups
+from nbrollout.platform import cgroups, scheduling
 from nbrollout.runtime.child_memory import children
 
 _CGROUP_ROOT = cgroups.ROOT
@@ -27,7 +27,7 @@ class Memory:
 
 def cpus() -> int:
     """Returns how many whole CPUs can be used: the least of affinity, cgroup quota and JupyterHub's `CPU_LIMIT`."""
-    counts: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    counts: list[float] = [len(scheduling.cpus_of(0)) or os.cpu_count() or 1]
     for group in cgroups.folders("cpu", _CGROUP_ROOT, _MEMBERSHIP):
         quota = cgroups.read(group / "cpu.max").split()
         if not quota:  # Version 1 of cgroups keeps the two numbers in separate files.
